@@ -1,0 +1,1 @@
+"""Sources: the objects that read records inside the workers."""

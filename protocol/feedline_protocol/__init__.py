@@ -1,0 +1,1 @@
+"""What trainers, the coordinator and workers agree on: plans, operators, messages and block layout."""

@@ -1,0 +1,1 @@
+"""The Feedline daemon: coordinator, workers and command line."""
