@@ -1,0 +1,145 @@
+"""Reads a folder that has one sub-folder of images for each class."""
+
+import glob
+import os
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from feedline_protocol.hashing import Indices
+
+from feedline.annotations import PathNames
+from feedline.dataset import Dataset
+from feedline_protocol.errors import PipelineError
+from feedline_protocol.source import Source
+
+SUFFIXES = (
+    *(".avif", ".bmp", ".gif", ".jfif", ".jp2", ".jpeg", ".jpg"),
+    *(".pbm", ".pgm", ".png", ".pnm", ".ppm", ".tif", ".tiff", ".webp"),
+)
+# Archives made on a Mac, and Synology's disks, keep thumbnails and forks under these names.
+_HIDDEN_NAMES = ("__MACOSX", "@eaDir")
+
+
+class LabelledFiles(Source):
+    """Files and their labels. The paths are packed in one array, which all workers share."""
+
+    frozen = True
+
+    def __init__(self, paths: Sequence[str], labels: Sequence[int]) -> None:
+        encoded = [os.fsencode(path) for path in paths]
+        self._prefix = os.path.commonpath(encoded)
+        tails = [path[len(self._prefix) :] for path in encoded]
+        self._tails = np.frombuffer(b"".join(tails), np.uint8)
+        self._offsets = np.cumsum([0, *map(len, tails)], dtype=np.int64)
+        self._labels = np.array(labels, np.int64)
+
+    def __len__(self) -> int:
+        return len(self._labels)
+
+    def read(self, indices: Indices) -> Iterator[tuple[bytes, np.int64]]:
+        for index in indices:
+            with open(self.describe(index), "rb", buffering=0) as file:
+                data = file.readall()
+            yield data, self._labels[index]
+
+    def describe(self, index: int) -> str:
+        tail = self._tails[self._offsets[index] : self._offsets[index + 1]]
+        return os.fsdecode(self._prefix + tail.tobytes())
+
+
+def read_image_folder(
+    path: PathNames, class_names: Sequence[str] | None = None, *, name: str | None = None
+) -> Dataset:
+    """Give `(encoded bytes, label)` for each image under the sub-folders of `path`, in sorted order.
+
+    A label is an index into `class_names`: the sorted sub-folders, unless you give the list. Then only those
+    are read, and a class may have no folder. `path` may be a glob or a list: classes are joined by name.
+    """
+    roots = _roots(path)
+    try:
+        folders = [{entry.name for entry in _visible(root) if entry.is_dir()} for root in roots]
+        classes = _classes(roots, sorted(set().union(*folders)), class_names)
+        paths: list[str] = []
+        labels: list[int] = []
+        for label, class_name in enumerate(classes):
+            for root, present in zip(roots, folders, strict=True):
+                if class_name in present:
+                    paths += _images(os.path.join(root, class_name), (os.path.realpath(root),))
+            labels += [label] * (len(paths) - len(labels))
+    except OSError as error:
+        raise _error(f"cannot list {error.filename}: {error.strerror}. Check its permissions.") from error
+    if not paths:
+        raise _error(
+            f"no images in the class folders of {_some(roots)}. Known suffixes: {', '.join(SUFFIXES)}."
+        )
+    dataset = Dataset.from_source(LabelledFiles(paths, labels), name=name or "read_image_folder")
+    dataset.class_names = classes
+    return dataset
+
+
+def _roots(path: PathNames) -> list[str]:
+    given = [path] if isinstance(path, str | os.PathLike) else path
+    if (
+        not isinstance(given, Sequence)
+        or not given
+        or not all(isinstance(p, str | os.PathLike) for p in given)
+    ):
+        raise _error(f"path must be a folder, a glob or a list of them, not {path!r}.")
+    roots: list[str] = []
+    for item in given:
+        pattern = os.path.expanduser(os.fspath(item))
+        if "://" in pattern:
+            raise _error(f"{pattern} is a URL. Copy the images to a local folder, or mount them.")
+        absolute = os.path.abspath(pattern)
+        if os.path.isfile(absolute):
+            raise _error(f"{absolute} is a file. Give the folder that has a sub-folder for each class.")
+        matches = [pattern] if os.path.isdir(pattern) else sorted(filter(os.path.isdir, glob.glob(pattern)))
+        if not matches:
+            raise _error(f"no folder matches {absolute}. Check the path.")
+        roots += map(os.path.abspath, matches)
+    return roots
+
+
+def _classes(roots: list[str], found: list[str], given: Sequence[str] | None) -> list[str]:
+    if not found:
+        raise _error(
+            f"{_some(roots)} has no sub-folders. Put each class's images in its own, such as "
+            f"{os.path.join(roots[0], 'cat', '1.jpg')}, or give the folder above."
+        )
+    if given is None:
+        return found
+    if isinstance(given, np.ndarray):
+        given = given.tolist()
+    if not isinstance(given, list | tuple) or not all(isinstance(item, str) for item in given):
+        raise _error(f"class_names must be a list of strings, not {given!r}.")
+    if repeated := [item for item, count in Counter(given).items() if count > 1]:
+        raise _error(f"class_names has {_some(repeated)} more than once. Name each class once.")
+    if set(given).isdisjoint(found):
+        raise _error(f"class_names must name some sub-folders of {_some(roots)}, which are {_some(found)}.")
+    return list(given)
+
+
+def _images(folder: str, ancestors: tuple[str, ...]) -> Iterator[str]:
+    real = os.path.realpath(folder)
+    if real in ancestors:  # a link back up the tree
+        return
+    for entry in _visible(folder):
+        if entry.is_dir():
+            yield from _images(entry.path, (*ancestors, real))
+        elif entry.name.lower().endswith(SUFFIXES):
+            yield entry.path
+
+
+def _visible(folder: str) -> list[os.DirEntry[str]]:
+    with os.scandir(folder) as entries:
+        visible = [entry for entry in entries if entry.name[0] != "." and entry.name not in _HIDDEN_NAMES]
+    return sorted(visible, key=lambda entry: entry.name)
+
+
+def _some(names: Sequence[str]) -> str:
+    return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
+
+
+def _error(problem: str) -> PipelineError:
+    return PipelineError(f"read_image_folder: {problem}")

@@ -1,0 +1,89 @@
+"""Decodes no more of a JPEG than is wanted, with libjpeg-turbo.
+
+Two things save time. The inverse DCT can give the image at 1/2, 1/4 or 1/8 of its size. And rows are stored
+from the top, so a header that claims fewer rows makes the decoder stop early, with the same pixels.
+"""
+
+import numpy as np
+import simplejpeg
+
+from feedline.vision.picture import Pixels, check_size, damaged
+from feedline.vision.pillow import decode_with_pillow
+
+START, END = b"\xff\xd8", b"\xff\xd9"
+_SCAN = 0xDA
+_FRAMES = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
+_SEQUENTIAL = (0xC0, 0xC1)
+_WITHOUT_LENGTH = frozenset({0x00, 0x01, 0xFF, *range(0xD0, 0xDA)})
+_JFIF, _ADOBE = 0xE0, 0xEE  # these two name the colour space
+_METADATA = frozenset({*range(0xE0, 0xF0), 0xFE}) - {_JFIF, _ADOBE}
+
+
+class Jpeg:
+    """A JPEG file as a Picture."""
+
+    def __init__(self, data: bytes) -> None:
+        self._segments, scan = _read_header(data)
+        self._scans = memoryview(data)[scan:]
+        frames = [n for n, segment in enumerate(self._segments) if segment[1] in _FRAMES]
+        if not frames or len(frame := self._segments[frames[0]]) < 10:
+            raise damaged("its JPEG header gives no size")
+        self._frame = frames[0]
+        self.height, self.width = int.from_bytes(frame[5:7]), int.from_bytes(frame[7:9])
+        if not self.height or not self.width:
+            raise damaged(f"its JPEG header says {self.width} x {self.height} pixels")
+        check_size(self.height, self.width)
+        # The decoder may stop before the cut, and a bad file must fail whatever is cropped from it.
+        if data.rfind(END, scan) < 0:
+            raise damaged(f"its {len(data):,} bytes of JPEG have no end marker")
+
+    def pixels(self, rows: int, shrink: float = 1.0) -> tuple[Pixels, int]:
+        # Other eighths are slow. The scale is asked for by size, which is ambiguous in a narrow image.
+        factor = 1 if shrink < 2 or self.width < 64 else 2 if shrink < 4 else 4 if shrink < 8 else 8
+        if self._segments[self._frame][1] in _SEQUENTIAL:
+            rows = min(self.height, rows + 4 * factor)  # colour is interpolated from the rows below
+        else:
+            rows = self.height  # stopping early in one scan would hide damage in the next
+        out = np.empty((-(-rows // factor), -(-self.width // factor), 3), np.uint8)
+        if self._segments[self._frame][9] != 4 and _decode_into(out, self._file(rows)):
+            return out, factor
+        return decode_with_pillow(self._file(self.height)), 1  # CMYK, unusual subsampling
+
+    def _file(self, rows: int) -> bytes:
+        """Return the file without its metadata, claiming to have `rows` rows."""
+        segments = self._segments.copy()
+        frame = segments[self._frame]
+        segments[self._frame] = frame[:5] + rows.to_bytes(2) + frame[7:]
+        return b"".join([START, *segments, self._scans])
+
+
+def _read_header(data: bytes) -> tuple[list[bytes], int]:
+    """Return the segments that decoding needs, and where the first scan starts."""
+    segments: list[bytes] = []
+    at = len(START)
+    while 0 <= (at := data.find(b"\xff", at)) < len(data) - 4:
+        marker = data[at + 1]
+        if marker == _SCAN:
+            return segments, at
+        if marker in _WITHOUT_LENGTH:
+            at += 1
+            continue
+        end = at + 2 + max(2, data[at + 2] << 8 | data[at + 3])
+        if marker not in _METADATA:
+            segments.append(data[at:end])
+        at = end
+    raise damaged(f"its {len(data):,} bytes end inside the JPEG header")
+
+
+def _decode_into(out: Pixels, file: bytes) -> bool:
+    """Fill `out`, at the scale that its shape implies. Return False if the file needs another decoder."""
+    try:
+        simplejpeg.decode_jpeg(file, min_height=out.shape[0], min_width=out.shape[1], buffer=out)
+    except ValueError as error:
+        # libjpeg reports its first warning after it has filled the buffer. Unread rows cause this one.
+        if "extraneous bytes" in str(error):
+            return True
+        if "Corrupt JPEG data" in str(error) or "Premature end" in str(error):
+            raise damaged(error) from None
+        return False
+    return True

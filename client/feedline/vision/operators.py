@@ -1,0 +1,173 @@
+"""The image functions: each is a small immutable value, so it pickles, compares and prints well."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from feedline.vision.arguments import PerChannel, Size, height_and_width, interval, per_channel, wrong
+from feedline.vision.opening import ImageLike, open_picture
+from feedline.vision.picture import Pixels
+from feedline.vision.resampling import Span, resample
+
+_CROP_ATTEMPTS = 10
+
+
+@dataclass(frozen=True)
+class Decode:
+    def __call__(self, image: ImageLike) -> Pixels:
+        picture = open_picture(image)
+        return np.ascontiguousarray(picture.pixels(picture.height)[0])
+
+
+@dataclass(frozen=True)
+class Resize:
+    size: tuple[int, int]
+
+    def __call__(self, image: ImageLike) -> Pixels:
+        picture = open_picture(image)
+        return resample(picture, Span(0, picture.height), Span(0, picture.width), self.size)
+
+
+@dataclass(frozen=True)
+class CenterCrop:
+    size: tuple[int, int]
+    resize: int | tuple[int, int] | None
+
+    def __call__(self, image: ImageLike) -> Pixels:
+        picture = open_picture(image)
+        height, width = self._resized(picture.height, picture.width)
+        if height < self.size[0] or width < self.size[1]:
+            raise ValueError(
+                f"The image's (height, width) is {(height, width)}, too small for a crop of {self.size}. "
+                f"Pass resize={max(self.size)} or more to center_crop."
+            )
+        rows = _middle(self.size[0], height, picture.height)
+        return resample(picture, rows, _middle(self.size[1], width, picture.width), self.size)
+
+    def _resized(self, height: int, width: int) -> tuple[int, int]:
+        if isinstance(self.resize, int):
+            shorter = min(height, width)
+            return height * self.resize // shorter, width * self.resize // shorter
+        return self.resize or (height, width)
+
+
+def _middle(count: int, resized: int, original: int) -> Span:
+    """Return where the middle `count` of `resized` pixels lie in the original."""
+    step = original / resized
+    return Span(round((resized - count) / 2) * step, count * step)
+
+
+@dataclass(frozen=True)
+class RandomResizedCrop:
+    size: tuple[int, int]
+    scale: tuple[float, float]
+    ratio: tuple[float, float]
+    flip: bool
+
+    def __call__(self, image: ImageLike, rng: np.random.Generator) -> Pixels:
+        picture = open_picture(image)
+        # One call costs less than several, and the crop is then the same with and without `flip`.
+        coin, down, across, *draws = rng.random(3 + 2 * _CROP_ATTEMPTS).tolist()
+        shape = self._drawn_shape(picture.height, picture.width, draws)
+        if shape:
+            top = int(down * (picture.height - shape[0] + 1))
+            left = int(across * (picture.width - shape[1] + 1))
+        else:
+            shape = self._largest_shape(picture.height, picture.width)
+            top, left = (picture.height - shape[0]) // 2, (picture.width - shape[1]) // 2
+        return resample(
+            picture, Span(top, shape[0]), Span(left, shape[1]), self.size, self.flip and coin < 0.5
+        )
+
+    def _drawn_shape(self, height: int, width: int, draws: list[float]) -> tuple[int, int] | None:
+        (least, most), (narrowest, widest) = self.scale, self.ratio
+        for size, shape in zip(draws[::2], draws[1::2], strict=True):
+            area = height * width * (least + size * (most - least))
+            ratio = narrowest * (widest / narrowest) ** shape
+            rows, columns = round(math.sqrt(area / ratio)), round(math.sqrt(area * ratio))
+            if 0 < rows <= height and 0 < columns <= width:
+                return rows, columns
+        return None
+
+    def _largest_shape(self, height: int, width: int) -> tuple[int, int]:
+        narrowest, widest = self.ratio
+        return max(1, min(height, round(width / narrowest))), max(1, min(width, round(height * widest)))
+
+
+@dataclass(frozen=True)
+class Normalize:
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    layout: str
+
+    def __call__(self, image: ImageLike) -> NDArray[np.float32]:
+        is_batch = isinstance(image, np.ndarray) and image.dtype == np.uint8 and image.shape[3:] == (3,)
+        pixels = np.asarray(image) if is_batch else Decode()(image)
+        gain = (1 / (255 * np.array(self.std))).astype(np.float32)
+        offset = np.divide(self.mean, self.std).astype(np.float32)
+        if self.layout == "CHW":
+            pixels, gain, offset = np.moveaxis(pixels, -1, -3), gain[:, None, None], offset[:, None, None]
+        else:
+            # numpy is slow to broadcast along an axis of three, so give it whole rows.
+            gain, offset = np.tile(gain, (pixels.shape[-2], 1)), np.tile(offset, (pixels.shape[-2], 1))
+        out = pixels.astype(np.float32, order="C")
+        out *= gain
+        out -= offset
+        return out
+
+
+def decode() -> Decode:
+    """Decode an image at its full size."""
+    return Decode()
+
+
+def resize(size: Size) -> Resize:
+    """Resize the whole image to `size`: (height, width), or one number for a square."""
+    return Resize(height_and_width("resize", "size", size))
+
+
+def center_crop(size: Size, resize: Size | None = None) -> CenterCrop:
+    """Cut `size` from the middle, after resizing the shorter side to `resize` (or both, to a pair)."""
+    crop = height_and_width("center_crop", "size", size)
+    if resize is None:
+        return CenterCrop(crop, None)
+    both = height_and_width("center_crop", "resize", resize)
+    is_pair = np.ndim(resize) > 0
+    if (both[0] < crop[0] or both[1] < crop[1]) if is_pair else both[0] < min(crop):
+        raise wrong("center_crop", "resize", resize, f"at least the size of the crop, {size!r}")
+    return CenterCrop(crop, both if is_pair else both[0])
+
+
+def random_resized_crop(
+    size: Size,
+    scale: Sequence[float] = (0.08, 1.0),
+    ratio: Sequence[float] = (3 / 4, 4 / 3),
+    flip: bool = False,
+) -> RandomResizedCrop:
+    """For `random_map`: cut a random box, resize it to `size` and, with `flip`, mirror half the results.
+
+    The box's share of the area is uniform in `scale`, and its width / height is log-uniform in `ratio`.
+    """
+    name = "random_resized_crop"
+    if not isinstance(flip, bool):
+        raise wrong(name, "flip", flip, "True or False")
+    return RandomResizedCrop(
+        height_and_width(name, "size", size),
+        interval(name, "scale", scale, most=1),
+        interval(name, "ratio", ratio),
+        flip,
+    )
+
+
+def normalize(mean: PerChannel, std: PerChannel, layout: Literal["HWC", "CHW"] = "HWC") -> Normalize:
+    """Give `(pixel / 255 - mean) / std` in float32, for an image or a batch of them."""
+    if layout not in ("HWC", "CHW"):
+        raise wrong("normalize", "layout", layout, '"HWC" or "CHW"')
+    deviations = per_channel("normalize", "std", std)
+    if 0 in deviations:
+        raise wrong("normalize", "std", std, "above 0")
+    return Normalize(per_channel("normalize", "mean", mean), deviations, layout)
