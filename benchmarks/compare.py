@@ -1,0 +1,89 @@
+"""Alternate Feedline with each installed peer, and print rates, ratios, CPU time and memory."""
+
+import argparse
+import json
+import subprocess
+import sys
+from importlib.util import find_spec
+
+from rich.console import Console
+
+from race import HERE, LOADERS, WORKLOADS, Result, add_timing_arguments, workloads_of
+from report import Entry, Rounds, results_table, targets_table
+from sample_photos import photos_in_environment
+from workloads import CORES
+
+LOOPBACK_ONLY = str(HERE / "loopback-only")
+START_SECONDS = 120  # allowed for imports and the first batch
+
+
+def obstacle(loader: str) -> str | None:
+    if find_spec(LOADERS[loader]) is None:
+        return "it is not installed"
+    if loader == "ray" and subprocess.run([LOOPBACK_ONLY, "true"], check=False).returncode:
+        return "loopback-only cannot make a network namespace"
+    return None
+
+
+def run(entry: Entry, warmup: float, seconds: float) -> Result:
+    """Race in a fresh process, so that no loader inherits another's threads or memory."""
+    command = [sys.executable, str(HERE / "race.py"), entry.loader, entry.workload]
+    command += ["--warmup", str(warmup), "--seconds", str(seconds)]
+    if entry.loader == "ray":
+        command.insert(0, LOOPBACK_ONLY)
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            output, errors = process.communicate(timeout=START_SECONDS + warmup + seconds)
+        except subprocess.TimeoutExpired:
+            process.terminate()  # not kill: it may have a daemon to stop
+            raise RuntimeError("it did not finish in time") from None
+    results = [line for line in output.splitlines() if line.startswith('{"samples_per_second"')]
+    if not results:
+        raise RuntimeError("\n".join(errors.splitlines()[-15:]) or f"exit status {process.returncode}")
+    return Result(**json.loads(results[-1]))
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=workloads_of("feedline"))
+    parser.add_argument("--loaders", nargs="+", choices=LOADERS, default=list(LOADERS))
+    parser.add_argument("--rounds", type=int, default=3, help="runs of each; the median counts (default: 3)")
+    add_timing_arguments(parser)
+    return parser.parse_args()
+
+
+def main() -> int:
+    args = parse_arguments()
+    loaders = []
+    for loader in args.loaders:
+        if reason := obstacle(loader):
+            print(f"Leaving out {loader}: {reason}.", file=sys.stderr)
+        else:
+            loaders.append(loader)
+    entries = [
+        Entry(work, loader) for work in args.workloads for loader in loaders if work in workloads_of(loader)
+    ]
+
+    rounds: Rounds = {}
+    failed: set[Entry] = set()
+    with photos_in_environment():
+        for number in range(1, args.rounds + 1):
+            for entry in [entry for entry in entries if entry not in failed]:
+                label = f"round {number}/{args.rounds}  {entry.workload:7} {entry.loader:9}"
+                try:
+                    result = run(entry, args.warmup, args.seconds)
+                except RuntimeError as error:
+                    print(f"{label} failed: {error}", file=sys.stderr)
+                    failed.add(entry)
+                else:
+                    print(f"{label} {result.samples_per_second:12,.0f}/s", file=sys.stderr)
+                    rounds.setdefault(entry, []).append(result)
+
+    console = Console(highlight=False)
+    console.print(f"\n{CORES} cores; the median of {args.rounds} x {args.seconds:g} s")
+    console.print(results_table(rounds), targets_table(rounds))
+    return 1 if failed else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,56 @@
+"""PyTorch's DataLoader, with a persistent worker on each core."""
+
+import itertools
+
+import torch
+from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset, get_worker_info
+
+import workloads as w
+
+
+class Mapped(Dataset):
+    def __init__(self, items, fn):
+        self.items, self.fn = items, fn
+
+    def __len__(self):
+        return len(self.items)
+
+    def __getitem__(self, index):
+        return self.fn(self.items[index])
+
+
+class Lines(IterableDataset):
+    def __iter__(self):
+        me = get_worker_info()
+        with open(w.corpus()) as lines:
+            mine = (line.rstrip("\n") for line in itertools.islice(lines, me.id, None, me.num_workers))
+            yield from map(w.tokenize, filter(w.long_enough, mine))
+
+
+def loader(dataset, size, workers=w.CORES, **options):
+    return DataLoader(dataset, size, num_workers=workers, persistent_workers=workers > 0, **options)
+
+
+def photos():
+    return loader(Mapped(w.photo_paths(), w.photo), 64, shuffle=True)
+
+
+def frames():
+    return loader(Mapped(range(10**6), w.frame), 64)
+
+
+def rows():
+    return loader(TensorDataset(*map(torch.from_numpy, w.table())), 256, workers=0, shuffle=True)
+
+
+def tiny():
+    return loader(Mapped(range(10**8), w.tiny), 256, workers=0)
+
+
+def text():
+    w.corpus()
+    return loader(Lines(), 64, collate_fn=w.pad)
+
+
+def fetch():
+    return loader(Mapped(range(10**7), w.fetch), 64, workers=32)
