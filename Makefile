@@ -1,0 +1,46 @@
+# Each target first installs what it needs, so a fresh machine needs only Python and make.
+#   PYTHON=python3.13   the interpreter that makes .venv (`make clean` first, to change it)
+#   VENV=path           an existing environment to install into and use instead
+#   IMAGES=folder       for demo: a folder with a sub-folder of images for each class
+#   PHOTOS=folder       for bench: a folder of JPEGs
+#   ARGS="..."          passed to pytest, the demo or the benchmarks
+
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALL := "$(BIN)/python" -m pip install --quiet --disable-pip-version-check
+RUN := PATH="$$(cd "$(BIN)" && pwd):$$PATH"
+
+.PHONY: demo test lint bench clean
+.NOTPARALLEL:
+
+demo: $(VENV)/.feedline-demo
+	@"$(BIN)/python" examples/demo.py $(if $(IMAGES),--images "$(IMAGES)") $(ARGS)
+
+test: $(VENV)/.feedline-torch $(VENV)/.feedline-dev
+	@$(RUN) "$(BIN)/python" -m pytest $(ARGS)
+
+lint: $(VENV)/.feedline-dev
+	"$(BIN)/ruff" check .
+	"$(BIN)/ruff" format --check .
+	"$(BIN)/mypy"
+	"$(BIN)/lint-imports"
+
+bench: $(VENV)/.feedline-torch $(VENV)/.feedline-demo
+	@"$(BIN)/python" benchmarks/compare.py $(ARGS)
+
+clean:
+	rm -rf .venv build dist .hypothesis .import_linter_cache .mypy_cache .pytest_cache .ruff_cache
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Feedline needs Python 3.11 or later: pass PYTHON=python3.11")'
+	$(PYTHON) -m venv "$(VENV)"
+
+# Listed before the extras, so that nothing else chooses the version. An environment keeps a torch that it has.
+$(VENV)/.feedline-torch: | $(BIN)/python
+	"$(BIN)/python" -m pip show --quiet torch 2>/dev/null || $(INSTALL) torch==2.13.0
+	@touch "$@"
+
+$(VENV)/.feedline-demo $(VENV)/.feedline-dev: $(VENV)/.feedline-%: pyproject.toml | $(BIN)/python
+	$(INSTALL) --editable ".[$*]"
+	@touch "$@"
