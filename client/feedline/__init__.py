@@ -1,0 +1,53 @@
+"""Feedline: tf.data's API, run by worker processes that deliver batches through shared memory."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from feedline.client import Client, connect
+from feedline.dataset import Dataset
+from feedline.debug import enable_debug_mode
+from feedline.iterator import Iterator
+from feedline.options import Options
+from feedline.sources.image_folder import read_image_folder
+from feedline_protocol.errors import DaemonError, ElementError, FeedlineError, PipelineError
+from feedline_protocol.plan import AUTOTUNE
+from feedline_protocol.plan import INFINITE as INFINITE_CARDINALITY
+from feedline_protocol.plan import UNKNOWN as UNKNOWN_CARDINALITY
+from feedline_protocol.specs import DatasetSpec, TensorSpec
+
+if TYPE_CHECKING:
+    from feedline import vision
+    from feedline.pipeline_files import from_yaml
+
+__all__ = [
+    "AUTOTUNE",
+    "INFINITE_CARDINALITY",
+    "UNKNOWN_CARDINALITY",
+    "Client",
+    "DaemonError",
+    "Dataset",
+    "DatasetSpec",
+    "ElementError",
+    "FeedlineError",
+    "Iterator",
+    "Options",
+    "PipelineError",
+    "TensorSpec",
+    "connect",
+    "enable_debug_mode",
+    "from_yaml",
+    "read_image_folder",
+    "vision",
+]
+
+# These are imported on first use, because they import large libraries.
+_LAZY_MODULES = ("vision",)
+_LAZY_NAMES = {"from_yaml": "feedline.pipeline_files"}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _LAZY_MODULES:
+        return import_module(f"feedline.{name}")
+    if name in _LAZY_NAMES:
+        return getattr(import_module(_LAZY_NAMES[name]), name)
+    raise AttributeError(f"module 'feedline' has no attribute {name!r}")

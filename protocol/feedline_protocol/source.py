@@ -27,3 +27,7 @@ class Source(ABC):
     def describe(self, index: int) -> str:
         """Name a record for an error message, such as by its file."""
         return f"index {index}"
+
+    def spec(self) -> Any:
+        """Return the records' spec, or None to have it inferred from a few of them."""
+        return None

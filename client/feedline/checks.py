@@ -1,0 +1,70 @@
+"""Checks of operators' arguments, made when the plan is built."""
+
+import operator
+from typing import Any
+
+import numpy as np
+
+from feedline_protocol.errors import PipelineError
+from feedline_protocol.hashing import MASK
+from feedline_protocol.plan import AUTOTUNE
+from feedline_protocol.specs import DatasetSpec, TensorSpec
+from feedline_protocol.structure import leaves
+
+LARGEST = (1 << 63) - 1
+
+
+def integer(value: Any, what: str, least: int = -LARGEST, most: int = LARGEST) -> int:
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise PipelineError(f"{what} must be a whole number, not {value!r:.80}.") from None
+    if number < least:
+        raise PipelineError(f"{what} must be at least {least}, not {number}.")
+    if number > most:
+        raise PipelineError(f"{what} must be at most {most}, not {number}.")
+    return number
+
+
+def flag(value: Any, what: str) -> bool:
+    if value not in (True, False):
+        raise PipelineError(f"{what} must be True or False, not {value!r:.80}.")
+    return bool(value)
+
+
+def seed(value: Any, what: str) -> int | None:
+    return None if value is None else integer(value, what, -MASK, MASK) & MASK
+
+
+def function(value: Any, what: str) -> Any:
+    if not callable(value):
+        raise PipelineError(f"{what} must be a function, not {value!r:.80}.")
+    return value
+
+
+def function_name(fn: Any) -> str:
+    return str(getattr(getattr(fn, "func", fn), "__name__", type(fn).__name__))
+
+
+def parallelism(calls: Any, deterministic: Any, where: str) -> dict[str, Any]:
+    """Return the fields of a Parallel node."""
+    if calls is not None:
+        calls = integer(calls, f"{where}'s num_parallel_calls")
+        if calls < 1 and calls != AUTOTUNE:
+            raise PipelineError(f"{where}'s num_parallel_calls must be at least 1, or AUTOTUNE, not {calls}.")
+    if deterministic is not None:
+        deterministic = flag(deterministic, f"{where}'s deterministic")
+    return {"parallel_calls": calls, "deterministic": deterministic}
+
+
+def dtype(value: Any, what: str) -> np.dtype[Any]:
+    try:
+        return np.dtype(value)  # type: ignore[no-any-return]
+    except TypeError:
+        raise PipelineError(f"{what} must be a numpy dtype, not {value!r:.80}.") from None
+
+
+def signature(value: Any, what: str) -> Any:
+    if value is not None and not all(isinstance(leaf, TensorSpec | DatasetSpec) for leaf in leaves(value)):
+        raise PipelineError(f"{what} must be a TensorSpec, or a tuple or dict of them, not {value!r:.80}.")
+    return value

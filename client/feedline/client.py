@@ -1,0 +1,84 @@
+"""Talking to a daemon about its published pipelines and its state."""
+
+import os
+import sys
+import time
+from functools import cache
+from typing import Any
+
+from feedline.dataset import Dataset
+from feedline.session.connection import Connection, connection_to
+from feedline.session.environment import import_path
+from feedline_protocol.errors import DaemonError, FeedlineError, PipelineError
+from feedline_protocol.messages import Accepted, Inspect, Lookup, Publish, Report, Stop
+from feedline_protocol.plan_codec import decode_plan
+from feedline_protocol.stamps import is_users_file
+
+_STOP_PATIENCE = 30
+
+
+def connect(address: str | os.PathLike[str] | None = None, *, start: bool = True) -> "Client":
+    """Connect to the daemon at `address`, or to the one that `iter(ds)` would use.
+
+    Without `start`, it is an error if none is running.
+    """
+    return Client(connection_to(address, start).address)
+
+
+class Client:
+    def __init__(self, address: str) -> None:
+        self.address = address
+
+    def __repr__(self) -> str:
+        return f"Client({self.address!r})"
+
+    @property
+    def _connection(self) -> Connection:
+        return connection_to(self.address)
+
+    def publish(self, name: str, dataset: Dataset) -> None:
+        """Offer a pipeline to other processes under `name`, in place of any that has the name."""
+        if not isinstance(name, str) or not isinstance(dataset, Dataset):
+            raise PipelineError(f"publish takes a name and a Dataset, not {name!r:.80} and {dataset!r:.80}.")
+        connection = self._connection
+        plan = connection.shipper.ship(dataset._plan)
+        names = None if dataset.class_names is None else tuple(dataset.class_names)
+        path = tuple(filter(is_users_file, import_path()))
+        connection.control.ask(Publish(name, plan, path, names), Accepted)
+
+    def dataset(self, name: str) -> Dataset:
+        """Return a published pipeline, which runs on this daemon. It can be chained further."""
+        connection = self._connection
+        published = connection.control.ask(Lookup(name), Publish)
+        # Its functions may live in modules that only the publisher could import.
+        sys.path += [folder for folder in published.path if folder not in import_path()]
+        try:
+            receive = cache(lambda number: connection.shipper.receive(number, published.parcels[number]))
+            dataset = Dataset(decode_plan(published.plan, receive))
+        except FeedlineError:
+            raise
+        except Exception as error:
+            raise PipelineError(
+                f"cannot load the published pipeline {name!r} in this process: {error!r}. "
+                "Use the Python environment that published it, or publish it again."
+            ) from error
+        dataset._address = self.address
+        dataset.class_names = None if published.class_names is None else list(published.class_names)
+        return dataset
+
+    def status(self) -> dict[str, Any]:
+        """Return the daemon's `pid`, `workers`, `jobs`, `pipelines` and `memory`."""
+        facts = self._connection.control.ask(Inspect(None), Report).facts
+        return {name: list(value) if isinstance(value, tuple) else value for name, value in facts.items()}
+
+    def stop(self) -> None:
+        """End the daemon, and return once its workers are gone and its address is free."""
+        control = self._connection.control
+        control.ask(Stop(), Accepted)
+        deadline = time.monotonic() + _STOP_PATIENCE
+        while control.alive:
+            if time.monotonic() > deadline:
+                raise DaemonError(
+                    f"the daemon at {self.address} has not stopped in {_STOP_PATIENCE} s. Kill it."
+                )
+            time.sleep(0.01)

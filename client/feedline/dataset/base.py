@@ -1,0 +1,147 @@
+"""What every Dataset has: a plan, a count of epochs, facts and iteration."""
+
+import os
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import islice
+from typing import Any, Self, TypeVar
+
+from feedline import checks
+from feedline.debug import LocalJob, runs_in_place
+from feedline.feed import Feed
+from feedline.iterator import Iterator
+from feedline.session.connection import connection_to
+from feedline.session.job import RemoteJob
+from feedline_protocol.errors import PipelineError
+from feedline_protocol.explain import explain
+from feedline_protocol.operators.tuning import options_of
+from feedline_protocol.plan import INFINITE, HasPlan, Node, bind, check_size, sketch_of
+from feedline_protocol.runtime import inside_pipeline
+from feedline_protocol.structure import map_leaves
+
+Result = TypeVar("Result")
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+
+@dataclass(eq=False)
+class _Epochs:
+    upcoming: int = 0
+
+
+class DatasetBase(HasPlan):
+    def __init__(self, plan: Node, parents: Sequence["DatasetBase"] = ()) -> None:
+        check_size(plan)
+        self._plan = plan
+        # Datasets that come from one source count their epochs together.
+        self._epochs: tuple[_Epochs, ...] = tuple({e: None for p in parents for e in p._epochs}) or (
+            _Epochs(),
+        )
+        self._address: str | None = next((p._address for p in parents if p._address), None)
+        #: The name of each label. Datasets made from this one inherit it.
+        self.class_names: list[Any] | None = next(
+            (p.class_names for p in parents if p.class_names is not None), None
+        )
+
+    @classmethod
+    def _make(
+        cls, kind: type[Node], parents: Sequence["DatasetBase"], title: str, name: str | None, **fields: Any
+    ) -> Self:
+        if name is not None and not isinstance(name, str):
+            raise PipelineError(f"the name of {title} must be a string, not {name!r:.80}.")
+        inputs = tuple(parent._plan for parent in parents)
+        return cls(kind(inputs=inputs, title=title, name=name, site=_call_site(), **fields), parents)
+
+    def _then(self, kind: type[Node], title: str, name: str | None, **fields: Any) -> Self:
+        return self._make(kind, [self], title, name, **fields)
+
+    def _bound(self) -> Node:
+        return bind(self._plan, options_of(self._plan).get("seed"))[-1]
+
+    def __iter__(self) -> Iterator:
+        return self.iterator()
+
+    def as_numpy_iterator(self) -> Iterator:
+        return self.iterator()
+
+    def iterator(self, epoch: int | None = None) -> Iterator:
+        """Start the next epoch, or the given one, which leaves the count alone."""
+        number = self._upcoming_epoch if epoch is None else checks.integer(epoch, "epoch", 0)
+        iterator = Iterator(self._start(number), number)
+        if epoch is None:
+            self.set_epoch(number + 1)
+        return iterator
+
+    def _start(self, epoch: int) -> Feed:
+        if runs_in_place():
+            return LocalJob(self._bound(), epoch)
+        return RemoteJob(connection_to(self._address), self._bound(), epoch)
+
+    @property
+    def _upcoming_epoch(self) -> int:
+        return max(epochs.upcoming for epochs in self._epochs)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Make the next `iter` read this epoch."""
+        for epochs in self._epochs:
+            epochs.upcoming = checks.integer(epoch, "epoch", 0)
+
+    def peek(self, n: int = 1) -> list[Any]:
+        """Return the first `n` elements of the next epoch, without starting it."""
+        with self.iterator(self._upcoming_epoch) as iterator:
+            return list(islice(iterator, checks.integer(n, "peek's n", 0)))
+
+    def apply(self, transformation_func: Callable[[Self], Result]) -> Result:
+        return transformation_func(self)
+
+    def cardinality(self) -> int:
+        """The number of elements, or INFINITE_CARDINALITY or UNKNOWN_CARDINALITY."""
+        return self._plan.cardinality
+
+    def __len__(self) -> int:
+        if (count := self.cardinality()) < 0:
+            why = "is endless" if count == INFINITE else "has a length that only reading it can tell"
+            raise TypeError(f"this dataset {why}, so it has no len(). See cardinality().")
+        return count
+
+    def __bool__(self) -> bool:
+        return True
+
+    @cached_property
+    def element_spec(self) -> Any:
+        """The elements' structure, with a TensorSpec for each leaf.
+
+        After a function without `output_signature`, this calls it here on a few real and made-up inputs.
+        """
+        with inside_pipeline():
+            return sketch_of(self._plan).spec
+
+    @property
+    def structure(self) -> Any:
+        return self.element_spec
+
+    @property
+    def output_types(self) -> Any:
+        return map_leaves(lambda spec: getattr(spec, "dtype", spec), self.element_spec)
+
+    @property
+    def output_shapes(self) -> Any:
+        return map_leaves(lambda spec: getattr(spec, "shape", ()), self.element_spec)
+
+    def explain(self) -> str:
+        """Describe the stages that the daemon runs, and which operators are fused in each."""
+        return explain(self._bound())
+
+    def __repr__(self) -> str:
+        return f"<Dataset {self._plan.chain()}>"
+
+
+def _call_site() -> str:
+    frame: Any = sys._getframe(1)
+    while frame and frame.f_code.co_filename.startswith(_PACKAGE):
+        if "pipeline_files" in frame.f_code.co_filename:
+            return ""
+        frame = frame.f_back
+    return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}" if frame else ""

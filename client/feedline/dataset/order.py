@@ -1,0 +1,58 @@
+"""Methods that choose and reorder elements."""
+
+from typing import Self
+
+from feedline import checks
+from feedline.dataset.base import DatasetBase
+from feedline_protocol.errors import PipelineError
+from feedline_protocol.operators.ordering import Repeat, Shuffle, Slice
+from feedline_protocol.plan import INFINITE, UNKNOWN
+
+
+class OrderMethods(DatasetBase):
+    def shuffle(
+        self,
+        buffer_size: int | None = None,
+        seed: int | None = None,
+        reshuffle_each_iteration: bool | None = True,
+        name: str | None = None,
+    ) -> Self:
+        """Visit each element once, in an order fixed by the seed and the epoch.
+
+        Without `buffer_size` the whole dataset is permuted, which needs no memory if it is indexed.
+        """
+        # tf.data's idiom for a whole shuffle is shuffle(ds.cardinality()).
+        whole = buffer_size is None or buffer_size == UNKNOWN
+        if whole and self.cardinality() == INFINITE:
+            raise PipelineError(
+                "shuffle() cannot permute an endless dataset. Shuffle before repeat(), or give a buffer_size."
+            )
+        size = None if whole else checks.integer(buffer_size, "shuffle's buffer_size", 1)
+        again = reshuffle_each_iteration is None or checks.flag(
+            reshuffle_each_iteration, "reshuffle_each_iteration"
+        )
+        fields = {"buffer_size": size, "seed": checks.seed(seed, "shuffle's seed"), "reshuffle": again}
+        return self._then(Shuffle, f"shuffle({size or ''})", name, **fields)
+
+    def shard(self, num_shards: int, index: int, name: str | None = None) -> Self:
+        """Keep elements `index`, `index + num_shards`, ..."""
+        step = checks.integer(num_shards, "shard's num_shards", 1)
+        start = checks.integer(index, "shard's index", 0, step - 1)
+        return self._then(Slice, f"shard({step}, {start})", name, start=start, step=step)
+
+    def skip(self, count: int, name: str | None = None) -> Self:
+        """Drop the first `count` elements, or with -1 all."""
+        start = checks.integer(count, "skip's count", -1)
+        return self._then(Slice, f"skip({start})", name, start=max(start, 0), stop=0 if start < 0 else None)
+
+    def take(self, count: int, name: str | None = None) -> Self:
+        """Keep the first `count` elements, or with -1 all."""
+        stop = checks.integer(count, "take's count", -1)
+        return self._then(Slice, f"take({stop})", name, stop=None if stop < 0 else stop)
+
+    def repeat(self, count: int | None = None, name: str | None = None) -> Self:
+        """Read the dataset `count` times, or for ever. Each pass shuffles and draws anew."""
+        times = -1 if count is None else checks.integer(count, "repeat's count", -1)
+        return self._then(
+            Repeat, f"repeat({'' if times < 0 else times})", name, times=None if times < 0 else times
+        )

@@ -1,0 +1,39 @@
+"""Running a plan in the calling thread, through each operator's sequential definition."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from feedline_protocol.hashing import Pass
+from feedline_protocol.operators.tuning import runtime_for
+from feedline_protocol.plan import Node
+from feedline_protocol.runtime import inside_pipeline, is_inside_pipeline
+from feedline_protocol.sketch import private_copy
+
+_enabled = False
+
+
+def enable_debug_mode(enabled: bool = True) -> None:
+    """Make iterators run everything in the calling thread, with the same output, so that pdb works."""
+    global _enabled
+    _enabled = enabled
+
+
+def runs_in_place() -> bool:
+    return _enabled or is_inside_pipeline()
+
+
+class LocalJob:
+    def __init__(self, plan: Node, epoch: int) -> None:
+        self._runtime = runtime_for(plan)
+        self._items = plan.iterate(self._runtime, Pass.of_epoch(epoch))
+
+    def next_run(self) -> tuple[int, Iterator[Any]] | None:
+        with inside_pipeline():
+            item = next(self._items, None)
+        return None if item is None else (1, iter([private_copy(item.value)]))
+
+    def facts(self) -> dict[str, Any]:
+        return {}
+
+    def close(self) -> None:
+        self._items = iter(())

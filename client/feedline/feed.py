@@ -1,0 +1,13 @@
+"""What an Iterator reads from: a job on a daemon, or the same plan run in place."""
+
+from collections.abc import Iterator
+from typing import Any, Protocol
+
+
+class Feed(Protocol):
+    def next_run(self) -> tuple[int, Iterator[Any]] | None:
+        """Wait for more elements. Return how many and an iterator over them, or None at the end."""
+
+    def facts(self) -> dict[str, Any]: ...
+
+    def close(self) -> None: ...

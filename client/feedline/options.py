@@ -1,0 +1,101 @@
+"""Settings that apply to a whole pipeline."""
+
+import difflib
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar
+
+from feedline import checks
+from feedline_protocol.errors import PipelineError
+
+
+def _variables(value: Any, what: str) -> dict[str, str]:
+    if not isinstance(value, Mapping) or not all(isinstance(name, str) and name for name in value):
+        raise PipelineError(f"{what} must be a dict of variables' names and values, not {value!r:.80}.")
+    return {name: str(text) for name, text in value.items()}
+
+
+def _positive(value: Any, what: str) -> int:
+    return checks.integer(value, what, 1)
+
+
+class _Group:
+    """Named settings that remember which of them were set, so that later Options override only those."""
+
+    FIELDS: ClassVar[dict[str, Any]]
+    _CHECKS: ClassVar[dict[str, Callable[[Any, str], Any]]]
+    _PREFIX = ""
+    _values: dict[str, Any]
+
+    def __init__(self, values: dict[str, Any]) -> None:
+        self.__dict__["_values"] = values
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self.FIELDS:
+            raise AttributeError(f"there is no option {self._PREFIX + name!r}")
+        return self._values.get(self._PREFIX + name, self.FIELDS[name])
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name not in self.FIELDS:
+            near = difflib.get_close_matches(name, self.FIELDS, 1)
+            advice = f"Did you mean {near[0]!r}?" if near else f"There are: {', '.join(self.FIELDS)}."
+            raise PipelineError(f"there is no option {self._PREFIX + name!r}. {advice}")
+        key = self._PREFIX + name
+        if value is None:
+            self._values.pop(key, None)
+        else:
+            self._values[key] = self._CHECKS[name](value, f"the option {key}")
+
+    def _update(self, settings: Mapping[str, Any]) -> None:
+        for name, value in settings.items():
+            setattr(self, name, value)
+
+
+class _Autotune(_Group):
+    FIELDS: ClassVar = {"enabled": True, "cpu_budget": None, "ram_budget": None}
+    _CHECKS: ClassVar = {"enabled": checks.flag, "cpu_budget": _positive, "ram_budget": _positive}
+    _PREFIX = "autotune."
+
+
+class Options(_Group):
+    """Set these as keywords or attributes, then pass them to `Dataset.with_options`.
+
+    deterministic: False lets finished work overtake slow work.
+    seed: the seed of every random operator that has none.
+    seed_globals: seed `random`, `np.random` and torch for each call of a function.
+    worker_env: environment variables for the workers.
+    autotune.enabled: False fixes prefetch depth at one task for each worker.
+    autotune.cpu_budget: the most workers that the pipeline keeps busy.
+    autotune.ram_budget: the most bytes that it reads ahead.
+    """
+
+    FIELDS: ClassVar = {"deterministic": True, "seed": None, "seed_globals": False, "worker_env": None}
+    AUTOTUNE_FIELDS = _Autotune.FIELDS
+    _CHECKS: ClassVar = {
+        "deterministic": checks.flag,
+        "seed": checks.seed,
+        "seed_globals": checks.flag,
+        "worker_env": _variables,
+    }
+    _GROUPS: ClassVar[dict[str, type[_Group]]] = {"autotune": _Autotune}
+
+    def __init__(self, **settings: Any) -> None:
+        super().__init__({})
+        self._update(settings)
+
+    def __getattr__(self, name: str) -> Any:
+        return self._GROUPS[name](self._values) if name in self._GROUPS else super().__getattr__(name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name not in self._GROUPS:
+            return super().__setattr__(name, value)
+        if isinstance(value, _Group):
+            value = {field: getattr(value, field) for field in value.FIELDS}
+        if not isinstance(value, Mapping):
+            raise PipelineError(f"the option {name} must be a dict of its settings, not {value!r:.80}.")
+        return self._GROUPS[name](self._values)._update(value)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Options) and self._values == other._values
+
+    def __repr__(self) -> str:
+        return f"Options({', '.join(f'{name}={value!r}' for name, value in self._values.items())})"

@@ -1,0 +1,109 @@
+"""Finding a daemon, and this process's one connection to it."""
+
+import os
+import socket
+import threading
+import time
+
+from feedline import addresses
+from feedline.launch import start_daemon
+from feedline.session.loans import Loans
+from feedline.session.shipping import Shipper
+from feedline_protocol.control import Control, check_folder, peer_uid
+from feedline_protocol.errors import DaemonError
+from feedline_protocol.messages import Hello, Welcome
+
+_REPLY_PATIENCE = 60.0
+_START_PATIENCE = 10.0
+_LINGER = 2.0
+
+_connections: dict[str, "Connection"] = {}
+_connecting = threading.RLock()
+
+
+class Connection:
+    def __init__(self, address: str) -> None:
+        """Raises OSError if nothing listens at `address`."""
+        check_folder(address)
+        link = socket.socket(socket.AF_UNIX)
+        try:
+            link.settimeout(_REPLY_PATIENCE)
+            link.connect(address)
+            if peer_uid(link) != os.getuid():
+                raise DaemonError(
+                    f"the daemon at {address} is another user's. Start your own: `feedline serve`."
+                )
+            self.control = Control(link, f"the daemon at {address}")
+            self.daemon = self.control.ask(Hello(os.getpid()), Welcome)
+        except BaseException:
+            link.close()
+            raise
+        self.address = address
+        self.loans = Loans(self.control)
+        self.shipper = Shipper(self.control)
+
+
+def connection_to(address: str | os.PathLike[str] | None = None, start: bool = True) -> Connection:
+    """Use the named daemon, else this user's, else one that starts by itself."""
+    with _connecting:
+        if named := addresses.chosen_address(address):
+            return _existing(named) or _absent(named)
+        found = _existing(addresses.user_address())
+        if found or not start:
+            return found or _existing(addresses.automatic_address()) or _absent(addresses.user_address())
+        return _automatic(addresses.automatic_address())
+
+
+def _existing(address: str) -> Connection | None:
+    known = _connections.get(address)
+    if known and known.control.alive:
+        return known
+    if known:
+        known.control.close()
+        known.loans.forget_mappings()
+        del _connections[address]
+    try:
+        _connections[address] = Connection(address)
+    except OSError:
+        return None
+    return _connections[address]
+
+
+def _absent(address: str) -> Connection:
+    raise DaemonError(
+        f"no daemon answers at {address}. Start one with `feedline serve`, or correct "
+        f"--address or {addresses.ADDRESS_VARIABLE}."
+    )
+
+
+def _automatic(address: str) -> Connection:
+    # Another process may be starting the same daemon, or the last one may be just ending.
+    deadline = time.monotonic() + _START_PATIENCE
+    while True:
+        try:
+            if found := _existing(address):
+                return found
+            start_daemon(address, linger=_LINGER)
+            return _existing(address) or _absent(address)
+        except DaemonError:
+            if time.monotonic() > deadline:
+                raise
+            check_folder(address)
+            time.sleep(0.05)
+
+
+def _before_fork() -> None:
+    for connection in list(_connections.values()):
+        connection.loans.forks += 1
+
+
+def _in_child() -> None:
+    global _connecting
+    _connecting = threading.RLock()
+    for connection in _connections.values():
+        connection.control.close()
+        connection.loans.forget_mappings()
+    _connections.clear()
+
+
+os.register_at_fork(before=_before_fork, after_in_child=_in_child)

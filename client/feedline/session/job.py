@@ -1,0 +1,106 @@
+"""One epoch of one pipeline, running on a daemon."""
+
+import os
+import sys
+import weakref
+from collections.abc import Iterator
+from itertools import chain
+from typing import Any
+
+import zmq
+
+from feedline.session.connection import Connection
+from feedline.session.environment import current_environment
+from feedline_protocol import wire
+from feedline_protocol.errors import DaemonError
+from feedline_protocol.layout import read_column
+from feedline_protocol.messages import (
+    Close,
+    Credit,
+    Delivery,
+    End,
+    Inspect,
+    Open,
+    Opened,
+    Printed,
+    Refused,
+    Report,
+)
+from feedline_protocol.operators.tuning import options_of
+from feedline_protocol.plan import Node
+
+_LIVENESS_MILLISECONDS = 200
+
+
+class _Channel:
+    """The part of a job that must be closed, even if its iterator is just dropped."""
+
+    def __init__(self, connection: Connection, opened: Opened) -> None:
+        self.control, self.job, self.pid = connection.control, opened.job, os.getpid()
+        self.taken = 0
+        self.socket = zmq.Context.instance().socket(zmq.DEALER)
+        self.socket.linger, self.socket.routing_id = 0, opened.token
+        self.socket.rcvhwm = self.socket.sndhwm = 0  # credits bound the traffic
+        self.socket.rcvtimeo = _LIVENESS_MILLISECONDS
+        self.socket.connect(wire.data_endpoint(connection.address))
+
+    def close(self) -> None:
+        self.control.notify(Close(self.job, self.taken))
+        self.socket.close()
+
+
+class RemoteJob:
+    def __init__(self, connection: Connection, plan: Node, epoch: int) -> None:
+        self._connection, self._plan = connection, plan  # the plan's payloads must outlive the job
+        environment = current_environment(options_of(plan).get("worker_env", {}))
+        opened = connection.control.ask(Open(connection.shipper.ship(plan), epoch, environment), Opened)
+        self._channel = _Channel(connection, opened)
+        self._finalizer = weakref.finalize(self, self._channel.close)
+        self._channel.socket.send(wire.encode(Credit(0, False)))
+        self._last_facts: dict[str, Any] = {}
+        self._fault: Refused | None = None
+
+    def next_run(self) -> tuple[int, Iterator[Any]] | None:
+        channel = self._channel
+        if channel.pid != os.getpid():
+            raise DaemonError("this iterator was made before a fork. Make a new one in the child process.")
+        waited = False
+        while not self._fault:
+            try:
+                message = wire.decode(channel.socket.recv(0 if waited else zmq.NOBLOCK))
+            except zmq.Again:
+                if waited and not channel.control.alive:
+                    raise channel.control.lost() from None
+                waited = True
+                continue
+            match message:
+                case Delivery():
+                    buffer = self._connection.loans.open(message)
+                    channel.taken += 1
+                    channel.socket.send(wire.encode(Credit(channel.taken, waited)))
+                    runs = [read_column(column, buffer, count) for count, column in message.tables]
+                    return sum(count for count, _ in message.tables), chain.from_iterable(runs)
+                case Printed():
+                    print(
+                        message.text,
+                        end="",
+                        file=sys.stdout if message.stream == 1 else sys.stderr,
+                        flush=True,
+                    )
+                case End():
+                    self._last_facts = message.facts
+                    return None
+                case Refused():
+                    self._fault = message
+        raise wire.error_of(self._fault)
+
+    def facts(self) -> dict[str, Any]:
+        if self._finalizer.alive and not self._last_facts and self._channel.control.alive:
+            return self._channel.control.ask(Inspect(self._channel.job), Report).facts
+        return self._last_facts
+
+    def close(self) -> None:
+        try:
+            self._last_facts = self.facts()
+        finally:
+            self._finalizer()

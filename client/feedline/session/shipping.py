@@ -1,0 +1,91 @@
+"""Sending a plan's payloads to the daemon: once each, and again only if they have changed."""
+
+import os
+import weakref
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from feedline_protocol import parcels
+from feedline_protocol.control import Control
+from feedline_protocol.errors import PipelineError
+from feedline_protocol.messages import Drop, FetchFile, Parcel, Upload, Uploaded
+from feedline_protocol.plan import Node, Payload
+from feedline_protocol.plan_codec import Skeleton, encode_plan
+
+_COMPARED_AT_ONCE = 1 << 20
+
+
+@dataclass
+class _Shipment:
+    control: Control
+    number: int
+    parts: list[Any] | None  # what was sent, or None if it cannot change
+
+    def __del__(self) -> None:
+        self.control.notify(Drop(self.number))
+
+
+class Shipper:
+    def __init__(self, control: Control) -> None:
+        self._control = control
+        self._shipments: weakref.WeakKeyDictionary[Payload, _Shipment] = weakref.WeakKeyDictionary()
+
+    def ship(self, plan: Node) -> Skeleton:
+        shipped: dict[Payload | None, int] = {}  # a plan may use one payload twice
+
+        def parcel_of(node: Node) -> int:
+            if node.payload not in shipped:
+                shipped[node.payload] = self._ship(node)
+            return shipped[node.payload]
+
+        return encode_plan(plan, parcel_of)
+
+    def receive(self, number: int, parcel: Parcel) -> Payload:
+        """Load a published payload. Jobs then use the daemon's copy of it."""
+        parts: list[Any] = [parcel.data]
+        if parcel.spans:
+            _, descriptor = self._control.ask_for_file(FetchFile(number))
+            try:
+                parts = parcels.map_parts(parcel, descriptor)
+            finally:
+                os.close(descriptor)
+        shipment = _Shipment(self._control, number, None)
+        payload = Payload(parcels.unpickle(parts))
+        self._shipments[payload] = shipment
+        return payload
+
+    def _ship(self, node: Node) -> int:
+        assert node.payload
+        last = self._shipments.get(node.payload)
+        if last and last.parts is None:
+            return last.number
+        try:
+            parts = parcels.pickle_parts(node.user)
+        except Exception as error:
+            raise PipelineError(
+                f"{node.label} cannot be sent to the workers: {error}. Open files, locks and connections "
+                "inside the function, or in the function given to Dataset.from_factory."
+            ) from error
+        if last and last.parts and len(last.parts) == len(parts) and all(map(_same, last.parts, parts)):
+            return last.number
+        parcel, descriptor = parcels.pack(parts)
+        try:
+            number = self._control.ask(Upload(parcel), Uploaded, descriptor).parcel
+            sent: list[Any] | None = None
+            if getattr(node.user, "frozen", False) is not True:
+                sent = [parcel.data] if descriptor is None else parcels.map_parts(parcel, descriptor)
+        finally:
+            if descriptor is not None:
+                os.close(descriptor)
+        self._shipments[node.payload] = _Shipment(self._control, number, sent)
+        return number
+
+
+def _same(sent: Any, current: memoryview) -> bool:
+    old, new = np.frombuffer(sent, np.uint8), np.frombuffer(current, np.uint8)
+    return len(old) == len(new) and all(
+        np.array_equal(old[start : start + _COMPARED_AT_ONCE], new[start : start + _COMPARED_AT_ONCE])
+        for start in range(0, len(old), _COMPARED_AT_ONCE)
+    )

@@ -1,0 +1,213 @@
+"""Sources of values that the trainer already has."""
+
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from feedline_protocol import tensors
+from feedline_protocol.collate import as_array, objects
+from feedline_protocol.columns import Columns
+from feedline_protocol.errors import PipelineError
+from feedline_protocol.hashing import Indices
+from feedline_protocol.layout import Buffer, Column, Gathered, read_column, write_column
+from feedline_protocol.sketch import private_copy
+from feedline_protocol.source import Source
+from feedline_protocol.specs import TensorSpec, spec_of
+from feedline_protocol.structure import leaves, map_leaves
+
+_COPIED_BELOW = 1 << 20  # bytes; larger arrays are not held twice
+_PACKED_FROM = 1024  # items
+
+
+class Range(Source):
+    frozen = True
+
+    def __init__(self, numbers: range, dtype: np.dtype[Any]) -> None:
+        self._numbers, self._dtype = numbers, dtype
+
+    def __len__(self) -> int:
+        return len(self._numbers)
+
+    def read(self, indices: Indices) -> Columns:
+        values = indices * self._numbers.step + self._numbers.start
+        return Columns(len(indices), values.astype(self._dtype, copy=False))
+
+    def spec(self) -> TensorSpec:
+        return TensorSpec((), self._dtype)
+
+
+class _PackedList:
+    """A list laid out in one buffer, which workers share instead of each unpickling a copy."""
+
+    def __init__(self, items: Sequence[Any]) -> None:
+        sink = Gathered()
+        self._count = len(items)
+        self._column: Column = write_column(list(items), sink)
+        self._buffer: Buffer = sink.copy_to(np.zeros(sink.size, np.uint8))
+
+    def __len__(self) -> int:
+        return self._count
+
+    def take(self, indices: Indices) -> list[Any]:
+        return list(read_column(self._column, self._buffer, self._count, indices, copy=True))
+
+
+def to_arrays(value: Any, where: str) -> Any:
+    """Convert as tf.data does: tuples and dicts are structure, and a list becomes an array."""
+    return map_leaves(
+        lambda leaf: _to_array(leaf, where), value, lambda part: isinstance(part, tuple | Mapping)
+    )
+
+
+def _to_array(leaf: Any, where: str) -> Any:
+    if tensors.is_tensor(leaf):
+        return leaf.detach()
+    if isinstance(leaf, list | range):
+        first = next(leaves(list(leaf[:1])), None)
+        try:
+            array = np.array(leaf, object if isinstance(first, str | bytes) else None)
+            if array.dtype.kind in "SU":
+                array = np.array(leaf, object)
+            if array.dtype.kind == "O" and isinstance(next(iter(array.flat), None), list):
+                raise ValueError("its rows differ in length")
+        except ValueError as error:
+            raise PipelineError(
+                f"{where} cannot make an array of a list ({error}). Use from_sequence for rows of differing shapes."
+            ) from None
+    else:
+        array = as_array(np.asarray(leaf) if hasattr(leaf, "__array__") else leaf)
+    native = array.dtype.newbyteorder("=")
+    return np.array(array, native, order="C", copy=True if array.nbytes < _COPIED_BELOW else None)
+
+
+class Slices(Source):
+    frozen = True
+
+    def __init__(self, value: Any) -> None:
+        arrays = to_arrays(value, "from_tensor_slices")
+        shapes = [tuple(array.shape) for array in leaves(arrays)]
+        if not shapes or not all(shapes) or len({shape[0] for shape in shapes}) > 1:
+            raise PipelineError(
+                f"from_tensor_slices needs arrays with the same first dimension, but their shapes are {shapes}. "
+                "Use from_tensors for a single element."
+            )
+        self._length: int = shapes[0][0]
+        self._spec = map_leaves(lambda spec: TensorSpec(spec.shape[1:], spec.dtype), spec_of(arrays))
+        # Other objects may be structure themselves, and then their rows do not stack back into the array.
+        self._stacked = not any(_holds_non_text(array) for array in leaves(arrays))
+        self._arrays = arrays
+
+    def __len__(self) -> int:
+        return self._length
+
+    def read(self, indices: Indices) -> Columns | list[Any]:
+        columns = Columns(len(indices), map_leaves(lambda array: _take(array, indices), self._arrays))
+        return columns if self._stacked else list(map(private_copy, columns))
+
+    def spec(self) -> Any:
+        return self._spec if self._stacked else None
+
+    def __getstate__(self) -> dict[str, Any]:
+        def pack(array: Any) -> Any:
+            flat_objects = isinstance(array, np.ndarray) and array.dtype.kind == "O" and array.ndim == 1
+            return _PackedList(array) if flat_objects and len(array) >= _PACKED_FROM else array
+
+        return vars(self) | {"_arrays": map_leaves(pack, self._arrays)}
+
+
+def _holds_non_text(array: Any) -> bool:
+    if not isinstance(array, np.ndarray) or array.dtype.kind != "O" or array.ndim > 1:
+        return False
+    return not set(map(type, array)) <= {str, bytes}
+
+
+def _take(array: Any, indices: Indices) -> Any:
+    if isinstance(array, np.ndarray):
+        return array.take(indices, axis=0)
+    if isinstance(array, _PackedList):
+        return objects(array.take(indices))
+    values, name = tensors.to_array(array)
+    return tensors.from_array(values.take(indices, axis=0), name)
+
+
+class Single(Source):
+    frozen = True
+
+    def __init__(self, value: Any) -> None:
+        arrays = to_arrays(value, "from_tensors")
+        self._value = map_leaves(lambda array: array[()] if isinstance(array, np.ndarray) else array, arrays)
+
+    def __len__(self) -> int:
+        return 1
+
+    def read(self, indices: Indices) -> list[Any]:
+        return [private_copy(self._value) for _ in range(len(indices))]
+
+
+def _length_of(items: Any, where: str) -> int:
+    if not hasattr(items, "__len__") or not hasattr(items, "__getitem__"):
+        raise PipelineError(
+            f"{where} must have __len__ and __getitem__, and {type(items).__name__} does not."
+        )
+    return len(items)
+
+
+def _read_items(items: Any, indices: Indices) -> Iterable[Any]:
+    if isinstance(items, _PackedList):
+        return items.take(indices)
+    if isinstance(items, range) and max(abs(items.start), abs(items.stop), abs(items.step)) < 1 << 62:
+        return (indices * items.step + items.start).tolist()  # type: ignore[no-any-return]
+    values = map(items.__getitem__, indices.tolist())
+    # A function may write to its input, which must not reach the next epoch.
+    return map(private_copy, values) if type(items) in (list, tuple, np.ndarray, np.memmap) else values
+
+
+class Items(Source):
+    """Anything with `__len__` and `__getitem__`."""
+
+    def __init__(self, items: Any) -> None:
+        self._length = _length_of(items, "from_sequence's argument")
+        self.frozen = type(items) in (list, tuple, range, np.ndarray, np.memmap)
+        self._items = list(items) if type(items) is list else items
+
+    def __len__(self) -> int:
+        return self._length
+
+    def read(self, indices: Indices) -> Iterable[Any]:
+        return _read_items(self._items, indices)
+
+    def describe(self, index: int) -> str:
+        listed = isinstance(self._items, list | tuple | _PackedList)
+        (item,) = _read_items(self._items, np.array([index])) if listed else [None]
+        return (
+            f"index {index} ({str(item)!r:.200})" if isinstance(item, str | os.PathLike) else f"index {index}"
+        )
+
+    def __getstate__(self) -> dict[str, Any]:
+        if type(self._items) in (list, tuple) and self._length >= _PACKED_FROM:
+            return vars(self) | {"_items": _PackedList(self._items)}
+        return vars(self)
+
+
+class Factory(Source):
+    """The same, made once in each process that reads it."""
+
+    frozen = True
+
+    def __init__(self, make: Callable[[], Any]) -> None:
+        self._make = make
+        self._length = _length_of(make(), "the result of from_factory's function")
+        self._made: tuple[int, Any] | None = None  # with the process that made it
+
+    def __len__(self) -> int:
+        return self._length
+
+    def read(self, indices: Indices) -> Iterable[Any]:
+        if self._made is None or self._made[0] != os.getpid():
+            self._made = os.getpid(), self._make()
+        return _read_items(self._made[1], indices)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_made": None}

@@ -1,0 +1,133 @@
+"""Stacking elements into a batch, leaf by leaf."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from feedline_protocol import tensors
+from feedline_protocol.structure import leaves, map_leaves, zip_leaves
+
+Allocate: TypeAlias = Callable[[tuple[int, ...], np.dtype[Any]], NDArray[Any]]
+
+LARGE = 1 << 14  # bytes from which an array is worth handling on its own
+NUMERIC = (np.ndarray, np.number, np.bool_, np.datetime64, np.void, int, float, complex)
+_PYTHON_DTYPES = {bool: np.bool_, int: np.int64, float: np.float64, complex: np.complex128}
+
+
+def objects(values: list[Any]) -> NDArray[np.object_]:
+    return np.fromiter(values, object, len(values))
+
+
+def as_array(leaf: Any) -> NDArray[Any]:
+    """Return a leaf as an array that holds all of it: text goes into objects, which nothing truncates."""
+    if tensors.is_tensor(leaf):
+        return tensors.to_array(leaf)[0]
+    if not isinstance(leaf, NUMERIC):
+        return objects([leaf]).reshape(())
+    array = np.asarray(leaf)
+    return array.astype(object) if array.dtype.kind in "SUT" else array
+
+
+def common_dtype(arrays: list[NDArray[Any]]) -> np.dtype[Any]:
+    return np.result_type(*{array.dtype for array in arrays})
+
+
+def like_inputs(result: NDArray[Any], inputs: list[Any]) -> Any:
+    """Return `result` as a tensor if it was made from tensors."""
+    if not all(map(tensors.is_tensor, inputs)):
+        return result
+    same = len({tensor.dtype for tensor in inputs}) == 1
+    return tensors.from_array(result, tensors.to_array(inputs[0])[1] if same else result.dtype.name)
+
+
+def stack(elements: list[Any], allocate: Allocate = np.empty) -> Any:
+    return zip_leaves(partial(_stack_leaves, allocate), elements)
+
+
+def _stack_leaves(allocate: Allocate, values: list[Any], path: str) -> Any:
+    kinds = set(map(type, values))
+    if _Placed in kinds:
+        first = values[0]
+        if len(kinds) == 1 and all(value.batch is first.batch for value in values):
+            return first.like_original(first.batch)
+        unplaced = [v.like_original(v.batch[v.row]) if type(v) is _Placed else v for v in values]
+        return _stack_leaves(allocate, unplaced, path)
+    if len(kinds) == 1 and (dtype := _PYTHON_DTYPES.get(type(values[0]))):
+        try:
+            return np.array(values, dtype)
+        except OverflowError:
+            return (
+                np.array(values, np.uint64) if min(values) >= 0 and max(values) < 1 << 64 else objects(values)
+            )
+    if len(kinds) == 1 and isinstance(values[0], np.number | np.bool_):
+        return np.array(values)
+    if not any(issubclass(kind, NUMERIC) for kind in kinds) and not tensors.is_tensor(values[0]):
+        return objects(values)
+    plain = kinds == {np.ndarray} and not any(value.dtype.kind in "SUT" for value in values)
+    arrays = values if plain else [as_array(value) for value in values]
+    shape = arrays[0].shape
+    for number, array in enumerate(arrays):
+        if array.shape != shape:
+            raise ValueError(
+                f"element{path} has shape {shape} in sample 0 but {array.shape} in sample {number}. "
+                "Give the samples one size before batch(), or pad them."
+            )
+    batch = allocate((len(arrays), *shape), common_dtype(arrays))
+    for row, array in enumerate(arrays):
+        batch[row, ...] = array
+    return like_inputs(batch, values)
+
+
+@dataclass(slots=True)
+class _Placed:
+    """Stands for a leaf that is already in its row of the batch."""
+
+    batch: NDArray[Any]
+    row: int
+    tensor_dtype: str | None
+
+    def like_original(self, array: NDArray[Any]) -> Any:
+        return tensors.from_array(array, self.tensor_dtype) if self.tensor_dtype else array
+
+
+class Stacker:
+    """Gives the result of `stack`, but moves large leaves into the batch as each element arrives."""
+
+    def __init__(self, size: int, allocate: Allocate) -> None:
+        self._size, self._allocate = size, allocate
+        self._elements: list[Any] = []
+        self._batches: dict[int, NDArray[Any]] = {}  # by the leaf's number
+        self._leaf = 0
+        self._has_large = False
+
+    def add(self, elements: Iterable[Any]) -> None:
+        elements = list(elements)
+        if not self._elements:
+            self._has_large = any(getattr(leaf, "nbytes", 0) >= LARGE for leaf in leaves(elements[0]))
+        if not self._has_large:
+            self._elements += elements
+            return
+        for element in elements:
+            self._leaf = 0
+            self._elements.append(map_leaves(self._place, element))
+
+    def result(self) -> Any:
+        return stack(self._elements, self._allocate)
+
+    def _place(self, leaf: Any) -> Any:
+        self._leaf += 1
+        array, tensor_dtype = tensors.to_array(leaf) if tensors.is_tensor(leaf) else (leaf, None)
+        if type(array) is not np.ndarray or array.nbytes < LARGE or array.dtype.kind not in "biufc":
+            return leaf
+        row = len(self._elements)
+        if row == 0:
+            self._batches[self._leaf] = self._allocate((self._size, *array.shape), common_dtype([array]))
+        batch = self._batches.get(self._leaf)
+        if batch is None or batch.shape[1:] != array.shape or batch.dtype != array.dtype:
+            return leaf
+        batch[row] = array
+        return _Placed(batch, row, tensor_dtype)

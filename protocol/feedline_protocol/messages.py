@@ -1,0 +1,231 @@
+"""Every message between trainers, the coordinator and workers. docs/protocol.md says when each is sent."""
+
+from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import Any, TypeAlias, dataclass_transform
+
+from feedline_protocol.layout import Column
+from feedline_protocol.plan_codec import Skeleton
+from feedline_protocol.refs import Refs
+
+MESSAGES: dict[str, type["Message"]] = {}
+
+Table: TypeAlias = tuple[int, Column]  # the number of elements, and their layout
+Stamps: TypeAlias = dict[str, tuple[int, int]]  # for each source file, its modification time and size
+
+
+@dataclass_transform(field_specifiers=(field,))
+class Message:
+    def __init_subclass__(cls) -> None:
+        MESSAGES[cls.__name__] = dataclass(cls)
+
+
+# Parts of other messages.
+
+
+class Environment(Message):
+    """Where a trainer's functions expect to run."""
+
+    python: str
+    path: tuple[str, ...]
+    folder: str
+    variables: dict[str, str]
+    overrides: dict[str, str]
+    sources: Stamps
+
+
+class Parcel(Message):
+    """A pickled payload. With `spans`, the pickle and its buffers lie in a file instead of `data`."""
+
+    data: bytes
+    spans: tuple[tuple[int, int], ...] = ()
+
+
+# A trainer's requests, on the control socket. Each gets the reply that follows it, or Refused.
+
+
+class Hello(Message):
+    pid: int
+
+
+class Welcome(Message):
+    pid: int
+    workers: int
+
+
+class Upload(Message):
+    parcel: Parcel
+
+
+class Uploaded(Message):
+    parcel: int
+
+
+class Open(Message):
+    plan: Skeleton
+    epoch: int
+    environment: Environment
+
+
+class Opened(Message):
+    job: int
+    token: bytes
+
+
+class FetchFile(Message):
+    file: int
+
+
+class File(Message):
+    """Comes with the file's descriptor."""
+
+    file: int
+    size: int
+    offset: int = 0
+
+
+class Lookup(Message):
+    name: str
+
+
+class Publish(Message):
+    """Also the reply to Lookup, then with its `parcels`."""
+
+    name: str
+    plan: Skeleton
+    path: tuple[str, ...]
+    class_names: tuple[Any, ...] | None
+    parcels: dict[int, Parcel] = field(default_factory=dict)
+
+
+class Inspect(Message):
+    job: int | None  # None asks about the whole daemon
+
+
+class Report(Message):
+    facts: dict[str, Any]
+
+
+class Stop(Message):
+    pass
+
+
+class Accepted(Message):
+    pass
+
+
+class Refused(Message):
+    error: str  # a class in feedline_protocol.errors
+    text: str
+
+
+# A trainer's notices, on the control socket. They get no reply.
+
+
+class Close(Message):
+    job: int
+    taken: int
+
+
+class Release(Message):
+    block: int
+    retire: bool
+
+
+class Drop(Message):
+    parcel: int
+
+
+# Between an iterator and the coordinator, on ZeroMQ. A job that fails gets Refused.
+
+
+class Credit(Message):
+    taken: int
+    waited: bool
+
+
+class Delivery(Message):
+    tables: tuple[Table, ...]
+    inline: bytes
+    block: int | None
+    size: int
+    allowance: int  # bytes that the trainer may keep without copying
+
+
+class Printed(Message):
+    stream: int  # 1 or 2
+    text: str
+
+
+class End(Message):
+    facts: dict[str, Any]
+
+
+# From the coordinator to a worker, on ZeroMQ.
+
+
+class Adopt(Message):
+    environment: Environment
+
+
+class Load(Message):
+    job: int
+    plan: Skeleton
+    parcels: dict[int, Parcel]
+
+
+class Action(IntEnum):
+    DELIVER = 0  # make the elements for a trainer
+    STORE = 1  # make them and leave them in the heap
+
+
+class Task(Message):
+    job: int
+    action: int
+    node: int
+    refs: Refs
+    seconds: float  # past either limit, the worker hands the rest back
+    nbytes: int
+    careful: bool = False
+    poisoned: tuple[tuple[int, int, str], ...] = ()  # calls that killed workers: node, key, how
+
+
+class Forget(Message):
+    jobs: tuple[int, ...] = ()
+    files: tuple[int, ...] = ()  # blocks and parcels
+
+
+# From a worker to the coordinator. Reserve and Calling go on the control socket, with FetchFile.
+
+
+class Ready(Message):
+    pass
+
+
+class Reserve(Message):
+    """Answered by File, or Refused."""
+
+    nbytes: int
+
+
+class Calling(Message):
+    node: int
+    key: int
+
+
+class Done(Message):
+    consumed: int  # inputs that are finished with
+    produced: int
+    size: int = 0
+    tables: tuple[Table, ...] = ()
+    inline: bytes = b""
+    appetite: int = 1  # inputs that it takes to keep the worker's threads busy
+    seconds: float = 0.0
+    operator_seconds: dict[int, float] = field(default_factory=dict)
+    sources: Stamps = field(default_factory=dict)
+
+
+class Abandoned(Message):
+    """The task was refused memory for now, or, with a `fault`, can never run."""
+
+    fault: Refused | None

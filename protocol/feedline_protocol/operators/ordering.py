@@ -1,0 +1,122 @@
+"""Operators that choose and reorder elements without looking at them."""
+
+from collections.abc import Iterator
+from itertools import count, islice
+
+import numpy as np
+
+from feedline_protocol.evaluator import read_in_order
+from feedline_protocol.hashing import Indices, Pass, Salt, mix, mix_any
+from feedline_protocol.permutation import permute
+from feedline_protocol.plan import INFINITE, UNKNOWN, Node, Seeded, operator
+from feedline_protocol.refs import Refs
+from feedline_protocol.runtime import Item, Runtime
+
+
+@operator
+class Slice(Node):
+    """Elements `start`, `start + step`, ... below `stop`: shard, skip and take."""
+
+    start: int = 0
+    stop: int | None = None
+    step: int = 1
+
+    order_blind = True
+
+    def iterate(self, runtime: Runtime, reading: Pass) -> Iterator[Item]:
+        if self.indexed and (self.start or self.step > 1):
+            return read_in_order(self, runtime, reading)
+        return islice(self.input.iterate(runtime, reading), self.start, self.stop, self.step)
+
+    def count(self) -> int:
+        total = self.input.cardinality
+        if self.stop == 0:
+            return 0
+        if total == UNKNOWN or (total == INFINITE and self.stop is None):
+            return total
+        stop = min(limit for limit in (total, self.stop) if limit is not None and limit >= 0)
+        return len(range(self.start, stop, self.step))
+
+    def can_locate(self) -> bool:
+        return True
+
+    def locate(self, positions: Indices, reading: Pass) -> Refs:
+        return self.input.locate(self.start + positions * self.step, reading)
+
+
+@operator
+class Repeat(Node):
+    times: int | None  # None is for ever
+
+    order_blind = True
+
+    def passes(self) -> Iterator[int]:
+        return count() if self.times is None else iter(range(self.times))
+
+    def iterate(self, runtime: Runtime, reading: Pass) -> Iterator[Item]:
+        for number in self.passes():
+            item = None
+            for item in self.input.iterate(runtime, reading.within(number)):
+                yield item
+            if item is None and self.times is None:
+                return
+
+    def count(self) -> int:
+        total = self.input.cardinality
+        if total == 0 or self.times == 0:
+            return 0
+        if self.times is None:
+            return INFINITE
+        return total if total < 0 else total * self.times
+
+    def can_locate(self) -> bool:
+        return True
+
+    def locate(self, positions: Indices, reading: Pass) -> Refs:
+        if self.input.cardinality == INFINITE:
+            return self.input.locate(positions, reading.within(0))
+        numbers, inner = np.divmod(positions, self.input.cardinality)
+        one_pass = len(numbers) and numbers.min() == numbers.max()
+        return self.input.locate(inner, reading.within(int(numbers[0]) if one_pass else numbers))
+
+
+@operator
+class Shuffle(Seeded):
+    """Element t after the buffer has filled takes the place of a random one, which is yielded.
+
+    What the buffer holds at the end comes out permuted. So a buffer that holds everything gives
+    the same order as a permutation of positions, which needs no buffer.
+    """
+
+    buffer_size: int | None  # None holds everything
+    reshuffle: bool = True
+
+    lends_seed = True
+    order_blind = True
+
+    def order_salt(self, reading: Pass) -> Salt:
+        return mix_any(self.salt, reading.order if self.reshuffle else 0)
+
+    def iterate(self, runtime: Runtime, reading: Pass) -> Iterator[Item]:
+        if self.indexed:
+            yield from read_in_order(self, runtime, reading)
+            return
+        salt = int(self.order_salt(reading))
+        items = self.input.iterate(runtime, reading)
+        buffer = list(islice(items, self.buffer_size))
+        for turn, item in enumerate(items):
+            slot = mix(salt, turn) % len(buffer)
+            yield buffer[slot]
+            buffer[slot] = item
+        for slot in permute(np.arange(len(buffer)), len(buffer), salt).tolist():
+            yield buffer[slot]
+
+    def count(self) -> int:
+        return self.input.cardinality
+
+    def can_locate(self) -> bool:
+        total = self.input.cardinality
+        return total >= 0 and (self.buffer_size is None or self.buffer_size >= total)
+
+    def locate(self, positions: Indices, reading: Pass) -> Refs:
+        return self.input.locate(permute(positions, self.cardinality, self.order_salt(reading)), reading)

@@ -1,0 +1,49 @@
+"""Payloads as they travel. Large ones lie in one file in shared memory, which every worker maps."""
+
+import pickle
+from typing import Any
+
+from feedline_protocol import pickling
+from feedline_protocol.layout import Buffer, aligned
+from feedline_protocol.mapping import COPY_ON_WRITE, Mapping, create_memory_file, write_at
+from feedline_protocol.messages import Parcel
+
+_INLINE = 1 << 16
+
+
+def pickle_parts(value: Any) -> list[memoryview]:
+    """Return the pickle of `value`, and then its large buffers, which are not copied."""
+    buffers = []
+
+    def in_band(buffer: pickle.PickleBuffer) -> bool:
+        if buffer.raw().nbytes < _INLINE:
+            return True
+        buffers.append(buffer.raw())
+        return False
+
+    return [memoryview(pickling.dumps(value, in_band)), *buffers]
+
+
+def pack(parts: list[memoryview]) -> tuple[Parcel, int | None]:
+    """Return a parcel and, if it is large, the descriptor of its file."""
+    if len(parts) == 1 and len(parts[0]) < _INLINE:
+        return Parcel(bytes(parts[0])), None
+    descriptor, spans, offset = create_memory_file("input"), [], 0
+    for part in parts:
+        write_at(descriptor, part, offset)
+        spans.append((offset, len(part)))
+        offset = aligned(offset + len(part))
+    return Parcel(b"", tuple(spans)), descriptor
+
+
+def file_size(parcel: Parcel) -> int:
+    return sum(parcel.spans[-1]) if parcel.spans else 0
+
+
+def map_parts(parcel: Parcel, descriptor: int) -> list[Buffer]:
+    whole = Mapping(descriptor, file_size(parcel), COPY_ON_WRITE).array()
+    return [whole[offset : offset + length] for offset, length in parcel.spans]
+
+
+def unpickle(parts: list[Any]) -> Any:
+    return pickle.loads(parts[0], buffers=parts[1:])

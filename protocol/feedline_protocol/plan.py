@@ -1,0 +1,199 @@
+"""A plan is an immutable tree of operators. This is the contract that each of them meets."""
+
+from __future__ import annotations
+
+import secrets
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, ClassVar, dataclass_transform
+
+from feedline_protocol.errors import PipelineError
+from feedline_protocol.hashing import Indices, Pass, mix
+from feedline_protocol.sketch import Sketch
+
+if TYPE_CHECKING:
+    from feedline_protocol.refs import Refs
+    from feedline_protocol.runtime import Item, Runtime
+
+AUTOTUNE = -1
+INFINITE = -1
+UNKNOWN = -2
+MAX_DEPTH = 200
+MAX_NODES = 20_000
+
+OPERATORS: dict[str, type[Node]] = {}
+
+
+class Payload:
+    """A user's function or source. The coordinator never sees inside one."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Payload, (self.value,)
+
+
+@dataclass_transform(frozen_default=True, kw_only_default=True, eq_default=False)
+def operator(cls: type[Any]) -> Any:
+    """Make a node class immutable, and known to the plan codec."""
+    OPERATORS[cls.__name__] = made = dataclass(frozen=True, kw_only=True, eq=False, repr=False)(cls)
+    return made
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class Node:
+    """An operator and its inputs. Every field but `inputs` and `payload` is a plain msgpack value."""
+
+    inputs: tuple[Node, ...] = ()
+    payload: Payload | None = None
+    title: str = ""  # the call that made it: "batch(64)"
+    name: str | None = None
+    site: str = ""  # the file and line of that call
+    id: int = -1  # set by `bind`
+
+    #: Whether the operator calls a user's function.
+    calls_user: ClassVar[bool] = False
+    #: Whether its input may come in any order without making its own output wrong.
+    order_blind: ClassVar[bool] = False
+
+    @property
+    def input(self) -> Node:
+        return self.inputs[0]
+
+    @property
+    def user(self) -> Any:
+        assert self.payload is not None
+        return self.payload.value
+
+    @property
+    def short_label(self) -> str:
+        return self.name or self.title
+
+    @property
+    def label(self) -> str:
+        label = f"{self.title} {self.name!r}" if self.name and self.name != self.title else self.title
+        return f"{label} at {self.site}" if self.site else label
+
+    @cached_property
+    def cardinality(self) -> int:
+        return self.count()
+
+    @cached_property
+    def indexed(self) -> bool:
+        """Whether `locate` works: any position can be read without reading those before it."""
+        return self.can_locate() and all(node.indexed for node in self.inputs)
+
+    @property
+    def ends_stage(self) -> bool:
+        """Whether its elements are made and stored by a stage of their own, before others can use them."""
+        return False
+
+    def fused(self) -> Iterator[Node]:
+        """Yield the operators that a task runs to make this one's elements from stored rows."""
+        if not self.ends_stage:
+            yield self
+            for node in self.inputs:
+                yield from node.fused()
+
+    @cached_property
+    def depth(self) -> int:
+        return 1 + max((node.depth for node in self.inputs), default=0)
+
+    @cached_property
+    def extent(self) -> int:
+        return 1 + sum(node.extent for node in self.inputs)
+
+    def iterate(self, runtime: Runtime, reading: Pass) -> Iterator[Item]:
+        """Yield the elements one by one. This is the operator's meaning, and what debug mode runs."""
+        raise NotImplementedError
+
+    def count(self) -> int:
+        return UNKNOWN
+
+    def can_locate(self) -> bool:
+        return False
+
+    def locate(self, positions: Indices, reading: Pass) -> Refs:
+        """Say how to make the elements at `positions`, without making them."""
+        raise NotImplementedError
+
+    def sketch(self, inputs: list[Sketch]) -> Sketch:
+        return inputs[0]
+
+    def describe(self, record: int) -> str:
+        """Name one of a source's records."""
+        return f"index {record}"
+
+    def chain(self) -> str:
+        """The pipeline on one line."""
+        inputs = ", ".join(node.chain() for node in self.inputs)
+        if len(self.inputs) > 1:
+            return f"{self.short_label}({inputs})"
+        return f"{inputs}.{self.short_label}" if inputs else self.short_label
+
+    def walk(self) -> Iterator[Node]:
+        """Yield the inputs, each after its own, and then this node."""
+        for node in self.inputs:
+            yield from node.walk()
+        yield self
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class Seeded(Node):
+    """An operator that draws random numbers from `salt`, which `bind` sets."""
+
+    seed: int | None = None
+    drawn: int = field(default_factory=lambda: secrets.randbits(63))
+    salt: int = 0
+
+    #: Whether operators downstream that have no seed take this one's.
+    lends_seed: ClassVar[bool] = False
+
+
+class HasPlan:
+    """The part of a Dataset that operators need when a user's function returns one."""
+
+    _plan: Node
+
+
+def check_size(plan: Node) -> None:
+    if plan.depth > MAX_DEPTH or plan.extent > MAX_NODES:
+        raise PipelineError(
+            f"{plan.label} makes the pipeline {plan.depth} operators deep and {plan.extent:,} in all; the "
+            f"limits are {MAX_DEPTH} and {MAX_NODES:,}. Join steps into one function."
+        )
+
+
+def bind(plan: Node, seed: int | None) -> list[Node]:
+    """Number a plan's nodes and settle their seeds. The root comes last.
+
+    `seed` is `Options.seed`.
+    """
+    nodes: list[Node] = []
+    random_count = 0
+
+    def visit(node: Node) -> tuple[Node, int | None]:
+        nonlocal random_count
+        visited = [visit(child) for child in node.inputs]
+        upstream = next((lent for _, lent in visited if lent is not None), None)
+        changes: dict[str, Any] = {"inputs": tuple(child for child, _ in visited), "id": len(nodes)}
+        if isinstance(node, Seeded):
+            random_count += 1
+            if node.seed is not None:
+                # Equal seeds give equal orders, so that zipped datasets stay aligned.
+                changes["salt"] = mix(node.seed, 0)
+                upstream = node.seed if node.lends_seed else upstream
+            else:
+                inherited = next(s for s in (seed, upstream, node.drawn) if s is not None)
+                changes["salt"] = mix(inherited, random_count)
+        nodes.append(replace(node, **changes))
+        return nodes[-1], upstream
+
+    visit(plan)
+    return nodes
+
+
+def sketch_of(plan: Node) -> Sketch:
+    return plan.sketch([sketch_of(node) for node in plan.inputs])

@@ -1,0 +1,42 @@
+"""Plans as plain values: a skeleton that the coordinator can read, with a number for each payload."""
+
+from collections.abc import Callable
+from dataclasses import fields
+from typing import Any, TypeAlias
+
+import feedline_protocol.operators  # noqa: F401  (fills OPERATORS)
+from feedline_protocol.errors import ProtocolError
+from feedline_protocol.plan import OPERATORS, Node, Payload, check_size
+
+# For each node, after its inputs: (operator, number of inputs, parcel or None, other fields).
+Skeleton: TypeAlias = tuple[tuple[str, int, int | None, dict[str, Any]], ...]
+
+
+def encode_plan(plan: Node, parcel_of: Callable[[Node], int]) -> Skeleton:
+    return tuple(
+        (
+            type(node).__name__,
+            len(node.inputs),
+            parcel_of(node) if node.payload else None,
+            {f.name: getattr(node, f.name) for f in fields(node) if f.name not in ("inputs", "payload")},
+        )
+        for node in plan.walk()
+    )
+
+
+def decode_plan(skeleton: Skeleton, payload_of: Callable[[int], Payload] = Payload) -> Node:
+    """Rebuild a plan. By default each payload holds just its parcel's number."""
+    stack: list[Node] = []
+    for name, input_count, parcel, values in skeleton:
+        if name not in OPERATORS:
+            raise ProtocolError(f"unknown operator {name!r:.80}. Run one Feedline version on both sides.")
+        inputs = tuple(reversed([stack.pop() for _ in range(input_count)]))
+        payload = None if parcel is None else payload_of(parcel)
+        stack.append(OPERATORS[name](inputs=inputs, payload=payload, **values))
+        check_size(stack[-1])
+    (plan,) = stack
+    return plan
+
+
+def parcels_of(skeleton: Skeleton) -> set[int]:
+    return {parcel for _, _, parcel, _ in skeleton if parcel is not None}

@@ -1,0 +1,182 @@
+"""References: how to make a run of elements, as arrays that can be reordered without making any.
+
+References from one stream always have the same tree of classes and nodes, so they can be joined.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from typing import Any, ClassVar, Self, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from feedline_protocol.hashing import Indices, Pass
+
+Chosen: TypeAlias = Indices | slice  # a slice has no step
+
+KINDS: dict[str, type[Refs]] = {}
+
+
+class Refs:
+    __slots__ = ()
+    #: Fields that stay in the coordinator.
+    local: ClassVar[tuple[str, ...]] = ()
+
+    def __init_subclass__(cls) -> None:
+        KINDS[cls.__name__] = cls
+
+    def __len__(self) -> int:
+        raise NotImplementedError
+
+    def __getitem__(self, chosen: Chosen) -> Self:
+        raise NotImplementedError
+
+    @classmethod
+    def _join(cls, parts: Sequence[Self]) -> Self:
+        raise NotImplementedError
+
+    def wire_fields(self) -> list[Any]:
+        return [getattr(self, f.name) for f in fields(self) if f.name not in self.local]  # type: ignore[arg-type]
+
+
+def join(parts: Sequence[Refs]) -> Refs:
+    return parts[0] if len(parts) == 1 else type(parts[0])._join(parts)
+
+
+def as_indices(positions: range | Indices) -> Indices:
+    if isinstance(positions, range):
+        return np.arange(positions.start, positions.stop, dtype=np.int64)
+    return positions
+
+
+def runs(starts: Indices, sizes: Indices) -> tuple[Indices, Indices]:
+    """Return the indices of the given runs, one after another, and the bounds between them."""
+    bounds = np.zeros(len(sizes) + 1, np.int64)
+    np.cumsum(sizes, out=bounds[1:])
+    return np.repeat(starts - bounds[:-1], sizes) + np.arange(bounds[-1]), bounds
+
+
+def _take(array: Any, chosen: Chosen) -> Any:
+    return None if array is None else array[chosen]
+
+
+def _concatenate(arrays: list[Any]) -> Any:
+    return None if arrays[0] is None else np.concatenate(arrays)
+
+
+@dataclass(slots=True)
+class Positions(Refs):
+    """Elements of an indexed node. A worker has the node `locate` them."""
+
+    node: int
+    positions: range | Indices
+    reading: Pass
+
+    def __len__(self) -> int:
+        return len(self.positions)
+
+    def __getitem__(self, chosen: Chosen) -> Positions:
+        if isinstance(self.positions, range) and not isinstance(chosen, slice):
+            return Positions(self.node, chosen + self.positions.start, self.reading.take(chosen))
+        return Positions(self.node, self.positions[chosen], self.reading.take(chosen))  # type: ignore[index]
+
+    @classmethod
+    def _join(cls, parts: Sequence[Positions]) -> Positions:
+        positions = np.concatenate([as_indices(part.positions) for part in parts])
+        salts: list[Any] = []
+        for values in zip(*(part.reading for part in parts), strict=True):
+            if all(isinstance(value, int) for value in values) and len(set(values)) == 1:
+                salts.append(values[0])
+            else:
+                filled = [np.full(len(p), value, np.uint64) for p, value in zip(parts, values, strict=True)]
+                salts.append(np.concatenate(filled))
+        return cls(parts[0].node, positions, Pass(*salts))
+
+
+@dataclass(slots=True)
+class Records(Refs):
+    """Records of a source. Only `locate` makes these, so they are never joined."""
+
+    node: int
+    indices: Indices
+    reading: Pass
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def __getitem__(self, chosen: Chosen) -> Records:
+        return Records(self.node, self.indices[chosen], self.reading.take(chosen))
+
+
+@dataclass(slots=True)
+class Stored(Refs):
+    """Rows that an earlier stage left in the heap."""
+
+    addresses: Indices  # of each row's piece
+    rows: Indices
+    holds: NDArray[np.object_] | None = None  # keeps each piece allocated while a row of it is wanted
+
+    local = ("holds",)
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, chosen: Chosen) -> Stored:
+        # A view of `holds` would hold every piece in its base.
+        holds = None if self.holds is None else self.holds[chosen].copy()
+        return Stored(self.addresses[chosen], self.rows[chosen], holds)
+
+    @classmethod
+    def _join(cls, parts: Sequence[Stored]) -> Stored:
+        return cls(*(_concatenate([getattr(part, name) for part in parts]) for name in cls.__slots__))
+
+
+@dataclass(slots=True)
+class Applied(Refs):
+    """An operator applied to each of `input`, with a number of its own for each if it needs one."""
+
+    node: int
+    input: Refs
+    numbers: Indices | None = None
+
+    def __len__(self) -> int:
+        return len(self.input)
+
+    def __getitem__(self, chosen: Chosen) -> Applied:
+        return Applied(self.node, self.input[chosen], _take(self.numbers, chosen))
+
+    @classmethod
+    def _join(cls, parts: Sequence[Applied]) -> Applied:
+        return cls(parts[0].node, join([p.input for p in parts]), _concatenate([p.numbers for p in parts]))
+
+
+@dataclass(slots=True)
+class Grouped(Refs):
+    """Groups: number i is made of `members[bounds[i]:bounds[i + 1]]`, and of `numbers[i]` if given."""
+
+    node: int
+    members: Refs
+    bounds: Indices
+    numbers: Indices | None = None
+
+    def __len__(self) -> int:
+        return len(self.bounds) - 1
+
+    def __getitem__(self, chosen: Chosen) -> Grouped:
+        if isinstance(chosen, slice):
+            start, stop, _ = chosen.indices(len(self))
+            edges = self.bounds[start : stop + 1]
+            members, bounds = self.members[int(edges[0]) : int(edges[-1])], edges - edges[0]
+        else:
+            starts = self.bounds[chosen]
+            indices, bounds = runs(starts, self.bounds[chosen + 1] - starts)
+            members = self.members[indices]
+        return Grouped(self.node, members, bounds, _take(self.numbers, chosen))
+
+    @classmethod
+    def _join(cls, parts: Sequence[Grouped]) -> Grouped:
+        bounds = np.cumsum(np.concatenate([[0], *(np.diff(part.bounds) for part in parts)]))
+        members = join([part.members for part in parts])
+        return cls(parts[0].node, members, bounds, _concatenate([part.numbers for part in parts]))

@@ -1,0 +1,104 @@
+"""Inferring specs. Python cannot be traced, so users' functions are tried on a few inputs."""
+
+import contextlib
+import warnings
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from feedline_protocol import tensors
+from feedline_protocol.errors import PipelineError
+from feedline_protocol.failure import ELEMENT_ERRORS
+from feedline_protocol.specs import ANYTHING, TensorSpec, common_spec, same_layout, spec_of
+from feedline_protocol.structure import map_leaves, zip_leaves
+
+REAL_EXAMPLES = 6
+_MADE_UP_EXAMPLES = 4
+
+
+@dataclass(frozen=True)
+class Sketch:
+    """A dataset's spec, with a few values like its elements."""
+
+    spec: Any
+    examples: list[Any] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, examples: list[Any]) -> "Sketch":
+        try:
+            return cls(
+                common_spec([spec_of(example) for example in examples]) if examples else ANYTHING, examples
+            )
+        except ValueError:
+            return cls(ANYTHING, examples)
+
+    def fresh_examples(self) -> list[Any]:
+        return [private_copy(example) for example in self.examples]
+
+    def made_up(self) -> list[Any]:
+        """Values that fit the spec, and differ in content and in every unknown dimension."""
+        values = []
+        for variant in range(_MADE_UP_EXAMPLES):
+            with contextlib.suppress(ValueError, TypeError):
+                models = self.examples[variant % len(self.examples)] if self.examples else self.spec
+                values.append(zip_leaves(lambda pair, _, v=variant: _make_up(*pair, v), [self.spec, models]))  # type: ignore[misc,call-arg]
+        return values
+
+    def through(self, fn: Callable[[Any], Any], operator: str) -> "Sketch":
+        """Sketch the results of `fn`."""
+        real, errors = try_each(fn, self.fresh_examples())
+        invented, later_errors = try_each(fn, self.made_up())
+        if not real and not invented and (errors or later_errors):
+            error = (errors or later_errors)[0]
+            raise PipelineError(
+                f"cannot infer the spec after {operator}: it failed on every trial input ({error!r}). "
+                "Mend the function, or declare output_signature=."
+            ) from error
+        spec = Sketch.of(real or invented).spec
+        agreeing = [value for value in invented if same_layout(spec, spec_of(value))]
+        return Sketch(Sketch.of(real + agreeing).spec, real)
+
+
+def try_each(fn: Callable[[Any], Any], inputs: Iterable[Any]) -> tuple[list[Any], list[BaseException]]:
+    results, errors = [], []
+    with warnings.catch_warnings(action="ignore"):
+        for value in inputs:
+            try:
+                results.append(fn(value))
+            except ELEMENT_ERRORS as error:
+                errors.append(error)
+    return results, errors
+
+
+def private_copy(value: Any) -> Any:
+    """Copy a value's arrays and tensors, so that writing to the result harms nothing."""
+    return map_leaves(_copy_leaf, value, nested=_is_plain_container)
+
+
+def _is_plain_container(value: Any) -> bool:
+    return type(value) in (tuple, list, dict) or (isinstance(value, tuple) and hasattr(value, "_fields"))
+
+
+def _copy_leaf(leaf: Any) -> Any:
+    if isinstance(leaf, np.ndarray):
+        return leaf.copy()
+    return leaf.detach().clone() if tensors.is_tensor(leaf) else leaf
+
+
+def _make_up(spec: Any, model: Any, variant: int) -> Any:
+    if not isinstance(spec, TensorSpec) or spec.shape is None:
+        if model is spec:
+            raise ValueError("nothing is known of this leaf")
+        return private_copy(model)
+    shape = [variant + 1 if size is None else size for size in spec.shape]
+    if spec.dtype.kind == "O":
+        # Invented text could name a file, so real text is reused where there is any.
+        if model is spec:
+            return np.full(shape, b"x" * variant, object)[()]
+        return np.resize(model, shape) if shape else model
+    array = np.full(shape, variant).astype(spec.dtype)
+    if tensors.is_tensor(model):
+        return tensors.from_array(array, tensors.to_array(model)[1])
+    return array.item() if type(model) in (bool, int, float) else array[()]

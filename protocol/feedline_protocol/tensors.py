@@ -1,0 +1,34 @@
+"""CPU torch tensors travel as arrays. torch is imported only once one arrives."""
+
+import sys
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+_NUMPY_LACKS = ("bfloat16", "float8")
+
+
+def is_tensor(value: Any) -> bool:
+    torch = sys.modules.get("torch")
+    return (
+        type(value) is getattr(torch, "Tensor", None)
+        and value.is_cpu
+        and value.layout is torch.strided  # type: ignore[union-attr]
+        and not value.is_quantized
+    )
+
+
+def to_array(tensor: Any) -> tuple[NDArray[Any], str]:
+    """Return a view of a tensor, and the name of its dtype for `from_array`."""
+    name = str(tensor.dtype).removeprefix("torch.")
+    if name.startswith(_NUMPY_LACKS):
+        tensor = tensor.detach().view(getattr(sys.modules["torch"], f"int{8 * tensor.element_size()}"))
+    return tensor.numpy(force=True), name
+
+
+def from_array(array: Any, name: str) -> Any:
+    import torch
+
+    tensor = torch.from_numpy(np.asarray(array))
+    return tensor.view(getattr(torch, name)) if name.startswith(_NUMPY_LACKS) else tensor

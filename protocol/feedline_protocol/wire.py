@@ -1,0 +1,115 @@
+"""Messages as bytes, and frames of them on a stream."""
+
+import struct
+from typing import Any
+
+import msgpack
+import numpy as np
+
+from feedline_protocol import errors
+from feedline_protocol.errors import FeedlineError, ProtocolError
+from feedline_protocol.hashing import Pass
+from feedline_protocol.messages import MESSAGES, Message, Refused
+from feedline_protocol.refs import KINDS, Refs
+
+VERSION = 1
+MAX_MESSAGE = 1 << 28
+MAX_SOCKET_PATH = 107
+_DATA_SUFFIX = ".z"
+
+_FRAME = struct.Struct("<II")  # the message's length, and the number of the request that it is or answers
+_MESSAGE, _REFS, _ARRAY, _RANGE, _PASS = range(5)
+
+
+def encode(message: Message) -> bytes:
+    return VERSION.to_bytes(2, "little") + _pack(message)
+
+
+def decode(data: bytes) -> Message:
+    version = int.from_bytes(data[:2], "little")
+    if version != VERSION:
+        raise ProtocolError(
+            f"the other side speaks protocol version {version}, and this side version {VERSION}. "
+            "Install one Feedline release for both, and restart the daemon."
+        )
+    try:
+        message = _unpack(memoryview(data)[2:])
+    except Exception as error:
+        raise ProtocolError(f"malformed message: {error!r:.200}") from error
+    if not isinstance(message, Message):
+        raise ProtocolError(f"malformed message: {message!r:.100}")
+    return message
+
+
+def _pack(value: Any) -> bytes:
+    # File names need not be UTF-8.
+    return msgpack.packb(value, default=_extend, unicode_errors="surrogatepass")  # type: ignore[no-any-return]
+
+
+def _unpack(data: Any) -> Any:
+    return msgpack.unpackb(
+        data, use_list=False, strict_map_key=False, ext_hook=_restore, unicode_errors="surrogatepass"
+    )
+
+
+def _extend(value: Any) -> Any:
+    if isinstance(value, Message):
+        return msgpack.ExtType(_MESSAGE, _pack((type(value).__name__, vars(value))))
+    if isinstance(value, Refs):
+        parts = [msgpack.ExtType(_PASS, _pack(p)) if type(p) is Pass else p for p in value.wire_fields()]
+        return msgpack.ExtType(_REFS, _pack((type(value).__name__, parts)))
+    if isinstance(value, np.ndarray):
+        return msgpack.ExtType(_ARRAY, _pack((value.dtype.str, value.tobytes())))
+    if isinstance(value, range):
+        return msgpack.ExtType(_RANGE, _pack((value.start, value.stop)))
+    raise TypeError(f"a message cannot hold {value!r:.100}")
+
+
+def _restore(code: int, data: bytes) -> Any:
+    first, second = _unpack(data)
+    if code == _MESSAGE:
+        return MESSAGES[first](**second)
+    if code == _REFS:
+        return KINDS[first](*second)
+    if code == _ARRAY:
+        return np.frombuffer(second, first)
+    return range(first, second) if code == _RANGE else Pass(first, second)
+
+
+def frame(message: Message, request: int = 0) -> bytes:
+    body = encode(message)
+    return _FRAME.pack(len(body), request) + body
+
+
+def take_frame(buffer: bytearray) -> tuple[Message, int] | None:
+    """Remove the first message and its request number from `buffer`, if all of it is there."""
+    if len(buffer) < _FRAME.size:
+        return None
+    length, request = _FRAME.unpack_from(buffer)
+    if length > MAX_MESSAGE:
+        raise ProtocolError(f"a message of {length:,} bytes is over the limit of {MAX_MESSAGE:,}")
+    end = _FRAME.size + length
+    if len(buffer) < end:
+        return None
+    body = bytes(buffer[_FRAME.size : end])
+    del buffer[:end]
+    return decode(body), request
+
+
+def data_endpoint(address: str) -> str:
+    """The ZeroMQ endpoint that goes with a daemon's control socket."""
+    path = address + _DATA_SUFFIX
+    if len(path.encode()) > MAX_SOCKET_PATH:
+        limit = MAX_SOCKET_PATH - len(_DATA_SUFFIX)
+        raise errors.DaemonError(
+            f"the address {address} is too long: a socket's path may have {limit} bytes."
+        )
+    return f"ipc://{path}"
+
+
+def refusal(error: FeedlineError) -> Refused:
+    return Refused(type(error).__name__, str(error))
+
+
+def error_of(refused: Refused) -> FeedlineError:
+    return getattr(errors, refused.error, errors.DaemonError)(refused.text)

@@ -1,0 +1,1 @@
+"""The coordinator: a state machine that takes events and returns commands. It does no I/O."""

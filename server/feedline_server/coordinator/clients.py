@@ -1,0 +1,193 @@
+"""Answering trainers' requests, and freeing what a trainer had when it goes."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from feedline_protocol import messages as m
+from feedline_protocol.errors import PipelineError, ProtocolError
+from feedline_protocol.parcels import file_size
+from feedline_protocol.plan_codec import decode_plan, parcels_of
+from feedline_server.commands import Command, Exit
+from feedline_server.coordinator.job import Job
+from feedline_server.coordinator.parcels import Parcels
+from feedline_server.coordinator.pools import Pool, Pools
+from feedline_server.coordinator.scheduler import Scheduler
+from feedline_server.memory.blocks import Block, State
+from feedline_server.memory.budget import Memory
+
+_POOLS_KEPT = 2  # for each client: training and validation may differ in `worker_env`
+
+
+@dataclass(eq=False)
+class Client:
+    id: int
+    pid: int
+    parcels: Counter[int] = field(default_factory=Counter)
+    jobs: dict[int, Job] = field(default_factory=dict)
+    pools: list[Pool] = field(default_factory=list)  # the latest first
+
+
+@dataclass
+class Clients:
+    pools: Pools
+    memory: Memory
+    parcels: Parcels
+    scheduler: Scheduler
+    new_id: Callable[[], int]
+    emit: Callable[[Command], None]
+    about: dict[str, Any]  # the daemon's pid, address and version
+    by_id: dict[int, Client] = field(default_factory=dict)
+    published: dict[str, m.Publish] = field(default_factory=dict)
+
+    def handle(self, number: int, message: m.Message, file: int | None) -> m.Message | None:
+        """Return the reply, if the message needs one. A ProtocolError ends the connection."""
+        client = self.by_id.get(number)
+        if client is None:
+            if not isinstance(message, m.Hello):
+                raise ProtocolError(f"the first message must be Hello, not {type(message).__name__}")
+            self.by_id[number] = Client(number, message.pid)
+            return m.Welcome(self.about["pid"], self.pools.size)
+        match message:
+            case m.Release(block, retire):
+                self._release(self._lent_block(client, block), retire)
+            case m.Close(job, taken):
+                self._close(client, client.jobs[job], taken)
+            case m.Drop(parcel):
+                self._check_held(client, {parcel})
+                client.parcels -= Counter([parcel])
+                self.parcels.release([parcel])
+            case m.Upload(parcel):
+                return self._upload(client, parcel, file)
+            case m.Open():
+                return self._open(client, message)
+            case m.FetchFile(wanted) if wanted in client.parcels:
+                return m.File(wanted, file_size(self.parcels.by_id[wanted]))
+            case m.FetchFile(wanted):
+                return m.File(wanted, self._lent_block(client, wanted).size)
+            case m.Publish():
+                return self._publish(client, message)
+            case m.Lookup(name):
+                return self._look_up(client, name)
+            case m.Inspect(job):
+                return m.Report(self._status() if job is None else client.jobs[job].facts())
+            case m.Stop():
+                self.emit(Exit())
+                return m.Accepted()
+            case _:
+                raise ProtocolError(f"a client may not send {type(message).__name__} here")
+        return None
+
+    def remove(self, number: int) -> None:
+        client = self.by_id.pop(number, None)
+        if client:
+            for job in client.jobs.values():
+                self.scheduler.remove(job)
+            for pool in client.pools:
+                self.pools.release(pool)
+            self.parcels.release(client.parcels.elements())
+            self.memory.blocks.drop_owner(number)
+            self.scheduler.memory_freed()
+
+    def _upload(self, client: Client, parcel: m.Parcel, file: int | None) -> m.Uploaded:
+        if bool(parcel.spans) != (file is not None):
+            raise ProtocolError("a parcel must come with a file if, and only if, it has spans")
+        number = self.new_id() if file is None else file
+        self.parcels.by_id[number] = parcel
+        self._hold(client, {number})
+        return m.Uploaded(number)
+
+    def _open(self, client: Client, message: m.Open) -> m.Opened:
+        self._check_held(client, parcels_of(message.plan))
+        share = self.scheduler.memory_share
+        job = Job(self.new_id(), client.id, message.plan, message.epoch, self.pools.size, share, self.emit)
+        job.pool = self.pools.pool_for(message.environment, client.pools)
+        client.jobs[job.id] = job
+        self.scheduler.add(job)
+        if job.pool in client.pools:
+            client.pools.remove(job.pool)
+        else:
+            job.pool.users += 1
+        client.pools.insert(0, job.pool)
+        if len(client.pools) > _POOLS_KEPT:
+            self.pools.release(client.pools.pop())
+        return m.Opened(job.id, job.token)
+
+    def _close(self, client: Client, job: Job, taken: int) -> None:
+        job.credit(taken)
+        del client.jobs[job.id]
+        for run in job.output.sent:  # the trainer will never read these
+            if run.block:
+                self.scheduler.free(run.block)
+        job.output.sent.clear()
+        self.scheduler.remove(job)
+
+    def _lent_block(self, client: Client, number: int) -> Block:
+        block = self.memory.blocks.by_id.get(number)
+        if block is None or block.owner != client.id or block.state is not State.LENT:
+            raise ProtocolError(f"block {number!r:.40} is not on loan to this client")
+        return block
+
+    def _release(self, block: Block, retire: bool) -> None:
+        for job in self.by_id[block.owner].jobs.values():
+            job.note_released(block)
+        if retire:
+            self.memory.blocks.destroy(block)
+            self.scheduler.memory_freed()
+        else:
+            self.scheduler.free(block)
+
+    def _publish(self, client: Client, message: m.Publish) -> m.Accepted:
+        decode_plan(message.plan)
+        self._check_held(client, parcels_of(message.plan))
+        self.parcels.hold(parcels_of(message.plan))
+        if replaced := self.published.get(message.name):
+            self.parcels.release(parcels_of(replaced.plan))
+        self.published[message.name] = message
+        return m.Accepted()
+
+    def _look_up(self, client: Client, name: str) -> m.Publish:
+        if name not in self.published:
+            offered = f"It has: {', '.join(map(repr, self.published))}." if self.published else "It has none."
+            raise PipelineError(
+                f"the daemon at {self.about['address']} has no pipeline named {name!r:.200}. {offered} "
+                "Add one with `feedline publish FILE`."
+            )
+        numbers = parcels_of(self.published[name].plan)
+        self._hold(client, numbers)
+        return replace(
+            self.published[name], parcels={number: self.parcels.by_id[number] for number in numbers}
+        )
+
+    def _hold(self, client: Client, numbers: set[int]) -> None:
+        client.parcels.update(numbers)
+        self.parcels.hold(numbers)
+
+    def _check_held(self, client: Client, numbers: set[int]) -> None:
+        if not numbers <= client.parcels.keys():
+            raise ProtocolError("the message names a parcel that this client does not hold")
+
+    def _status(self) -> dict[str, Any]:
+        workers = [
+            {
+                "pid": worker.pid,
+                "state": "busy" if worker.assignment else "idle" if worker.ready else "starting",
+                "job": worker.assignment.job.id if worker.assignment else None,
+            }
+            for pool in self.pools.pools
+            for worker in pool.workers.values()
+        ]
+        jobs = [job.facts() | {"client_pid": c.pid} for c in self.by_id.values() for job in c.jobs.values()]
+        memory = {
+            "used": self.memory.used,
+            "budget": self.memory.budget,
+            "spilled": self.memory.spill.live_bytes,
+            "inputs": self.parcels.nbytes,
+        }
+        return self.about | {
+            "workers": workers,
+            "jobs": jobs,
+            "pipelines": list(self.published),
+            "memory": memory,
+        }

@@ -1,0 +1,143 @@
+"""A job: one epoch of one pipeline, and what has been sent to its trainer."""
+
+from collections import defaultdict
+from collections.abc import Callable, Container
+from typing import Any
+
+from feedline_protocol.hashing import Pass
+from feedline_protocol.messages import Delivery, Done, End, Message
+from feedline_protocol.operators.tuning import options_of
+from feedline_protocol.plan_codec import Skeleton, decode_plan, parcels_of
+from feedline_server.autotune.depth import PrefetchDepth
+from feedline_server.commands import Command, Send
+from feedline_server.coordinator.crashes import CrashLog
+from feedline_server.coordinator.pools import Pool
+from feedline_server.memory.blocks import Block, State
+from feedline_server.planner.lowering import lower
+from feedline_server.planner.output import OutputStage
+from feedline_server.planner.scope import Scope
+from feedline_server.planner.stage import Run
+
+_MOST_UNREAD_TEXT = 1 << 24  # characters that workers may print while the trainer is not reading
+
+
+class Job:
+    pool: Pool
+
+    def __init__(
+        self,
+        number: int,
+        client: int,
+        skeleton: Skeleton,
+        epoch: int,
+        workers: int,
+        memory_share: Callable[[], int],
+        emit: Callable[[Command], None],
+    ) -> None:
+        self.id, self.client, self.skeleton, self.epoch, self._emit = number, client, skeleton, epoch, emit
+        self.token = b"j%d" % number
+        self.parcels = parcels_of(skeleton)
+        self.plan = decode_plan(skeleton)
+        options = options_of(self.plan)
+        self.most_running = min(workers, options.get("autotune.cpu_budget", workers))
+        ram = options.get("autotune.ram_budget")
+        depth = PrefetchDepth(self.most_running, options.get("autotune.enabled", True))
+        self.scope = Scope(
+            self.most_running, depth, (lambda: min(ram, memory_share())) if ram else memory_share
+        )
+        self.output = OutputStage(self.scope, self.plan, lower(self.plan, Pass.of_epoch(epoch), self.scope))
+        self.running = 0
+        self.over = False  # it will start no more tasks
+        self.used_seconds = 0.0  # of workers, for fair turns
+        self.operator_seconds: defaultdict[int, float] = defaultdict(float)
+        self.delivered = self.taken = self.unread_text = 0
+        self.crashes = CrashLog()
+        self._held_back: list[Message] | None = []  # until the trainer's socket has connected
+
+    def next_run(self, idle: Container[int]) -> Run | None:
+        """Work that is nearest to the trainer goes first."""
+        self.scope.unfinished = False
+        if self.running >= self.most_running:
+            return None
+        for stage in (self.output, *reversed(self.scope.stages)):
+            if not stage.closed and (run := stage.next_run(idle)):
+                return run
+        return None
+
+    def send(self, message: Message) -> None:
+        if self._held_back is None:
+            self._emit(Send(self.token, message))
+        else:
+            self._held_back.append(message)
+
+    def may_print(self, text: str) -> bool:
+        self.unread_text += len(text)
+        return self.unread_text < _MOST_UNREAD_TEXT
+
+    @property
+    def awaits_a_worker(self) -> bool:
+        """Whether it has a task that only one worker, now busy, may run."""
+        return any(run.worker is not None for stage in self.scope.stages for run in stage.waiting)
+
+    def finish(self, run: Run, done: Done, allowance: int) -> None:
+        self.used_seconds += done.seconds
+        for node, seconds in done.operator_seconds.items():
+            self.operator_seconds[node] += seconds
+        self.crashes.record_success()
+        run.stage.finish(run, done)
+        if run.stage is self.output:
+            self._deliver(run, allowance)
+
+    def worker_lost(self, worker: int) -> None:
+        # A cursor that restarts closes the stages before it, so the last goes first.
+        for stage in reversed(self.scope.stages.copy()):
+            if not stage.closed:
+                stage.worker_lost(worker)
+        self.scope.homes = {node: home for node, home in self.scope.homes.items() if home != worker}
+
+    def note_released(self, block: Block) -> None:
+        """A release may overtake the credit for its delivery, as it comes on the other socket."""
+        for run in self.output.sent:
+            if run.block is block:
+                run.block = None
+
+    def _deliver(self, latest: Run, allowance: int) -> None:
+        for run in self.output.send_finished(latest):
+            assert run.done
+            if run.block:
+                run.block.move(State.LENT)
+            block = run.block.id if run.block else None
+            self.send(Delivery(run.done.tables, run.done.inline, block, run.done.size, allowance))
+            self.delivered += run.done.produced
+
+    def end_if_exhausted(self) -> None:
+        if not self.over and self.output.exhausted:
+            self.over = True
+            self.send(End(self.facts()))
+
+    def credit(self, taken: int) -> None:
+        held_back, self._held_back, self.unread_text = self._held_back or [], None, 0
+        for message in held_back:
+            self.send(message)
+        while self.taken < taken and self.output.sent:
+            self.output.take()
+            self.taken += 1
+
+    def stop(self) -> list[Block]:
+        """Stop all stages. Return the finished blocks that will now never be sent."""
+        self.over = True
+        blocks = [run.block for run in self.output.runs if run.block and run.done]
+        self.output.close()
+        return blocks
+
+    def facts(self) -> dict[str, Any]:
+        nodes = list(self.plan.walk())
+        timed = sorted(self.operator_seconds.items())
+        return {
+            "id": self.id,
+            "pipeline": self.plan.chain(),
+            "epoch": self.epoch,
+            "delivered": self.delivered,
+            "prefetch": self.output.prefetch_elements(),
+            "operators": [{"name": nodes[node].short_label, "seconds": seconds} for node, seconds in timed],
+        }

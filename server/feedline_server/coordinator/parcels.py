@@ -1,0 +1,38 @@
+"""The payloads that clients have uploaded, kept while a client, a job or a published pipeline needs them."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable
+
+from feedline_protocol.messages import Forget, Parcel
+from feedline_protocol.parcels import file_size
+from feedline_server.commands import CloseFile, Command, Send
+from feedline_server.coordinator.pools import Pools
+
+
+class Parcels:
+    def __init__(self, pools: Pools, emit: Callable[[Command], None]) -> None:
+        self._pools, self._emit = pools, emit
+        self.by_id: dict[int, Parcel] = {}
+        self._holds: Counter[int] = Counter()
+
+    @property
+    def nbytes(self) -> int:
+        return sum(len(parcel.data) + file_size(parcel) for parcel in self.by_id.values())
+
+    def hold(self, numbers: Iterable[int]) -> None:
+        self._holds.update(numbers)
+
+    def release(self, numbers: Iterable[int]) -> None:
+        for number in numbers:
+            self._holds[number] -= 1
+            if not self._holds[number]:
+                self._discard(number)
+
+    def _discard(self, number: int) -> None:
+        del self._holds[number]
+        if self.by_id.pop(number).spans:
+            self._emit(CloseFile(number))
+        for worker in self._pools.workers.values():
+            if number in worker.parcels:
+                worker.parcels.remove(number)
+                self._emit(Send(worker.routing_id, Forget(files=(number,))))

@@ -1,0 +1,228 @@
+"""Giving tasks to workers, fairly between jobs and within the budgets, and taking in their results."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from feedline_protocol.messages import Abandoned, Action, Done, File, Forget, Load, Message, Refused, Task
+from feedline_server.autotune.sizing import TASK_SECONDS
+from feedline_server.commands import Command, Kill, Send, Wake
+from feedline_server.coordinator.crashes import Call, describe_exit
+from feedline_server.coordinator.job import Job
+from feedline_server.coordinator.parcels import Parcels
+from feedline_server.coordinator.pools import Pools, Worker
+from feedline_server.memory.blocks import Block, State
+from feedline_server.memory.budget import Memory
+from feedline_server.planner.stage import Run
+
+log = logging.getLogger("feedline")
+
+_OVERRUN = 4  # times its planned seconds or bytes, at which a task hands the rest back
+_ORPHAN_SECONDS = 1.0  # that a task may go on after its job has closed
+_MOST_CREDIT = 0.1  # seconds of turns that a job can save up while it rests
+
+
+@dataclass(eq=False)
+class Assignment:
+    job: Job
+    run: Run
+    promised: int  # bytes of the budget that are set aside for it
+    careful: bool
+    call: Call | None = None
+    orphaned_at: float | None = None
+
+
+class Scheduler:
+    def __init__(
+        self, pools: Pools, memory: Memory, parcels: Parcels, emit: Callable[[Command], None]
+    ) -> None:
+        self._pools, self._memory, self._parcels, self._emit = pools, memory, parcels, emit
+        self.jobs: dict[int, Job] = {}
+        self.now = 0.0
+        self._hungry: set[Job] = set()  # jobs that may have a task to start
+        self._starved: set[Job] = set()  # jobs whose next task waits for memory
+        self._running = 0
+        self._turn = 0.0  # the used seconds of the job that was served last
+
+    def memory_share(self) -> int:
+        """What one job may read ahead. It leaves room for a job that is yet to come."""
+        return self._memory.budget // (len(self.jobs) + 1)
+
+    def add(self, job: Job) -> None:
+        self.jobs[job.id] = job
+        job.pool.users += 1
+        self._parcels.hold(job.parcels)
+        self.wake(job)
+
+    def wake(self, job: Job) -> None:
+        job.end_if_exhausted()
+        if not job.over:
+            job.used_seconds = max(job.used_seconds, self._turn - _MOST_CREDIT)
+            self._hungry.add(job)
+
+    def fail(self, job: Job, fault: Refused) -> None:
+        if not job.over:
+            job.send(fault)
+            self._stop(job)
+
+    def remove(self, job: Job) -> None:
+        self._stop(job)
+        del self.jobs[job.id]
+        for worker in job.pool.workers.values():
+            if job.id in worker.jobs:
+                worker.jobs.remove(job.id)
+                self._emit(Send(worker.routing_id, Forget(jobs=(job.id,))))
+        self._parcels.release(job.parcels)
+        self._pools.release(job.pool)
+
+    def free(self, block: Block) -> None:
+        self._memory.blocks.free(block, self.now)
+        self.memory_freed()
+
+    def memory_freed(self) -> None:
+        self._hungry |= self._starved
+        self._starved.clear()
+
+    def dispatch(self) -> None:
+        postponed = set()
+        while self._running < self._pools.size and (able := [job for job in self._hungry if job.pool.idle]):
+            job = min(able, key=lambda job: (job.used_seconds + job.running * TASK_SECONDS, job.id))
+            run = self._next_run(job)
+            if run and self._has_memory(job, run):
+                self._start(job, run)
+                continue
+            self._hungry.discard(job)
+            if run:
+                self._starved.add(job)
+            elif not job.over and (job.scope.unfinished or job.awaits_a_worker):
+                postponed.add(job)
+                if job.scope.unfinished:
+                    self._emit(Wake())
+        self._hungry |= postponed
+
+    def reserve(self, worker: Worker, nbytes: int) -> Message:
+        assert worker.assignment
+        job, run, memory = worker.assignment.job, worker.assignment.run, self._memory
+        if run.stage.closed:
+            return Refused("", "")
+        if run.stage.action != Action.DELIVER:
+            run.piece = memory.store(nbytes)
+            return File(run.piece.heap.file, run.piece.size, run.piece.offset)
+        self._unpromise(worker.assignment)
+        if nbytes > memory.budget:
+            return Refused(
+                "DaemonError",
+                f"an element of {job.plan.short_label} needs {nbytes:,} bytes, but the daemon's whole memory budget "
+                f"is {memory.budget:,}. Use smaller batches, or raise `feedline serve --memory`.",
+            )
+        wanted = nbytes if run.block else min(max(nbytes, run.nbytes), memory.budget)
+        if wanted - (run.block.size if run.block else 0) > memory.room and not job.output.is_awaited(run):
+            run.least_bytes = wanted
+            return Refused("", "")
+        run.block = memory.provide(job.client, run.block, wanted)
+        run.block.writers.add(worker.id)
+        return File(run.block.id, run.block.size)
+
+    def finish(self, worker: Worker, outcome: Done | Abandoned, allowance: int) -> None:
+        job, run = self._unassign(worker)
+        worker.pool.idle[worker.id] = worker
+        if isinstance(outcome, Abandoned) or run.stage.closed:
+            self._put_back(run)
+            if isinstance(outcome, Abandoned) and outcome.fault:
+                self.fail(job, outcome.fault)
+        else:
+            worker.pool.loaded |= outcome.sources
+            if run.block:
+                run.block.move(State.READY)
+            job.finish(run, outcome, allowance)
+        self.wake(job)
+
+    def worker_lost(self, worker: Worker, status: int) -> None:
+        assignment, how = worker.assignment, describe_exit(status)
+        if assignment:
+            job, run = self._unassign(worker)
+            run.stage.record_crash(run)
+            self._put_back(run)
+            if not run.stage.closed:
+                log.warning("Worker %s %s; its task will run again.", worker.pid, how)
+                report = f"{how}.\n{worker.last_words}".rstrip()
+                job.crashes.record_death(assignment.call, assignment.careful, report)
+                if job.crashes.hopeless:
+                    self.fail(
+                        job,
+                        Refused("DaemonError", f"workers keep dying on this pipeline. The last one {report}"),
+                    )
+        for job in list(self.jobs.values()):
+            job.worker_lost(worker.id)
+            self.wake(job)
+
+    def kill_orphans(self) -> None:
+        for worker in self._pools.workers.values():
+            assignment = worker.assignment
+            if assignment and assignment.run.stage.closed:
+                assignment.orphaned_at = assignment.orphaned_at or self.now
+                if self.now - assignment.orphaned_at >= _ORPHAN_SECONDS:
+                    self._emit(Kill(worker.id))
+
+    def _next_run(self, job: Job) -> Run | None:
+        try:
+            run = job.next_run(job.pool.idle)
+        except Exception as error:  # one job's plan must not bring down the others
+            log.exception("Job %s failed.", job.id)
+            self.fail(job, Refused("DaemonError", f"the daemon cannot run this pipeline: {error!r}"))
+            return None
+        job.end_if_exhausted()
+        return run
+
+    def _has_memory(self, job: Job, run: Run) -> bool:
+        return run.stage is not job.output or run.nbytes <= self._memory.room or job.output.is_awaited(run)
+
+    def _start(self, job: Job, run: Run) -> None:
+        assert run.refs is not None
+        idle, stage = job.pool.idle, run.stage
+        worker = idle.popitem()[1] if run.worker is None else idle.pop(run.worker)
+        worker.assignment = Assignment(
+            job, run, run.nbytes if stage is job.output else 0, stage.is_careful(run)
+        )
+        worker.last_words = ""
+        self._memory.promised += worker.assignment.promised
+        self._running += 1
+        job.running += 1
+        self._turn = job.used_seconds
+        stage.start(run, worker.id)
+        if job.id not in worker.jobs:
+            new = {number: self._parcels.by_id[number] for number in job.parcels - worker.parcels}
+            worker.jobs.add(job.id)
+            worker.parcels |= job.parcels
+            self._emit(Send(worker.routing_id, Load(job.id, job.skeleton, new)))
+        limits = _OVERRUN * TASK_SECONDS, max(2 * job.scope.task_bytes, run.nbytes)
+        task = Task(job.id, stage.action, stage.node.id, run.refs, *limits)
+        if worker.assignment.careful:
+            task.careful, task.poisoned = True, job.crashes.poisoned
+        self._emit(Send(worker.routing_id, task))
+
+    def _unassign(self, worker: Worker) -> tuple[Job, Run]:
+        assignment, worker.assignment = worker.assignment, None
+        assert assignment
+        self._unpromise(assignment)
+        self._running -= 1
+        assignment.job.running -= 1
+        return assignment.job, assignment.run
+
+    def _unpromise(self, assignment: Assignment) -> None:
+        self._memory.promised -= assignment.promised
+        assignment.promised = 0
+        self.memory_freed()
+
+    def _put_back(self, run: Run) -> None:
+        if run.block:
+            self.free(run.block)
+        run.block = run.piece = None
+        if not run.stage.closed:
+            run.stage.put_back(run)
+
+    def _stop(self, job: Job) -> None:
+        for block in job.stop():
+            self.free(block)
+        self._hungry.discard(job)
+        self._starved.discard(job)

@@ -1,0 +1,158 @@
+"""The coordinator's one entry point: `handle(event, now)`."""
+
+import logging
+from itertools import count
+from typing import Any
+
+from feedline_protocol import messages as m
+from feedline_protocol import wire
+from feedline_protocol.errors import FeedlineError, PipelineError, ProtocolError
+from feedline_protocol.heap_layout import SPILL_HEAP
+from feedline_server import commands as c
+from feedline_server.coordinator.clients import Clients
+from feedline_server.coordinator.crashes import describe_exit
+from feedline_server.coordinator.parcels import Parcels
+from feedline_server.coordinator.pools import Pools, Worker
+from feedline_server.coordinator.scheduler import Scheduler
+from feedline_server.memory.budget import Memory
+
+log = logging.getLogger("feedline")
+
+_LAST_WORDS = 4000  # characters of a worker's stderr that explain its death
+_FIRST_CLIENT_SECONDS = 4.0
+
+
+class Coordinator:
+    def __init__(self, workers: int, budget: int, about: dict[str, Any], linger: float | None = None) -> None:
+        self._commands: list[c.Command] = []
+        emit = self._emit = self._commands.append
+        #: Clients, workers, jobs and files are numbered from one series.
+        self.new_id = count(SPILL_HEAP + 1).__next__
+        self.memory = Memory(budget, self.new_id, emit)
+        self.pools = Pools(workers, self.new_id, emit)
+        self.parcels = Parcels(self.pools, emit)
+        self.scheduler = Scheduler(self.pools, self.memory, self.parcels, emit)
+        self.clients = Clients(
+            self.pools, self.memory, self.parcels, self.scheduler, self.new_id, emit, about
+        )
+        self._linger = linger
+        self._exit_at: float | None = None
+
+    def start(self, launch: c.Launch, now: float) -> list[c.Command]:
+        self._exit_at = now + _FIRST_CLIENT_SECONDS
+        self.pools.warm_up(launch)
+        return self.handle(c.Tick(), now)
+
+    def handle(self, event: c.Event, now: float) -> list[c.Command]:
+        self.scheduler.now = now
+        match event:
+            case c.FromWorker() | c.WorkerWrote() | c.WorkerLost() | c.WorkerStarted():
+                if worker := self.pools.workers.get(event.worker):
+                    self._from_worker(worker, event)
+            case c.FromIterator():
+                self._from_iterator(event)
+            case c.FromClient():
+                self._from_client(event)
+            case c.ClientLost():
+                self._remove_client(event.client)
+            case c.FilesChanged():
+                self.pools.mark_stale(event.paths)
+            case c.Tick():
+                self._tick(now)
+        if self.memory.collect():
+            self.scheduler.memory_freed()
+        self.scheduler.dispatch()
+        commands = self._commands.copy()
+        self._commands.clear()
+        return commands
+
+    def _from_worker(self, worker: Worker, event: c.Event) -> None:
+        match event:
+            case c.FromWorker(message=m.Done() | m.Abandoned() as outcome) if worker.assignment:
+                job = worker.assignment.job
+                trainers = len({job.client for job in self.scheduler.jobs.values()})
+                self.scheduler.finish(worker, outcome, self.memory.loan_allowance(max(1, trainers)))
+                self._drop_if_gone(job.client)
+            case c.FromWorker(message=m.Reserve(nbytes)):
+                self._reply(worker.id, event.request, self.scheduler.reserve(worker, nbytes))
+            case c.FromWorker(message=m.FetchFile(file)):
+                known = file <= SPILL_HEAP or file in self.parcels.by_id
+                self._reply(worker.id, event.request, m.File(file, 0) if known else m.Refused("", ""))
+            case c.FromWorker(message=m.Calling(node, key)) if worker.assignment:
+                worker.assignment.call = node, key
+            case c.FromWorker(message=m.Ready()):
+                self.pools.ready(worker)
+            case c.WorkerStarted():
+                worker.pid = event.pid
+            case c.WorkerWrote(_, stream, text):
+                self._pass_on(worker, stream, text)
+            case c.WorkerLost():
+                self._worker_lost(worker, event.status)
+
+    def _pass_on(self, worker: Worker, stream: int, text: str) -> None:
+        if stream == 2:
+            worker.last_words = (worker.last_words + text)[-_LAST_WORDS:]
+        if worker.assignment is None:
+            log.info("Worker %s: %r", worker.pid, text)
+        elif not worker.assignment.job.over and worker.assignment.job.may_print(text):
+            worker.assignment.job.send(m.Printed(stream, text))
+
+    def _worker_lost(self, worker: Worker, status: int) -> None:
+        owner = worker.assignment.job.client if worker.assignment else None
+        can_start = self.pools.remove(worker, status)
+        self.scheduler.worker_lost(worker, status)
+        if owner is not None:
+            self._drop_if_gone(owner)
+        if not can_start:
+            text = f"a worker {describe_exit(status)} as it started, with {worker.pool.launch.python}."
+            log.error("%s\n%s", text, worker.last_words)
+            for job in self.scheduler.jobs.values():
+                if job.pool is worker.pool:
+                    self.scheduler.fail(
+                        job, m.Refused("DaemonError", f"{text}\n{worker.last_words}".rstrip())
+                    )
+
+    def _drop_if_gone(self, client: int) -> None:
+        if client not in self.clients.by_id:
+            self.memory.blocks.drop_owner(client)
+
+    def _from_iterator(self, event: c.FromIterator) -> None:
+        job = self.scheduler.jobs.get(int(event.token[1:])) if event.token[1:].isdigit() else None
+        credit = event.message
+        if job and isinstance(credit, m.Credit) and isinstance(credit.taken, int):
+            job.credit(credit.taken)
+            if credit.taken > 1:  # every trainer waits for its first delivery
+                job.scope.depth.record_taken(credit.waited)
+            self.scheduler.wake(job)
+
+    def _from_client(self, event: c.FromClient) -> None:
+        try:
+            reply = self.clients.handle(event.client, event.message, event.file)
+        except PipelineError as error:
+            reply = wire.refusal(error)
+        except Exception as error:  # whatever a client sends, the daemon lives
+            fault = (
+                error if isinstance(error, FeedlineError) else ProtocolError(f"bad message: {error!r:.200}")
+            )
+            log.warning("Refused a client: %r", str(fault))
+            self._reply(event.client, 0, wire.refusal(fault))
+            self._emit(c.Disconnect(event.client))
+            self._remove_client(event.client)
+            reply = None
+        if event.file is not None and event.file not in self.parcels.by_id:
+            self._emit(c.CloseFile(event.file))
+        if reply:
+            self._reply(event.client, event.request, reply)
+
+    def _remove_client(self, client: int) -> None:
+        self.clients.remove(client)
+        self._exit_at = self.scheduler.now + (self._linger or 0)
+
+    def _reply(self, peer: int, request: int, message: m.Message) -> None:
+        self._emit(c.Reply(peer, request, message, message.file if isinstance(message, m.File) else None))
+
+    def _tick(self, now: float) -> None:
+        self.scheduler.kill_orphans()
+        self.memory.trim(now, idle=not self.scheduler.jobs)
+        if self._linger is not None and not self.clients.by_id and self._exit_at and now >= self._exit_at:
+            self._emit(c.Exit())

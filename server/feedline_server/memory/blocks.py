@@ -1,0 +1,100 @@
+"""Blocks: the files in shared memory that carry finished elements to one trainer."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from itertools import islice
+
+from feedline_protocol.messages import Forget
+from feedline_server.commands import CloseFile, Command, ResizeFile, Send, worker_routing_id
+
+_CANDIDATES = 16
+
+
+class State(Enum):
+    FREE = auto()
+    WRITING = auto()
+    READY = auto()
+    LENT = auto()
+    GONE = auto()
+
+
+_MOVES = {
+    State.FREE: (State.WRITING, State.GONE),
+    State.WRITING: (State.READY, State.FREE),
+    State.READY: (State.LENT, State.FREE),
+    State.LENT: (State.FREE, State.GONE),
+}
+
+
+@dataclass(eq=False, slots=True)
+class Block:
+    id: int
+    owner: int  # only this client ever maps it
+    size: int = 0
+    state: State = State.FREE
+    freed_at: float = 0.0
+    writers: set[int] = field(default_factory=set)  # workers that have it mapped
+
+    def move(self, state: State) -> None:
+        assert state in _MOVES.get(self.state, ()), f"block {self.id} cannot go from {self.state} to {state}"
+        self.state = state
+
+
+class Blocks:
+    def __init__(self, new_id: Callable[[], int], emit: Callable[[Command], None]) -> None:
+        self._new_id, self._emit = new_id, emit
+        self.by_id: dict[int, Block] = {}
+        self._free: defaultdict[int, dict[int, Block]] = defaultdict(dict)  # by owner, oldest first
+        self.total_bytes = self.free_bytes = 0
+
+    def take(self, owner: int, size: int) -> Block:
+        """Return a block to write, which may still need to grow. Fresh pages are dear, so warm ones go first."""
+        recent = list(islice(reversed(self._free[owner].values()), _CANDIDATES))
+        fitting = (block for block in recent if size <= block.size <= 4 * size)
+        block = next(fitting, None) or next((block for block in recent if block.size < size), None)
+        if block:
+            self._leave_free_list(block)
+        else:
+            block = Block(self._new_id(), owner)
+            self.by_id[block.id] = block
+        block.move(State.WRITING)
+        return block
+
+    def grow(self, block: Block, size: int) -> None:
+        self.total_bytes += size - block.size
+        block.size = size
+        self._emit(ResizeFile(block.id, size))
+
+    def free(self, block: Block, now: float) -> None:
+        block.move(State.FREE)
+        block.freed_at = now
+        self._free[block.owner][block.id] = block
+        self.free_bytes += block.size
+
+    def oldest_free(self) -> Block | None:
+        oldest = (next(iter(blocks.values())) for blocks in self._free.values() if blocks)
+        return min(oldest, key=lambda block: block.freed_at, default=None)
+
+    def destroy(self, block: Block) -> None:
+        """A free block's pages go at once. A lent one is retired: they stay while anyone maps them."""
+        if block.state is State.FREE:
+            self._leave_free_list(block)
+            self._emit(ResizeFile(block.id, 0))
+        block.move(State.GONE)
+        del self.by_id[block.id]
+        self.total_bytes -= block.size
+        self._emit(CloseFile(block.id))
+        for worker in block.writers:
+            self._emit(Send(worker_routing_id(worker), Forget(files=(block.id,))))
+
+    def drop_owner(self, owner: int) -> None:
+        for block in list(self.by_id.values()):
+            if block.owner == owner and block.state in (State.FREE, State.LENT):
+                self.destroy(block)
+        self._free.pop(owner, None)
+
+    def _leave_free_list(self, block: Block) -> None:
+        del self._free[block.owner][block.id]
+        self.free_bytes -= block.size

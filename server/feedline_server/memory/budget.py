@@ -1,0 +1,68 @@
+"""One budget for all of the daemon's shared memory."""
+
+from collections.abc import Callable
+
+from feedline_protocol.heap_layout import MEMORY_HEAP, SPILL_HEAP
+from feedline_server.commands import Command
+from feedline_server.memory.blocks import Block, Blocks
+from feedline_server.memory.heap import Heap, Piece
+from feedline_server.memory.sizes import size_class
+
+_HEAP_SHARE = 0.6  # the rest is kept for finished batches
+_IDLE_SECONDS = 10.0
+
+
+class Memory:
+    def __init__(self, budget: int, new_id: Callable[[], int], emit: Callable[[Command], None]) -> None:
+        self.budget = budget
+        self.blocks = Blocks(new_id, emit)
+        self.heap, self.spill = Heap(MEMORY_HEAP, emit), Heap(SPILL_HEAP, emit)
+        self.promised = 0  # to running tasks that have not asked for their blocks yet
+
+    @property
+    def used(self) -> int:
+        return self.blocks.total_bytes + self.heap.live_bytes + self.heap.warm_bytes
+
+    @property
+    def room(self) -> int:
+        needed = self.blocks.total_bytes - self.blocks.free_bytes + self.heap.live_bytes
+        return self.budget - needed - self.promised
+
+    def loan_allowance(self, trainers: int) -> int:
+        return (self.budget - self.heap.live_bytes) // (2 * trainers)
+
+    def provide(self, owner: int, block: Block | None, nbytes: int) -> Block:
+        """Return `block`, or a new one, with at least `nbytes`."""
+        block = block or self.blocks.take(owner, nbytes)
+        if block.size < nbytes:
+            size = max(nbytes, min(size_class(nbytes), block.size + self.room))
+            self._make_room(size - block.size)
+            self.blocks.grow(block, size)
+        return block
+
+    def store(self, nbytes: int) -> Piece:
+        """Rows between stages never wait for memory: past their share of it, they go to disk."""
+        size = size_class(nbytes)
+        if self.heap.live_bytes + size > _HEAP_SHARE * self.budget or size > self.room:
+            return self.spill.allocate(size)
+        if not self.heap.has_warm(size):
+            self._make_room(size)
+        return self.heap.allocate(size)
+
+    def collect(self) -> bool:
+        self.spill.collect()
+        return self.heap.collect()
+
+    def trim(self, now: float, idle: bool) -> None:
+        """Give back pages that are over the budget, or that nothing has needed for a while."""
+        self._make_room(0)
+        while (block := self.blocks.oldest_free()) and now - block.freed_at > _IDLE_SECONDS:
+            self.blocks.destroy(block)
+        for heap in (self.heap, self.spill):
+            heap.cool(heap.warm_bytes if idle else heap.warm_bytes // 16)
+
+    def _make_room(self, nbytes: int) -> None:
+        if self.used + nbytes > self.budget:
+            self.heap.cool(self.used + nbytes - self.budget)
+        while self.used + nbytes > self.budget and (block := self.blocks.oldest_free()):
+            self.blocks.destroy(block)

@@ -1,0 +1,62 @@
+"""Heaps: sparse files in which stages leave pieces, runs of rows, for later stages."""
+
+from collections import defaultdict
+from collections.abc import Callable
+
+from feedline_server.commands import Command, DiscardPages, ResizeFile
+
+
+class Heap:
+    def __init__(self, file: int, emit: Callable[[Command], None]) -> None:
+        self.file, self._emit = file, emit
+        self._end = 0
+        # Free extents by size. Warm ones still have their pages.
+        self._warm: defaultdict[int, list[int]] = defaultdict(list)
+        self._cold: defaultdict[int, list[int]] = defaultdict(list)
+        self.dropped: list[tuple[int, int]] = []
+        self.live_bytes = self.warm_bytes = 0
+
+    def has_warm(self, size: int) -> bool:
+        return bool(self._warm.get(size))
+
+    def allocate(self, size: int) -> "Piece":
+        self.live_bytes += size
+        if self.has_warm(size):
+            self.warm_bytes -= size
+            return Piece(self, self._warm[size].pop(), size)
+        if self._cold.get(size):
+            return Piece(self, self._cold[size].pop(), size)
+        self._end += size
+        self._emit(ResizeFile(self.file, self._end))
+        return Piece(self, self._end - size, size)
+
+    def collect(self) -> bool:
+        """Free the pieces that nothing refers to any more. Return whether there were any."""
+        found = bool(self.dropped)
+        while self.dropped:
+            offset, size = self.dropped.pop()
+            self._warm[size].append(offset)
+            self.live_bytes -= size
+            self.warm_bytes += size
+        return found
+
+    def cool(self, nbytes: int) -> None:
+        """Give at least `nbytes` of free pages back to the system, if there are so many."""
+        for size, offsets in self._warm.items():
+            while offsets and nbytes > 0:
+                self._cold[size].append(offsets.pop())
+                self._emit(DiscardPages(self.file, self._cold[size][-1], size))
+                self.warm_bytes -= size
+                nbytes -= size
+
+
+class Piece:
+    """An extent of a heap. References to its rows hold it, and it is freed when the last is dropped."""
+
+    __slots__ = ("heap", "offset", "size")
+
+    def __init__(self, heap: Heap, offset: int, size: int) -> None:
+        self.heap, self.offset, self.size = heap, offset, size
+
+    def __del__(self) -> None:
+        self.heap.dropped.append((self.offset, self.size))

@@ -1,0 +1,1 @@
+"""Lowering a plan to streams of references, and to the stages whose tasks make their values."""

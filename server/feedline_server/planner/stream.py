@@ -1,0 +1,64 @@
+"""Streams: each operator's order, as arithmetic on references."""
+
+from collections import deque
+
+from feedline_protocol.refs import Refs, join
+
+STRIDE = 1 << 18  # the most references to pass over at once, so that other jobs get their turn
+
+
+class Stream:
+    inputs: list["Stream"]
+    #: True once `pull` will give no more.
+    ended = False
+
+    def __init__(self, *inputs: "Stream") -> None:
+        self.inputs = list(inputs)
+
+    def pull(self, limit: int) -> Refs | None:
+        """Return from 1 to `limit` of the next references, or None if there are none yet."""
+        raise NotImplementedError
+
+    def remaining(self) -> int | None:
+        """How many references are left, if that is known."""
+        return None
+
+    def close(self) -> None:
+        self.ended = True
+        while self.inputs:
+            self.inputs.pop().close()
+
+
+class Backlog:
+    """References that wait in order."""
+
+    def __init__(self) -> None:
+        self._parts: deque[Refs] = deque()
+        self._used = 0  # of the first part
+        self._count = 0
+
+    def __len__(self) -> int:
+        return self._count
+
+    def add(self, refs: Refs) -> None:
+        if len(refs):
+            self._parts.append(refs)
+            self._count += len(refs)
+
+    def fill(self, source: Stream, count: int) -> None:
+        """Pull until `count` are waiting, or `source` has no more for now."""
+        while self._count < count and (refs := source.pull(count - self._count)) is not None:
+            self.add(refs)
+
+    def take(self, limit: int) -> Refs | None:
+        taken = []
+        while limit and self._parts:
+            first = self._parts[0]
+            start, stop = self._used, min(len(first), self._used + limit)
+            taken.append(first if stop - start == len(first) else first[start:stop])
+            limit -= stop - start
+            self._count -= stop - start
+            self._used = stop % len(first)
+            if not self._used:
+                self._parts.popleft()
+        return join(taken) if taken else None

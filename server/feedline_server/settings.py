@@ -1,0 +1,45 @@
+"""How a daemon is set up, with defaults that respect the cgroup's limits."""
+
+import math
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+_CGROUPS = Path("/sys/fs/cgroup")
+_MEMORY_SHARE = 4  # the default budget is this part of the memory
+
+
+@dataclass(frozen=True)
+class Settings:
+    address: str
+    workers: int | None = None
+    memory: int | None = None  # bytes
+    linger: float | None = None  # seconds to live on without a client; None is for ever
+
+    def worker_count(self) -> int:
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        quotas = [math.ceil(int(quota) / int(period)) for quota, period in _limits("cpu.max")]
+        return self.workers or min([cores, *quotas])
+
+    def memory_budget(self) -> int:
+        physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        limits = [
+            int(words[0]) for name in ("memory.max", "memory.limit_in_bytes") for words in _limits(name)
+        ]
+        return self.memory or min([physical, *limits]) // _MEMORY_SHARE
+
+
+def _limits(name: str) -> Iterator[list[str]]:
+    """Yield the words of each file `name` that sets a limit, in this process's cgroups and those above."""
+    lines: list[str] = []
+    with suppress(OSError):
+        lines = Path("/proc/self/cgroup").read_text().splitlines()
+    for line in lines:
+        _, controller, path = line.split(":", 2)
+        for group in (Path(path), *Path(path).parents):
+            with suppress(OSError):
+                words = Path(f"{_CGROUPS / controller}{group}", name).read_text().split()
+                if words[0] != "max":
+                    yield words

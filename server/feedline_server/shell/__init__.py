@@ -1,0 +1,1 @@
+"""The thin shell around the coordinator: sockets, processes and files, on uvloop."""

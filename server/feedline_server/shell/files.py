@@ -1,0 +1,42 @@
+"""The daemon's open files: blocks, heaps and large parcels."""
+
+import mmap
+import os
+from contextlib import suppress
+
+from feedline_protocol.folders import cache_folder
+from feedline_protocol.heap_layout import SPILL_HEAP
+from feedline_protocol.mapping import create_memory_file, create_unnamed_file
+
+
+class Files:
+    def __init__(self) -> None:
+        self.descriptors: dict[int, int] = {}
+        #: Why a file could not be made or grown. Whoever asks for it is told.
+        self.faults: dict[int, str] = {}
+
+    def resize(self, file: int, size: int) -> None:
+        try:
+            if file not in self.descriptors:
+                # The temporary folder is often in memory itself.
+                spills = file == SPILL_HEAP
+                self.descriptors[file] = (
+                    create_unnamed_file(str(cache_folder())) if spills else create_memory_file("block")
+                )
+            os.ftruncate(self.descriptors[file], size)
+            self.faults.pop(file, None)
+        except OSError as error:
+            self.faults[file] = (
+                f"the daemon cannot make a file of {size:,} bytes: {error}. Check `ulimit -n` and `ulimit -f`."
+            )
+
+    def discard_pages(self, file: int, offset: int, size: int) -> None:
+        # Where the file system cannot punch holes, the pages just stay until they are reused.
+        with suppress(OSError, AttributeError, KeyError, ValueError):
+            with mmap.mmap(self.descriptors[file], size, offset=offset) as pages:
+                pages.madvise(mmap.MADV_REMOVE)
+
+    def close(self, file: int) -> None:
+        self.faults.pop(file, None)
+        if file in self.descriptors:
+            os.close(self.descriptors.pop(file))

@@ -1,0 +1,93 @@
+"""The answering end of a control socket. It never blocks."""
+
+import asyncio
+import os
+import socket
+from collections import deque
+from collections.abc import Callable
+
+from feedline_protocol import wire
+from feedline_protocol.errors import ProtocolError
+from feedline_protocol.messages import Message
+
+_MOST_UNREAD_REPLIES = 64  # a peer asks one thing at a time
+
+
+class Link:
+    def __init__(
+        self,
+        connection: socket.socket,
+        on_message: Callable[[Message, int], None],
+        on_end: Callable[[], None],
+    ) -> None:
+        self._socket, self._on_message, self._on_end = connection, on_message, on_end
+        self._loop = asyncio.get_running_loop()
+        self._received = bytearray()
+        self._unsent: deque[tuple[bytes, int | None]] = deque()
+        self.descriptors: deque[int] = deque()
+        self.open = True
+        connection.setblocking(False)
+        self._loop.add_reader(connection.fileno(), self.read)
+
+    def read(self) -> bool:
+        """Handle what has arrived. Return whether there was anything."""
+        if not self.open:
+            return False
+        try:
+            data, descriptors, _, _ = socket.recv_fds(self._socket, 1 << 16, 1)
+        except BlockingIOError:
+            return False
+        except OSError:
+            data, descriptors = b"", []
+        self.descriptors += descriptors
+        self._received += data
+        try:
+            while self.open and (framed := wire.take_frame(self._received)):
+                self._on_message(*framed)
+        except ProtocolError as error:
+            self.send(wire.refusal(error), 0)
+            data = b""
+        if self.open and (not data or len(self.descriptors) > 1 or len(self._unsent) > _MOST_UNREAD_REPLIES):
+            self.close()
+            self._on_end()
+        return True
+
+    def send(self, message: Message, request: int, descriptor: int | None = None) -> None:
+        data = wire.frame(message, request)
+        if self.open and not self._unsent:
+            sent = self._write(data, descriptor)
+            data, descriptor = data[sent:], None if sent else descriptor
+        if self.open and data:
+            self._unsent.append((data, None if descriptor is None else os.dup(descriptor)))
+            self._loop.add_writer(self._socket.fileno(), self._flush)
+
+    def close(self) -> None:
+        if self.open:
+            self.open = False
+            self._loop.remove_reader(self._socket.fileno())
+            self._loop.remove_writer(self._socket.fileno())
+            self._socket.close()
+            for descriptor in (*self.descriptors, *(d for _, d in self._unsent if d is not None)):
+                os.close(descriptor)
+
+    def _flush(self) -> None:
+        while self._unsent:
+            data, descriptor = self._unsent[0]
+            if not (sent := self._write(data, descriptor)):
+                return
+            self._unsent.popleft()
+            if descriptor is not None:
+                os.close(descriptor)
+            if sent < len(data):
+                self._unsent.appendleft((data[sent:], None))
+        self._loop.remove_writer(self._socket.fileno())
+
+    def _write(self, data: bytes, descriptor: int | None) -> int:
+        try:
+            if descriptor is None:
+                return self._socket.send(data)
+            return socket.send_fds(self._socket, [data], [descriptor])
+        except BlockingIOError:
+            return 0
+        except OSError:
+            return len(data)  # the peer is gone, and `read` will see that

@@ -1,0 +1,89 @@
+"""One worker's process, its control socket and its output."""
+
+import asyncio
+import codecs
+import os
+import signal
+import socket
+import subprocess
+from collections.abc import Callable
+from contextlib import suppress
+
+from feedline_server.commands import Event, FromWorker, Launch, WorkerLost, WorkerWrote
+from feedline_server.shell.link import Link
+
+_EXIT_POLL_SECONDS = 0.005
+_EXIT_POLLS = 200
+
+
+class WorkerProcess:
+    def __init__(self, number: int, launch: Launch, endpoint: str, report: Callable[[Event], None]) -> None:
+        self._number, self._report = number, report
+        self._loop = asyncio.get_running_loop()
+        ours, theirs = socket.socketpair()
+        with theirs:
+            arguments = map(str, (number, theirs.fileno(), os.getpid(), endpoint))
+            self._process = subprocess.Popen(
+                [launch.python, "-P", "-m", "feedline_server.worker", *arguments],
+                env=dict(launch.variables),
+                cwd="/",
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,  # Ctrl-C in a terminal is not for workers
+            )
+        self.pid = self._process.pid
+        self.link = Link(
+            ours, lambda message, request: report(FromWorker(number, message, request)), self._await_exit
+        )
+        assert self._process.stdout and self._process.stderr
+        self._pipes = {1: self._process.stdout, 2: self._process.stderr}
+        self._decoders = {stream: codecs.getincrementaldecoder("utf-8")("replace") for stream in self._pipes}
+        for stream, pipe in self._pipes.items():
+            os.set_blocking(pipe.fileno(), False)
+            self._loop.add_reader(pipe.fileno(), self._read, stream)
+        self._reported = False
+
+    def read_output(self) -> None:
+        for stream in list(self._pipes):
+            self._read(stream)
+
+    def kill(self) -> None:
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self.pid, signal.SIGKILL)  # with whatever a user's function started
+
+    def reap(self) -> None:
+        self._process.wait()
+
+    def check(self) -> bool:
+        """Report the worker's death, if it has died. A child that it forked may hold its socket open."""
+        if not self._reported and self._process.poll() is not None:
+            self._reported = True
+            self.kill()
+            while self.link.read():
+                pass
+            self.link.close()
+            self.read_output()
+            for stream in list(self._pipes):
+                self._close_pipe(stream)
+            self._report(WorkerLost(self._number, self._process.returncode))
+        return self._reported
+
+    def _await_exit(self, polls: int = _EXIT_POLLS) -> None:
+        if not self.check():
+            if not polls:
+                self.kill()
+            self._loop.call_later(_EXIT_POLL_SECONDS, self._await_exit, polls - 1)
+
+    def _read(self, stream: int) -> None:
+        with suppress(BlockingIOError):
+            if data := os.read(self._pipes[stream].fileno(), 1 << 16):
+                self._report(WorkerWrote(self._number, stream, self._decoders[stream].decode(data)))
+            else:
+                self._close_pipe(stream)
+
+    def _close_pipe(self, stream: int) -> None:
+        pipe = self._pipes.pop(stream)
+        self._loop.remove_reader(pipe.fileno())
+        pipe.close()

@@ -1,0 +1,202 @@
+"""Turning what happens into the coordinator's events, and carrying out its commands."""
+
+import asyncio
+import logging
+import os
+import socket
+from collections import deque
+from time import monotonic
+
+import zmq
+
+from feedline_protocol import messages as m
+from feedline_protocol import wire
+from feedline_protocol.control import peer_uid
+from feedline_protocol.errors import ProtocolError
+from feedline_protocol.stamps import stamp
+from feedline_server import commands as c
+from feedline_server.coordinator.state import Coordinator
+from feedline_server.shell.files import Files
+from feedline_server.shell.link import Link
+from feedline_server.shell.process import WorkerProcess
+
+log = logging.getLogger("feedline")
+
+_TICK_SECONDS = 0.5
+_MESSAGES_PER_TURN = 64
+
+
+class Shell:
+    def __init__(
+        self, coordinator: Coordinator, listener: socket.socket, router: "zmq.Socket[bytes]"
+    ) -> None:
+        self._coordinator, self._listener, self._router = coordinator, listener, router
+        self._loop = asyncio.get_running_loop()
+        self._files = Files()
+        self._clients: dict[int, Link] = {}
+        self._workers: dict[int, WorkerProcess] = {}
+        self._commands: deque[c.Command] = deque()
+        self._carrying_out = self._will_receive = self._will_wake = False
+        #: Look-ups that wait while the daemon's own files are being published, or None.
+        self.held_lookups: list[c.FromClient] | None = None
+        self.finished: asyncio.Future[int] = self._loop.create_future()
+
+    def start(self, launch: c.Launch) -> None:
+        self._loop.add_reader(self._router.getsockopt(zmq.FD), self._receive)
+        self._carry_out(self._coordinator.start(launch, monotonic()))
+        self._tick()
+
+    def finish(self, code: int) -> None:
+        if not self.finished.done():
+            self.finished.set_result(code)
+
+    def stop(self) -> None:
+        self._loop.remove_reader(self._router.getsockopt(zmq.FD))
+        self._loop.remove_reader(self._listener.fileno())
+        for worker in self._workers.values():
+            worker.kill()
+        for worker in self._workers.values():
+            worker.reap()
+
+    def hang_up(self) -> None:
+        for link in self._clients.values():
+            link.close()
+
+    def report(self, event: c.Event) -> None:
+        if isinstance(event, c.WorkerLost):
+            self._workers.pop(event.worker, None)
+        if not self.finished.done():
+            self._carry_out(self._coordinator.handle(event, monotonic()))
+
+    def _carry_out(self, commands: list[c.Command]) -> None:
+        # A command can cause an event, whose commands must wait their turn.
+        self._commands += commands
+        if not self._carrying_out:
+            self._carrying_out = True
+            while self._commands:
+                self._execute(self._commands.popleft())
+            self._carrying_out = False
+
+    def _execute(self, command: c.Command) -> None:
+        match command:
+            case c.Send(routing_id, message):
+                self._router.send(routing_id, zmq.SNDMORE)
+                self._router.send(wire.encode(message))
+                self._receive_soon()  # sending can swallow the edge that signals a new message
+            case c.Reply():
+                self._reply(command)
+            case c.ResizeFile(file, size):
+                self._files.resize(file, size)
+            case c.DiscardPages(file, offset, size):
+                self._files.discard_pages(file, offset, size)
+            case c.CloseFile(file):
+                self._files.close(file)
+            case c.Spawn(worker, launch):
+                self._spawn(worker, launch)
+            case c.Kill(worker) if worker in self._workers:
+                self._workers[worker].kill()
+            case c.Disconnect(client) if client in self._clients:
+                self._clients.pop(client).close()
+            case c.Wake() if not self._will_wake:
+                self._will_wake = True
+                self._loop.call_soon(self._wake)
+            case c.Exit():
+                self.finish(0)
+
+    def _reply(self, reply: c.Reply) -> None:
+        link = (
+            self._workers[reply.peer].link if reply.peer in self._workers else self._clients.get(reply.peer)
+        )
+        if link and reply.file in self._files.faults:
+            link.send(m.Refused("DaemonError", self._files.faults[reply.file]), reply.request)
+        elif link:
+            link.send(reply.message, reply.request, self._files.descriptors.get(reply.file or 0))
+
+    def _spawn(self, number: int, launch: c.Launch) -> None:
+        endpoint = wire.data_endpoint(self._listener.getsockname())
+        try:
+            self._workers[number] = WorkerProcess(number, launch, endpoint, self.report)
+        except (OSError, ValueError) as error:
+            self.report(c.WorkerWrote(number, 2, str(error)))
+            self.report(c.WorkerLost(number, 1))
+        else:
+            self.report(c.WorkerStarted(number, self._workers[number].pid))
+
+    def _receive_soon(self) -> None:
+        if not self._will_receive:
+            self._will_receive = True
+            self._loop.call_soon(self._receive)
+
+    def _receive(self) -> None:
+        self._will_receive = True
+        for _ in range(_MESSAGES_PER_TURN):
+            if self.finished.done() or not int(self._router.getsockopt(zmq.EVENTS)) & zmq.POLLIN:
+                self._will_receive = False
+                return
+            routing_id, data, *_ = self._router.recv_multipart()
+            try:
+                self._route(routing_id, wire.decode(data))
+            except ProtocolError as error:
+                log.warning("Ignored a message: %r", str(error))
+        self._loop.call_soon(self._receive)
+
+    def _route(self, routing_id: bytes, message: m.Message) -> None:
+        if not routing_id.startswith(b"w"):
+            self.report(c.FromIterator(routing_id, message))
+        elif routing_id[1:].isdigit() and (worker := self._workers.get(number := int(routing_id[1:]))):
+            # What it printed or announced during a task comes before the task's end.
+            worker.read_output()
+            while worker.link.read():
+                pass
+            self.report(c.FromWorker(number, message))
+
+    def _accept(self) -> None:
+        try:
+            connection, _ = self._listener.accept()
+        except BlockingIOError:
+            return
+        except OSError as error:
+            log.warning("Cannot accept a client: %s", error)
+            self._loop.remove_reader(self._listener.fileno())  # until the next tick
+            return
+        number = self._coordinator.new_id()
+        link = Link(
+            connection, lambda *framed: self._from_client(number, *framed), lambda: self._client_lost(number)
+        )
+        if peer_uid(connection) == os.getuid():
+            self._clients[number] = link
+        else:
+            link.send(
+                m.Refused("DaemonError", "this daemon is another user's. Start your own: `feedline serve`."),
+                0,
+            )
+            link.close()
+
+    def _from_client(self, number: int, message: m.Message, request: int) -> None:
+        event, descriptors = c.FromClient(number, message, request), self._clients[number].descriptors
+        if isinstance(message, m.Upload) and descriptors:
+            event.file = self._coordinator.new_id()
+            self._files.descriptors[event.file] = descriptors.popleft()
+        elif isinstance(message, m.Hello):
+            loaded = (item for pool in self._coordinator.pools.pools for item in pool.loaded.items())
+            self.report(c.FilesChanged({path for path, seen in loaded if stamp(path) != seen}))
+        if isinstance(message, m.Lookup) and self.held_lookups is not None:
+            self.held_lookups.append(event)
+        else:
+            self.report(event)
+
+    def _client_lost(self, number: int) -> None:
+        del self._clients[number]
+        self.report(c.ClientLost(number))
+
+    def _wake(self) -> None:
+        self._will_wake = False
+        self.report(c.Woken())
+
+    def _tick(self) -> None:
+        if not self.finished.done():
+            self._loop.add_reader(self._listener.fileno(), self._accept)
+            for worker in list(self._workers.values()):
+                worker.check()
+            self.report(c.Tick())
+            self._loop.call_later(_TICK_SECONDS, self._tick)

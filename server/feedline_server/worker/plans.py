@@ -1,0 +1,73 @@
+"""The plans and payloads that a worker has loaded."""
+
+import os
+import traceback
+from dataclasses import replace
+from typing import Any
+
+from feedline_protocol import parcels
+from feedline_protocol.control import Control
+from feedline_protocol.errors import PipelineError
+from feedline_protocol.kinds import Parallel
+from feedline_protocol.messages import FetchFile, Forget, Load, Parcel
+from feedline_protocol.operators.tuning import runtime_for
+from feedline_protocol.plan import Node, Payload
+from feedline_protocol.plan_codec import Skeleton, decode_plan
+from feedline_server.worker.storage import Storage, ask_for_file
+from feedline_server.worker.threads import ThreadedEvaluator
+
+
+class Plans:
+    def __init__(self, control: Control, storage: Storage) -> None:
+        self._control, self._storage = control, storage
+        self._skeletons: dict[int, Skeleton] = {}
+        self._evaluators: dict[int, ThreadedEvaluator] = {}
+        self._parcels: dict[int, Parcel] = {}
+        self._payloads: dict[int, Payload] = {}  # they outlive jobs, so each is unpickled once
+
+    def add(self, load: Load) -> None:
+        self._skeletons[load.job] = load.plan
+        self._parcels |= load.parcels
+
+    def evaluator(self, job: int) -> ThreadedEvaluator:
+        if job not in self._evaluators:
+            plan = self._attach(decode_plan(self._skeletons[job]))
+            self._evaluators[job] = ThreadedEvaluator(runtime_for(plan), self._storage)
+        return self._evaluators[job]
+
+    def forget(self, message: Forget) -> None:
+        for job in message.jobs:
+            del self._skeletons[job]
+            if evaluator := self._evaluators.pop(job, None):
+                evaluator.close()
+        for number in message.files:
+            self._parcels.pop(number, None)
+            self._payloads.pop(number, None)
+
+    def _attach(self, node: Node) -> Node:
+        """Replace each payload's number by its value."""
+        inputs, payload = tuple(map(self._attach, node.inputs)), None
+        if node.payload and isinstance(node, Parallel) and node.sequential:
+            payload = self._load(node)  # a function's state starts anew in each job, on whichever worker
+        elif node.payload:
+            if node.user not in self._payloads:
+                self._payloads[node.user] = self._load(node)
+            payload = self._payloads[node.user]
+        return replace(node, inputs=inputs, payload=payload)
+
+    def _load(self, node: Node) -> Payload:
+        parcel = self._parcels[node.user]
+        parts: list[Any] = [parcel.data]
+        if parcel.spans:
+            _, descriptor = ask_for_file(self._control, FetchFile(node.user))
+            try:
+                parts = parcels.map_parts(parcel, descriptor)
+            finally:
+                os.close(descriptor)
+        try:
+            return Payload(parcels.unpickle(parts))
+        except (Exception, SystemExit) as error:
+            raise PipelineError(
+                f"a worker cannot load {node.label}: {error!r}. It must be able to import each module that the "
+                f"function comes from.\n\n{traceback.format_exc()}"
+            ) from None

@@ -1,0 +1,152 @@
+"""A worker's view of shared memory: blocks to write, and heaps to read and write."""
+
+import os
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from feedline_protocol.control import Control
+from feedline_protocol.errors import DaemonError
+from feedline_protocol.evaluator import Trace
+from feedline_protocol.hashing import Indices
+from feedline_protocol.heap_layout import SPILL_HEAP, PieceReader, place_of
+from feedline_protocol.layout import Buffer, Gathered
+from feedline_protocol.mapping import POPULATED, Mapping, write_at
+from feedline_protocol.messages import FetchFile, File, Message, Reserve
+from feedline_protocol.refs import Stored
+
+_INLINE = 1 << 15
+
+
+class NoRoom(BaseException):
+    """The coordinator refused memory: for good if it gave a reason, else for now.
+
+    This is no Exception, so that it never passes for an element's failure.
+    """
+
+
+def ask_for_file(control: Control, request: Message) -> tuple[File, int]:
+    try:
+        return control.ask_for_file(request)
+    except DaemonError as error:
+        raise NoRoom(str(error)) from None
+
+
+class Storage:
+    def __init__(self, control: Control) -> None:
+        self._control = control
+        self._blocks: dict[int, Buffer] = {}
+        self._heap_descriptors: dict[int, int] = {}
+        self._heaps: dict[int, Buffer] = {}
+        self._pieces: dict[int, PieceReader] = {}  # by address, for this task only
+
+    def reserve_block(self, nbytes: int) -> Buffer:
+        """Return this task's block. Asking again grows it, and keeps what was written."""
+        file, descriptor = ask_for_file(self._control, Reserve(nbytes))
+        try:
+            if len(self._blocks.get(file.file, ())) < file.size:
+                self._blocks[file.file] = Mapping(descriptor, file.size, POPULATED).array()
+        finally:
+            os.close(descriptor)
+        return self._blocks[file.file]
+
+    def write_piece(self, piece: Gathered) -> None:
+        file, descriptor = ask_for_file(self._control, Reserve(piece.size))
+        try:
+            for offset, array in piece.arrays:
+                write_at(
+                    descriptor, np.ascontiguousarray(array).reshape(-1).view(np.uint8), file.offset + offset
+                )
+        except OSError as error:
+            raise DaemonError(
+                f"cannot keep {piece.size:,} more bytes between stages: {error}. Rows past the memory budget go "
+                "to the daemon's cache folder: free its disk, set XDG_CACHE_HOME, or raise `feedline serve --memory`."
+            ) from None
+        finally:
+            os.close(descriptor)
+
+    def values(self, refs: Stored, copy: bool) -> list[Any]:
+        values: list[Any] = [None] * len(refs)
+        for piece, places in self._by_piece(refs):
+            rows = piece.values(refs.rows[places], copy)
+            if len(places) == len(refs):
+                return list(rows)
+            for place, value in zip(places.tolist(), rows, strict=True):
+                values[place] = value
+        return values
+
+    def trace(self, refs: Stored) -> Trace:
+        trace = np.empty(len(refs), np.uint64), np.empty(len(refs), np.int64), np.empty(len(refs), np.int64)
+        for piece, places in self._by_piece(refs):
+            for whole, part in zip(trace, piece.trace(refs.rows[places]), strict=True):
+                whole[places] = part
+        return trace
+
+    def end_task(self) -> None:
+        self._pieces.clear()
+        self._heaps.pop(SPILL_HEAP, None)  # or the pages that it read would count as this process's
+
+    def forget(self, files: Iterable[int]) -> None:
+        for file in files:
+            self._blocks.pop(file, None)
+
+    def _by_piece(self, refs: Stored) -> Iterator[tuple[PieceReader, Indices]]:
+        if len(refs):
+            order = refs.addresses.argsort(kind="stable")
+            addresses = refs.addresses[order]
+            edges = [0, *(np.flatnonzero(addresses[1:] != addresses[:-1]) + 1).tolist(), len(refs)]
+            for start, stop in zip(edges, edges[1:], strict=False):
+                yield self._piece(int(addresses[start])), order[start:stop]
+
+    def _piece(self, address: int) -> PieceReader:
+        if address not in self._pieces:
+            file, offset = place_of(address)
+            # A heap grows by whole pieces, so one that starts within a mapping ends within it.
+            if offset >= len(self._heaps.get(file, ())):
+                self._heaps[file] = self._map_heap(file)
+            self._pieces[address] = PieceReader(self._heaps[file][offset:])
+        return self._pieces[address]
+
+    def _map_heap(self, file: int) -> Buffer:
+        if file not in self._heap_descriptors:
+            _, self._heap_descriptors[file] = ask_for_file(self._control, FetchFile(file))
+        descriptor = self._heap_descriptors[file]
+        return Mapping(descriptor, os.fstat(descriptor).st_size).array()
+
+
+class BlockWriter(Gathered):
+    """A sink for one delivery. Large batches are made in the block; the rest is copied there at the end."""
+
+    def __init__(self, storage: Storage) -> None:
+        super().__init__()
+        self._storage = storage
+        self._block: Buffer | None = None
+        self._in_place: dict[int, tuple[int, NDArray[Any]]] = {}  # by address: an array's offset, and itself
+
+    def allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
+        nbytes = int(np.prod(shape)) * dtype.itemsize
+        if nbytes <= _INLINE or dtype.kind not in "biufc":
+            return np.empty(shape, dtype)
+        offset = self.claim(nbytes)
+        array: NDArray[Any] = np.ndarray(shape, dtype, self._room(), offset)
+        self._in_place[array.ctypes.data] = offset, array
+        return array
+
+    def put(self, array: NDArray[Any]) -> int:
+        if self._in_place and array.nbytes > _INLINE and (placed := self._in_place.get(array.ctypes.data)):
+            return placed[0]
+        return super().put(array)
+
+    def finish(self) -> bytes:
+        """Return the delivery if it is small enough for a message. Else it is in the block."""
+        if self._block is None and self.size <= _INLINE:
+            return self.copy_to(np.zeros(self.size, np.uint8)).tobytes()
+        self.copy_to(self._room())
+        return b""
+
+    def _room(self) -> Buffer:
+        if self._block is None or len(self._block) < self.size:
+            self._block = self._storage.reserve_block(self.size)
+        return self._block

@@ -1,0 +1,86 @@
+"""What a worker does with each message."""
+
+import os
+import secrets
+import sys
+import traceback
+from contextlib import suppress
+from time import perf_counter
+
+from feedline_protocol import messages as m
+from feedline_protocol import wire
+from feedline_protocol.control import Control
+from feedline_protocol.errors import DaemonError, FeedlineError
+from feedline_protocol.plan import Node
+from feedline_protocol.runtime import seed_global_generators
+from feedline_protocol.stamps import imported_sources
+from feedline_server.worker.plans import Plans
+from feedline_server.worker.storage import NoRoom, Storage
+from feedline_server.worker.tasks import deliver, store
+
+
+class Worker:
+    def __init__(self, control: Control) -> None:
+        self._control = control
+        self._storage = Storage(control)
+        self._plans = Plans(control, self._storage)
+        self._module_count = 0
+
+    def handle(self, message: m.Message) -> m.Message | None:
+        match message:
+            case m.Task():
+                return self._answer(message)
+            case m.Load():
+                self._plans.add(message)
+            case m.Forget():
+                self._plans.forget(message)
+                self._storage.forget(message.files)
+            case m.Adopt(environment):
+                os.environ.clear()
+                os.environ.update(environment.variables)
+                sys.path[:] = [
+                    *environment.path,
+                    *(entry for entry in sys.path if entry not in environment.path),
+                ]
+                with suppress(OSError):  # then only relative paths fail, as they would in the trainer
+                    os.chdir(environment.folder)
+        return None
+
+    def _answer(self, task: m.Task) -> m.Message:
+        try:
+            return self._run(task)
+        except NoRoom as refusal:
+            return m.Abandoned(m.Refused("DaemonError", str(refusal)) if str(refusal) else None)
+        except FeedlineError as error:
+            return m.Abandoned(wire.refusal(error))
+        except Exception:
+            return m.Abandoned(wire.refusal(DaemonError(f"a worker failed:\n{traceback.format_exc()}")))
+        finally:
+            self._storage.end_task()
+            sys.stdout.flush()
+            sys.stderr.flush()
+
+    def _run(self, task: m.Task) -> m.Done:
+        evaluator = self._plans.evaluator(task.job)
+        sources = self._note_imports()
+        poisoned = {(node, key): reason for node, key, reason in task.poisoned}
+
+        def announce(node: Node, key: int) -> str | None:
+            self._control.notify(m.Calling(node.id, key))
+            return poisoned.get((node.id, key))
+
+        evaluator.runtime.watch = announce if task.careful else None
+        evaluator.seconds.clear()
+        began = perf_counter()
+        done = (deliver if task.action == m.Action.DELIVER else store)(task, evaluator, self._storage)
+        done.seconds, done.operator_seconds = perf_counter() - began, dict(evaluator.seconds)
+        done.sources = sources | self._note_imports()
+        return done
+
+    def _note_imports(self) -> m.Stamps:
+        if len(sys.modules) == self._module_count:
+            return {}
+        # A module that seeds a global generator as it is imported would make all workers draw alike.
+        seed_global_generators(secrets.randbits(64))
+        self._module_count = len(sys.modules)
+        return imported_sources()

@@ -1,0 +1,62 @@
+"""Exact comparison of what datasets yield."""
+
+from itertools import islice
+
+import numpy as np
+
+import feedline as fl
+
+
+def exact(value):
+    """A form of `value` that is equal only for the same types, dtypes, shapes and bytes."""
+    if isinstance(value, fl.Dataset):
+        return "dataset", outcomes(iter(value))
+    if isinstance(value, tuple | list):
+        return type(value).__name__, [exact(part) for part in value]
+    if isinstance(value, dict):
+        return "dict", [(key, exact(part)) for key, part in value.items()]
+    if isinstance(value, np.ndarray | np.generic):
+        content = [exact(item) for item in value.flat] if value.dtype == object else value.tobytes()
+        return type(value).__name__, value.dtype.name, value.shape, content
+    return type(value).__name__, value
+
+
+def outcomes(iterator, limit=None):
+    """The elements in exact form, with each error's first line in its place."""
+
+    def each():
+        while True:
+            try:
+                yield exact(next(iterator))
+            except fl.ElementError as error:
+                yield "error", str(error).splitlines()[0]
+            except StopIteration:
+                return
+
+    return list(islice(each(), limit))
+
+
+def in_debug_mode(dataset, epoch=0, limit=None):
+    fl.enable_debug_mode()
+    try:
+        return outcomes(dataset.iterator(epoch), limit)
+    finally:
+        fl.enable_debug_mode(False)
+
+
+def on_daemon(dataset, epoch=0, limit=None):
+    with dataset.iterator(epoch) as iterator:
+        return outcomes(iterator, limit)
+
+
+def plain(dataset):
+    """The elements, with arrays as lists."""
+    return [plain_value(element) for element in dataset]
+
+
+def plain_value(value):
+    if isinstance(value, tuple):
+        return tuple(map(plain_value, value))
+    if isinstance(value, dict):
+        return {key: plain_value(part) for key, part in value.items()}
+    return value.tolist() if hasattr(value, "tolist") else value
