@@ -1,0 +1,3 @@
+from feedline_server.cli import main
+
+main()

@@ -1,0 +1,161 @@
+"""The commands and their arguments."""
+
+import os
+from typing import Annotated
+
+import typer
+
+from feedline_server.cli.sizes import parse_size
+from feedline_server.cli.terminal import count, say, say_json, stdout_to_stderr
+
+app = typer.Typer(
+    help="Feedline loads training data in worker processes and hands it over in shared memory.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+File = Annotated[str, typer.Argument(metavar="FILE", help="A pipeline file.")]
+Address = Annotated[
+    str | None,
+    typer.Option(metavar="SOCKET", help="The daemon's socket. Default: FEEDLINE_ADDRESS, else this user's."),
+]
+Sets = Annotated[list[str] | None, typer.Option("--set", metavar="K=V", help="Set a parameter. Repeatable.")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+def _use(address: str | None) -> None:
+    if address is not None:
+        os.environ["FEEDLINE_ADDRESS"] = os.path.abspath(address)
+
+
+@app.command()
+def serve(
+    files: Annotated[list[str] | None, typer.Argument(metavar="FILE", help="Files to publish.")] = None,
+    workers: Annotated[int | None, typer.Option(min=1, metavar="N", help="Worker processes.")] = None,
+    memory: Annotated[str | None, typer.Option(metavar="SIZE", help="The budget, such as 4GiB.")] = None,
+    detach: Annotated[bool, typer.Option("--detach", help="Return once the daemon is ready.")] = False,
+    sets: Sets = None,
+    address: Address = None,
+) -> None:
+    """Run the daemon and publish pipeline files."""
+    from feedline_server.cli import serving
+
+    budget = None if memory is None else parse_size(memory)
+    if memory is not None and not budget:
+        raise typer.BadParameter(f"{memory!r} is not a size such as 512MiB or 4GiB.", param_hint="--memory")
+    if sets and not files:
+        raise typer.BadParameter("there is no pipeline file to apply it to.", param_hint="--set")
+    start = serving.serve_detached if detach else serving.serve_here
+    raise typer.Exit(start(files or [], sets or [], address, workers, budget))
+
+
+@app.command()
+def publish(
+    files: Annotated[list[str], typer.Argument(metavar="FILE", help="Pipeline files.")],
+    sets: Sets = None,
+    address: Address = None,
+) -> None:
+    """Add pipelines to a running daemon, or replace them."""
+    from feedline_server.cli import loading, serving
+
+    serving.publish(loading.load_all(files, sets or []), address)
+
+
+@app.command()
+def stop(address: Address = None) -> None:
+    """End the daemon."""
+    import feedline as fl
+
+    client = fl.connect(address, start=False)
+    client.stop()
+    say(f"Stopped the daemon at {client.address}")
+
+
+@app.command()
+def status(as_json: Json = False, address: Address = None) -> None:
+    """Show the daemon's workers, jobs, pipelines and memory."""
+    import feedline as fl
+    from feedline_server.cli.status import show_status
+
+    found = fl.connect(address, start=False).status()
+    if as_json:
+        say_json(found)
+    else:
+        show_status(found)
+
+
+@app.command()
+def run(
+    file: File,
+    take: Annotated[int | None, typer.Option(min=0, metavar="N", help="Stop after N elements.")] = None,
+    sets: Sets = None,
+    address: Address = None,
+) -> None:
+    """Read a pipeline through; print its rate and bottleneck."""
+    from feedline_server.cli.loading import load
+    from feedline_server.cli.running import read_through
+
+    _use(address)
+    read_through(*load(file, sets or []), take)
+
+
+@app.command()
+def peek(
+    file: File,
+    n: Annotated[int, typer.Option("-n", min=1, metavar="N", help="How many elements.")] = 3,
+    as_json: Json = False,
+    save: Annotated[str | None, typer.Option(metavar="OUT.png", help="Draw a contact sheet.")] = None,
+    sets: Sets = None,
+    address: Address = None,
+) -> None:
+    """Print a pipeline's first elements, or draw its images."""
+    from feedline_server.cli.elements import summary, to_json
+    from feedline_server.cli.loading import load
+
+    _use(address)
+    with stdout_to_stderr():
+        _, dataset = load(file, sets or [])
+        elements = dataset.peek(n)
+    if as_json:
+        say_json([to_json(element) for element in elements], indent=None)
+    elif save is None:
+        say("\n".join(f"{i}: {summary(each)}" for i, each in enumerate(elements)) or "The pipeline is empty.")
+    if save is not None:
+        from feedline_server.cli.contact_sheet import save_sheet
+
+        drawn = save_sheet(elements, dataset.class_names, save)
+        if not as_json:
+            say(f"Saved {count(drawn, 'image')} to {save}")
+
+
+@app.command()
+def check(file: File, sets: Sets = None, address: Address = None) -> None:
+    """Validate a pipeline file. Needs no daemon."""
+    import feedline as fl
+    from feedline_server.cli.loading import load
+
+    _use(address)
+    name, dataset = load(file, sets or [])
+    size = dataset.cardinality()
+    unsized = {fl.INFINITE_CARDINALITY: "endless", fl.UNKNOWN_CARDINALITY: "length unknown"}
+    say(f"{file}: ok ({name}, {unsized.get(size) or count(size, 'element')})")
+
+
+@app.command()
+def explain(file: File, sets: Sets = None, address: Address = None) -> None:
+    """Show the stages that a pipeline runs as."""
+    from feedline_server.cli.loading import load
+
+    _use(address)
+    say(load(file, sets or [])[1].explain())
+
+
+@app.command()
+def schema(address: Address = None) -> None:
+    """Print the JSON Schema of pipeline files."""
+    from feedline.pipeline_files import json_schema
+
+    say_json(json_schema())
