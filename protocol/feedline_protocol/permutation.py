@@ -26,7 +26,7 @@ def permute(positions: Indices, size: int, salt: Salt) -> Indices:
 def _by_sorting(positions: Indices, size: int, salt: Salt) -> Indices:
     salts, which = ([salt], 0) if isinstance(salt, int) else np.unique(salt, return_inverse=True)
     ranks = mix_all(np.array(salts, np.uint64)[:, None], np.arange(size))
-    return np.argsort(ranks, axis=1, kind="stable")[which, positions]
+    return np.asarray(np.argsort(ranks, axis=1, kind="stable")[which, positions])
 
 
 def _by_feistel(positions: Indices, size: int, salt: Salt) -> Indices:
@@ -36,7 +36,7 @@ def _by_feistel(positions: Indices, size: int, salt: Salt) -> Indices:
     row = (positions >> column_bits).astype(np.uint32)
     column = (positions & (1 << column_bits) - 1).astype(np.uint32)
     for round_number in range(_DOUBLE_ROUNDS):
-        keys = mix_any(salt, round_number)
+        keys: Any = mix_any(salt, round_number)
         column ^= _scramble(row, keys) >> 32 - column_bits
         shift = _scramble(column, keys >> 32)
         shift -= shift // rows * rows  # much faster than numpy's %

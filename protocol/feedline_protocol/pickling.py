@@ -1,8 +1,10 @@
 """Pickling of users' functions and values."""
 
 import io
+import marshal
 import pickle
 from collections.abc import Callable
+from types import CodeType
 from typing import Any
 
 import cloudpickle
@@ -10,12 +12,16 @@ import numpy as np
 
 from feedline_protocol import tensors
 
+_UNSHARED_MARSHAL = 2  # later versions write bytes that depend on reference counts
+
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         # torch's own pickle copies all of a view's storage, and never out of band.
         if tensors.is_tensor(value) and not value.requires_grad:
             return tensors.from_array, tensors.to_array(value)
+        if type(value) is CodeType:  # cloudpickle would drop the file name that tracebacks need
+            return marshal.loads, (marshal.dumps(value, _UNSHARED_MARSHAL),)
         if type(value) is np.memmap:
             return np.asarray, (np.asarray(value),)
         return super().reducer_override(value)

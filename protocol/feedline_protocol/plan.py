@@ -166,33 +166,33 @@ def check_size(plan: Node) -> None:
         )
 
 
-def bind(plan: Node, seed: int | None) -> list[Node]:
-    """Number a plan's nodes and settle their seeds. The root comes last.
+def bind(plan: Node, seed: int | None) -> Node:
+    """Number a plan's nodes in the order of `walk`, and settle their seeds. `seed` is `Options.seed`."""
+    return _Binder(seed).visit(plan)[0]
 
-    `seed` is `Options.seed`.
-    """
-    nodes: list[Node] = []
-    random_count = 0
 
-    def visit(node: Node) -> tuple[Node, int | None]:
-        nonlocal random_count
-        visited = [visit(child) for child in node.inputs]
+@dataclass
+class _Binder:
+    seed: int | None
+    nodes: int = 0
+    random_nodes: int = 0
+
+    def visit(self, node: Node) -> tuple[Node, int | None]:
+        """Return the bound node, and the seed that it lends to those after it."""
+        visited = [self.visit(child) for child in node.inputs]
         upstream = next((lent for _, lent in visited if lent is not None), None)
-        changes: dict[str, Any] = {"inputs": tuple(child for child, _ in visited), "id": len(nodes)}
+        changes: dict[str, Any] = {"inputs": tuple(child for child, _ in visited), "id": self.nodes}
+        self.nodes += 1
         if isinstance(node, Seeded):
-            random_count += 1
+            self.random_nodes += 1
             if node.seed is not None:
-                # Equal seeds give equal orders, so that zipped datasets stay aligned.
-                changes["salt"] = mix(node.seed, 0)
+                # Shuffles with equal seeds give equal orders, so that zipped datasets stay aligned.
+                changes["salt"] = mix(node.seed, 0 if node.lends_seed else self.random_nodes)
                 upstream = node.seed if node.lends_seed else upstream
             else:
-                inherited = next(s for s in (seed, upstream, node.drawn) if s is not None)
-                changes["salt"] = mix(inherited, random_count)
-        nodes.append(replace(node, **changes))
-        return nodes[-1], upstream
-
-    visit(plan)
-    return nodes
+                inherited = next(seed for seed in (self.seed, upstream, node.drawn) if seed is not None)
+                changes["salt"] = mix(inherited, self.random_nodes)
+        return replace(node, **changes), upstream
 
 
 def sketch_of(plan: Node) -> Sketch:

@@ -80,7 +80,7 @@ class Positions(Refs):
     def __getitem__(self, chosen: Chosen) -> Positions:
         if isinstance(self.positions, range) and not isinstance(chosen, slice):
             return Positions(self.node, chosen + self.positions.start, self.reading.take(chosen))
-        return Positions(self.node, self.positions[chosen], self.reading.take(chosen))  # type: ignore[index]
+        return Positions(self.node, self.positions[chosen], self.reading.take(chosen))  # type: ignore[arg-type]
 
     @classmethod
     def _join(cls, parts: Sequence[Positions]) -> Positions:

@@ -62,7 +62,8 @@ class Sketch:
 
 
 def try_each(fn: Callable[[Any], Any], inputs: Iterable[Any]) -> tuple[list[Any], list[BaseException]]:
-    results, errors = [], []
+    results = []
+    errors: list[BaseException] = []
     with warnings.catch_warnings(action="ignore"):
         for value in inputs:
             try:

@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
@@ -24,6 +25,9 @@ from feedline_protocol.structure import map_leaves
 Result = TypeVar("Result")
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+#: Where the operators that are being made were written, if not in Python.
+stated_site: ContextVar[str | None] = ContextVar("stated_site", default=None)
 
 
 @dataclass(eq=False)
@@ -58,7 +62,7 @@ class DatasetBase(HasPlan):
         return self._make(kind, [self], title, name, **fields)
 
     def _bound(self) -> Node:
-        return bind(self._plan, options_of(self._plan).get("seed"))[-1]
+        return bind(self._plan, options_of(self._plan).get("seed"))
 
     def __iter__(self) -> Iterator:
         return self.iterator()
@@ -139,9 +143,9 @@ class DatasetBase(HasPlan):
 
 
 def _call_site() -> str:
+    if stated := stated_site.get():
+        return stated
     frame: Any = sys._getframe(1)
     while frame and frame.f_code.co_filename.startswith(_PACKAGE):
-        if "pipeline_files" in frame.f_code.co_filename:
-            return ""
         frame = frame.f_back
     return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}" if frame else ""

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import feedline as fl
+from feedline.dataset.base import stated_site
 from feedline.pipeline_files import catalog
 from feedline.pipeline_files.catalog import FUNCTION_KEYS, Operator
 from feedline.pipeline_files.functions import function_value
@@ -170,9 +171,12 @@ def _spread(node: Node) -> list[Node]:
 def _call(
     operator: Operator, positional: list[object], keywords: dict[str, object], place: Place
 ) -> fl.Dataset:
+    token = stated_site.set(place.label)
     try:
         return operator.function(*positional, **keywords)
     except fl.PipelineError as error:
         raise place.error(str(error)) from error.__cause__
     except Exception as error:
         raise place.error(f"{operator.name} failed: {type(error).__name__}: {error}") from error
+    finally:
+        stated_site.reset(token)

@@ -38,7 +38,7 @@ class _Channel:
     def __init__(self, connection: Connection, opened: Opened) -> None:
         self.control, self.job, self.pid = connection.control, opened.job, os.getpid()
         self.taken = 0
-        self.socket = zmq.Context.instance().socket(zmq.DEALER)
+        self.socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.DEALER)
         self.socket.linger, self.socket.routing_id = 0, opened.token
         self.socket.rcvhwm = self.socket.sndhwm = 0  # credits bound the traffic
         self.socket.rcvtimeo = _LIVENESS_MILLISECONDS

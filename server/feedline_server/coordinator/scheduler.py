@@ -19,6 +19,7 @@ log = logging.getLogger("feedline")
 
 _OVERRUN = 4  # times its planned seconds or bytes, at which a task hands the rest back
 _ORPHAN_SECONDS = 1.0  # that a task may go on after its job has closed
+_AFTER_STACK = "\nExtension modules:"  # where the useful part of a crash report ends
 _MOST_CREDIT = 0.1  # seconds of turns that a job can save up while it rests
 
 
@@ -116,7 +117,10 @@ class Scheduler:
                 f"is {memory.budget:,}. Use smaller batches, or raise `feedline serve --memory`.",
             )
         wanted = nbytes if run.block else min(max(nbytes, run.nbytes), memory.budget)
-        if wanted - (run.block.size if run.block else 0) > memory.room and not job.output.is_awaited(run):
+        first = job.output.runs[0]
+        # The oldest task will need as much, and nothing was set aside for it while sizes were unknown.
+        spare = wanted if first is not run and not first.nbytes and not first.block else 0
+        if wanted + spare - (run.block.size if run.block else 0) > memory.room and not job.output.is_awaited(run):
             run.least_bytes = wanted
             return Refused("", "")
         run.block = memory.provide(job.client, run.block, wanted)
@@ -145,7 +149,7 @@ class Scheduler:
             self._put_back(run)
             if not run.stage.closed:
                 log.warning("Worker %s %s; its task will run again.", worker.pid, how)
-                report = f"{how}.\n{worker.last_words}".rstrip()
+                report = f"{how}.\n{worker.last_words.partition(_AFTER_STACK)[0]}".rstrip()
                 job.crashes.record_death(assignment.call, assignment.careful, report)
                 if job.crashes.hopeless:
                     self.fail(

@@ -18,7 +18,7 @@ from feedline_server.memory.budget import Memory
 
 log = logging.getLogger("feedline")
 
-_LAST_WORDS = 4000  # characters of a worker's stderr that explain its death
+_LAST_WORDS = 1 << 14  # characters of a worker's stderr that explain its death
 _FIRST_CLIENT_SECONDS = 4.0
 
 

@@ -62,7 +62,10 @@ class Stage:
         for run in self.waiting:
             if (run.worker is None or run.worker in idle) and self._may_resume(run):
                 return self._sized(run)
-        if not self.may_grow() or (refs := self.source.pull(self.run_length())) is None:
+        if self.source.ended or not self.may_grow():
+            return None
+        if (refs := self.source.pull(self.run_length())) is None:
+            self.scope.unfinished |= self.source.ended  # the stages after this one have yet to hear of it
             return None
         run = self.new_run(refs)
         self.runs.append(run)

@@ -32,9 +32,11 @@ class Files:
 
     def discard_pages(self, file: int, offset: int, size: int) -> None:
         # Where the file system cannot punch holes, the pages just stay until they are reused.
-        with suppress(OSError, AttributeError, KeyError, ValueError):
-            with mmap.mmap(self.descriptors[file], size, offset=offset) as pages:
-                pages.madvise(mmap.MADV_REMOVE)
+        with (
+            suppress(OSError, AttributeError, KeyError, ValueError),
+            mmap.mmap(self.descriptors[file], size, offset=offset) as pages,
+        ):
+            pages.madvise(mmap.MADV_REMOVE)
 
     def close(self, file: int) -> None:
         self.faults.pop(file, None)

@@ -42,7 +42,7 @@ class Shell:
         self.finished: asyncio.Future[int] = self._loop.create_future()
 
     def start(self, launch: c.Launch) -> None:
-        self._loop.add_reader(self._router.getsockopt(zmq.FD), self._receive)
+        self._loop.add_reader(self._router.fileno(), self._receive)
         self._carry_out(self._coordinator.start(launch, monotonic()))
         self._tick()
 
@@ -51,7 +51,7 @@ class Shell:
             self.finished.set_result(code)
 
     def stop(self) -> None:
-        self._loop.remove_reader(self._router.getsockopt(zmq.FD))
+        self._loop.remove_reader(self._router.fileno())
         self._loop.remove_reader(self._listener.fileno())
         for worker in self._workers.values():
             worker.kill()

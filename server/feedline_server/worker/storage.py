@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -97,7 +98,7 @@ class Storage:
             order = refs.addresses.argsort(kind="stable")
             addresses = refs.addresses[order]
             edges = [0, *(np.flatnonzero(addresses[1:] != addresses[:-1]) + 1).tolist(), len(refs)]
-            for start, stop in zip(edges, edges[1:], strict=False):
+            for start, stop in pairwise(edges):
                 yield self._piece(int(addresses[start])), order[start:stop]
 
     def _piece(self, address: int) -> PieceReader:

@@ -1,0 +1,120 @@
+"""The coordinator as a state machine: a race is a list of events."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from feedline import Dataset
+from feedline_protocol import messages as m
+from feedline_protocol import wire
+from feedline_protocol.plan_codec import encode_plan
+from feedline_server import commands as c
+from feedline_server.coordinator.launching import launch_for, worker_variables
+from feedline_server.coordinator.state import Coordinator
+
+ENVIRONMENT = m.Environment("python", (), "/", {}, {}, {})
+
+
+class Bench:
+    def __init__(self, workers, budget=1 << 30):
+        self.state = Coordinator(workers, budget, {"pid": 1, "address": "here"})
+        spawned = self.state.start(launch_for("python", worker_variables({}, {})), 0.0)
+        self.workers = [command.worker for command in spawned]
+        for worker in self.workers:
+            self.handle(c.FromWorker(worker, m.Ready()))
+
+    def handle(self, event, kind=m.Message):
+        self.commands = self.state.handle(event, 0.0)
+        return [command for command in self.commands if isinstance(getattr(command, "message", None), kind)]
+
+    def open(self, dataset):
+        client = self.state.new_id()
+        self.handle(c.FromClient(client, m.Hello(7)))
+        (uploaded,) = self.handle(c.FromClient(client, m.Upload(m.Parcel(b"opaque"))))
+        plan = encode_plan(dataset._bound(), lambda _: uploaded.message.parcel)
+        sent = self.handle(c.FromClient(client, m.Open(plan, 0, ENVIRONMENT)))
+        self.handle(c.FromIterator(sent[0].message.token, m.Credit(0, False)))
+        return client, sent[0].message, [command for command in sent if isinstance(command.message, m.Task)]
+
+    def finish(self, task, kind, size=0):
+        worker = int(task.routing_id[1:])
+        if size:
+            self.handle(c.FromWorker(worker, m.Reserve(size)))
+        count = len(task.message.refs)
+        return self.handle(c.FromWorker(worker, m.Done(count, count, size, seconds=1.0)), kind)
+
+
+def test_a_lost_workers_task_goes_to_another():
+    bench = Bench(workers=2)
+    _, _, (task,) = bench.open(Dataset.range(1))
+    (again,) = bench.handle(c.WorkerLost(int(task.routing_id[1:]), -9), m.Task)
+    assert again.routing_id != task.routing_id
+    assert again.message == replace(task.message, careful=True)
+    assert sum(isinstance(command, c.Spawn) for command in bench.commands) == 1
+
+
+def test_results_wait_for_their_turn():
+    bench = Bench(workers=2)
+    _, _, (first, second) = bench.open(Dataset.range(2))
+    assert bench.finish(second, m.Delivery) == []
+    assert len(bench.finish(first, m.Delivery)) == 2
+
+
+def test_a_trainer_that_takes_nothing_gets_only_its_window():
+    bench = Bench(workers=2)
+    _, opened, tasks = bench.open(Dataset.range(1000))
+    finished = 0
+    while tasks:
+        tasks += bench.finish(tasks.pop(0), m.Task)
+        finished += 1
+    assert finished == 4
+    assert len(bench.handle(c.FromIterator(opened.token, m.Credit(1, False)), m.Task)) == 1
+
+
+def test_a_block_that_is_written_as_its_client_dies_is_freed_afterwards():
+    bench = Bench(workers=1)
+    client, _, (task,) = bench.open(Dataset.range(1))
+    bench.handle(c.FromWorker(bench.workers[0], m.Reserve(1 << 20)))
+    bench.handle(c.ClientLost(client))
+    assert bench.state.memory.used == 1 << 20
+    bench.finish(task, m.Delivery)
+    assert bench.state.memory.used == 0
+
+
+def test_a_lent_block_is_never_truncated_when_its_client_is_lost():
+    bench = Bench(workers=1)
+    client, _, (task,) = bench.open(Dataset.range(1))
+    (delivery,) = bench.finish(task, m.Delivery, size=1 << 20)
+    bench.handle(c.FromIterator(delivery.routing_id, m.Credit(1, False)))
+    bench.handle(c.ClientLost(client))
+    assert c.CloseFile(delivery.message.block) in bench.commands
+    assert not any(isinstance(command, c.ResizeFile) for command in bench.commands)
+
+
+def test_releasing_anothers_block_is_refused():
+    bench = Bench(workers=1)
+    _, _, (task,) = bench.open(Dataset.range(1))
+    (delivery,) = bench.finish(task, m.Delivery, size=1 << 20)
+    other, _, _ = bench.open(Dataset.range(0))
+    assert bench.handle(c.FromClient(other, m.Release(delivery.message.block, False)), m.Refused)
+    assert c.Disconnect(other) in bench.commands
+    assert bench.state.memory.blocks.free_bytes == 0
+
+
+def test_workers_that_cannot_start_fail_the_job_and_are_not_restarted():
+    bench = Bench(workers=1)
+    _, _, (task,) = bench.open(Dataset.range(1))
+    bench.handle(c.WorkerLost(int(task.routing_id[1:]), -9))
+    (spawn,) = (command for command in bench.commands if isinstance(command, c.Spawn))
+    bench.handle(c.WorkerWrote(spawn.worker, 2, "ImportError: numpy"))
+    (refused,) = bench.handle(c.WorkerLost(spawn.worker, 1), m.Refused)
+    assert "ImportError: numpy" in refused.message.text
+    assert not any(isinstance(command, c.Spawn) for command in bench.commands)
+
+
+@pytest.mark.parametrize("name", m.MESSAGES)
+def test_the_protocol_page_covers_every_message(name):
+    page = Path(__file__).parent.parent.joinpath("docs", "protocol.md").read_text()
+    assert f"`{name}`" in page
+    assert f"version {wire.VERSION}" in page
