@@ -60,7 +60,9 @@ SOURCES = [
     sizes.map(Dataset.range),
     sizes.map(lambda n: Dataset.from_sequence([f"item {i}" for i in range(n)])),
     sizes.map(lambda n: Dataset.from_factory(lambda: range(0, 3 * n, 3))),
-    sizes.map(lambda n: Dataset.from_tensor_slices({"x": np.arange(2.0 * n).reshape(n, 2), "y": np.arange(n)})),
+    sizes.map(
+        lambda n: Dataset.from_tensor_slices({"x": np.arange(2.0 * n).reshape(n, 2), "y": np.arange(n)})
+    ),
     small.map(lambda n: Dataset.from_tensors((np.arange(n), "one")).repeat(n)),
 ]
 parallel_calls = st.sampled_from([None, None, 1, 2, fl.AUTOTUNE])

@@ -1,7 +1,7 @@
 import pytest
-from conformance.run import check, load_cases
 
 import feedline
+from conformance.run import check, load_cases
 
 GROUPS = ("core",)
 CASES = [case for case in load_cases() if case["group"] in GROUPS]

@@ -7,9 +7,9 @@ import threading
 import numpy as np
 import pytest
 import torch
-from compare import exact, plain
 
 import feedline as fl
+from compare import exact, plain
 from feedline import Dataset
 
 Point = collections.namedtuple("Point", "x y")
@@ -47,11 +47,16 @@ def test_a_value_arrives_as_it_was_made(mode, value):
 
 
 def test_unlike_values_in_one_dataset(mode):
-    assert [exact(element) for element in Dataset.from_sequence(VALUES * 70)] == [exact(v) for v in VALUES * 70]
+    assert [exact(element) for element in Dataset.from_sequence(VALUES * 70)] == [
+        exact(v) for v in VALUES * 70
+    ]
 
 
 def test_batch_stacks_python_values_to_64_bits_and_text_to_objects(mode):
-    rows = [{"n": 1, "f": 0.5, "s": "a\0", "l": [1, 2], "o": Box(1)}, {"n": 2, "f": 1, "s": "bcd", "l": [3, 4], "o": None}]
+    rows = [
+        {"n": 1, "f": 0.5, "s": "a\0", "l": [1, 2], "o": Box(1)},
+        {"n": 2, "f": 1, "s": "bcd", "l": [3, 4], "o": None},
+    ]
     (batch,) = Dataset.from_sequence(rows).batch(2)
     assert exact(batch) == exact(
         {
@@ -65,7 +70,9 @@ def test_batch_stacks_python_values_to_64_bits_and_text_to_objects(mode):
 
 
 def test_a_later_large_sample_is_not_cast_to_the_first_ones_dtype(mode):
-    samples = Dataset.range(3).map(lambda n: np.full(30_000, n + 0.5 if n else 0, np.float32 if n else np.uint8))
+    samples = Dataset.range(3).map(
+        lambda n: np.full(30_000, n + 0.5 if n else 0, np.float32 if n else np.uint8)
+    )
     (batch,) = samples.batch(3)
     assert batch.dtype == np.float32
     assert batch[:, -1].tolist() == [0, 1.5, 2.5]

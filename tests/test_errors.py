@@ -7,9 +7,9 @@ import threading
 
 import numpy as np
 import pytest
-from compare import outcomes
 
 import feedline as fl
+from compare import outcomes
 from feedline import Dataset
 
 
@@ -53,7 +53,9 @@ def test_a_list_of_paths_names_the_path(mode):
 
 def test_unlike_shapes_are_named(mode):
     dataset = Dataset.range(4).map(lambda n: {"image": np.zeros((100, 100 + n // 3))}).batch(4)
-    with pytest.raises(fl.ElementError, match=r"\['image'\] has shape \(100, 100\) in sample 0 but \(100, 101\) in sample 3"):
+    with pytest.raises(
+        fl.ElementError, match=r"\['image'\] has shape \(100, 100\) in sample 0 but \(100, 101\) in sample 3"
+    ):
         dataset.peek()
 
 

@@ -6,10 +6,10 @@ import numpy as np
 import psutil
 import pytest
 import torch
-from service import run_trainer, wait_until
 
 import feedline as fl
 from feedline import Dataset
+from service import run_trainer, wait_until
 
 MIB = 1 << 20
 

@@ -6,9 +6,9 @@ from collections import Counter
 
 import numpy as np
 import pytest
-from compare import plain
 
 import feedline as fl
+from compare import plain
 from feedline import Dataset
 from feedline_protocol.permutation import permute
 

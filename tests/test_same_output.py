@@ -1,7 +1,8 @@
 import pytest
-from compare import in_debug_mode, on_daemon
 from hypothesis import given, settings
 from hypothesis import strategies as st
+
+from compare import in_debug_mode, on_daemon
 from pipelines import pipelines
 
 

@@ -9,13 +9,13 @@ import time
 
 import numpy as np
 import pytest
-from compare import plain
-from service import is_gone, run_trainer, start_trainer, wait_until
 
 import feedline as fl
+from compare import plain
 from feedline import Dataset
 from feedline_protocol import wire
 from feedline_protocol.messages import Hello
+from service import is_gone, run_trainer, start_trainer, wait_until
 
 ENDLESS = """
     iterator = iter(fl.Dataset.range(10**9).map(lambda n: np.full(100_000, n)).batch(4))
@@ -56,7 +56,9 @@ def test_one_call_at_a_time_sees_every_input_in_order(daemon):
         seen.append(n)
         return len(seen), os.getpid()
 
-    counts, pids = zip(*Dataset.range(500).map(abs).map(remember, num_parallel_calls=1).repeat(2), strict=True)
+    counts, pids = zip(
+        *Dataset.range(500).map(abs).map(remember, num_parallel_calls=1).repeat(2), strict=True
+    )
     assert counts == tuple(range(1, 1001))
     assert len(set(pids)) == 1
 

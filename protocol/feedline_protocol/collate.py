@@ -48,6 +48,18 @@ def stack(elements: list[Any], allocate: Allocate = np.empty) -> Any:
     return zip_leaves(partial(_stack_leaves, allocate), elements)
 
 
+def stack_scalars(values: list[Any], kinds: set[type]) -> NDArray[Any] | None:
+    """Stack numbers that are all of one type, or return None."""
+    kind = type(values[0])
+    dtype = _PYTHON_DTYPES.get(kind, kind)
+    if len(kinds) > 1 or not issubclass(dtype, np.number | np.bool_) or dtype is np.timedelta64:
+        return None
+    try:
+        return np.fromiter(values, dtype, len(values))
+    except OverflowError:
+        return None
+
+
 def _stack_leaves(allocate: Allocate, values: list[Any], path: str) -> Any:
     kinds = set(map(type, values))
     if _Placed in kinds:
@@ -56,15 +68,10 @@ def _stack_leaves(allocate: Allocate, values: list[Any], path: str) -> Any:
             return first.like_original(first.batch)
         unplaced = [v.like_original(v.batch[v.row]) if type(v) is _Placed else v for v in values]
         return _stack_leaves(allocate, unplaced, path)
-    if len(kinds) == 1 and (dtype := _PYTHON_DTYPES.get(type(values[0]))):
-        try:
-            return np.array(values, dtype)
-        except OverflowError:
-            return (
-                np.array(values, np.uint64) if min(values) >= 0 and max(values) < 1 << 64 else objects(values)
-            )
-    if len(kinds) == 1 and isinstance(values[0], np.number | np.bool_):
-        return np.array(values)
+    if (scalars := stack_scalars(values, kinds)) is not None:
+        return scalars
+    if kinds == {int}:
+        return np.array(values, np.uint64) if min(values) >= 0 and max(values) < 1 << 64 else objects(values)
     if not any(issubclass(kind, NUMERIC) for kind in kinds) and not tensors.is_tensor(values[0]):
         return objects(values)
     plain = kinds == {np.ndarray} and not any(value.dtype.kind in "SUT" for value in values)

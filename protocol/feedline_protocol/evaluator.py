@@ -8,7 +8,7 @@ from typing import Any, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 
-from feedline_protocol.collate import Allocate, Stacker
+from feedline_protocol.collate import Allocate, Stacker, stack_scalars
 from feedline_protocol.columns import Columns, Values
 from feedline_protocol.failure import ELEMENT_ERRORS, Failure, first_failure
 from feedline_protocol.hashing import Hashes, Indices, Pass, mix_all
@@ -72,7 +72,7 @@ class Evaluator:
         """Make the elements of resolved `refs`. Without `copy` the caller only reads them, and soon."""
         match refs:
             case Records():
-                return self._read(refs)
+                return self._read(refs, allocate)
             case Applied():
                 return self._apply(refs)
             case Grouped():
@@ -115,12 +115,12 @@ class Evaluator:
         assert isinstance(node, kind)
         return node
 
-    def _read(self, refs: Records) -> Values:
+    def _read(self, refs: Records, allocate: Allocate) -> Values:
         node, began = self.runtime.nodes[refs.node], perf_counter()
         values: list[Any] = []
         if not self.runtime.careful:
             try:
-                read = node.user.read(refs.indices)
+                read = node.user.read_into(refs.indices, allocate)
                 if isinstance(read, Columns):
                     self.seconds[node.id] += perf_counter() - began
                     return read
@@ -161,8 +161,9 @@ class Evaluator:
     def _stack_as_made(self, node: Grouping, refs: Grouped, allocate: Allocate) -> Any:
         stacker = Stacker(len(refs.members), allocate)
         for part in self.slices(refs.members, node.id):
-            members = self.values(part, copy=False)
-            if isinstance(members, Columns) and len(part) == len(refs.members):
+            whole = len(part) == len(refs.members)
+            members = self.values(part, allocate if whole and type(part) is Records else np.empty, copy=False)
+            if whole and isinstance(members, Columns):
                 return members.arrays
             if failure := isinstance(members, list) and first_failure(members):
                 return failure
@@ -173,8 +174,12 @@ class Evaluator:
             return self.fail(node, refs, 0, error)
 
     def _group_all(self, node: Grouping, refs: Grouped, allocate: Allocate) -> Values:
-        members = self.values(refs.members, copy=node.keeps_members)
+        direct = node.stacks and type(refs.members) is Records  # then the records' columns are the batches
+        members = self.values(refs.members, allocate if direct else np.empty, copy=node.keeps_members)
         spans = list(pairwise(refs.bounds.tolist()))
+        if node.stacks and isinstance(members, list):
+            scalars = stack_scalars(members, set(map(type, members)))
+            members = members if scalars is None else Columns(len(scalars), scalars)
         if node.stacks and isinstance(members, Columns):
             if len({stop - start for start, stop in spans}) > 1:
                 return [members.between(*span) for span in spans]

@@ -23,6 +23,7 @@ Column: TypeAlias = tuple[Any, ...]
 Buffer: TypeAlias = NDArray[np.uint8]
 
 ALIGNMENT = 64
+INLINE = 1 << 15  # bytes up to which a delivery travels in its message
 _MOST_PARTS = 64  # a longer list of plain values is data rather than structure
 _PLAIN_KINDS = "biufcmM"
 
@@ -161,7 +162,7 @@ def read_column(
         case "dense", *_:
             array = _view(column, buffer)
             if rows is not None:
-                return array[rows]  # type: ignore[no-any-return]
+                return array[rows]
             return array.copy() if copy else array
         case "nest", template, parts:
             read = [read_column(part, buffer, count, rows, copy) for part in parts]
@@ -204,4 +205,4 @@ def _slices(bounds: Column, buffer: Buffer, rows: Indices | None) -> Iterable[sl
 
 @lru_cache(maxsize=256)
 def _load_template(template: bytes | None) -> tuple[Any, ...] | list[Any] | Mapping[Any, Any]:
-    return () if template is None else pickle.loads(template)  # type: ignore[no-any-return]
+    return () if template is None else pickle.loads(template)

@@ -186,6 +186,7 @@ class Task(Message):
     refs: Refs
     seconds: float  # past either limit, the worker hands the rest back
     nbytes: int
+    block: File | None = None  # sized from recent results
     careful: bool = False
     poisoned: tuple[tuple[int, int, str], ...] = ()  # calls that killed workers: node, key, how
 

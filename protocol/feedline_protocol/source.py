@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from typing import Any
 
+from feedline_protocol.collate import Allocate
 from feedline_protocol.columns import Columns
 from feedline_protocol.hashing import Indices
 
@@ -23,6 +24,10 @@ class Source(ABC):
 
         If this raises, only the record that causes the error fails.
         """
+
+    def read_into(self, indices: Indices, allocate: Allocate) -> Iterable[Any] | Columns:
+        """Like `read`. Columns that are made with `allocate(shape, dtype)` reach the trainer with no copy."""
+        return self.read(indices)
 
     def describe(self, index: int) -> str:
         """Name a record for an error message, such as by its file."""

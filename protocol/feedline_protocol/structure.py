@@ -3,13 +3,17 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
+import numpy as np
+
+_CONTAINERS = (tuple, list, dict, Mapping)
+
 
 def is_nested(value: Any) -> bool:
-    return isinstance(value, tuple | list | Mapping)
+    return type(value) is not np.ndarray and isinstance(value, _CONTAINERS)
 
 
 def parts_of(value: Any) -> Iterable[Any]:
-    return value.values() if isinstance(value, Mapping) else value  # type: ignore[no-any-return]
+    return value.values() if isinstance(value, Mapping) else value
 
 
 def rebuild(like: Any, parts: Iterable[Any]) -> Any:

@@ -43,7 +43,7 @@ def decode(data: bytes) -> Message:
 
 def _pack(value: Any) -> bytes:
     # File names need not be UTF-8.
-    return msgpack.packb(value, default=_extend, unicode_errors="surrogatepass")  # type: ignore[no-any-return]
+    return msgpack.packb(value, default=_extend, unicode_errors="surrogatepass", buf_size=512)  # type: ignore[no-any-return]
 
 
 def _unpack(data: Any) -> Any:

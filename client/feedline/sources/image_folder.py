@@ -6,11 +6,11 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 import numpy as np
-from feedline_protocol.hashing import Indices
 
 from feedline.annotations import PathNames
 from feedline.dataset import Dataset
 from feedline_protocol.errors import PipelineError
+from feedline_protocol.hashing import Indices
 from feedline_protocol.source import Source
 
 SUFFIXES = (

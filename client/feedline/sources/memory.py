@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from feedline_protocol import tensors
-from feedline_protocol.collate import as_array, objects
+from feedline_protocol.collate import Allocate, as_array, objects
 from feedline_protocol.columns import Columns
 from feedline_protocol.errors import PipelineError
 from feedline_protocol.hashing import Indices
@@ -63,7 +63,7 @@ def to_arrays(value: Any, where: str) -> Any:
 
 def _to_array(leaf: Any, where: str) -> Any:
     if tensors.is_tensor(leaf):
-        return leaf.detach()
+        return leaf.detach().contiguous()
     if isinstance(leaf, list | range):
         first = next(leaves(list(leaf[:1])), None)
         try:
@@ -103,7 +103,13 @@ class Slices(Source):
         return self._length
 
     def read(self, indices: Indices) -> Columns | list[Any]:
-        columns = Columns(len(indices), map_leaves(lambda array: _take(array, indices), self._arrays))
+        return self.read_into(indices, np.empty)
+
+    def read_into(self, indices: Indices, allocate: Allocate) -> Columns | list[Any]:
+        allocate = allocate if self._stacked else np.empty
+        columns = Columns(
+            len(indices), map_leaves(lambda array: _take(array, indices, allocate), self._arrays)
+        )
         return columns if self._stacked else list(map(private_copy, columns))
 
     def spec(self) -> Any:
@@ -123,13 +129,14 @@ def _holds_non_text(array: Any) -> bool:
     return not set(map(type, array)) <= {str, bytes}
 
 
-def _take(array: Any, indices: Indices) -> Any:
+def _take(array: Any, indices: Indices, allocate: Allocate) -> Any:
     if isinstance(array, np.ndarray):
-        return array.take(indices, axis=0)
+        rows = allocate((len(indices), *array.shape[1:]), array.dtype)
+        return array.take(indices, 0, rows, "clip")  # the default mode goes through a buffer
     if isinstance(array, _PackedList):
         return objects(array.take(indices))
     values, name = tensors.to_array(array)
-    return tensors.from_array(values.take(indices, axis=0), name)
+    return tensors.from_array(_take(values, indices, allocate), name)
 
 
 class Single(Source):

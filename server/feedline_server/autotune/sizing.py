@@ -1,9 +1,9 @@
 """How many elements go into one task."""
 
-TASK_SECONDS = 0.012  # long enough to hide a task's messages, short enough to share workers fairly
-TASK_BYTES = 8 << 20
+TASK_SECONDS = 0.02  # long enough to hide a task's messages, short enough to share workers fairly
+TASK_BYTES = 16 << 20
 _MOST_ELEMENTS = 1 << 17
-_GROWTH = 4
+_GROWTH = 8
 _WEIGHT = 0.3  # of the newest task in the averages
 
 

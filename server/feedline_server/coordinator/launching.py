@@ -26,6 +26,8 @@ _UNLESS_SET = {
     # glibc would give each large array fresh pages, and fault them in again for every element.
     "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
     "MALLOC_TRIM_THRESHOLD_": str(64 << 20),
+    # A large copy is nearly always into a batch, which this core will not read again: bypass the cache.
+    "GLIBC_TUNABLES": f"glibc.cpu.x86_non_temporal_threshold={256 << 10}",
 }
 _READ_AT_START = (
     "PYTHON",

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from feedline_protocol.layout import INLINE
 from feedline_protocol.messages import Abandoned, Action, Done, File, Forget, Load, Message, Refused, Task
 from feedline_server.autotune.sizing import TASK_SECONDS
 from feedline_server.commands import Command, Kill, Send, Wake
@@ -27,7 +28,6 @@ _MOST_CREDIT = 0.1  # seconds of turns that a job can save up while it rests
 class Assignment:
     job: Job
     run: Run
-    promised: int  # bytes of the budget that are set aside for it
     careful: bool
     call: Call | None = None
     orphaned_at: float | None = None
@@ -109,21 +109,28 @@ class Scheduler:
         if run.stage.action != Action.DELIVER:
             run.piece = memory.store(nbytes)
             return File(run.piece.heap.file, run.piece.size, run.piece.offset)
-        self._unpromise(worker.assignment)
         if nbytes > memory.budget:
             return Refused(
                 "DaemonError",
                 f"an element of {job.plan.short_label} needs {nbytes:,} bytes, but the daemon's whole memory budget "
                 f"is {memory.budget:,}. Use smaller batches, or raise `feedline serve --memory`.",
             )
-        wanted = nbytes if run.block else min(max(nbytes, run.nbytes), memory.budget)
+        if run.block and run.block.size >= nbytes:
+            return File(run.block.id, run.block.size)
         first = job.output.runs[0]
-        # The oldest task will need as much, and nothing was set aside for it while sizes were unknown.
-        spare = wanted if first is not run and not first.nbytes and not first.block else 0
-        if wanted + spare - (run.block.size if run.block else 0) > memory.room and not job.output.is_awaited(run):
-            run.least_bytes = wanted
+        # The oldest task will need as much, and it has no block if it started before sizes were known.
+        spare = nbytes if first is not run and not first.block and not first.done else 0
+        if nbytes + spare - (run.block.size if run.block else 0) > memory.room and not job.output.is_awaited(
+            run
+        ):
+            run.least_bytes = nbytes
             return Refused("", "")
-        run.block = memory.provide(job.client, run.block, wanted)
+        return self._provide(worker, nbytes)
+
+    def _provide(self, worker: Worker, nbytes: int) -> File:
+        assert worker.assignment
+        run = worker.assignment.run
+        run.block = self._memory.provide(worker.assignment.job.client, run.block, nbytes)
         run.block.writers.add(worker.id)
         return File(run.block.id, run.block.size)
 
@@ -139,6 +146,7 @@ class Scheduler:
             if run.block:
                 run.block.move(State.READY)
             job.finish(run, outcome, allowance)
+        self.memory_freed()  # a run that waits for memory may now be the oldest
         self.wake(job)
 
     def worker_lost(self, worker: Worker, status: int) -> None:
@@ -185,11 +193,8 @@ class Scheduler:
         assert run.refs is not None
         idle, stage = job.pool.idle, run.stage
         worker = idle.popitem()[1] if run.worker is None else idle.pop(run.worker)
-        worker.assignment = Assignment(
-            job, run, run.nbytes if stage is job.output else 0, stage.is_careful(run)
-        )
+        worker.assignment = Assignment(job, run, stage.is_careful(run))
         worker.last_words = ""
-        self._memory.promised += worker.assignment.promised
         self._running += 1
         job.running += 1
         self._turn = job.used_seconds
@@ -201,6 +206,8 @@ class Scheduler:
             self._emit(Send(worker.routing_id, Load(job.id, job.skeleton, new)))
         limits = _OVERRUN * TASK_SECONDS, max(2 * job.scope.task_bytes, run.nbytes)
         task = Task(job.id, stage.action, stage.node.id, run.refs, *limits)
+        if stage is job.output and run.nbytes > INLINE:
+            task.block = self._provide(worker, min(run.nbytes, self._memory.budget))
         if worker.assignment.careful:
             task.careful, task.poisoned = True, job.crashes.poisoned
         self._emit(Send(worker.routing_id, task))
@@ -208,15 +215,9 @@ class Scheduler:
     def _unassign(self, worker: Worker) -> tuple[Job, Run]:
         assignment, worker.assignment = worker.assignment, None
         assert assignment
-        self._unpromise(assignment)
         self._running -= 1
         assignment.job.running -= 1
         return assignment.job, assignment.run
-
-    def _unpromise(self, assignment: Assignment) -> None:
-        self._memory.promised -= assignment.promised
-        assignment.promised = 0
-        self.memory_freed()
 
     def _put_back(self, run: Run) -> None:
         if run.block:

@@ -17,7 +17,6 @@ class Memory:
         self.budget = budget
         self.blocks = Blocks(new_id, emit)
         self.heap, self.spill = Heap(MEMORY_HEAP, emit), Heap(SPILL_HEAP, emit)
-        self.promised = 0  # to running tasks that have not asked for their blocks yet
 
     @property
     def used(self) -> int:
@@ -26,7 +25,7 @@ class Memory:
     @property
     def room(self) -> int:
         needed = self.blocks.total_bytes - self.blocks.free_bytes + self.heap.live_bytes
-        return self.budget - needed - self.promised
+        return self.budget - needed
 
     def loan_allowance(self, trainers: int) -> int:
         return (self.budget - self.heap.live_bytes) // (2 * trainers)

@@ -89,7 +89,8 @@ class Stage:
     def run_length(self) -> int:
         left = self.source.remaining()
         # Near the end, leave something for every worker.
-        return min(self.sizer.length, -(-left // self.most_running)) if left else self.sizer.length
+        length = self.sizer.length
+        return min(length, max(length // 4, -(-left // self.most_running))) if left else length
 
     def start(self, run: Run, worker: int) -> None:
         self.waiting.remove(run)

@@ -3,6 +3,7 @@
 import asyncio
 import codecs
 import os
+import select
 import signal
 import socket
 import subprocess
@@ -43,11 +44,18 @@ class WorkerProcess:
         for stream, pipe in self._pipes.items():
             os.set_blocking(pipe.fileno(), False)
             self._loop.add_reader(pipe.fileno(), self._read, stream)
+        self._unread = select.poll()
+        for file in (ours, *self._pipes.values()):
+            self._unread.register(file, select.POLLIN)
         self._reported = False
 
-    def read_output(self) -> None:
-        for stream in list(self._pipes):
-            self._read(stream)
+    def catch_up(self) -> None:
+        """Report what the worker has written to its pipes and its control socket so far."""
+        if self._unread.poll(0):
+            while self.link.read():
+                pass
+            for stream in list(self._pipes):
+                self._read(stream)
 
     def kill(self) -> None:
         with suppress(ProcessLookupError, PermissionError):
@@ -61,10 +69,8 @@ class WorkerProcess:
         if not self._reported and self._process.poll() is not None:
             self._reported = True
             self.kill()
-            while self.link.read():
-                pass
+            self.catch_up()
             self.link.close()
-            self.read_output()
             for stream in list(self._pipes):
                 self._close_pipe(stream)
             self._report(WorkerLost(self._number, self._process.returncode))

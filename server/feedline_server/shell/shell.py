@@ -24,6 +24,7 @@ log = logging.getLogger("feedline")
 
 _TICK_SECONDS = 0.5
 _MESSAGES_PER_TURN = 64
+_EVENTS, _POLLIN, _SNDMORE = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.SNDMORE)  # enums are slow
 
 
 class Shell:
@@ -80,7 +81,7 @@ class Shell:
     def _execute(self, command: c.Command) -> None:
         match command:
             case c.Send(routing_id, message):
-                self._router.send(routing_id, zmq.SNDMORE)
+                self._router.send(routing_id, _SNDMORE)
                 self._router.send(wire.encode(message))
                 self._receive_soon()  # sending can swallow the edge that signals a new message
             case c.Reply():
@@ -130,7 +131,7 @@ class Shell:
     def _receive(self) -> None:
         self._will_receive = True
         for _ in range(_MESSAGES_PER_TURN):
-            if self.finished.done() or not int(self._router.getsockopt(zmq.EVENTS)) & zmq.POLLIN:
+            if self.finished.done() or not int(self._router.getsockopt(_EVENTS)) & _POLLIN:
                 self._will_receive = False
                 return
             routing_id, data, *_ = self._router.recv_multipart()
@@ -145,9 +146,7 @@ class Shell:
             self.report(c.FromIterator(routing_id, message))
         elif routing_id[1:].isdigit() and (worker := self._workers.get(number := int(routing_id[1:]))):
             # What it printed or announced during a task comes before the task's end.
-            worker.read_output()
-            while worker.link.read():
-                pass
+            worker.catch_up()
             self.report(c.FromWorker(number, message))
 
     def _accept(self) -> None:

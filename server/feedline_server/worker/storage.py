@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable, Iterator
 from itertools import pairwise
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -13,12 +14,10 @@ from feedline_protocol.errors import DaemonError
 from feedline_protocol.evaluator import Trace
 from feedline_protocol.hashing import Indices
 from feedline_protocol.heap_layout import SPILL_HEAP, PieceReader, place_of
-from feedline_protocol.layout import Buffer, Gathered
+from feedline_protocol.layout import INLINE, Buffer, Gathered
 from feedline_protocol.mapping import POPULATED, Mapping, write_at
 from feedline_protocol.messages import FetchFile, File, Message, Reserve
 from feedline_protocol.refs import Stored
-
-_INLINE = 1 << 15
 
 
 class NoRoom(BaseException):
@@ -43,15 +42,17 @@ class Storage:
         self._heaps: dict[int, Buffer] = {}
         self._pieces: dict[int, PieceReader] = {}  # by address, for this task only
 
-    def reserve_block(self, nbytes: int) -> Buffer:
-        """Return this task's block. Asking again grows it, and keeps what was written."""
+    def reserve_block(self, nbytes: int, given: File | None) -> tuple[File, Buffer]:
+        """Return this task's block. Asking for more grows it, and keeps what was written."""
+        if given and nbytes <= given.size <= len(self._blocks.get(given.file, ())):
+            return given, self._blocks[given.file]
         file, descriptor = ask_for_file(self._control, Reserve(nbytes))
         try:
             if len(self._blocks.get(file.file, ())) < file.size:
                 self._blocks[file.file] = Mapping(descriptor, file.size, POPULATED).array()
         finally:
             os.close(descriptor)
-        return self._blocks[file.file]
+        return file, self._blocks[file.file]
 
     def write_piece(self, piece: Gathered) -> None:
         file, descriptor = ask_for_file(self._control, Reserve(piece.size))
@@ -120,34 +121,39 @@ class Storage:
 class BlockWriter(Gathered):
     """A sink for one delivery. Large batches are made in the block; the rest is copied there at the end."""
 
-    def __init__(self, storage: Storage) -> None:
+    def __init__(self, storage: Storage, block: File | None) -> None:
         super().__init__()
-        self._storage = storage
-        self._block: Buffer | None = None
-        self._in_place: dict[int, tuple[int, NDArray[Any]]] = {}  # by address: an array's offset, and itself
+        self._storage, self._block = storage, block
+        self._mapped: dict[int, Buffer] = {}  # by address: the block gets a new one when it grows
 
     def allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
-        nbytes = int(np.prod(shape)) * dtype.itemsize
-        if nbytes <= _INLINE or dtype.kind not in "biufc":
+        nbytes = prod(shape) * dtype.itemsize
+        if nbytes <= INLINE or dtype.kind not in "biufc":
             return np.empty(shape, dtype)
         offset = self.claim(nbytes)
-        array: NDArray[Any] = np.ndarray(shape, dtype, self._room(), offset)
-        self._in_place[array.ctypes.data] = offset, array
-        return array
+        buffer = self._room()
+        self._mapped[_address(buffer)] = buffer
+        return np.ndarray(shape, dtype, buffer, offset)
 
     def put(self, array: NDArray[Any]) -> int:
-        if self._in_place and array.nbytes > _INLINE and (placed := self._in_place.get(array.ctypes.data)):
-            return placed[0]
+        if self._mapped and array.flags.c_contiguous:
+            address = _address(array)
+            for start, buffer in self._mapped.items():
+                if start <= address < start + len(buffer):
+                    return address - start
         return super().put(array)
 
     def finish(self) -> bytes:
         """Return the delivery if it is small enough for a message. Else it is in the block."""
-        if self._block is None and self.size <= _INLINE:
+        if self._block is None and self.size <= INLINE:
             return self.copy_to(np.zeros(self.size, np.uint8)).tobytes()
         self.copy_to(self._room())
         return b""
 
     def _room(self) -> Buffer:
-        if self._block is None or len(self._block) < self.size:
-            self._block = self._storage.reserve_block(self.size)
-        return self._block
+        self._block, buffer = self._storage.reserve_block(self.size, self._block)
+        return buffer
+
+
+def _address(array: NDArray[Any]) -> int:
+    return int(array.__array_interface__["data"][0])

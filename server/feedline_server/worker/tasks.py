@@ -19,7 +19,7 @@ Written = TypeVar("Written")
 
 def deliver(task: Task, evaluator: Evaluator, storage: Storage) -> Done:
     deadline = perf_counter() + task.seconds
-    refs, writer = evaluator.resolve(task.refs), BlockWriter(storage)
+    refs, writer = evaluator.resolve(task.refs), BlockWriter(storage, task.block)
     tables, consumed = [], 0
     for part in evaluator.slices(refs, (task.node, task.action)):
         values = evaluator.values(part, writer.allocate, copy=False)
