@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, fields
 from typing import Any
@@ -35,6 +36,13 @@ class FolderFunction:
 
     def __reduce__(self) -> tuple[type[FolderFunction], tuple[object, ...]]:
         return FolderFunction, tuple(getattr(self, each.name) for each in fields(self))
+
+    def __fingerprint__(self) -> Any:
+        module = folders.load(self.folder, self.module, self.load_id)
+        found = functools.reduce(getattr, self.name.split("."), module)
+        # The module counts by its text on disk, which may be newer than the code that this load runs.
+        running = found if inspect.isfunction(found) or inspect.isclass(found) else None
+        return module, self.name, running, self.factory_arguments, self.keywords
 
     def __repr__(self) -> str:
         return f"{self.module}:{self.name}"

@@ -4,6 +4,7 @@ import glob
 import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from feedline.dataset import Dataset
 from feedline_protocol.errors import PipelineError
 from feedline_protocol.hashing import Indices
 from feedline_protocol.source import Source
+from feedline_protocol.stamps import stamp
 
 SUFFIXES = (
     *(".avif", ".bmp", ".gif", ".jfif", ".jp2", ".jpeg", ".jpg"),
@@ -46,6 +48,10 @@ class LabelledFiles(Source):
     def describe(self, index: int) -> str:
         tail = self._tails[self._offsets[index] : self._offsets[index + 1]]
         return os.fsdecode(self._prefix + tail.tobytes())
+
+    def __fingerprint__(self) -> Any:
+        stamps = np.fromiter(map(stamp, map(self.describe, range(len(self)))), (np.int64, 2), len(self))
+        return self._prefix, self._tails, self._offsets, self._labels, stamps
 
 
 def read_image_folder(

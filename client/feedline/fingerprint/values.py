@@ -1,0 +1,171 @@
+"""Digests of Python values, by their content alone.
+
+Pickles will not do: their bytes depend on which objects are shared, on hash order and on line numbers.
+"""
+
+import hashlib
+import marshal
+import random
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from enum import Enum
+from functools import cached_property
+from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+import cloudpickle
+import numpy as np
+from numpy.typing import NDArray
+
+from feedline.fingerprint import code
+from feedline.fingerprint.modules import Modules
+from feedline_protocol import tensors
+
+_ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
+_UNSHARED_MARSHAL = 2  # later versions write bytes that depend on reference counts
+_AT_ONCE = 1 << 16  # items of a list or array
+
+
+def hook_of(value: Any) -> Any:
+    return getattr(type(value), "__fingerprint__", None)
+
+
+def _hashed(parts: Iterable[Any]) -> bytes:
+    total = hashlib.sha256()
+    for part in parts:
+        total.update(part)
+    return b"#" + total.digest()  # no marshalled value starts so
+
+
+def _plain(value: Any) -> bytes:
+    data = marshal.dumps(value, _UNSHARED_MARSHAL)
+    return data if len(data) < 64 else _hashed([data])
+
+
+def _array_bytes(array: NDArray[Any]) -> Iterator[Any]:
+    if array.flags.c_contiguous:
+        yield array.reshape(-1).view(np.uint8) if array.nbytes else b""
+    else:
+        for start in range(0, array.size, _AT_ONCE):
+            yield array.flat[start : start + _AT_ONCE].tobytes()
+
+
+class Digester:
+    def __init__(self) -> None:
+        self.modules = Modules()
+        self._done: dict[int, tuple[Any, bytes]] = {}  # holds each object, so that its id is not reused
+        self._open: dict[int, int] = {}  # the depth of each object that is being digested
+        self._forgiving = False
+
+    def join(self, *parts: Any) -> bytes:
+        return _hashed(map(self.digest, parts))
+
+    def digest(self, value: Any) -> bytes:
+        kind = type(value)
+        if kind in _ATOMS or (
+            kind in (tuple, list) and len(value) < 8 and _ATOMS.issuperset(map(type, value))
+        ):
+            return _plain(value)
+        key = id(value)
+        if key in self._done:
+            return self._done[key][1]
+        if key in self._open:
+            return self.join("cycle", len(self._open) - self._open[key])
+        self._open[key] = len(self._open)
+        try:
+            digest = self.compound(value)
+        finally:
+            del self._open[key]
+        self._done[key] = value, digest
+        return digest
+
+    @contextmanager
+    def forgiving(self, allowed: bool = True) -> Iterator[None]:
+        """Let locks and open files count by their type. A module's text says how it makes its own."""
+        before, self._forgiving = self._forgiving, self._forgiving or allowed
+        try:
+            yield
+        finally:
+            self._forgiving = before
+
+    def compound(self, value: Any) -> bytes:
+        kind = type(value)
+        if kind is tuple or kind is list:
+            return _hashed(self._sequence(kind.__name__, value))
+        if kind is dict:
+            return self.join("dict", list(value), list(value.values()))
+        if hook := hook_of(value):
+            return self.join("hook", kind.__qualname__, hook(value))
+        if issubclass(kind, set | frozenset):
+            return self.join("set", kind, sorted(map(self._member, value)), getattr(value, "__dict__", None))
+        if kind is np.ndarray or kind is np.memmap:
+            return self._array(np.asarray(value))
+        if issubclass(kind, np.number | np.bool_):
+            return self.join("scalar", value.dtype.str, value.tobytes())
+        if issubclass(kind, getattr(sys.modules.get("torch"), "Tensor", ())):
+            dense = value.dequantize() if value.is_quantized else value.detach().to_dense()
+            return self.join("tensor", kind, str(value.layout), *tensors.to_array(dense))
+        if kind is FunctionType:
+            return code.of_function(self, value)
+        if kind is CodeType:
+            return code.of_code(self, value)
+        if issubclass(kind, type):
+            return code.of_class(self, value)
+        if issubclass(kind, ModuleType):
+            return self.join("module", self.modules.describe(vars(value)))
+        if kind is MethodType:
+            return self.join("method", value.__func__, value.__self__)
+        if kind is BuiltinFunctionType:
+            return self.join("builtin", value.__qualname__, value.__module__, value.__self__)
+        if issubclass(kind, cached_property):
+            return self.join("cached_property", value.func)
+        if issubclass(kind, Enum):
+            return self.join("member", kind, value._name_, value._value_)
+        if value is vars(random)["_inst"] or value is vars(np.random.mtrand)["_rand"]:
+            return self.join("global generator", kind)  # behind `from random import random`
+        return self._reduced(value)
+
+    def _sequence(self, tag: str, items: Any) -> Iterator[bytes]:
+        yield _plain((tag, len(items)))
+        for start in range(0, len(items), _AT_ONCE):
+            part = items[start : start + _AT_ONCE]
+            yield _plain(part) if _ATOMS.issuperset(map(type, part)) else self.join(*part)
+
+    def _member(self, value: Any) -> bytes:
+        # Within a cycle a digest depends on the way in, so a set's order must leave no trace.
+        known = len(self._done)
+        digest = self.digest(value)
+        while len(self._done) > known:
+            self._done.popitem()
+        return digest
+
+    def _array(self, array: NDArray[Any]) -> bytes:
+        content: Any
+        if array.dtype.names:  # the padding between fields is arbitrary
+            content = {name: array[name] for name in array.dtype.names}
+        elif array.dtype.hasobject:
+            content = array.ravel().tolist()
+        else:
+            content = _hashed(_array_bytes(array))
+        return self.join("array", str(array.dtype), array.shape, content)
+
+    def _reduced(self, value: Any) -> bytes:
+        """Digest an object by the parts that pickling would send to a worker."""
+        kind = type(value)
+        try:
+            reducer = cloudpickle.Pickler.dispatch_table.get(kind)
+            reduced = reducer(value) if reducer else value.__reduce_ex__(4)
+        except (RecursionError, MemoryError):
+            raise
+        except Exception as error:
+            if self._forgiving:
+                return self.join("opaque", kind.__qualname__)
+            raise TypeError(
+                f"it uses a {kind.__qualname__}, whose content cannot be read ({error})"
+            ) from error
+        if isinstance(reduced, str):  # a global, such as a function under lru_cache
+            home = self.modules.describe_name(getattr(value, "__module__", None) or kind.__module__)
+            return self.join("global", reduced, home, getattr(value, "__wrapped__", None))
+        make, arguments, state, items, pairs = (*reduced, None, None, None)[:5]
+        return self.join("object", kind, make, arguments, state, list(items or ()), list(pairs or ()))

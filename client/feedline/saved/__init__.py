@@ -1,0 +1,6 @@
+"""The format on disk of `cache(path)`, `snapshot`, `save` and `load`. See docs/storage-format.md."""
+
+from feedline.saved.saves import abort_save, begin_save, commit_save, open_saved
+from feedline.saved.shelf import Shelf
+
+__all__ = ["Shelf", "abort_save", "begin_save", "commit_save", "open_saved"]

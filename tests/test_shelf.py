@@ -1,0 +1,316 @@
+"""The format on disk, with real files and processes."""
+
+import collections
+import json
+import os
+import pickle
+import resource
+import shutil
+import signal
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from compare import exact
+from feedline import PipelineError, TensorSpec
+from feedline.saved import Shelf, abort_save, begin_save, commit_save, open_saved
+from feedline_protocol.ragged import Ragged
+from test_elements import VALUES, Point
+
+GOLDEN = Path(__file__).parent / "golden" / "save-v1"
+Pair = collections.namedtuple("Pair", "left right")
+# Never change these or the golden folder: it stands for what users have already saved.
+GOLDEN_VALUES = [
+    (None, True, -7, 2**80, 1.5, "größe\udcff", b"\0"),
+    {"image": np.arange(6, dtype=np.uint8).reshape(2, 3), 7: [np.float16(2), np.datetime64("2020-01-02")]},
+    Pair(np.array(["a", None], object), np.array(["a", "bcd"])),
+    complex(1, 2),
+    "compressed " * 50,
+]
+GOLDEN_SPEC = {"image": TensorSpec((None, 3), np.uint8), "text": TensorSpec(None, object)}
+
+
+def read(shelf, indices=None):
+    return shelf.read(np.array(range(len(shelf)) if indices is None else indices, np.int64))
+
+
+def fill(shelf, *bounds):
+    for start, stop in bounds:
+        shelf.write(start, list(range(start, stop)))
+    return shelf
+
+
+def chunk_files(folder):
+    return sorted(Path(folder).glob("*.chunk"))
+
+
+def save(path, values, class_names=None, spec=None):
+    shelf = begin_save(path)
+    shelf.write(0, values)
+    commit_save(path, shelf, len(values), class_names, spec)
+    return shelf
+
+
+def python(code, *arguments):
+    preamble = "import os, sys, numpy as np\nfrom feedline.saved import *\n"
+    return subprocess.Popen([sys.executable, "-c", preamble + code, *map(str, arguments)])
+
+
+@pytest.mark.parametrize("compression", [None, "GZIP"])
+def test_every_kind_of_element_comes_back_exactly(tmp_path, compression):
+    more = [-(2**63), 2**64 - 1, -(2**63) - 1, bytearray(b"a"), np.str_("a"), np.bool_(True), {(1, 2): {3}}]
+    more += [np.array([[b"a", (1, 2)]], object), np.array([1], ">i2"), collections.OrderedDict(a=1)]
+    values = VALUES + more
+    Shelf(tmp_path, compression).write(0, values)
+    back = read(Shelf(tmp_path))
+    assert exact(back) == exact(values)
+    assert list(map(type, back)) == list(map(type, values))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.bool])
+def test_tensors_come_back_as_tensors(tmp_path, dtype):
+    values = [torch.arange(6).reshape(2, 3).T.to(dtype), torch.ones((), dtype=dtype)]
+    Shelf(tmp_path).write(0, values)
+    for back, value in zip(read(Shelf(tmp_path)), values, strict=True):
+        assert back.dtype == dtype and torch.equal(back, value)
+
+
+def test_ragged_rows_come_back(tmp_path):
+    Shelf(tmp_path).write(0, [Ragged(np.arange(3), np.array([0, 1, 3]))])
+    (back,) = read(Shelf(tmp_path))
+    assert back.to_list() == [[0], [1, 2]] and back.values.flags.writeable
+
+
+def test_a_list_that_holds_itself(tmp_path):
+    loop = []
+    loop += [loop, loop]
+    Shelf(tmp_path).write(0, [loop])
+    (back,) = read(Shelf(tmp_path))
+    assert back[1] is back
+
+
+def test_arrays_are_private_and_writable(tmp_path):
+    shelf = Shelf(tmp_path)
+    shelf.write(0, [(np.zeros(3), np.zeros(2, [("a", "i4")]))])
+    first, second = read(shelf, [0, 0])
+    first[0][:] = first[1]["a"][:] = 1
+    assert not second[0].any() and not second[1]["a"].any() and not read(shelf)[0][0].any()
+
+
+def test_compression_shrinks_the_files(tmp_path):
+    Shelf(tmp_path, "GZIP").write(0, [np.zeros(100_000)])
+    assert chunk_files(tmp_path)[0].stat().st_size < 10_000
+    with pytest.raises(PipelineError, match="None or 'GZIP', not 'ZIP'"):
+        Shelf(tmp_path, "ZIP")
+
+
+def test_an_element_that_cannot_be_stored_is_named(tmp_path):
+    with pytest.raises(PipelineError, match="element 11 cannot be stored"):
+        Shelf(tmp_path).write(10, [1, (n for n in ())])
+    assert not os.listdir(tmp_path)
+
+
+def test_a_gap_ends_the_prefix_and_a_reader_sees_it_grow(tmp_path):
+    shelf, reader = Shelf(tmp_path / "new"), Shelf(tmp_path / "new")
+    assert (shelf.stored(), shelf.total(), shelf.finish(9)) == (0, None, False)
+    fill(shelf, (6, 9), (0, 3))
+    assert (shelf.stored(), shelf.finish(9), shelf.total(), read(reader)) == (3, False, None, [0, 1, 2])
+    with pytest.raises(PipelineError, match="no element 4"):
+        read(reader, [4])
+    fill(shelf, (2, 6))
+    assert read(reader, [8, 0, 4, 5, 4]) == [8, 0, 4, 5, 4]
+    assert shelf.finish(9) and shelf.total() == 9 and not shelf.finish(8)
+    assert reader.describe(7) == f"{chunk_files(shelf.folder)[2]}, row 1"
+    assert read(pickle.loads(pickle.dumps(reader))) == list(range(9))
+
+
+def test_an_empty_shelf_can_be_whole(tmp_path):
+    shelf = Shelf(tmp_path / "new")
+    assert shelf.finish(0) and shelf.total() == 0 and read(shelf) == []
+
+
+@settings(max_examples=30)
+@given(st.lists(st.tuples(st.integers(0, 8), st.integers(1, 6)), max_size=8))
+def test_any_overlapping_chunks(tmp_path_factory, spans):
+    shelf = fill(Shelf(tmp_path_factory.mktemp("shelf")), *((a, a + n) for a, n in spans))
+    length = min(set(range(20)) - {row for a, n in spans for row in range(a, a + n)})
+    assert shelf.stored() == length and not shelf.finish(length + 1)
+    assert shelf.finish(length) and read(shelf) == list(range(length))
+
+
+def test_finishing_keeps_one_copy_and_does_not_disturb_a_reader(tmp_path):
+    reader = fill(Shelf(tmp_path), (0, 3), (3, 7), (7, 11))
+    assert read(reader) == list(range(11))
+    (tmp_path / "notes.txt").touch()
+    assert fill(Shelf(tmp_path), (0, 6), (6, 12)).finish(12)
+    assert len(chunk_files(tmp_path)) == 2 and (tmp_path / "notes.txt").exists()
+    assert read(reader, [4, 10]) == [4, 10]
+
+
+def test_fillers_at_once_all_succeed(tmp_path):
+    code = """
+shelf, step = Shelf(sys.argv[1]), int(sys.argv[2])
+for start in range(0, 300, step):
+    rows = list(range(start, min(start + step, 300)))
+    shelf.write(start, rows)
+    assert shelf.read(np.arange(rows[-1] + 1)) == list(range(rows[-1] + 1))
+assert shelf.finish(300) and shelf.read(np.arange(300)) == list(range(300))
+"""
+    assert [filler.wait() for filler in [python(code, tmp_path, step) for step in (7, 7, 11)]] == [0] * 3
+    assert Shelf(tmp_path).total() == 300
+
+
+def test_finishers_at_once_agree(tmp_path):
+    fill(Shelf(tmp_path), (0, 4), (4, 9), (0, 5), (5, 9))
+    with ThreadPoolExecutor(8) as pool:
+        assert all(pool.map(lambda _: Shelf(tmp_path).finish(9), range(8)))
+    assert read(Shelf(tmp_path)) == list(range(9))
+
+
+def test_a_killed_writer_leaves_nothing_that_counts(tmp_path):
+    shelf = fill(Shelf(tmp_path), (0, 2))
+    code = "os.fsync = lambda _: os.kill(os.getpid(), 9)\nShelf(sys.argv[1]).write(2, [2, 3])"
+    assert python(code, tmp_path).wait() == -signal.SIGKILL
+    assert shelf.stored() == 2 and len(os.listdir(tmp_path)) == 2
+    assert fill(shelf, (2, 4)).finish(4) and not list(tmp_path.glob(".*"))
+
+
+def test_a_write_that_runs_out_of_room_leaves_nothing(tmp_path):
+    code = f"""
+import resource
+resource.setrlimit({resource.RLIMIT_FSIZE}, (1000, 1000))
+try:
+    Shelf(sys.argv[1]).write(0, [bytes(5000)])
+except OSError as error:
+    sys.exit(7 if error.filename == sys.argv[1] else 1)
+"""
+    assert python(code, tmp_path).wait() == 7
+    assert not os.listdir(tmp_path)
+
+
+def test_every_flipped_byte_is_found(tmp_path):
+    shelf = Shelf(tmp_path, "GZIP")
+    shelf.write(0, [1, Point(np.arange(2), "b"), "a" * 100])
+    (path,) = chunk_files(tmp_path)
+    sound = path.read_bytes()
+    for at in range(len(sound)):
+        for bits in (0x01, 0xFF):
+            path.write_bytes(sound[:at] + bytes([sound[at] ^ bits]) + sound[at + 1 :])
+            with pytest.raises(PipelineError, match=path.name):
+                read(shelf)
+
+
+def test_a_damaged_row_fails_alone(tmp_path):
+    shelf = Shelf(tmp_path)
+    shelf.write(0, [b"first", b"second", b"third"])
+    (path,) = chunk_files(tmp_path)
+    path.write_bytes(path.read_bytes().replace(b"second", b"sekond"))
+    assert read(shelf, [2, 0]) == [b"third", b"first"]
+    with pytest.raises(PipelineError, match=r"row 1 fails its checksum.*delete"):
+        read(shelf, [1])
+
+
+@pytest.mark.parametrize("harm", [os.unlink, lambda path: os.truncate(path, 30)])
+def test_a_lost_chunk_is_named_and_can_be_refilled(tmp_path, harm):
+    shelf = fill(Shelf(tmp_path), (0, 3), (3, 6), (6, 9))
+    shelf.finish(9)
+    harm(path := chunk_files(tmp_path)[1])
+    assert (shelf.total(), shelf.stored(), read(shelf, [8, 0])) == (None, 3, [8, 0])
+    with pytest.raises(PipelineError, match=path.name):
+        read(shelf, [4])
+    assert fill(shelf, (3, 5), (5, 7)).finish(9) and read(shelf) == list(range(9))
+
+
+def test_a_cut_chunk_of_an_unfinished_shelf_is_named(tmp_path):
+    fill(Shelf(tmp_path), (0, 3))
+    os.truncate(path := chunk_files(tmp_path)[0], 30)
+    with pytest.raises(PipelineError, match=path.name):
+        read(Shelf(tmp_path), [1])
+
+
+def test_a_damaged_manifest_is_written_again_and_a_newer_one_is_refused(tmp_path):
+    shelf, path = fill(Shelf(tmp_path), (0, 3)), tmp_path / "manifest.json"
+    shelf.finish(3)
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"total": 2}))
+    assert shelf.total() is None and shelf.finish(3) and shelf.total() == 3
+    path.write_text(json.dumps({"format": "feedline-shelf", "version": 2}))
+    for call in (shelf.total, shelf.stored, lambda: shelf.finish(3)):
+        with pytest.raises(PipelineError, match=r"version 2.*Upgrade"):
+            call()
+
+
+def test_a_random_read_takes_only_its_own_bytes_and_keeps_no_file_open(tmp_path, monkeypatch):
+    shelf, sizes, pread = Shelf(tmp_path), [], os.pread
+    shelf.write(0, [bytes(100)] * 5000)
+    monkeypatch.setattr(os, "pread", lambda file, size, at: sizes.append(size) or pread(file, size, at))
+    assert read(shelf, [4000, 17]) == [bytes(100)] * 2
+    assert sum(sizes) < 400
+    assert not [link for link in Path("/proc/self/fd").iterdir() if link.resolve().suffix == ".chunk"]
+
+
+def test_the_golden_save_opens():
+    shelf, class_names = open_saved(GOLDEN)
+    *values, tensor = read(shelf)
+    assert exact(values) == exact(GOLDEN_VALUES) and values[2]._fields == Pair._fields
+    assert tensor.dtype == torch.bfloat16 and tensor.tolist() == [1.5, 2]
+    assert (class_names, shelf.spec(), shelf.total()) == (["cat", "dog"], GOLDEN_SPEC, 6)
+
+
+def test_a_save_replaces_the_last_only_when_it_is_committed(tmp_path):
+    first = save(tmp_path, [1, 2], ["a"])
+    abandoned, busy = fill(begin_save(tmp_path), (0, 1)), begin_save(tmp_path)
+    os.utime(abandoned.folder, (0, 0))
+    second = fill(begin_save(tmp_path), (0, 3))
+    with pytest.raises(PipelineError, match="holds 3 of 4"):
+        commit_save(tmp_path, second, 4, None, None)
+    assert read(open_saved(tmp_path)[0]) == [1, 2]
+    commit_save(tmp_path, second, 3, None, None)
+    abort_save(tmp_path, second)
+    shelf, class_names = open_saved(tmp_path)
+    assert (read(shelf), class_names) == ([0, 1, 2], None)
+    assert sorted(map(str, tmp_path.glob("shelf-*"))) == sorted([busy.folder, second.folder])
+    with pytest.raises(PipelineError, match="later save"):
+        read(first, [0])
+
+
+def test_an_empty_save_keeps_its_spec(tmp_path):
+    spec = Point(TensorSpec((None, 2), np.int8), {"k": TensorSpec((), str)})
+    save(tmp_path, [], spec=spec)
+    shelf = pickle.loads(pickle.dumps(open_saved(tmp_path)[0]))
+    assert len(shelf) == 0 and shelf.spec() == spec and type(shelf.spec()) is Point
+
+
+def test_a_fingerprint_follows_the_content(tmp_path):
+    save(tmp_path / "a", [1, 2])
+    save(tmp_path / "b", [1, 3])
+    shutil.copytree(tmp_path / "a", tmp_path / "copy")
+    a, b, copy = (open_saved(tmp_path / name)[0].__fingerprint__() for name in ("a", "b", "copy"))
+    assert a == copy != b
+
+
+def test_folders_that_cannot_be_loaded_or_saved_to(tmp_path):
+    def refused(call, path, text):
+        with pytest.raises(PipelineError, match=text):
+            call(path)
+
+    path = tmp_path / "data"
+    refused(open_saved, path, "does not exist")
+    shelf = begin_save(path)
+    refused(open_saved, path, "has not finished")
+    abort_save(path, shelf)
+    assert not os.listdir(path)
+    refused(open_saved, tmp_path, "not a dataset that Feedline saved")
+    refused(begin_save, tmp_path, "holds 'data'")
+    os.truncate(chunk := chunk_files(save(path, [1]).folder)[0], 5)
+    refused(open_saved, path, chunk.name)
+    refused(begin_save, chunk, "not a folder")
+    (path / "feedline-save.json").write_text(json.dumps({"format": "feedline-save", "version": 2}))
+    refused(open_saved, path, "Upgrade")
+    refused(begin_save, path, "Upgrade")
