@@ -13,6 +13,8 @@ def exact(value):
         return "dataset", outcomes(iter(value))
     if isinstance(value, tuple | list):
         return type(value).__name__, [exact(part) for part in value]
+    if isinstance(value, fl.Ragged):
+        return "ragged", exact(value.values), exact(value.row_splits)
     if isinstance(value, dict):
         return "dict", [(key, exact(part)) for key, part in value.items()]
     if isinstance(value, np.ndarray | np.generic):

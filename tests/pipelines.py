@@ -18,7 +18,7 @@ def number(*element):
     for part in element:
         if isinstance(part, dict):
             total += number(*part.values())
-        elif isinstance(part, tuple | list | Dataset):
+        elif isinstance(part, tuple | list | Dataset | fl.Ragged):
             total += number(*part)
         elif isinstance(part, str | bytes):
             total += zlib.crc32(repr(part).encode())
@@ -51,6 +51,43 @@ def draw_noise(*arguments):
     return number(*element), rng.integers(1000, size=2)
 
 
+def tokens(*element):
+    return np.arange(number(*element) % 13) + 1
+
+
+def inner(*element):
+    n = number(*element)
+    return Dataset.range(n, n + n % 5).map(fail_sometimes).shuffle(3)
+
+
+def endless_inner(*element):
+    return Dataset.counter(number(*element)).random_map(draw_noise)
+
+
+def then(fn, method, *arguments, **keywords):
+    """A step that needs one kind of element maps to that kind first."""
+    return calls(method, *arguments, **keywords).map(
+        lambda step: ("apply", (lambda ds: build(ds.map(fn), [step]),), {})
+    )
+
+
+def joined(how):
+    """A step that joins the dataset with a reordered or filtered copy of itself."""
+    others = st.sampled_from(
+        [lambda ds: ds.skip(2), lambda ds: ds.filter(is_odd), lambda ds: ds.shuffle(5, 1)]
+    )
+    return others.map(lambda other: ("apply", (lambda ds: how(ds, other(ds)),), {}))
+
+
+def is_odd(*element):
+    return number(*element) % 2
+
+
+def sampled(dataset, replacement):
+    count = dataset.cardinality()
+    return dataset.sample(np.arange(count) % 3 + 1, replacement=replacement) if count > 0 else dataset
+
+
 def calls(method, *arguments, **keywords):
     return st.tuples(st.just(method), st.tuples(*arguments), st.fixed_dictionaries(keywords))
 
@@ -64,6 +101,9 @@ SOURCES = [
         lambda n: Dataset.from_tensor_slices({"x": np.arange(2.0 * n).reshape(n, 2), "y": np.arange(n)})
     ),
     small.map(lambda n: Dataset.from_tensors((np.arange(n), "one")).repeat(n)),
+    sizes.map(lambda n: Dataset.from_generator(lambda: ((i, "g") for i in range(n)))),
+    sizes.map(lambda n: Dataset.counter(5, -2).take(n)),
+    sizes.map(lambda n: Dataset.random(seed=n).take(n)),
 ]
 parallel_calls = st.sampled_from([None, None, 1, 2, fl.AUTOTUNE])
 STEPS = [
@@ -80,6 +120,48 @@ STEPS = [
     calls("apply", st.just(lambda ds: ds.repeat().take(90))),
     calls("prefetch", st.sampled_from([1, 50, fl.AUTOTUNE])),
     calls("with_options", st.builds(fl.Options, seed=seeds)),
+    calls("filter", st.sampled_from([is_odd, fail_sometimes, lambda *_: False])),
+    calls("flat_map", st.just(inner)),
+    calls("interleave", st.just(inner), small, small, parallel_calls),
+    calls("apply", st.just(lambda ds: ds.interleave(endless_inner, 3, 2).take(70))),
+    calls("map", st.just(lambda rows: [fail_sometimes(row) + len(rows) for row in rows]), batch_size=small),
+    calls("map_all_components", st.just(number)),
+    calls("enumerate", small),
+    calls("scan", st.just(1), st.just(lambda state, element: (fail_sometimes(state, element),) * 2)),
+    calls("take_while", st.just(lambda *e: number(*e) % 29)),
+    calls("ignore_errors", limit=st.none() | small, replace=st.booleans()),
+    calls("rejection_resample", st.just(is_odd), st.just([0.2, 0.8]), seed=seeds),
+    calls("window", small, small, small, st.booleans()),
+    calls(
+        "group_by_window",
+        st.just(lambda *e: number(*e) % 3),
+        st.just(lambda _, w: w.map(number).batch(9)),
+        small,
+    ),
+    calls("cache"),
+    calls("apply", st.sampled_from([lambda ds: sampled(ds, True), lambda ds: sampled(ds, False)])),
+    calls("optimize", st.sampled_from([[], ["map_fusion"]])),
+    then(number, "unique"),
+    then(tokens, "map", st.sampled_from([fl.ops.add(1), fl.ops.cast("float32")])),
+    then(lambda *e: np.int64(number(*e)), "filter", st.just(fl.ops.less(500))),
+    then(tokens, "unbatch"),
+    then(tokens, "rebatch", small | st.just([1, 4]), st.booleans()),
+    then(tokens, "padded_batch", small),
+    then(tokens, "ragged_batch", small),
+    then(tokens, "bucket_by_sequence_length", st.just(len), st.just([3, 8]), st.just([4, 3, 2])),
+    then(tokens, "batch_by_tokens", st.integers(10, 40)),
+    then(
+        tokens, "pack", st.integers(1, 20), st.sampled_from(["split", "truncate", "drop"]), st.none() | small
+    ),
+    joined(Dataset.zip),
+    joined(Dataset.concatenate),
+    joined(lambda *both: Dataset.sample_from_datasets(both, [1, 3])),
+    joined(lambda *both: Dataset.sample_from_datasets(both, stop_on_empty_dataset=True, seed=1)),
+    joined(
+        lambda *both: Dataset.choose_from_datasets(
+            both, Dataset.range(80).map(lambda n: n * n % 7 % 3), False
+        )
+    ),
 ]
 
 

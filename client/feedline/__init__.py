@@ -9,14 +9,17 @@ from feedline.debug import enable_debug_mode
 from feedline.iterator import Iterator
 from feedline.options import Options
 from feedline.sources.image_folder import read_image_folder
+from feedline.sources.text import read_text
+from feedline.variable import Variable
 from feedline_protocol.errors import DaemonError, ElementError, FeedlineError, PipelineError
 from feedline_protocol.plan import AUTOTUNE
 from feedline_protocol.plan import INFINITE as INFINITE_CARDINALITY
 from feedline_protocol.plan import UNKNOWN as UNKNOWN_CARDINALITY
+from feedline_protocol.ragged import Ragged
 from feedline_protocol.specs import DatasetSpec, TensorSpec
 
 if TYPE_CHECKING:
-    from feedline import vision
+    from feedline import ops, vision
     from feedline.pipeline_files import from_yaml
 
 __all__ = [
@@ -32,16 +35,20 @@ __all__ = [
     "Iterator",
     "Options",
     "PipelineError",
+    "Ragged",
     "TensorSpec",
+    "Variable",
     "connect",
     "enable_debug_mode",
     "from_yaml",
+    "ops",
     "read_image_folder",
+    "read_text",
     "vision",
 ]
 
 # These are imported on first use, because they import large libraries.
-_LAZY_MODULES = ("vision",)
+_LAZY_MODULES = ("ops", "vision")
 _LAZY_NAMES = {"from_yaml": "feedline.pipeline_files"}
 
 

@@ -4,6 +4,7 @@ import operator
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from feedline_protocol.errors import PipelineError
 from feedline_protocol.hashing import MASK
@@ -68,3 +69,29 @@ def signature(value: Any, what: str) -> Any:
     if value is not None and not all(isinstance(leaf, TensorSpec | DatasetSpec) for leaf in leaves(value)):
         raise PipelineError(f"{what} must be a TensorSpec, or a tuple or dict of them, not {value!r:.80}.")
     return value
+
+
+def integers(values: Any, what: str, least: int) -> tuple[int, ...]:
+    if not np.iterable(values):
+        raise PipelineError(f"{what} must be a list of whole numbers, not {values!r:.80}.")
+    return tuple(integer(value, f"each of {what}", least) for value in values)
+
+
+def weights(values: Any, what: str, count: int | None = None) -> NDArray[np.float64]:
+    try:
+        array = np.array(values, np.float64)
+    except (TypeError, ValueError):
+        raise PipelineError(f"{what} must be a list of numbers, not {values!r:.80}.") from None
+    if array.ndim != 1 or (count is not None and len(array) != count):
+        raise PipelineError(
+            f"{what} must be a list of {count or 'some'} numbers, but has the shape {array.shape}."
+        )
+    if not (np.isfinite(array.sum()) and (array >= 0).all() and array.any()):
+        raise PipelineError(f"{what} must be finite, not negative and not all 0. They are {values!r:.200}.")
+    return array
+
+
+def rerandomizing(given_seed: Any, again: Any, where: str) -> dict[str, Any]:
+    """As in tf.data, an operator with its own seed draws alike in each epoch unless told otherwise."""
+    again = given_seed is None if again is None else flag(again, "rerandomize_each_iteration")
+    return {"seed": seed(given_seed, f"{where}'s seed"), "rerandomize": again}

@@ -1,5 +1,6 @@
 """Running a plan in the calling thread, through each operator's sequential definition."""
 
+import logging
 from collections.abc import Iterator
 from typing import Any
 
@@ -25,15 +26,21 @@ def runs_in_place() -> bool:
 class LocalJob:
     def __init__(self, plan: Node, epoch: int) -> None:
         self._runtime = runtime_for(plan)
+        self._skipped: list[str] = []
         self._items = plan.iterate(self._runtime, Pass.of_epoch(epoch))
 
     def next_run(self) -> tuple[int, Iterator[Any]] | None:
-        with inside_pipeline():
+        with inside_pipeline(self._runtime.variables):
             item = next(self._items, None)
+        for summary, warn in self._runtime.skipped:
+            self._skipped.append(summary)
+            if warn:
+                logging.getLogger("feedline").warning("Skipped an element: %s", summary)
+        self._runtime.skipped.clear()
         return None if item is None else (1, iter([private_copy(item.value)]))
 
     def facts(self) -> dict[str, Any]:
-        return {}
+        return {"skipped": self._skipped}
 
     def close(self) -> None:
         self._items = iter(())

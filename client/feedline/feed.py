@@ -11,3 +11,13 @@ class Feed(Protocol):
     def facts(self) -> dict[str, Any]: ...
 
     def close(self) -> None: ...
+
+
+class Readable(Protocol):
+    """A Dataset, as an Iterator sees it."""
+
+    @property
+    def element_spec(self) -> Any: ...
+
+    def _open(self, epoch: int | None) -> tuple[Feed, int]:
+        """Start the given epoch, or the next. Return its feed and its number."""

@@ -1,10 +1,14 @@
 """The iterator that trainers read from."""
 
 import collections.abc
+from collections.abc import Callable
+from itertools import islice
 from time import perf_counter
 from typing import Any, Self
 
-from feedline.feed import Feed
+from feedline.feed import Feed, Readable
+from feedline.iterator_forms import Optional, check_fits, spec_from
+from feedline_protocol.errors import PipelineError
 from feedline_protocol.failure import Failure
 
 _NOTHING: Any = object()
@@ -14,13 +18,49 @@ _STARVED_SHARE = 0.1  # of its time that a trainer must spend waiting for the pi
 class Iterator:
     """One epoch of a dataset. After an ElementError, `next` goes on with the following element."""
 
-    def __init__(self, feed: Feed, epoch: int) -> None:
-        self.epoch = epoch
-        self._feed = feed
-        self._run: collections.abc.Iterator[Any] = iter(())
+    def __init__(self, dataset: Readable | None = None, spec: Any = None) -> None:
+        """Make an iterator that an initializer must start. `iter(dataset)` gives one that has started."""
+        self.epoch: int | None = None
+        self._dataset, self._spec = dataset, spec
+        self._feed: Feed | None = None
+        self._reset()
+
+    def _reset(self) -> None:
+        self._run: collections.abc.Iterator[Any] = _NOTHING
         self._left = self._received = 0  # of the current run, and of all runs
         self._open = True
         self._first_arrival = self._last_arrival = self._waited = 0.0
+
+    def _start(self, dataset: Readable, epoch: int | None = None) -> Self:
+        self.close()
+        self._feed, self.epoch = dataset._open(epoch)
+        self._reset()
+        return self
+
+    @classmethod
+    def from_structure(cls, output_types: Any, output_shapes: Any = None) -> Self:
+        """Make an iterator for any dataset whose elements fit a spec, or dtypes and shapes."""
+        return cls(spec=spec_from(output_types, output_shapes))
+
+    @property
+    def element_spec(self) -> Any:
+        return self._dataset.element_spec if self._dataset else self._spec
+
+    def make_initializer(self, dataset: Readable, name: str | None = None) -> Callable[[], None]:
+        """Return a function that starts this iterator on the next epoch of `dataset`."""
+        if dataset is not self._dataset:
+            check_fits(self.element_spec, dataset.element_spec)
+
+        def initialize() -> None:
+            self._start(dataset)
+
+        return initialize
+
+    @property
+    def initializer(self) -> Callable[[], None]:
+        if self._dataset is None:
+            raise PipelineError("this iterator has no dataset of its own. Use make_initializer(dataset).")
+        return self.make_initializer(self._dataset)
 
     def __iter__(self) -> Self:
         return self
@@ -36,9 +76,14 @@ class Iterator:
             raise element.error()
         return element
 
-    get_next = next = __next__
+    get_next = __next__
+
+    def get_next_as_optional(self) -> Optional:
+        return Optional(*islice(self, 1))
 
     def _wait(self) -> None:
+        if self._feed is None:
+            raise PipelineError("this iterator has not started. Call its initializer first.")
         if not self._open:
             raise StopIteration
         began = perf_counter()
@@ -58,7 +103,8 @@ class Iterator:
         """End the job. Elements that were received stay valid."""
         self._received -= self._left
         self._open, self._left, self._run = False, 0, _NOTHING
-        self._feed.close()
+        if self._feed:
+            self._feed.close()
 
     def __enter__(self) -> Self:
         return self
@@ -68,7 +114,7 @@ class Iterator:
 
     def stats(self) -> dict[str, Any]:
         """Say where the time went. `bottleneck` is an operator's name, or "consumer"."""
-        facts = self._feed.facts()
+        facts = self._feed.facts() if self._feed else {}
         operators = [dict(entry) for entry in facts.get("operators", ())]
         elapsed = (perf_counter() if self._open else self._last_arrival) - self._first_arrival
         starved = operators and self._waited >= _STARVED_SHARE * elapsed

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
 from feedline import checks
+from feedline.rewrites import NEEDLESS, PREFIX, REWRITES
 from feedline_protocol.errors import PipelineError
 
 
@@ -56,6 +57,12 @@ class _Autotune(_Group):
     _PREFIX = "autotune."
 
 
+class _Optimization(_Group):
+    FIELDS: ClassVar = {"apply_default_optimizations": True, **dict.fromkeys((*REWRITES, *NEEDLESS))}
+    _CHECKS: ClassVar = dict.fromkeys(FIELDS, checks.flag)
+    _PREFIX = PREFIX
+
+
 class Options(_Group):
     """Set these as keywords or attributes, then pass them to `Dataset.with_options`.
 
@@ -66,33 +73,36 @@ class Options(_Group):
     autotune.enabled: False fixes prefetch depth at one task for each worker.
     autotune.cpu_budget: the most workers that the pipeline keeps busy.
     autotune.ram_budget: the most bytes that it reads ahead.
+    experimental_optimization.NAME: turn a rewrite on or off; `apply_default_optimizations` is for all.
     """
 
     FIELDS: ClassVar = {"deterministic": True, "seed": None, "seed_globals": False, "worker_env": None}
-    AUTOTUNE_FIELDS = _Autotune.FIELDS
     _CHECKS: ClassVar = {
         "deterministic": checks.flag,
         "seed": checks.seed,
         "seed_globals": checks.flag,
         "worker_env": _variables,
     }
-    _GROUPS: ClassVar[dict[str, type[_Group]]] = {"autotune": _Autotune}
+    GROUPS: ClassVar[dict[str, type[_Group]]] = {
+        "autotune": _Autotune,
+        "experimental_optimization": _Optimization,
+    }
 
     def __init__(self, **settings: Any) -> None:
         super().__init__({})
         self._update(settings)
 
     def __getattr__(self, name: str) -> Any:
-        return self._GROUPS[name](self._values) if name in self._GROUPS else super().__getattr__(name)
+        return self.GROUPS[name](self._values) if name in self.GROUPS else super().__getattr__(name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name not in self._GROUPS:
+        if name not in self.GROUPS:
             return super().__setattr__(name, value)
         if isinstance(value, _Group):
             value = {field: getattr(value, field) for field in value.FIELDS}
         if not isinstance(value, Mapping):
             raise PipelineError(f"the option {name} must be a dict of its settings, not {value!r:.80}.")
-        return self._GROUPS[name](self._values)._update(value)
+        return self.GROUPS[name](self._values)._update(value)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Options) and self._values == other._values

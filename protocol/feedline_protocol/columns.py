@@ -1,11 +1,26 @@
 """Many elements held leaf by leaf, so that no Python object is made for a row until one is needed."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
-from itertools import repeat
+from itertools import chain, pairwise, repeat
 from typing import Any, TypeAlias
 
-from feedline_protocol.structure import is_nested, map_leaves, parts_of, rebuild
+import numpy as np
+
+from feedline_protocol import tensors
+from feedline_protocol.hashing import Indices
+from feedline_protocol.structure import (
+    is_nested,
+    leaves,
+    map_leaves,
+    parts_of,
+    rebuild,
+    rough_size,
+    zip_leaves,
+)
+
+_WORTH_STACKING = 1 << 14  # bytes; copying a larger element costs more than a call
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,11 +39,84 @@ class Columns:
     def __iter__(self) -> Iterator[Any]:
         return iter(_rows(self.arrays, self.length))
 
+    def take(self, rows: Indices) -> "Columns":
+        return Columns(len(rows), map_leaves(lambda array: array[rows], self.arrays))
+
     def between(self, start: int, stop: int) -> Any:
         return map_leaves(lambda array: array[start:stop], self.arrays)
 
 
 Values: TypeAlias = list[Any] | Columns
+
+
+def rough_bytes(values: Values) -> int:
+    if isinstance(values, Columns):
+        return sum(_column_bytes(array) for array in leaves(values.arrays))
+    return len(values) * rough_size(values[-1]) if values else 0
+
+
+def _column_bytes(array: Any) -> int:
+    text = isinstance(array, np.ndarray) and array.dtype.kind == "O" and array.size
+    return int(array.size * rough_size(array.flat[0]) if text else array.nbytes)
+
+
+def stacks_back(leaf: Any) -> bool:
+    """Whether stacking a leaf's rows gives the leaf again. Objects other than text may be structure."""
+    if not isinstance(leaf, np.ndarray):
+        return tensors.is_tensor(leaf)
+    if leaf.dtype.kind == "O" and leaf.ndim == 1:
+        return set(map(type, leaf)) <= {str, bytes}
+    return leaf.dtype.isnative
+
+
+def as_columns(values: Values) -> Columns | None:
+    """Return the same elements as columns, if all are alike and made of small numpy values."""
+    if isinstance(values, Columns):
+        return values
+    if len(values) < 2 or rough_size(values[0]) > _WORTH_STACKING or len(set(map(type, values))) > 1:
+        return None
+    try:
+        return Columns(len(values), zip_leaves(_stack_alike, values))
+    except ValueError:
+        return None
+
+
+def _stack_alike(values: list[Any], path: str) -> Any:
+    first = values[0]
+    numeric = isinstance(first, np.number | np.bool_) or (
+        type(first) is np.ndarray and first.ndim and first.dtype.kind in "biufc"
+    )
+    if not numeric or len(set(map(type, values))) > 1 or len({value.dtype for value in values}) > 1:
+        raise ValueError(path)
+    return np.array(values)
+
+
+def concatenate(parts: list[Values]) -> Values:
+    """Join runs of elements. They stay columns if they all are, and are alike."""
+    if len(parts) == 1:
+        return parts[0]
+    stacked = [part.arrays for part in parts if isinstance(part, Columns)]
+    if stacked and len(stacked) == len(parts):
+        with suppress(ValueError):
+            return Columns(sum(map(len, parts)), zip_leaves(_concatenate_alike, stacked))
+    return list(chain.from_iterable(parts))
+
+
+def scatter(parts: list[Values], places: list[Indices]) -> Values:
+    """Join runs of elements so that each part's go to its places."""
+    joined = concatenate(parts)
+    if len(parts) == 1 or all(before[-1] < after[0] for before, after in pairwise(places)):
+        return joined
+    order = np.argsort(np.concatenate(places), kind="stable")
+    if isinstance(joined, Columns):
+        return joined.take(order)
+    return [joined[row] for row in order.tolist()]
+
+
+def _concatenate_alike(arrays: list[Any], path: str) -> Any:
+    if any(type(array) is not np.ndarray or array.dtype != arrays[0].dtype for array in arrays):
+        raise ValueError(path)
+    return np.concatenate(arrays)
 
 
 def join_rows(like: Any, parts: list[Iterable[Any]], count: int) -> Iterable[Any]:

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from itertools import pairwise
 from time import perf_counter
 from typing import Any, Protocol, TypeAlias, TypeVar
@@ -9,14 +10,26 @@ from typing import Any, Protocol, TypeAlias, TypeVar
 import numpy as np
 
 from feedline_protocol.collate import Allocate, Stacker, stack_scalars
-from feedline_protocol.columns import Columns, Values
+from feedline_protocol.columns import Columns, Values, scatter
 from feedline_protocol.failure import ELEMENT_ERRORS, Failure, first_failure
 from feedline_protocol.hashing import Hashes, Indices, Pass, mix_all
 from feedline_protocol.kinds import Elementwise, Grouping
 from feedline_protocol.plan import INFINITE, Node
-from feedline_protocol.refs import Applied, Grouped, Positions, Records, Refs, Stored, as_indices
+from feedline_protocol.refs import (
+    Applied,
+    Grouped,
+    Merged,
+    Positions,
+    Records,
+    Refs,
+    Relabelled,
+    Stored,
+    Zipped,
+    as_indices,
+    places,
+)
 from feedline_protocol.runtime import Item, Runtime
-from feedline_protocol.structure import map_leaves
+from feedline_protocol.structure import fill, map_leaves
 
 Trace: TypeAlias = tuple[Hashes, Indices, Indices]  # the keys, sources and records of a run of elements
 NodeKind = TypeVar("NodeKind")
@@ -26,7 +39,7 @@ _SLICE_SECONDS = 0.002
 
 
 class Store(Protocol):
-    def values(self, refs: Stored, copy: bool) -> list[Any]: ...
+    def values(self, refs: Stored, copy: bool) -> Values: ...
 
     def trace(self, refs: Stored) -> Trace: ...
 
@@ -47,14 +60,22 @@ class Evaluator:
                 return Applied(refs.node, self.resolve(refs.input), refs.numbers)
             case Grouped():
                 return Grouped(refs.node, self.resolve(refs.members), refs.bounds, refs.numbers)
+            case Zipped():
+                return Zipped(refs.node, tuple(map(self.resolve, refs.parts)))
+            case Merged():
+                return replace(
+                    refs, parts={branch: self.resolve(part) for branch, part in refs.parts.items()}
+                )
+            case Relabelled():
+                return replace(refs, input=self.resolve(refs.input))
         return refs
 
-    def slices(self, refs: Refs, purpose: object) -> Iterator[Refs]:
+    def slices(self, refs: Refs, purpose: object, first_length: int = 1) -> Iterator[Refs]:
         """Cut `refs` so that the caller spends a few milliseconds on each slice."""
         start, total = 0, len(refs)
         while start < total:
             least = self.appetite(refs)
-            length = 1 if self.runtime.careful else max(self._slice_lengths.get(purpose, 1), least)
+            length = 1 if self.runtime.careful else max(self._slice_lengths.get(purpose, first_length), least)
             began = perf_counter()
             yield refs if length >= total and not start else refs[start : start + length]
             elapsed = perf_counter() - began
@@ -76,7 +97,15 @@ class Evaluator:
             case Applied():
                 return self._apply(refs)
             case Grouped():
-                return self._group(refs, allocate)
+                return self._group(refs, allocate, copy)
+            case Zipped():
+                return self._zip(refs, copy)
+            case Merged():
+                branches = places(refs.which)
+                parts = [self.values(refs.parts[branch], copy=copy) for branch, _ in branches]
+                return scatter(parts, [chosen for _, chosen in branches])
+            case Relabelled():
+                return self.values(refs.input, allocate, copy)
         assert self.store and isinstance(refs, Stored)
         return self.store.values(refs, copy)
 
@@ -87,7 +116,20 @@ class Evaluator:
             case Applied():
                 return self.trace(refs.input)
             case Grouped():
-                return self.trace(refs.members[refs.bounds[:-1]])
+                keys, sources, records = self.trace(refs.members[refs.bounds[:-1]])
+                if refs.numbers is not None:
+                    keys = np.where(refs.numbers == 0, keys, mix_all(keys, refs.numbers))
+                return keys, sources, records
+            case Zipped():
+                return self.trace(refs.parts[0])
+            case Merged():
+                return scatter_traces(
+                    [(self.trace(refs.parts[b]), chosen) for b, chosen in places(refs.which)]
+                )
+            case Relabelled() if refs.records is not None:
+                return refs.keys, np.full(len(refs), refs.source), refs.records
+            case Relabelled():
+                return refs.keys, *self.trace(refs.input)[1:]
         assert self.store and isinstance(refs, Stored)
         return self.store.trace(refs)
 
@@ -136,8 +178,13 @@ class Evaluator:
 
     def _apply(self, refs: Applied) -> Values:
         node = self._node(refs.node, Elementwise)
-        inputs = list(self.values(refs.input))
-        began, kinds = perf_counter(), set(map(type, inputs))
+        given = self.values(refs.input)
+        began = perf_counter()
+        if not self.runtime.careful and (columns := node.apply_to_all(given)):
+            self.seconds[node.id] += perf_counter() - began
+            return columns
+        inputs = given if isinstance(given, list) else list(given)
+        kinds = set(map(type, inputs))
         fn = None if self.runtime.careful or Failure in kinds else node.plain_function(kinds)
         if fn is None:
             numbers = [0] * len(refs) if refs.numbers is None else refs.numbers.tolist()
@@ -148,13 +195,22 @@ class Evaluator:
         self.seconds[node.id] += perf_counter() - began
         return results
 
-    def _group(self, refs: Grouped, allocate: Allocate) -> Values:
+    def _zip(self, refs: Zipped, copy: bool) -> Values:
+        structure = self.runtime.nodes[refs.node].user
+        parts = [self.values(part, copy=copy) for part in refs.parts]
+        if len(stacked := [part.arrays for part in parts if isinstance(part, Columns)]) == len(parts):
+            return Columns(len(refs), fill(structure, stacked))
+        return [first_failure(row) or fill(structure, row) for row in zip(*parts, strict=True)]
+
+    def _group(self, refs: Grouped, allocate: Allocate, copy: bool) -> Values:
         node = self._node(refs.node, Grouping)
         began, others = perf_counter(), sum(self.seconds.values())
         if node.stacks and len(refs) == 1:
             groups: Values = [self._stack_as_made(node, refs, allocate)]
         else:
-            groups = self._group_all(node, refs, allocate)
+            groups = self._group_all(
+                node, refs, allocate, copy if node.passes_members else node.keeps_members
+            )
         self.seconds[node.id] += perf_counter() - began - (sum(self.seconds.values()) - others)
         return groups
 
@@ -173,9 +229,9 @@ class Evaluator:
         except ELEMENT_ERRORS as error:
             return self.fail(node, refs, 0, error)
 
-    def _group_all(self, node: Grouping, refs: Grouped, allocate: Allocate) -> Values:
+    def _group_all(self, node: Grouping, refs: Grouped, allocate: Allocate, copy: bool) -> Values:
         direct = node.stacks and type(refs.members) is Records  # then the records' columns are the batches
-        members = self.values(refs.members, allocate if direct else np.empty, copy=node.keeps_members)
+        members = self.values(refs.members, allocate if direct else np.empty, copy)
         spans = list(pairwise(refs.bounds.tolist()))
         if node.stacks and isinstance(members, list):
             scalars = stack_scalars(members, set(map(type, members)))
@@ -185,7 +241,7 @@ class Evaluator:
                 return [members.between(*span) for span in spans]
             shape = (len(spans), len(members) // len(spans))
             return Columns(len(spans), map_leaves(lambda a: a.reshape(shape + a.shape[1:]), members.arrays))
-        members = list(members)
+        members = self.items(refs.members, members) if node.wants_items else list(members)
         numbers = [0] * len(refs) if refs.numbers is None else refs.numbers.tolist()
         return [
             node.process(self.runtime, first, members[start:stop], number, allocate)
@@ -193,21 +249,33 @@ class Evaluator:
         ]
 
 
+def scatter_traces(parts: list[tuple[Any, Indices]]) -> Trace:
+    total = sum(len(chosen) for _, chosen in parts)
+    trace = np.empty(total, np.uint64), np.empty(total, np.int64), np.empty(total, np.int64)
+    for part, chosen in parts:
+        for whole, array in zip(trace, part, strict=True):
+            whole[chosen] = array
+    return trace
+
+
 def read_one(source: Node, index: int) -> Any:
     (value,) = source.user.read(np.array([index], np.int64))
     return value
 
 
-def read_in_order(node: Node, runtime: Runtime, reading: Pass) -> Iterator[Item]:
+def read_in_order(
+    node: Node, runtime: Runtime, reading: Pass, total: int | None = None, first: int = 0
+) -> Iterator[Item]:
     """Iterate an indexed node through `locate`, so that what it leaves out is never made."""
-    evaluator = Evaluator(runtime)
+    evaluator, total = Evaluator(runtime), node.cardinality if total is None else total
     # A user's function runs only when its element is due, as a debugger expects.
-    step = 1 if any(other.calls_user for other in node.walk()) else 16
-    start, count = 0, 16
-    while node.cardinality == INFINITE or start < node.cardinality:
-        stop = start + count if node.cardinality == INFINITE else min(start + count, node.cardinality)
+    lazy = any(other.calls_user for other in node.fused())
+    start, count = first, 16
+    while total == INFINITE or start < total:
+        stop = start + count if total == INFINITE else min(start + count, total)
         refs = node.locate(np.arange(start, stop), reading)
-        for first in range(0, stop - start, step):
-            part = refs[first : first + step]
+        for part in (
+            (refs[n : n + 1] for n in range(stop - start)) if lazy else evaluator.slices(refs, None, 16)
+        ):
             yield from evaluator.items(part, evaluator.values(part))
-        start, count = stop, min(2 * count, 256)
+        start, count = stop, min(2 * count, 1024)

@@ -1,39 +1,78 @@
 """A plan's stages in words."""
 
-from feedline_protocol.kinds import Parallel
+from feedline_protocol.kinds import Arranging, Expanding, Parallel
+from feedline_protocol.operators.batching import Lists
+from feedline_protocol.operators.caching import Cache, Shelve
+from feedline_protocol.operators.expanding import Generate
+from feedline_protocol.operators.joining import Choose
 from feedline_protocol.operators.ordering import Shuffle
-from feedline_protocol.operators.tuning import may_overtake
+from feedline_protocol.operators.reading import ReadSplits
+from feedline_protocol.operators.tuning import Materialize, WithVariables, overtaking
 from feedline_protocol.plan import AUTOTUNE, Node
 
+_PARALLEL = "parallel, fused into one task"
 
-def explain(plan: Node) -> str:
-    stages: list[str] = []
 
-    def close(kind: str, fused: list[str]) -> list[str]:
-        stages.append("\n".join([f"Stage {len(stages) + 1}: {kind}", *(f"  {line}" for line in fused)]))
-        return [f"rows of stage {len(stages)}"]
+def explain(plan: Node) -> list[str]:
+    stages = _Stages()
+    order = "as they finish" if overtaking(plan) else "in order"
+    stages.close(f"{_PARALLEL}; delivered through shared memory {order}", stages.visit(plan))
+    return stages.lines
 
-    def visit(node: Node) -> list[str]:
-        fused = [line for child in node.inputs for line in visit(child)]
+
+class _Stages:
+    def __init__(self) -> None:
+        self.lines: list[str] = []
+        self._count = 0
+
+    def close(self, kind: str, fused: list[str]) -> list[str]:
+        self._count += 1
+        self.lines += [f"Stage {self._count}: {kind}", *(f"  {line}" for line in fused)]
+        return [f"rows of stage {self._count}"]
+
+    def visit(self, node: Node) -> list[str]:
+        """Return the lines of the stage that is still open at `node`."""
         line = f"{node.short_label:<32} {_note(node)}".rstrip()
-        if isinstance(node, Parallel) and node.sequential:
-            return close("one worker, in order", [*close("parallel, fused into one task", fused), line])
+        if isinstance(node, Generate):
+            return self.close("a cursor: one worker, in order", [line])
+        if isinstance(node, ReadSplits):
+            return self.close(f"parallel over {node.input.cardinality:,} splits", [line])
+        if isinstance(node, Shelve) and node.whole:
+            return [line]
+        inputs = [self.visit(child) for child in node.inputs]
+        if isinstance(node, Choose):
+            inputs[-1] = self.close(_PARALLEL, inputs[-1])
+        fused = [text for lines in inputs for text in lines]
+        match node:
+            case Lists() | WithVariables():
+                return fused
+            case Materialize():
+                return self.close(_PARALLEL, fused)
+            case Expanding() | Cache() | Shelve():
+                return self.close(_PARALLEL, [*fused, line])
+            case Arranging():
+                return [
+                    *self.close(_PARALLEL, [*fused, f"{node.short_label:<32} measures each element"]),
+                    line,
+                ]
+            case Parallel() if node.sequential:
+                rows = fused if node.input.ends_stage else self.close(_PARALLEL, fused)
+                return self.close("a cursor: one worker, in order", [*rows, line])
         return [*fused, line]
-
-    order = "as they finish" if may_overtake(plan) else "in order"
-    close(f"parallel, fused into one task; delivered through shared memory {order}", visit(plan))
-    return "\n".join(stages)
 
 
 def _note(node: Node) -> str:
-    if isinstance(node, Shuffle):
-        if node.indexed:
-            return "permutes positions, with no buffer"
-        return f"buffers {node.buffer_size or 'all'} references"
-    if isinstance(node, Parallel) and node.calls_user and node.parallel_calls:
-        return (
-            "threads where it waits"
-            if node.parallel_calls == AUTOTUNE
-            else f"at most {node.parallel_calls} at once"
-        )
+    match node:
+        case Shuffle():
+            return (
+                "permutes positions, with no buffer"
+                if node.indexed
+                else f"buffers {node.buffer_size or 'all'} references"
+            )
+        case Cache():
+            return "one copy in the daemon's memory"
+        case Shelve():
+            return f"{'reads' if node.whole else f'has {node.stored:,} elements, and fills'} {node.folder}"
+        case Parallel(parallel_calls=int(calls)) if node.calls_user:
+            return "threads where it waits" if calls == AUTOTUNE else f"at most {calls} at once"
     return ""

@@ -1,6 +1,5 @@
 """Pieces: runs of rows that one stage leaves for the next, each with its own header."""
 
-from collections.abc import Iterable
 from typing import Any
 
 import msgpack
@@ -8,7 +7,7 @@ import numpy as np
 
 from feedline_protocol.columns import Columns, Values
 from feedline_protocol.hashing import Indices
-from feedline_protocol.layout import Buffer, Gathered, read_column, write_column
+from feedline_protocol.layout import Buffer, Gathered, read_column, read_stacked, write_column
 
 # The numbers of the two heaps' files. A piece's address is its offset, times two, plus one if it is on disk.
 MEMORY_HEAP, SPILL_HEAP = 1, 2
@@ -26,7 +25,12 @@ def place_of(address: int) -> tuple[int, int]:
 def lay_out_piece(values: Values, trace: tuple[Any, ...]) -> Gathered:
     """Lay out rows with their keys, sources and records."""
     sink = Gathered(_PREFIX)
-    columns = len(values), write_column(values, sink), write_column(Columns(len(values), trace), sink)
+    columns = (
+        len(values),
+        isinstance(values, Columns),
+        write_column(values, sink),
+        write_column(Columns(len(values), trace), sink),
+    )
     header = np.frombuffer(msgpack.packb(columns), np.uint8)
     sink.arrays.insert(0, (0, np.array([sink.put(header), len(header)], "<u8")))
     return sink
@@ -38,12 +42,17 @@ class PieceReader:
         start, length = buffer[:_PREFIX].view("<u8").tolist()
         self.size = start + length
         self._buffer = buffer
-        self.count, self._values, self._trace = msgpack.unpackb(
+        self.count, self._stacked, self._values, self._trace = msgpack.unpackb(
             buffer[start : self.size].data, use_list=False
         )
 
-    def values(self, rows: Indices, copy: bool) -> Iterable[Any]:
-        return read_column(self._values, self._buffer, self.count, rows, copy)
+    def values(self, rows: Indices, copy: bool) -> Values:
+        if not self._stacked:
+            return list(read_column(self._values, self._buffer, self.count, rows, copy))
+        first = int(rows[0])
+        in_place = not copy and np.array_equal(rows, np.arange(first, first + len(rows)))
+        chosen = slice(first, first + len(rows)) if in_place else rows
+        return Columns(len(rows), read_stacked(self._values, self._buffer, self.count, chosen))
 
     def trace(self, rows: Indices) -> list[Any]:
         return [read_column(part, self._buffer, self.count, rows) for part in self._trace[2]]

@@ -14,9 +14,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feedline_protocol import pickling, tensors
-from feedline_protocol.collate import LARGE
+from feedline_protocol.collate import LARGE, objects
 from feedline_protocol.columns import Columns, Values, join_rows
 from feedline_protocol.hashing import Indices
+from feedline_protocol.ragged import Ragged
 from feedline_protocol.structure import is_nested, parts_of, rebuild
 
 Column: TypeAlias = tuple[Any, ...]
@@ -85,6 +86,9 @@ def write_column(values: Values, sink: Sink) -> Column:
     if all(map(tensors.is_tensor, values)) and len({tensor.dtype for tensor in values}) == 1:
         arrays, names = zip(*map(tensors.to_array, values), strict=True)
         return "tensor", names[0], _write_arrays(arrays, sink)
+    if kind is Ragged:
+        halves = [value.values for value in values], [value.row_splits for value in values]
+        return "splits", tuple(write_column(half, sink) for half in halves)
     if _one_structure(kind, values):
         parts = zip(*map(parts_of, values), strict=True)
         return "nest", _template(first), tuple(write_column(list(part), sink) for part in parts)
@@ -182,6 +186,8 @@ def read_column(
         case "python", values:
             array = _view(values, buffer)
             return (array if rows is None else array[rows]).tolist()  # type: ignore[no-any-return]
+        case "splits", (values, splits):
+            return map(Ragged, *(read_column(half, buffer, count, rows, copy) for half in (values, splits)))
         case "tensor", name, values:
             return map(tensors.from_array, read_column(values, buffer, count, rows, copy), repeat(name))
         case kind, values, bounds:
@@ -190,6 +196,26 @@ def read_column(
                 return map(str, pieces, repeat("utf-8"), repeat("surrogatepass"))
             return map(bytes if kind == "bytes" else pickle.loads, pieces)
     raise ValueError(f"unknown column {column!r:.100}")
+
+
+def read_stacked(column: Column, buffer: Buffer, count: int, rows: Indices | slice) -> Any:
+    """Read rows of a column that was written from Columns, as their arrays. A slice gives views."""
+    match column:
+        case "dense", *_:
+            array = _view(column, buffer)
+            return array[rows] if isinstance(rows, slice) else array.take(rows, axis=0)
+        case "nest", template, parts:
+            return rebuild(
+                _load_template(template), [read_stacked(part, buffer, count, rows) for part in parts]
+            )
+        case "tensor", name, values:
+            return tensors.from_array(read_stacked(values, buffer, count, rows), name)
+    read = list(
+        read_column(
+            column, buffer, count, np.arange(*rows.indices(count)) if isinstance(rows, slice) else rows
+        )
+    )
+    return np.array(read) if isinstance(read[0], np.ndarray | np.void) else objects(read)
 
 
 def _view(dense: Column, buffer: Buffer) -> NDArray[Any]:

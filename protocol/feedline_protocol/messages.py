@@ -157,6 +157,10 @@ class Printed(Message):
     text: str
 
 
+class Warned(Message):
+    text: str
+
+
 class End(Message):
     facts: dict[str, Any]
 
@@ -177,6 +181,9 @@ class Load(Message):
 class Action(IntEnum):
     DELIVER = 0  # make the elements for a trainer
     STORE = 1  # make them and leave them in the heap
+    MEASURE = 2  # the same, and report the node's measure of each
+    EXPAND = 3  # store what the node makes of each
+    SHELVE = 4  # store them, and write them to the node's shelf. With no references, finish the shelf
 
 
 class Task(Message):
@@ -186,6 +193,10 @@ class Task(Message):
     refs: Refs
     seconds: float  # past either limit, the worker hands the rest back
     nbytes: int
+    position: int = 0  # of the first reference in the stage's input
+    reading: tuple[int, int] = (0, 0)
+    cursor: int = 0  # names the input that is left open if the task stops among its outputs
+    skip: int = 0  # outputs of the first input that earlier tasks have stored
     block: File | None = None  # sized from recent results
     careful: bool = False
     poisoned: tuple[tuple[int, int, str], ...] = ()  # calls that killed workers: node, key, how
@@ -194,6 +205,7 @@ class Task(Message):
 class Forget(Message):
     jobs: tuple[int, ...] = ()
     files: tuple[int, ...] = ()  # blocks and parcels
+    cursors: tuple[int, ...] = ()
 
 
 # From a worker to the coordinator. Reserve and Calling go on the control socket, with FetchFile.
@@ -222,6 +234,9 @@ class Done(Message):
     inline: bytes = b""
     appetite: int = 1  # inputs that it takes to keep the worker's threads busy
     seconds: float = 0.0
+    measures: tuple[Any, ...] = ()  # of each row; for EXPAND, the number of rows from each input
+    parked: bool = False  # whether the input after the consumed ones is begun, and left open
+    skipped: tuple[tuple[str, bool], ...] = ()
     operator_seconds: dict[int, float] = field(default_factory=dict)
     sources: Stamps = field(default_factory=dict)
 

@@ -22,6 +22,9 @@ UNKNOWN = -2
 MAX_DEPTH = 200
 MAX_NODES = 20_000
 
+#: Marks a field that is worked out from the others or from the world, and is no part of a fingerprint.
+DERIVED = {"derived": True}
+
 OPERATORS: dict[str, type[Node]] = {}
 
 
@@ -35,7 +38,7 @@ class Payload:
         return Payload, (self.value,)
 
 
-@dataclass_transform(frozen_default=True, kw_only_default=True, eq_default=False)
+@dataclass_transform(field_specifiers=(field,), frozen_default=True, kw_only_default=True, eq_default=False)
 def operator(cls: type[Any]) -> Any:
     """Make a node class immutable, and known to the plan codec."""
     OPERATORS[cls.__name__] = made = dataclass(frozen=True, kw_only=True, eq=False, repr=False)(cls)
@@ -52,11 +55,15 @@ class Node:
     name: str | None = None
     site: str = ""  # the file and line of that call
     id: int = -1  # set by `bind`
+    call_number: int = field(default=0, metadata=DERIVED)  # likewise: its place among those that call users
 
     #: Whether the operator calls a user's function.
     calls_user: ClassVar[bool] = False
     #: Whether its input may come in any order without making its own output wrong.
     order_blind: ClassVar[bool] = False
+    #: Whether its input must give the same elements in whatever pipeline it stands.
+    isolates_input: ClassVar[bool] = False
+    payload_is_derived: ClassVar[bool] = False
 
     @property
     def input(self) -> Node:
@@ -157,6 +164,9 @@ class HasPlan:
 
     _plan: Node
 
+    def _bound(self, fallback_seed: int | None = None) -> Node:
+        raise NotImplementedError
+
 
 def check_size(plan: Node) -> None:
     if plan.depth > MAX_DEPTH or plan.extent > MAX_NODES:
@@ -166,23 +176,32 @@ def check_size(plan: Node) -> None:
         )
 
 
-def bind(plan: Node, seed: int | None) -> Node:
-    """Number a plan's nodes in the order of `walk`, and settle their seeds. `seed` is `Options.seed`."""
-    return _Binder(seed).visit(plan)[0]
+def bind(plan: Node, seed: int | None, fallback_seed: int | None = None) -> Node:
+    """Number a plan's nodes in the order of `walk`, and settle their seeds.
+
+    `seed` is `Options.seed`. `fallback_seed` stands in for the seeds that were drawn.
+    """
+    return _Binder(seed, fallback_seed).visit(plan)[0]
 
 
 @dataclass
 class _Binder:
     seed: int | None
+    fallback_seed: int | None
     nodes: int = 0
     random_nodes: int = 0
+    user_nodes: int = 0
 
     def visit(self, node: Node) -> tuple[Node, int | None]:
         """Return the bound node, and the seed that it lends to those after it."""
-        visited = [self.visit(child) for child in node.inputs]
+        binder = _Binder(self.seed, self.fallback_seed, self.nodes) if node.isolates_input else self
+        visited = [binder.visit(child) for child in node.inputs]
+        self.nodes = binder.nodes
         upstream = next((lent for _, lent in visited if lent is not None), None)
         changes: dict[str, Any] = {"inputs": tuple(child for child, _ in visited), "id": self.nodes}
         self.nodes += 1
+        if node.calls_user:
+            changes["call_number"] = self.user_nodes = self.user_nodes + 1
         if isinstance(node, Seeded):
             self.random_nodes += 1
             if node.seed is not None:
@@ -190,7 +209,9 @@ class _Binder:
                 changes["salt"] = mix(node.seed, 0 if node.lends_seed else self.random_nodes)
                 upstream = node.seed if node.lends_seed else upstream
             else:
-                inherited = next(seed for seed in (self.seed, upstream, node.drawn) if seed is not None)
+                inherited = next(
+                    seed for seed in (self.seed, upstream, self.fallback_seed, node.drawn) if seed is not None
+                )
                 changes["salt"] = mix(inherited, self.random_nodes)
         return replace(node, **changes), upstream
 

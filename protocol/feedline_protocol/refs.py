@@ -5,14 +5,15 @@ References from one stream always have the same tree of classes and nodes, so th
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
+from itertools import pairwise
 from typing import Any, ClassVar, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from feedline_protocol.hashing import Indices, Pass
+from feedline_protocol.hashing import Hashes, Indices, Pass
 
 Chosen: TypeAlias = Indices | slice  # a slice has no step
 
@@ -56,6 +57,16 @@ def runs(starts: Indices, sizes: Indices) -> tuple[Indices, Indices]:
     bounds = np.zeros(len(sizes) + 1, np.int64)
     np.cumsum(sizes, out=bounds[1:])
     return np.repeat(starts - bounds[:-1], sizes) + np.arange(bounds[-1]), bounds
+
+
+def places(labels: Indices) -> list[tuple[int, Indices]]:
+    """Return each label that occurs, with the indices at which it does."""
+    if not len(labels):
+        return []
+    order = labels.argsort(kind="stable")
+    ordered = labels[order]
+    edges = [0, *(np.flatnonzero(ordered[1:] != ordered[:-1]) + 1).tolist(), len(labels)]
+    return [(int(ordered[start]), order[start:stop]) for start, stop in pairwise(edges)]
 
 
 def _take(array: Any, chosen: Chosen) -> Any:
@@ -117,8 +128,9 @@ class Stored(Refs):
     addresses: Indices  # of each row's piece
     rows: Indices
     holds: NDArray[np.object_] | None = None  # keeps each piece allocated while a row of it is wanted
+    measures: NDArray[np.object_] | None = None
 
-    local = ("holds",)
+    local = ("holds", "measures")
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -126,7 +138,7 @@ class Stored(Refs):
     def __getitem__(self, chosen: Chosen) -> Stored:
         # A view of `holds` would hold every piece in its base.
         holds = None if self.holds is None else self.holds[chosen].copy()
-        return Stored(self.addresses[chosen], self.rows[chosen], holds)
+        return Stored(self.addresses[chosen], self.rows[chosen], holds, _take(self.measures, chosen))
 
     @classmethod
     def _join(cls, parts: Sequence[Stored]) -> Stored:
@@ -180,3 +192,70 @@ class Grouped(Refs):
         bounds = np.cumsum(np.concatenate([[0], *(np.diff(part.bounds) for part in parts)]))
         members = join([part.members for part in parts])
         return cls(parts[0].node, members, bounds, _concatenate([part.numbers for part in parts]))
+
+
+@dataclass(slots=True)
+class Zipped(Refs):
+    node: int
+    parts: tuple[Refs, ...]
+
+    def __len__(self) -> int:
+        return len(self.parts[0])
+
+    def __getitem__(self, chosen: Chosen) -> Zipped:
+        return Zipped(self.node, tuple(part[chosen] for part in self.parts))
+
+    @classmethod
+    def _join(cls, parts: Sequence[Zipped]) -> Zipped:
+        return cls(parts[0].node, tuple(map(join, zip(*(part.parts for part in parts), strict=True))))
+
+
+@dataclass(slots=True)
+class Merged(Refs):
+    """Element i is `parts[which[i]][within[i]]`. Each part is used whole and in order."""
+
+    which: Indices
+    within: Indices
+    parts: dict[int, Refs]
+
+    @classmethod
+    def of(cls, which: Indices, part: Callable[[int, Indices], Refs]) -> Merged:
+        """`part` gets a branch and the elements that come from it, and returns their references."""
+        within, parts = np.empty(len(which), np.int64), {}
+        for branch, chosen in places(which):
+            within[chosen] = np.arange(len(chosen))
+            parts[branch] = part(branch, chosen)
+        return cls(which, within, parts)
+
+    def __len__(self) -> int:
+        return len(self.which)
+
+    def __getitem__(self, chosen: Chosen) -> Merged:
+        within = self.within[chosen]
+        return Merged.of(self.which[chosen], lambda branch, rows: self.parts[branch][within[rows]])
+
+    @classmethod
+    def _join(cls, parts: Sequence[Merged]) -> Merged:
+        which = np.concatenate([part.which for part in parts])
+        return cls.of(which, lambda branch, _: join([p.parts[branch] for p in parts if branch in p.parts]))
+
+
+@dataclass(slots=True)
+class Relabelled(Refs):
+    """Elements under new keys and, with `records`, as records of the node `source`."""
+
+    input: Refs
+    keys: Hashes
+    source: int = -1
+    records: Indices | None = None
+
+    def __len__(self) -> int:
+        return len(self.keys)
+
+    def __getitem__(self, chosen: Chosen) -> Relabelled:
+        return Relabelled(self.input[chosen], self.keys[chosen], self.source, _take(self.records, chosen))
+
+    @classmethod
+    def _join(cls, parts: Sequence[Relabelled]) -> Relabelled:
+        keys, records = _concatenate([p.keys for p in parts]), _concatenate([p.records for p in parts])
+        return cls(join([part.input for part in parts]), keys, parts[0].source, records)

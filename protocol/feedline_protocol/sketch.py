@@ -11,6 +11,7 @@ import numpy as np
 from feedline_protocol import tensors
 from feedline_protocol.errors import PipelineError
 from feedline_protocol.failure import ELEMENT_ERRORS
+from feedline_protocol.ragged import Ragged
 from feedline_protocol.specs import ANYTHING, TensorSpec, common_spec, same_layout, spec_of
 from feedline_protocol.structure import map_leaves, zip_leaves
 
@@ -24,6 +25,7 @@ class Sketch:
 
     spec: Any
     examples: list[Any] = field(default_factory=list)
+    multiple: int | None = None  # the number of elements is a multiple of this
 
     @classmethod
     def of(cls, examples: list[Any]) -> "Sketch":
@@ -37,9 +39,14 @@ class Sketch:
     def fresh_examples(self) -> list[Any]:
         return [private_copy(example) for example in self.examples]
 
+    def samples(self) -> list[Any]:
+        return self.fresh_examples() + self.made_up()
+
     def made_up(self) -> list[Any]:
         """Values that fit the spec, and differ in content and in every unknown dimension."""
-        values = []
+        values: list[Any] = []
+        if self.spec is None:
+            return values
         for variant in range(_MADE_UP_EXAMPLES):
             with contextlib.suppress(ValueError, TypeError):
                 models = self.examples[variant % len(self.examples)] if self.examples else self.spec
@@ -75,6 +82,8 @@ def try_each(fn: Callable[[Any], Any], inputs: Iterable[Any]) -> tuple[list[Any]
 
 def private_copy(value: Any) -> Any:
     """Copy a value's arrays and tensors, so that writing to the result harms nothing."""
+    if type(value) is list and value and type(value[-1]) is int and set(map(type, value)) == {int}:
+        return value[:]
     return map_leaves(_copy_leaf, value, nested=_is_plain_container)
 
 
@@ -85,11 +94,13 @@ def _is_plain_container(value: Any) -> bool:
 def _copy_leaf(leaf: Any) -> Any:
     if isinstance(leaf, np.ndarray):
         return leaf.copy()
+    if type(leaf) is Ragged:
+        return Ragged(_copy_leaf(leaf.values), leaf.row_splits.copy())
     return leaf.detach().clone() if tensors.is_tensor(leaf) else leaf
 
 
 def _make_up(spec: Any, model: Any, variant: int) -> Any:
-    if not isinstance(spec, TensorSpec) or spec.shape is None:
+    if not isinstance(spec, TensorSpec) or spec.shape is None or type(model) is Ragged:
         if model is spec:
             raise ValueError("nothing is known of this leaf")
         return private_copy(model)

@@ -1,8 +1,8 @@
 """The interface between Feedline and the data that it reads."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, Self
 
 from feedline_protocol.collate import Allocate
 from feedline_protocol.columns import Columns
@@ -32,6 +32,38 @@ class Source(ABC):
     def describe(self, index: int) -> str:
         """Name a record for an error message, such as by its file."""
         return f"index {index}"
+
+    def spec(self) -> Any:
+        """Return the records' spec, or None to have it inferred from a few of them."""
+        return None
+
+
+class SplitSource(ABC):
+    """Records that can be read only in runs, called splits. Workers read different splits at once."""
+
+    frozen: bool = False
+
+    @abstractmethod
+    def split_count(self) -> int: ...
+
+    @abstractmethod
+    def read_split(self, split: int) -> Iterable[tuple[Sequence[int] | Indices, list[Any] | Columns]]:
+        """Yield the split's records in parts of a few megabytes at most: their numbers, and their values.
+
+        A number is not negative and is unique in the source, such as a byte offset. An exception in a
+        list stands for one bad record. Raising one ends the split with a failure.
+        """
+
+    def current(self) -> Self:
+        """Called as each iteration starts. Return a new source if the files have changed."""
+        return self
+
+    def describe(self, number: int) -> str:
+        """Name a record for an error message."""
+        return f"record {number}"
+
+    def describe_split(self, split: int) -> str:
+        return f"split {split}"
 
     def spec(self) -> Any:
         """Return the records' spec, or None to have it inferred from a few of them."""

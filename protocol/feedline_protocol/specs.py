@@ -8,6 +8,7 @@ import numpy as np
 
 from feedline_protocol import tensors
 from feedline_protocol.collate import as_array
+from feedline_protocol.ragged import Ragged
 from feedline_protocol.structure import leaves, map_leaves, outline, rebuild, same_container, zip_leaves
 
 Shape = tuple[int | None, ...]
@@ -56,6 +57,9 @@ def spec_of(value: Any) -> Any:
 def _leaf_spec(leaf: Any) -> TensorSpec | DatasetSpec:
     if hasattr(type(leaf), "element_spec"):
         return DatasetSpec(leaf.element_spec)
+    if type(leaf) is Ragged:
+        values = as_array(leaf.values)
+        return TensorSpec((len(leaf), None, *values.shape[1:]), values.dtype)
     array = as_array(leaf)
     return TensorSpec(array.shape, array.dtype)
 

@@ -85,3 +85,9 @@ def zip_leaves(fn: Callable[[list[Any], str], Any], values: list[Any], path: str
 def call(fn: Callable[..., Any], element: Any, *extra: Any) -> Any:
     """Call `fn` as tf.data does: a plain tuple is unpacked, and a named tuple is not."""
     return fn(*element, *extra) if type(element) is tuple else fn(element, *extra)
+
+
+def rough_size(value: Any) -> int:
+    return sum(
+        len(leaf) if isinstance(leaf, str | bytes) else getattr(leaf, "nbytes", 8) for leaf in leaves(value)
+    )

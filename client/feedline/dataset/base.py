@@ -9,16 +9,19 @@ from functools import cached_property
 from itertools import islice
 from typing import Any, Self, TypeVar
 
-from feedline import checks
+from feedline import checks, variable
 from feedline.debug import LocalJob, runs_in_place
 from feedline.feed import Feed
 from feedline.iterator import Iterator
+from feedline.preparing import prepare, prepare_nested
+from feedline.rewrites import Rewriter
 from feedline.session.connection import connection_to
 from feedline.session.job import RemoteJob
+from feedline.sources.memory import Owned
 from feedline_protocol.errors import PipelineError
 from feedline_protocol.explain import explain
-from feedline_protocol.operators.tuning import options_of
-from feedline_protocol.plan import INFINITE, HasPlan, Node, bind, check_size, sketch_of
+from feedline_protocol.operators.reading import Read, ReadSplits
+from feedline_protocol.plan import INFINITE, HasPlan, Node, check_size, sketch_of
 from feedline_protocol.runtime import inside_pipeline
 from feedline_protocol.structure import map_leaves
 
@@ -61,8 +64,11 @@ class DatasetBase(HasPlan):
     def _then(self, kind: type[Node], title: str, name: str | None, **fields: Any) -> Self:
         return self._make(kind, [self], title, name, **fields)
 
-    def _bound(self) -> Node:
-        return bind(self._plan, options_of(self._plan).get("seed"))
+    def _with_plan(self, plan: Node, parents: Sequence["DatasetBase"] = ()) -> Self:
+        return type(self)(plan, parents or [self])
+
+    def _bound(self, fallback_seed: int | None = None) -> Node:
+        return prepare(self._plan) if fallback_seed is None else prepare_nested(self._plan, fallback_seed)
 
     def __iter__(self) -> Iterator:
         return self.iterator()
@@ -72,16 +78,17 @@ class DatasetBase(HasPlan):
 
     def iterator(self, epoch: int | None = None) -> Iterator:
         """Start the next epoch, or the given one, which leaves the count alone."""
-        number = self._upcoming_epoch if epoch is None else checks.integer(epoch, "epoch", 0)
-        iterator = Iterator(self._start(number), number)
+        return Iterator(self)._start(self, None if epoch is None else checks.integer(epoch, "epoch", 0))
+
+    def _open(self, epoch: int | None) -> tuple[Feed, int]:
+        number, plan = self._upcoming_epoch if epoch is None else epoch, self._bound()
+        # A window's elements are here already.
+        windows_only = all(isinstance(node.user, Owned) for node in plan.walk() if not node.inputs)
+        in_place = runs_in_place() or windows_only
+        feed = LocalJob(plan, number) if in_place else RemoteJob(connection_to(self._address), plan, number)
         if epoch is None:
             self.set_epoch(number + 1)
-        return iterator
-
-    def _start(self, epoch: int) -> Feed:
-        if runs_in_place():
-            return LocalJob(self._bound(), epoch)
-        return RemoteJob(connection_to(self._address), self._bound(), epoch)
+        return feed, number
 
     @property
     def _upcoming_epoch(self) -> int:
@@ -119,7 +126,7 @@ class DatasetBase(HasPlan):
 
         After a function without `output_signature`, this calls it here on a few real and made-up inputs.
         """
-        with inside_pipeline():
+        with inside_pipeline(variable.snapshot()):
             return sketch_of(self._plan).spec
 
     @property
@@ -135,11 +142,28 @@ class DatasetBase(HasPlan):
         return map_leaves(lambda spec: getattr(spec, "shape", ()), self.element_spec)
 
     def explain(self) -> str:
-        """Describe the stages that the daemon runs, and which operators are fused in each."""
-        return explain(self._bound())
+        """Describe the stages that the daemon runs, and the operators that are fused in each, and the rewrites."""
+        rewriter = Rewriter(self._plan)
+        lines = explain(prepare(self._plan, rewriter))
+        rewrites = [f"  {name:<32} {', '.join(labels)}" for name, labels in rewriter.applied.items()]
+        return "\n".join([*lines, "Rewrites:" if rewrites else "Rewrites: none", *rewrites])
+
+    def fingerprint(self) -> str:
+        """A hash of the pipeline's operators, functions and data. It is the same in every process."""
+        from feedline.fingerprint import fingerprint
+
+        return fingerprint(self._plan)
 
     def __repr__(self) -> str:
         return f"<Dataset {self._plan.chain()}>"
+
+
+def has_certain_spec(plan: Node) -> bool:
+    """Whether a plan's spec follows from its sources' own, with nothing run and nothing guessed."""
+    return not any(
+        node.calls_user or (isinstance(node, Read | ReadSplits) and node.user.spec() is None)
+        for node in plan.walk()
+    )
 
 
 def _call_site() -> str:

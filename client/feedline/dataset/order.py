@@ -1,12 +1,16 @@
 """Methods that choose and reorder elements."""
 
+from collections.abc import Sequence
 from typing import Self
+
+import numpy as np
 
 from feedline import checks
 from feedline.dataset.base import DatasetBase
 from feedline_protocol.errors import PipelineError
 from feedline_protocol.operators.ordering import Repeat, Shuffle, Slice
-from feedline_protocol.plan import INFINITE, UNKNOWN
+from feedline_protocol.operators.sampling import Sample
+from feedline_protocol.plan import INFINITE, UNKNOWN, Payload
 
 
 class OrderMethods(DatasetBase):
@@ -56,3 +60,23 @@ class OrderMethods(DatasetBase):
         return self._then(
             Repeat, f"repeat({'' if times < 0 else times})", name, times=None if times < 0 else times
         )
+
+    def sample(
+        self,
+        weights: Sequence[float],
+        num_samples: int | None = None,
+        replacement: bool = True,
+        seed: int | None = None,
+        name: str | None = None,
+    ) -> Self:
+        """Draw elements by weight, anew each epoch. By default it draws as many as there are."""
+        if (total := self.cardinality()) < 0:
+            raise PipelineError("sample needs a dataset of known length, with a weight for each element.")
+        shares = checks.weights(weights, "sample's weights", total)
+        again = checks.flag(replacement, "sample's replacement")
+        most = checks.LARGEST if again else int(np.count_nonzero(shares))
+        samples = checks.integer(
+            min(total, most) if num_samples is None else num_samples, "sample's num_samples", 0, most
+        )
+        fields = {"samples": samples, "replacement": again, "seed": checks.seed(seed, "sample's seed")}
+        return self._then(Sample, f"sample({samples})", name, payload=Payload(shares), **fields)

@@ -1,7 +1,7 @@
 """Methods that start a pipeline."""
 
 import builtins
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -9,23 +9,32 @@ from numpy.typing import DTypeLike
 
 from feedline import checks
 from feedline.dataset.base import DatasetBase
-from feedline.sources.memory import Factory, Items, Range, Single, Slices
+from feedline.iterator_forms import spec_from
+from feedline.sources.memory import Factory, Items, Owned, Range, Single, Slices
 from feedline_protocol.errors import PipelineError
-from feedline_protocol.operators.reading import Read
-from feedline_protocol.plan import Payload
-from feedline_protocol.source import Source
+from feedline_protocol.operators.expanding import Generate
+from feedline_protocol.operators.mapping import RandomNumbers
+from feedline_protocol.operators.reading import Read, ReadSplits
+from feedline_protocol.plan import INFINITE, Payload
+from feedline_protocol.source import Source, SplitSource
 
 
 class StartMethods(DatasetBase):
     @classmethod
-    def _read(cls, source: Source, title: str, name: str | None) -> Self:
-        return cls._make(Read, [], title, name, payload=Payload(source), length=len(source))
+    def _read(cls, source: Source | SplitSource, title: str, name: str | None, foreign: bool = False) -> Self:
+        if isinstance(source, SplitSource):
+            return cls.range(source.split_count())._then(ReadSplits, title, name, payload=Payload(source))
+        return cls._make(Read, [], title, name, payload=Payload(source), length=len(source), foreign=foreign)
 
     @classmethod
-    def from_source(cls, source: Source, *, name: str | None = None) -> Self:
+    def _window(cls, values: list[Any], spec: Any) -> Self:
+        return cls(Read(title="window", payload=Payload(Owned(values, spec)), length=len(values)))
+
+    @classmethod
+    def from_source(cls, source: Source | SplitSource, *, name: str | None = None) -> Self:
         """The records of a Source of your own."""
-        if not isinstance(source, Source):
-            raise PipelineError(f"from_source takes a Source, not {source!r:.80}.")
+        if not isinstance(source, Source | SplitSource):
+            raise PipelineError(f"from_source takes a Source or a SplitSource, not {source!r:.80}.")
         return cls._read(source, name or type(source).__name__, name)
 
     @classmethod
@@ -36,7 +45,10 @@ class StartMethods(DatasetBase):
             raise PipelineError(
                 f"range takes stop, or start, stop and a step that is not 0. It got {bounds}."
             )
-        source = Range(builtins.range(*bounds), checks.dtype(output_type, "range's output_type"))
+        numbers = builtins.range(*bounds)
+        source = Range(
+            numbers.start, numbers.step, len(numbers), checks.dtype(output_type, "range's output_type")
+        )
         return cls._read(source, f"range({', '.join(map(str, bounds))})", name)
 
     @classmethod
@@ -52,7 +64,9 @@ class StartMethods(DatasetBase):
     @classmethod
     def from_sequence(cls, obj: Any, name: str | None = None) -> Self:
         """The items of anything with `__len__` and `__getitem__`, read in the workers."""
-        return cls._read(Items(obj), "from_sequence", name)
+        return cls._read(
+            Items(obj), "from_sequence", name, foreign=type(obj) not in (list, tuple, builtins.range)
+        )
 
     @classmethod
     def from_factory(cls, make: Callable[[], Any], name: str | None = None) -> Self:
@@ -60,4 +74,49 @@ class StartMethods(DatasetBase):
 
         It is also called once here, for the length.
         """
-        return cls._read(Factory(checks.function(make, "from_factory's argument")), "from_factory", name)
+        return cls._read(
+            Factory(checks.function(make, "from_factory's argument")), "from_factory", name, foreign=True
+        )
+
+    @classmethod
+    def from_generator(
+        cls,
+        generator: Callable[..., Any],
+        output_types: Any = None,
+        output_shapes: Any = None,
+        args: Sequence[Any] | None = None,
+        output_signature: Any = None,
+        name: str | None = None,
+    ) -> Self:
+        """What `generator(*args)` yields. One worker runs it, and after a crash runs it again from its start."""
+        if not callable(generator):
+            raise PipelineError(
+                f"from_generator takes a function that makes a generator, not {generator!r:.80}."
+            )
+        signature = checks.signature(output_signature, "output_signature")
+        if output_types is not None:
+            signature = spec_from(output_types, output_shapes)
+        payload = Payload((generator, () if args is None else tuple(args), signature))
+        return cls.range(1)._then(
+            Generate, f"from_generator({checks.function_name(generator)})", name, payload=payload
+        )
+
+    @classmethod
+    def counter(
+        cls, start: int = 0, step: int = 1, dtype: DTypeLike = np.int64, name: str | None = None
+    ) -> Self:
+        """`start`, `start + step`, ... without end."""
+        first, stride = checks.integer(start, "counter's start"), checks.integer(step, "counter's step")
+        numbers = Range(first, stride, checks.LARGEST, checks.dtype(dtype, "counter's dtype"))
+        return cls._make(
+            Read, [], f"counter({start}, {step})", name, payload=Payload(numbers), length=INFINITE
+        )
+
+    @classmethod
+    def random(
+        cls, seed: int | None = None, rerandomize_each_iteration: bool | None = None, name: str | None = None
+    ) -> Self:
+        """Random numbers from 0 to 2**32 - 1, without end."""
+        return cls.counter()._then(
+            RandomNumbers, "random", name, **checks.rerandomizing(seed, rerandomize_each_iteration, "random")
+        )

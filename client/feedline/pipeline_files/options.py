@@ -22,13 +22,13 @@ def options_value(node: Node, convert: Convert) -> fl.Options:
     def read(node: Node, fields: Mapping[str, object], section: str | None) -> dict[str, Any]:
         table = as_table(node, f"`{section or 'options'}:`")
         table.only(
-            {*fields} if section else {*fields, "autotune"},
+            {*fields} if section else {*fields, *fl.Options.GROUPS},
             f"an option of {section}" if section else "an option",
         )
         values: dict[str, Any] = {}
         for name, item in table.values.items():
-            if name == "autotune":
-                values[name] = read(item, fl.Options.AUTOTUNE_FIELDS, name)
+            if name in fl.Options.GROUPS:
+                values[name] = read(item, fl.Options.GROUPS[name].FIELDS, name)
                 continue
             values[name] = convert(item, option_accepts(name, fields[name]), f"the option {name}")
             alone: dict[str, Any] = {name: values[name]}

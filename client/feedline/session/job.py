@@ -1,5 +1,6 @@
 """One epoch of one pipeline, running on a daemon."""
 
+import logging
 import os
 import sys
 import weakref
@@ -25,6 +26,7 @@ from feedline_protocol.messages import (
     Printed,
     Refused,
     Report,
+    Warned,
 )
 from feedline_protocol.operators.tuning import options_of
 from feedline_protocol.plan import Node
@@ -39,9 +41,15 @@ class _Channel:
         self.control, self.job, self.pid = connection.control, opened.job, os.getpid()
         self.taken = 0
         self.socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.DEALER)
-        self.socket.linger, self.socket.routing_id = 0, opened.token
-        self.socket.rcvhwm = self.socket.sndhwm = 0  # credits bound the traffic
-        self.socket.rcvtimeo = _LIVENESS_MILLISECONDS
+        # Credits bound the traffic, so there is no high-water mark.
+        for option, value in {
+            zmq.LINGER: 0,
+            zmq.RCVHWM: 0,
+            zmq.SNDHWM: 0,
+            zmq.RCVTIMEO: _LIVENESS_MILLISECONDS,
+        }.items():
+            self.socket.set(option, value)
+        self.socket.set(zmq.ROUTING_ID, opened.token)
         self.socket.connect(wire.data_endpoint(connection.address))
 
     def close(self) -> None:
@@ -87,6 +95,8 @@ class RemoteJob:
                         file=sys.stdout if message.stream == 1 else sys.stderr,
                         flush=True,
                     )
+                case Warned():
+                    logging.getLogger("feedline").warning("%s", message.text)
                 case End():
                     self._last_facts = message.facts
                     return None

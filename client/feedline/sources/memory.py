@@ -8,7 +8,7 @@ import numpy as np
 
 from feedline_protocol import tensors
 from feedline_protocol.collate import Allocate, as_array, objects
-from feedline_protocol.columns import Columns
+from feedline_protocol.columns import Columns, stacks_back
 from feedline_protocol.errors import PipelineError
 from feedline_protocol.hashing import Indices
 from feedline_protocol.layout import Buffer, Column, Gathered, read_column, write_column
@@ -24,14 +24,14 @@ _PACKED_FROM = 1024  # items
 class Range(Source):
     frozen = True
 
-    def __init__(self, numbers: range, dtype: np.dtype[Any]) -> None:
-        self._numbers, self._dtype = numbers, dtype
+    def __init__(self, start: int, step: int, length: int, dtype: np.dtype[Any]) -> None:
+        self._start, self._step, self._length, self._dtype = start, step, length, dtype
 
     def __len__(self) -> int:
-        return len(self._numbers)
+        return self._length
 
     def read(self, indices: Indices) -> Columns:
-        values = indices * self._numbers.step + self._numbers.start
+        values = indices * self._step + self._start
         return Columns(len(indices), values.astype(self._dtype, copy=False))
 
     def spec(self) -> TensorSpec:
@@ -52,6 +52,9 @@ class _PackedList:
 
     def take(self, indices: Indices) -> list[Any]:
         return list(read_column(self._column, self._buffer, self._count, indices, copy=True))
+
+    def __fingerprint__(self) -> Any:
+        return self.take(np.arange(self._count))
 
 
 def to_arrays(value: Any, where: str) -> Any:
@@ -84,6 +87,7 @@ def _to_array(leaf: Any, where: str) -> Any:
 
 class Slices(Source):
     frozen = True
+    fingerprint_is_fixed = True
 
     def __init__(self, value: Any) -> None:
         arrays = to_arrays(value, "from_tensor_slices")
@@ -95,8 +99,7 @@ class Slices(Source):
             )
         self._length: int = shapes[0][0]
         self._spec = map_leaves(lambda spec: TensorSpec(spec.shape[1:], spec.dtype), spec_of(arrays))
-        # Other objects may be structure themselves, and then their rows do not stack back into the array.
-        self._stacked = not any(_holds_non_text(array) for array in leaves(arrays))
+        self._stacked = all(map(stacks_back, leaves(arrays)))
         self._arrays = arrays
 
     def __len__(self) -> int:
@@ -115,18 +118,15 @@ class Slices(Source):
     def spec(self) -> Any:
         return self._spec if self._stacked else None
 
+    def __fingerprint__(self) -> Any:
+        return self._arrays
+
     def __getstate__(self) -> dict[str, Any]:
         def pack(array: Any) -> Any:
             flat_objects = isinstance(array, np.ndarray) and array.dtype.kind == "O" and array.ndim == 1
             return _PackedList(array) if flat_objects and len(array) >= _PACKED_FROM else array
 
         return vars(self) | {"_arrays": map_leaves(pack, self._arrays)}
-
-
-def _holds_non_text(array: Any) -> bool:
-    if not isinstance(array, np.ndarray) or array.dtype.kind != "O" or array.ndim > 1:
-        return False
-    return not set(map(type, array)) <= {str, bytes}
 
 
 def _take(array: Any, indices: Indices, allocate: Allocate) -> Any:
@@ -152,6 +152,27 @@ class Single(Source):
     def read(self, indices: Indices) -> list[Any]:
         return [private_copy(self._value) for _ in range(len(indices))]
 
+    def spec(self) -> Any:
+        return spec_of(self._value)
+
+
+class Owned(Source):
+    """A window's elements."""
+
+    frozen = True
+
+    def __init__(self, values: list[Any], spec: Any) -> None:
+        self._values, self._spec = values, spec
+
+    def __len__(self) -> int:
+        return len(self._values)
+
+    def read(self, indices: Indices) -> list[Any]:
+        return [private_copy(self._values[index]) for index in indices.tolist()]
+
+    def spec(self) -> Any:
+        return self._spec
+
 
 def _length_of(items: Any, where: str) -> int:
     if not hasattr(items, "__len__") or not hasattr(items, "__getitem__"):
@@ -174,6 +195,8 @@ def _read_items(items: Any, indices: Indices) -> Iterable[Any]:
 class Items(Source):
     """Anything with `__len__` and `__getitem__`."""
 
+    fingerprint_is_fixed = True  # while it is frozen
+
     def __init__(self, items: Any) -> None:
         self._length = _length_of(items, "from_sequence's argument")
         self.frozen = type(items) in (list, tuple, range, np.ndarray, np.memmap)
@@ -191,6 +214,9 @@ class Items(Source):
         return (
             f"index {index} ({str(item)!r:.200})" if isinstance(item, str | os.PathLike) else f"index {index}"
         )
+
+    def __fingerprint__(self) -> Any:
+        return self._items
 
     def __getstate__(self) -> dict[str, Any]:
         if type(self._items) in (list, tuple) and self._length >= _PACKED_FROM:
@@ -215,6 +241,9 @@ class Factory(Source):
         if self._made is None or self._made[0] != os.getpid():
             self._made = os.getpid(), self._make()
         return _read_items(self._made[1], indices)
+
+    def __fingerprint__(self) -> Any:
+        return self._make, self._length
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_made": None}

@@ -1,5 +1,7 @@
 """Every operator, by family. Importing this package makes them known to the plan codec."""
 
-from feedline_protocol.operators import batching, mapping, ordering, reading, tuning
+from importlib import import_module
+from pkgutil import iter_modules
 
-__all__ = ["batching", "mapping", "ordering", "reading", "tuning"]
+for _family in iter_modules(__path__):
+    import_module(f"{__name__}.{_family.name}")

@@ -1,6 +1,6 @@
 """Operators that group a fixed number of consecutive elements."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import cycle, islice
 from typing import Any
 
@@ -9,11 +9,12 @@ import numpy as np
 from feedline_protocol.collate import Allocate, stack
 from feedline_protocol.hashing import Indices, Pass
 from feedline_protocol.kinds import Grouping
+from feedline_protocol.padding import for_each_leaf, make_ragged, pad, wanted_dims, with_arrays
 from feedline_protocol.plan import INFINITE, operator
 from feedline_protocol.refs import Grouped, Refs, runs
 from feedline_protocol.runtime import Item, Runtime
 from feedline_protocol.sketch import Sketch, try_each
-from feedline_protocol.specs import TensorSpec
+from feedline_protocol.specs import TensorSpec, same_layout
 from feedline_protocol.structure import map_leaves
 
 
@@ -23,14 +24,11 @@ class Batch(Grouping):
     drop_remainder: bool = False
 
     order_blind = True
+    keeps_members = False
 
     @property
     def stacks(self) -> bool:
-        return True
-
-    @property
-    def keeps_members(self) -> bool:
-        return False
+        return type(self).combine is Batch.combine
 
     def combine(self, members: list[Any], number: int, allocate: Allocate) -> Any:
         return stack(members, allocate)
@@ -60,20 +58,73 @@ class Batch(Grouping):
         return Grouped(self.id, self.input.locate(members, reading.spread(sizes)), bounds)
 
     def sketch(self, inputs: list[Sketch]) -> Sketch:
-        size = self.size if self.drop_remainder else None
-        spec = map_leaves(lambda leaf: self.batched_spec(leaf, size), inputs[0].spec)
-        return Sketch(
-            spec, try_each(lambda group: self.combine(group, 0, np.empty), self.trials(inputs[0]))[0]
-        )
+        size = self.size if self.is_always_full(inputs[0]) else None
+        groups = trial_groups(inputs[0], [self.size, size or 1])
+        examples, _ = try_each(lambda group: self.combine(group, 0, np.empty), groups)
+        return Sketch(self.spec(inputs[0], size), examples)
 
-    def batched_spec(self, leaf: Any, size: int | None) -> Any:
-        return leaf.batched(size) if isinstance(leaf, TensorSpec) else TensorSpec((size,), object)
+    def is_always_full(self, input: Sketch) -> bool:
+        return self.drop_remainder
 
-    def trials(self, sketch: Sketch) -> list[list[Any]]:
-        """Groups of examples, of each size that could occur."""
-        sizes = [self.size] * 2 if self.drop_remainder else [self.size, 1]
-        examples = cycle(sketch.fresh_examples())
-        return [list(islice(examples, size)) for size in sizes] if sketch.examples else []
+    def spec(self, input: Sketch, size: int | None) -> Any:
+        return batched_spec(input.spec, size)
+
+
+@operator
+class Rebatch(Batch):
+    def is_always_full(self, input: Sketch) -> bool:
+        return self.drop_remainder or (input.multiple is not None and input.multiple % self.size == 0)
+
+
+@operator
+class PaddedBatch(Batch):
+    """The payload is the padded shapes and the padding values."""
+
+    def combine(self, members: list[Any], number: int, allocate: Allocate) -> Any:
+        return pad(members, allocate, *self.user)
+
+    def spec(self, input: Sketch, size: int | None) -> Any:
+        return padded_spec(input, size, self.user[0])
+
+
+@operator
+class RaggedBatch(Batch):
+    splits_dtype: str
+
+    keeps_members = True
+
+    def combine(self, members: list[Any], number: int, allocate: Allocate) -> Any:
+        return make_ragged(members, self.splits_dtype)
+
+    def spec(self, input: Sketch, size: int | None) -> Any:
+        return padded_spec(input, size, None)
+
+
+@operator
+class Lists(Batch):
+    """Lists of Items, failures included, for the MapLists that always follows."""
+
+    keeps_members = True
+    wants_items = True
+
+    def combine(self, members: list[Any], number: int, allocate: Allocate) -> Any:
+        return members
+
+    def process(
+        self,
+        runtime: Runtime,
+        first: Item,
+        members: list[Any],
+        number: int = 0,
+        allocate: Allocate = np.empty,
+    ) -> Any:
+        return members
+
+    def chain(self) -> str:
+        return self.input.chain()
+
+    def sketch(self, inputs: list[Sketch]) -> Sketch:
+        return inputs[0]
 
 
 @operator
@@ -81,19 +132,40 @@ class CustomBatch(Batch):
     """The payload is a function from a list of elements to a batch."""
 
     calls_user = True
-
-    @property
-    def stacks(self) -> bool:
-        return False
-
-    @property
-    def keeps_members(self) -> bool:
-        return True
+    keeps_members = True
 
     def combine(self, members: list[Any], number: int, allocate: Allocate) -> Any:
         return self.user(members)
 
     def sketch(self, inputs: list[Sketch]) -> Sketch:
-        made_up = Sketch(inputs[0].spec, inputs[0].made_up())
-        groups = self.trials(inputs[0]) + self.trials(made_up)
+        sizes = [self.size] * 2 if self.drop_remainder else [self.size, 1]
+        groups = trial_groups(inputs[0], sizes) + trial_groups(Sketch(None, inputs[0].made_up()), sizes)
         return Sketch(None, groups).through(self.user, self.label)
+
+
+def trial_groups(sketch: Sketch, sizes: Iterable[int]) -> list[list[Any]]:
+    """Groups of the given sizes, of examples or else of made-up values."""
+    values = sketch.fresh_examples() or sketch.made_up()
+    endless = cycle(values)
+    return [list(islice(endless, size)) for size in sizes] if values else []
+
+
+def batched_spec(spec: Any, size: int | None) -> Any:
+    return map_leaves(
+        lambda s: s.batched(size) if isinstance(s, TensorSpec) else TensorSpec((size,), object), spec
+    )
+
+
+def padded_spec(input: Sketch, size: int | None, shapes: Any, keep_known: bool = True) -> Any:
+    def padded(spec: Any, shape: Any) -> Any:
+        if not isinstance(spec, TensorSpec) or spec.shape is None:
+            return spec
+        if shape is None and keep_known:
+            return spec
+        return TensorSpec(wanted_dims(shape, len(spec.shape)), spec.dtype)
+
+    spec = input.spec
+    sequences = Sketch.of([with_arrays(example) for example in input.examples])
+    if input.examples and not same_layout(spec, sequences.spec):  # lists of tokens
+        spec = sequences.spec
+    return batched_spec(for_each_leaf(padded, spec, shapes), size)

@@ -1,17 +1,22 @@
 """Operators that call a function on each element."""
 
 from collections.abc import Callable, Mapping
+from copy import deepcopy
+from dataclasses import field
+from functools import partial
 from itertools import count
 from typing import Any
 
 import numpy as np
 
+from feedline_protocol.columns import Columns, Values, as_columns, stacks_back
 from feedline_protocol.hashing import mix
 from feedline_protocol.kinds import Elementwise
-from feedline_protocol.plan import Seeded, operator
-from feedline_protocol.sketch import Sketch
-from feedline_protocol.specs import conform
-from feedline_protocol.structure import call, is_nested, outline, parts_of, rebuild
+from feedline_protocol.plan import DERIVED, Seeded, operator
+from feedline_protocol.runtime import Item, Runtime
+from feedline_protocol.sketch import Sketch, private_copy
+from feedline_protocol.specs import TensorSpec, conform
+from feedline_protocol.structure import call, is_nested, leaves, map_leaves, outline, parts_of, rebuild
 
 
 @operator
@@ -19,13 +24,19 @@ class Map(Elementwise):
     """The payload is the function, and its declared output signature or None."""
 
     component: int | str | None = None
+    #: Whether the function's `batched` method may run on many elements at once.
+    vectorized: bool = field(default=False, metadata=DERIVED)
 
     calls_user = True
 
     def apply(self, value: Any, key: int, number: int) -> Any:
         fn, signature = self.user
         extra = self.extra_arguments(key)
-        result = call(fn, value, *extra) if self.component is None else self._replace(value, fn, extra)
+        result = (
+            call(fn, value, *extra)
+            if self.component is None
+            else replace_component(value, self.component, fn, *extra)
+        )
         return result if signature is None else conform(result, signature)
 
     def extra_arguments(self, key: int) -> tuple[Any, ...]:
@@ -43,19 +54,50 @@ class Map(Elementwise):
         keys = count()
         return inputs[0].through(lambda value: self.apply(value, next(keys), 0), self.label)
 
-    def _replace(self, value: Any, fn: Callable[..., Any], extra: tuple[Any, ...]) -> Any:
-        keys = (
-            value
-            if isinstance(value, Mapping)
-            else range(-len(value), len(value))
-            if is_nested(value)
-            else ()
-        )
-        if self.component not in keys:
-            raise LookupError(f"there is no component {self.component!r} in {outline(value)}")
-        parts = dict(value) if isinstance(value, Mapping) else list(value)
-        parts[self.component] = fn(parts[self.component], *extra)  # type: ignore[index]
-        return rebuild(value, parts_of(parts))
+    def apply_to_all(self, values: Values) -> Columns | None:
+        columns = as_columns(values) if self.vectorized else None
+        return columns and run_batched(self.user[0], columns, self.on_arrays)
+
+    def on_arrays(self, fn: Callable[..., Any], arrays: Any) -> Any:
+        return call(fn, arrays) if self.component is None else replace_component(arrays, self.component, fn)
+
+
+def run_batched(
+    op: Any, columns: Columns, apply: Callable[[Callable[..., Any], Any], Any] = call
+) -> Columns | None:
+    """Run an op's fast path. Without a result, the caller goes one element at a time and finds any culprit."""
+
+    def batched(*arguments: Any) -> Any:
+        if (result := op.batched(*arguments)) is NotImplemented:
+            raise NotImplementedError
+        return result
+
+    try:
+        arrays = apply(batched, columns.arrays)
+    except Exception:
+        return None
+    return Columns(len(columns), arrays) if all(map(stacks_back, leaves(arrays))) else None
+
+
+def replace_component(value: Any, component: int | str, fn: Callable[..., Any], *extra: Any) -> Any:
+    keys = value if isinstance(value, Mapping) else range(-len(value), len(value)) if is_nested(value) else ()
+    if component not in keys:
+        raise LookupError(f"there is no component {component!r} in {outline(value)}")
+    parts = dict(value) if isinstance(value, Mapping) else list(value)
+    parts[component] = fn(parts[component], *extra)  # type: ignore[index]
+    return rebuild(value, parts_of(parts))
+
+
+@operator
+class MapLeaves(Map):
+    def apply(self, value: Any, key: int, number: int) -> Any:
+        return map_leaves(self.user[0], value)
+
+    def plain_function(self, kinds: set[type]) -> Callable[[Any], Any]:
+        return partial(map_leaves, self.user[0])
+
+    def on_arrays(self, fn: Callable[..., Any], arrays: Any) -> Any:
+        return map_leaves(fn, arrays)
 
 
 @operator
@@ -65,3 +107,57 @@ class RandomMap(Map, Seeded):
 
     def plain_function(self, kinds: set[type]) -> None:
         return None
+
+
+@operator
+class Enumerate(Elementwise):
+    start: int
+
+    numbered = True
+    order_blind = False
+
+    def apply(self, value: Any, key: int, number: int) -> Any:
+        return np.int64(self.start + number), value
+
+    def sketch(self, inputs: list[Sketch]) -> Sketch:
+        examples = [self.apply(value, 0, number) for number, value in enumerate(inputs[0].examples)]
+        return Sketch((TensorSpec((), np.int64), inputs[0].spec), examples)
+
+
+@operator
+class RandomNumbers(Elementwise, Seeded):
+    """A random 32-bit number for each number of its input."""
+
+    rerandomize: bool
+
+    def apply(self, value: Any, key: int, number: int) -> Any:
+        return np.int64(mix(self.salt, key if self.rerandomize else int(value)) >> 32)
+
+
+@operator
+class Scan(Elementwise):
+    """The payload is the first state, and the function. An element that fails leaves the state as it was."""
+
+    calls_user = True
+    numbered = True
+    order_blind = False
+
+    @property
+    def sequential(self) -> bool:
+        return True
+
+    def process(self, runtime: Runtime, item: Item, number: int) -> Any:
+        if number == 0:
+            runtime.states[self.id] = deepcopy(self.user[0])
+        return runtime.call(self, item, self._step, runtime.states, item.value)
+
+    def _step(self, states: dict[int, Any], value: Any) -> Any:
+        result = self.user[1](states[self.id], value)
+        if not isinstance(result, tuple | list) or len(result) != 2:
+            raise TypeError(f"the function must return (new state, element), not {outline(result)}")
+        states[self.id] = result[0]
+        return private_copy(result[1])  # it may be the state, which the next step may write to
+
+    def sketch(self, inputs: list[Sketch]) -> Sketch:
+        states = {self.id: deepcopy(self.user[0])}
+        return inputs[0].through(lambda value: self._step(states, value), self.label)

@@ -1,24 +1,35 @@
 """Operators that start a pipeline."""
 
 from collections.abc import Iterator
+from itertools import count
+from typing import Any
 
 import numpy as np
 
-from feedline_protocol.evaluator import read_one
-from feedline_protocol.hashing import Indices, Pass, mix
-from feedline_protocol.plan import Node, operator
+from feedline_protocol.evaluator import read_in_order, read_one
+from feedline_protocol.failure import Failure
+from feedline_protocol.hashing import Indices, Pass, mix, mix_all
+from feedline_protocol.kinds import Expanding
+from feedline_protocol.plan import INFINITE, UNKNOWN, Node, operator
 from feedline_protocol.refs import Records, Refs
-from feedline_protocol.runtime import Item, Runtime
+from feedline_protocol.runtime import Item, Items, Runtime
 from feedline_protocol.sketch import REAL_EXAMPLES, Sketch, try_each
+
+_READ_SINGLY = 3  # records, up to which reading them together costs more than it saves
 
 
 @operator
 class Read(Node):
     """The records of a Source, which is the payload."""
 
-    length: int
+    length: int  # or INFINITE
+    #: Whether the source's own code is a user's, as with from_sequence.
+    foreign: bool = False
 
     def iterate(self, runtime: Runtime, reading: Pass) -> Iterator[Item]:
+        if not self.foreign and not 0 <= self.length <= _READ_SINGLY:
+            yield from read_in_order(self, runtime, reading)
+            return
         for index in range(self.length):
             item = Item(None, mix(reading.keys, index), self.id, index)
             item.value = runtime.call(self, item, read_one, self, index)
@@ -37,10 +48,60 @@ class Read(Node):
         return str(self.user.describe(record))
 
     def sketch(self, inputs: list[Sketch]) -> Sketch:
-        spread = np.linspace(0, 1, REAL_EXAMPLES // 2) * min(self.length - 1, 1 << 52)
+        length = REAL_EXAMPLES if self.length == INFINITE else self.length
+        spread = np.linspace(0, 1, REAL_EXAMPLES // 2) * min(length - 1, 1 << 52)
         indices = {*range(REAL_EXAMPLES // 2 + 1), *spread.astype(np.int64).tolist()}
-        examples, _ = try_each(
-            lambda n: read_one(self, n), sorted(n for n in indices if 0 <= n < self.length)
-        )
+        examples, _ = try_each(lambda n: read_one(self, n), sorted(n for n in indices if 0 <= n < length))
+        declared = self.user.spec()
+        return Sketch.of(examples) if declared is None else Sketch(declared, examples)
+
+
+@operator
+class ReadSplits(Expanding):
+    """The records of a SplitSource, which is the payload. The input gives the splits' numbers."""
+
+    length: int = UNKNOWN
+
+    order_blind = True
+
+    def expand(self, runtime: Runtime, item: Item, reading: Pass) -> Iterator[Item | Items]:
+        split = int(item.value)
+        parts = self._parts(split)
+        for number in count():
+            step = Item(None, mix(item.key, number), self.id, ~split)
+            part = runtime.call(self, step, next, parts, None)
+            if part is None:
+                return
+            if type(part) is Failure:
+                yield step.holding(part)
+                return
+            records, values = np.asarray(part[0], np.int64), part[1]
+            if isinstance(values, list) and any(
+                issubclass(kind, Exception) for kind in set(map(type, values))
+            ):
+                values = [
+                    Failure.of(value, self.label, self.describe(record))
+                    if isinstance(value, Exception)
+                    else value
+                    for record, value in zip(records.tolist(), values, strict=True)
+                ]
+            yield Items(values, mix_all(reading.keys, records), self.id, records)
+
+    def _parts(self, split: int) -> Iterator[Any]:
+        yield from self.user.read_split(split)
+
+    def count(self) -> int:
+        return self.length
+
+    def chain(self) -> str:
+        return self.short_label
+
+    def describe(self, record: int) -> str:
+        return str(self.user.describe_split(~record) if record < 0 else self.user.describe(record))
+
+    def sketch(self, inputs: list[Sketch]) -> Sketch:
+        parts = (values for split in range(self.user.split_count()) for _, values in self._parts(split))
+        sound = (value for values in parts for value in values if not isinstance(value, Exception))
+        examples, _ = try_each(lambda _: next(sound), range(REAL_EXAMPLES))
         declared = self.user.spec()
         return Sketch.of(examples) if declared is None else Sketch(declared, examples)

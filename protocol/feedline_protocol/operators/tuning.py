@@ -5,6 +5,7 @@ from typing import Any
 
 from feedline_protocol.hashing import Indices, Pass, mix
 from feedline_protocol.kinds import Parallel
+from feedline_protocol.operators.ordering import Slice
 from feedline_protocol.plan import Node, Seeded, operator
 from feedline_protocol.refs import Refs
 from feedline_protocol.runtime import Item, Runtime
@@ -37,6 +38,29 @@ class WithOptions(PassThrough):
     drawn: int  # the seed of last resort for `seed_globals`
 
 
+@operator
+class WithVariables(PassThrough):
+    """The payload has the values of the Variables when the iteration began."""
+
+    def chain(self) -> str:
+        return self.input.chain()
+
+
+@operator
+class Materialize(PassThrough):
+    """Ends a stage where a fusion is turned off."""
+
+    @property
+    def ends_stage(self) -> bool:
+        return True
+
+    def can_locate(self) -> bool:
+        return False
+
+    def chain(self) -> str:
+        return self.input.chain()
+
+
 def options_of(plan: Node) -> dict[str, Any]:
     """Options apply to the whole pipeline, and later ones win."""
     merged: dict[str, Any] = {}
@@ -52,18 +76,27 @@ def runtime_for(plan: Node) -> Runtime:
     given = [options.get("seed"), *(node.seed for node in reversed(nodes) if isinstance(node, Seeded))]
     drawn = [node.drawn for node in nodes if isinstance(node, Seeded | WithOptions)]
     seed = next(seed for seed in (*given, *drawn, 0) if seed is not None)
-    return Runtime(nodes, mix(seed, 0), options.get("seed_globals", False))
+    runtime = Runtime(nodes, mix(seed, 0), options.get("seed_globals", False))
+    if isinstance(plan, WithVariables):
+        runtime.variables = plan.user
+    return runtime
 
 
-def may_overtake(plan: Node) -> bool:
-    """Whether finished elements may be delivered before slower ones that come earlier."""
-    default = options_of(plan).get("deterministic", True)
-    choices = []
-    node = plan
-    while node.order_blind:
-        if isinstance(node, Parallel):
-            choices.append(node.deterministic)
-        node = node.input
-    if isinstance(node, Parallel):
-        choices.append(node.deterministic)
-    return False in choices or (not default and True not in choices)
+def overtaking(plan: Node) -> list[Node]:
+    """The last operators, root first, if their finished work may overtake slower work that comes earlier.
+
+    Order is relaxed only where nothing later depends on it.
+    """
+    spine = [plan]
+    while spine[-1].order_blind and not (isinstance(spine[-1], Parallel) and spine[-1].sequential):
+        spine.append(spine[-1].input)
+    choices = [node.deterministic if isinstance(node, Parallel) else None for node in spine]
+    if not options_of(plan).get("deterministic", True):
+        relaxed = choices.index(True) if True in choices else len(spine)
+    else:
+        relaxed = len(choices) - choices[::-1].index(False) if False in choices else 0
+    # Before a shard or a skip, another order would mean other elements.
+    selecting = (
+        n for n, node in enumerate(spine) if isinstance(node, Slice) and (node.start or node.step > 1)
+    )
+    return spine[: min(relaxed, next(selecting, len(spine)) + 1)]

@@ -10,7 +10,7 @@ from feedline_protocol.errors import PipelineError, ProtocolError
 from feedline_protocol.parcels import file_size
 from feedline_protocol.plan_codec import decode_plan, parcels_of
 from feedline_server.commands import Command, Exit
-from feedline_server.coordinator.job import Job
+from feedline_server.coordinator.job import Job, Services
 from feedline_server.coordinator.parcels import Parcels
 from feedline_server.coordinator.pools import Pool, Pools
 from feedline_server.coordinator.scheduler import Scheduler
@@ -100,8 +100,16 @@ class Clients:
 
     def _open(self, client: Client, message: m.Open) -> m.Opened:
         self._check_held(client, parcels_of(message.plan))
-        share = self.scheduler.memory_share
-        job = Job(self.new_id(), client.id, message.plan, message.epoch, self.pools.size, share, self.emit)
+        scheduler = self.scheduler
+        services = Services(
+            self.pools.size,
+            self.parcels.caches,
+            scheduler.memory_share,
+            self.new_id,
+            scheduler.nudge,
+            self.emit,
+        )
+        job = Job(self.new_id(), client.id, message, services)
         job.pool = self.pools.pool_for(message.environment, client.pools)
         client.jobs[job.id] = job
         self.scheduler.add(job)
@@ -178,7 +186,11 @@ class Clients:
             for pool in self.pools.pools
             for worker in pool.workers.values()
         ]
-        jobs = [job.facts() | {"client_pid": c.pid} for c in self.by_id.values() for job in c.jobs.values()]
+        jobs = [
+            job.facts() | {"client_pid": c.pid, "skipped": len(job.skipped)}
+            for c in self.by_id.values()
+            for job in c.jobs.values()
+        ]
         memory = {
             "used": self.memory.used,
             "budget": self.memory.budget,

@@ -2,50 +2,66 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Container
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from feedline_protocol.hashing import Pass
-from feedline_protocol.messages import Delivery, Done, End, Message
-from feedline_protocol.operators.tuning import options_of
-from feedline_protocol.plan_codec import Skeleton, decode_plan, parcels_of
+from feedline_protocol.messages import Delivery, Done, End, Forget, Message, Open, Warned
+from feedline_protocol.operators.tuning import options_of, overtaking
+from feedline_protocol.plan_codec import decode_plan, parcels_of
 from feedline_server.autotune.depth import PrefetchDepth
-from feedline_server.commands import Command, Send
+from feedline_server.commands import Command, Send, worker_routing_id
 from feedline_server.coordinator.crashes import CrashLog
 from feedline_server.coordinator.pools import Pool
 from feedline_server.memory.blocks import Block, State
+from feedline_server.planner.caches import Caches
 from feedline_server.planner.lowering import lower
 from feedline_server.planner.output import OutputStage
 from feedline_server.planner.scope import Scope
 from feedline_server.planner.stage import Run
 
+_MOST_LISTED_SKIPS = 10_000
 _MOST_UNREAD_TEXT = 1 << 24  # characters that workers may print while the trainer is not reading
+
+
+@dataclass(frozen=True)
+class Services:
+    """What a job needs of the coordinator."""
+
+    workers: int
+    caches: Caches
+    memory_share: Callable[[], int]
+    new_id: Callable[[], int]
+    wake: Callable[[int], None]
+    emit: Callable[[Command], None]
 
 
 class Job:
     pool: Pool
 
-    def __init__(
-        self,
-        number: int,
-        client: int,
-        skeleton: Skeleton,
-        epoch: int,
-        workers: int,
-        memory_share: Callable[[], int],
-        emit: Callable[[Command], None],
-    ) -> None:
-        self.id, self.client, self.skeleton, self.epoch, self._emit = number, client, skeleton, epoch, emit
+    def __init__(self, number: int, client: int, request: Open, services: Services) -> None:
+        self.id, self.client, self.skeleton, self.epoch = number, client, request.plan, request.epoch
+        self._emit = services.emit
         self.token = b"j%d" % number
-        self.parcels = parcels_of(skeleton)
-        self.plan = decode_plan(skeleton)
+        self.parcels = parcels_of(self.skeleton)
+        self.plan = decode_plan(self.skeleton)
         options = options_of(self.plan)
-        self.most_running = min(workers, options.get("autotune.cpu_budget", workers))
-        ram = options.get("autotune.ram_budget")
-        depth = PrefetchDepth(self.most_running, options.get("autotune.enabled", True))
+        self.most_running = min(services.workers, options.get("autotune.cpu_budget", services.workers))
+        ram, share = options.get("autotune.ram_budget"), services.memory_share
         self.scope = Scope(
-            self.most_running, depth, (lambda: min(ram, memory_share())) if ram else memory_share
+            self.most_running,
+            PrefetchDepth(self.most_running, options.get("autotune.enabled", True)),
+            (lambda: min(ram, share())) if ram else share,
+            services.caches,
+            services.new_id,
+            partial(services.wake, number),
+            {node.id for node in overtaking(self.plan)},
         )
-        self.output = OutputStage(self.scope, self.plan, lower(self.plan, Pass.of_epoch(epoch), self.scope))
+        self.output = OutputStage(
+            self.scope, self.plan, lower(self.plan, Pass.of_epoch(self.epoch), self.scope)
+        )
+        self.skipped: list[str] = []
         self.running = 0
         self.over = False  # it will start no more tasks
         self.used_seconds = 0.0  # of workers, for fair turns
@@ -84,6 +100,7 @@ class Job:
         for node, seconds in done.operator_seconds.items():
             self.operator_seconds[node] += seconds
         self.crashes.record_success()
+        self.scope.skipped += done.skipped
         run.stage.finish(run, done)
         if run.stage is self.output:
             self._deliver(run, allowance)
@@ -110,7 +127,17 @@ class Job:
             self.send(Delivery(run.done.tables, run.done.inline, block, run.done.size, allowance))
             self.delivered += run.done.produced
 
-    def end_if_exhausted(self) -> None:
+    def settle(self) -> None:
+        """Pass on what the streams have noted, and end the job if they have no more."""
+        for summary, warn in self.scope.skipped:
+            if len(self.skipped) < _MOST_LISTED_SKIPS:
+                self.skipped.append(summary)
+            if warn and self.may_print(summary):
+                self.send(Warned(f"Skipped an element: {summary}"))
+        self.scope.skipped.clear()
+        while self.scope.abandoned_cursors:
+            cursor, worker = self.scope.abandoned_cursors.pop()
+            self._emit(Send(worker_routing_id(worker), Forget(cursors=(cursor,))))
         if not self.over and self.output.exhausted:
             self.over = True
             self.send(End(self.facts()))
@@ -128,6 +155,7 @@ class Job:
         self.over = True
         blocks = [run.block for run in self.output.runs if run.block and run.done]
         self.output.close()
+        self.settle()
         return blocks
 
     def facts(self) -> dict[str, Any]:
@@ -139,5 +167,6 @@ class Job:
             "epoch": self.epoch,
             "delivered": self.delivered,
             "prefetch": self.output.prefetch_elements(),
+            "skipped": self.skipped,
             "operators": [{"name": nodes[node].short_label, "seconds": seconds} for node, seconds in timed],
         }

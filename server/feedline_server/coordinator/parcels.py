@@ -7,12 +7,14 @@ from feedline_protocol.messages import Forget, Parcel
 from feedline_protocol.parcels import file_size
 from feedline_server.commands import CloseFile, Command, Send
 from feedline_server.coordinator.pools import Pools
+from feedline_server.planner.caches import Caches
 
 
 class Parcels:
     def __init__(self, pools: Pools, emit: Callable[[Command], None]) -> None:
         self._pools, self._emit = pools, emit
         self.by_id: dict[int, Parcel] = {}
+        self.caches = Caches()  # each lives as long as a parcel of a dataset that uses it
         self._holds: Counter[int] = Counter()
 
     @property
@@ -30,6 +32,7 @@ class Parcels:
 
     def _discard(self, number: int) -> None:
         del self._holds[number]
+        self.caches.release(number)
         if self.by_id.pop(number).spans:
             self._emit(CloseFile(number))
         for worker in self._pools.workers.values():

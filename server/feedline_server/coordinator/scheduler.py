@@ -42,6 +42,7 @@ class Scheduler:
         self.now = 0.0
         self._hungry: set[Job] = set()  # jobs that may have a task to start
         self._starved: set[Job] = set()  # jobs whose next task waits for memory
+        self._nudged: set[Job] = set()
         self._running = 0
         self._turn = 0.0  # the used seconds of the job that was served last
 
@@ -56,10 +57,15 @@ class Scheduler:
         self.wake(job)
 
     def wake(self, job: Job) -> None:
-        job.end_if_exhausted()
+        job.settle()
         if not job.over:
             job.used_seconds = max(job.used_seconds, self._turn - _MOST_CREDIT)
             self._hungry.add(job)
+
+    def nudge(self, number: int) -> None:
+        """Have a job looked at again, from within another's turn."""
+        if number in self.jobs and not self.jobs[number].over:
+            self._nudged.add(self.jobs[number])
 
     def fail(self, job: Job, fault: Refused) -> None:
         if not job.over:
@@ -86,6 +92,8 @@ class Scheduler:
 
     def dispatch(self) -> None:
         postponed = set()
+        self._hungry |= {job for job in self._nudged if not job.over}
+        self._nudged.clear()
         while self._running < self._pools.size and (able := [job for job in self._hungry if job.pool.idle]):
             job = min(able, key=lambda job: (job.used_seconds + job.running * TASK_SECONDS, job.id))
             run = self._next_run(job)
@@ -100,6 +108,8 @@ class Scheduler:
                 if job.scope.unfinished:
                     self._emit(Wake())
         self._hungry |= postponed
+        if self._nudged:
+            self._emit(Wake())
 
     def reserve(self, worker: Worker, nbytes: int) -> Message:
         assert worker.assignment
@@ -183,7 +193,7 @@ class Scheduler:
             log.exception("Job %s failed.", job.id)
             self.fail(job, Refused("DaemonError", f"the daemon cannot run this pipeline: {error!r}"))
             return None
-        job.end_if_exhausted()
+        job.settle()
         return run
 
     def _has_memory(self, job: Job, run: Run) -> bool:
@@ -205,7 +215,17 @@ class Scheduler:
             worker.parcels |= job.parcels
             self._emit(Send(worker.routing_id, Load(job.id, job.skeleton, new)))
         limits = _OVERRUN * TASK_SECONDS, max(2 * job.scope.task_bytes, run.nbytes)
-        task = Task(job.id, stage.action, stage.node.id, run.refs, *limits)
+        task = Task(
+            job.id,
+            stage.action,
+            stage.node.id,
+            run.refs,
+            *limits,
+            run.position,
+            stage.reading,
+            run.cursor,
+            run.skip,
+        )
         if stage is job.output and run.nbytes > INLINE:
             task.block = self._provide(worker, min(run.nbytes, self._memory.budget))
         if worker.assignment.careful:

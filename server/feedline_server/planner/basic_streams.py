@@ -17,13 +17,13 @@ from feedline_server.planner.stream import STRIDE, Backlog, Stream
 class PositionStream(Stream):
     """An indexed node. Workers do its arithmetic, so a task costs the coordinator the same at any size."""
 
-    def __init__(self, node: Node, reading: Pass) -> None:
+    def __init__(self, node: Node, reading: Pass, total: int) -> None:
         super().__init__()
-        self._node, self._reading, self._position = node, reading, 0
-        self.ended = node.cardinality == 0
+        self._node, self._reading, self._total, self._position = node, reading, total, 0
+        self.ended = total == 0
 
     def remaining(self) -> int | None:
-        return None if self._node.cardinality == INFINITE else self._node.cardinality - self._position
+        return None if self._total == INFINITE else self._total - self._position
 
     def pull(self, limit: int) -> Refs | None:
         if self.ended:

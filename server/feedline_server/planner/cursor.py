@@ -6,7 +6,8 @@ from feedline_protocol.messages import Done
 from feedline_protocol.plan import Node
 from feedline_protocol.refs import Refs
 from feedline_server.planner.scope import Scope
-from feedline_server.planner.stage import Run, StoringStage
+from feedline_server.planner.stage import Run
+from feedline_server.planner.storing import StoringStage
 from feedline_server.planner.stream import Stream
 
 
@@ -20,11 +21,8 @@ class CursorStage(StoringStage):
         self._made = self._given = 0  # since the last start, and in all
         self._crashed = False
 
-    def runs_node(self) -> bool:
-        return True
-
-    def new_run(self, refs: Refs) -> Run:
-        return Run(self, refs, self.scope.homes.get(self.node.id))
+    def new_run(self, refs: Refs, position: int) -> Run:
+        return Run(self, refs, position, self.scope.homes.get(self.node.id))
 
     def run_length(self) -> int:
         # No run lies across the end of the replay.
@@ -43,10 +41,6 @@ class CursorStage(StoringStage):
             self.runs.remove(run)
             self.held_bytes -= run.nbytes
         self._given = max(self._given, self._made)
-
-    def insert_after(self, run: Run, later: Run) -> None:
-        super().insert_after(run, later)
-        self.waiting.sort(key=self.runs.index)
 
     def put_back(self, run: Run) -> None:
         self._stop(run)

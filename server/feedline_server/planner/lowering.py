@@ -1,10 +1,15 @@
 """From a bound plan to the stream that gives the same elements as its `iterate`."""
 
 from feedline_protocol.hashing import Pass
-from feedline_protocol.kinds import Elementwise, Parallel
+from feedline_protocol.kinds import Arranging, Elementwise, Expanding, Parallel
 from feedline_protocol.operators.batching import Batch
+from feedline_protocol.operators.caching import FIRST_EPOCH, Cache, Shelve
+from feedline_protocol.operators.expanding import Interleave
+from feedline_protocol.operators.joining import Choose, Concatenate, Mix, Zip
 from feedline_protocol.operators.ordering import Repeat, Shuffle, Slice
-from feedline_protocol.operators.tuning import PassThrough
+from feedline_protocol.operators.sampling import Sample
+from feedline_protocol.operators.tuning import Materialize, PassThrough
+from feedline_protocol.operators.windowing import Window
 from feedline_protocol.plan import Node
 from feedline_server.planner.basic_streams import (
     AppliedStream,
@@ -13,31 +18,67 @@ from feedline_server.planner.basic_streams import (
     RepeatStream,
     SliceStream,
 )
+from feedline_server.planner.caches import CacheStream
 from feedline_server.planner.cursor import CursorStage
+from feedline_server.planner.expansion import ExpandingStage
+from feedline_server.planner.grouping_streams import ArrangedStream, WindowStream
+from feedline_server.planner.interleaving import InterleavedStream, LaneStage
+from feedline_server.planner.joining_streams import ChainStream, ChooseStream, MixStream, ZipStream
+from feedline_server.planner.keeping_streams import RenumberedStream, SampleStream, ShelvingStage
 from feedline_server.planner.scope import Scope
 from feedline_server.planner.shuffle_stream import ShuffleStream
-from feedline_server.planner.stage import StoredStream, StoringStage
+from feedline_server.planner.storing import MeasuringStage, StoredStream, StoringStage
 from feedline_server.planner.stream import Stream
 
 
 def lower(node: Node, reading: Pass, scope: Scope) -> Stream:
-    if node.indexed:
-        return PositionStream(node, reading)
-    if isinstance(node, Parallel) and node.sequential:
-        return StoredStream(
-            CursorStage(scope, node, lambda: _over(node, _stored(node.input, reading, scope)))
-        )
+    def source() -> Stream:
+        return lower(node.input, reading, scope)
+
+    def branch(number: int) -> Stream:
+        return lower(node.inputs[number], reading.within(number), scope)
+
     match node:
+        case _ if node.indexed:
+            return PositionStream(node, reading, node.cardinality)
+        case Interleave():
+            return InterleavedStream(node, LaneStage(scope, node, source(), reading), scope)
+        case Expanding():
+            return StoredStream(ExpandingStage(scope, node, source(), reading))
+        case Parallel() if node.sequential:
+            return StoredStream(
+                CursorStage(scope, node, lambda: _over(node, _stored(node.input, reading, scope)))
+            )
+        case Arranging():
+            return ArrangedStream(node, StoredStream(MeasuringStage(scope, node, source())), reading, scope)
+        case Materialize():
+            return _stored(node.input, reading, scope)
+        case PassThrough():
+            return source()
         case Repeat():
             return RepeatStream(node, lambda number: lower(node.input, reading.within(number), scope), scope)
-        case PassThrough():
-            return lower(node.input, reading, scope)
         case Slice():
-            return SliceStream(node, lower(node.input, reading, scope), scope)
+            return SliceStream(node, source(), scope)
         case Shuffle():
-            salt = int(node.order_salt(reading))
-            return ShuffleStream(node.buffer_size, salt, lower(node.input, reading, scope), scope)
-    return _over(node, lower(node.input, reading, scope))
+            return ShuffleStream(node.buffer_size, int(node.order_salt(reading)), source(), scope)
+        case Sample():
+            return SampleStream(node, source(), reading, scope)
+        case Window():
+            return WindowStream(node, source(), scope)
+        case Zip():
+            return ZipStream(node, [lower(child, reading, scope) for child in node.inputs])
+        case Concatenate():
+            return ChainStream(len(node.inputs), branch, scope)
+        case Mix():
+            return MixStream(node, list(map(branch, range(len(node.inputs)))), reading, scope)
+        case Choose():
+            *branches, choices = map(branch, range(len(node.inputs)))
+            return ChooseStream(node, branches, StoredStream(MeasuringStage(scope, node, choices)), scope)
+        case Cache():
+            return _cached(node, reading, scope)
+        case Shelve():
+            return _shelved(node, reading, scope)
+    return _over(node, source())
 
 
 def _over(node: Node, source: Stream) -> Stream:
@@ -53,3 +94,29 @@ def _stored(node: Node, reading: Pass, scope: Scope) -> Stream:
     """A stream whose values are already made, so that a cursor after it does no one else's work."""
     stream = lower(node, reading, scope)
     return stream if node.ends_stage else StoredStream(StoringStage(scope, node, stream))
+
+
+def _first_epoch_from(start: int, node: Node, scope: Scope) -> Stream:
+    return SliceStream(Slice(start=start), lower(node, FIRST_EPOCH, scope), scope)
+
+
+def _cached(node: Cache, reading: Pass, scope: Scope) -> Stream:
+    def open_filler(start: int) -> StoringStage:
+        return StoringStage(scope, node.input, _first_epoch_from(start, node.input, scope))
+
+    return RenumberedStream(
+        node, CacheStream(scope.caches.get(node.key, node.user), open_filler, scope), reading
+    )
+
+
+def _shelved(node: Shelve, reading: Pass, scope: Scope) -> Stream:
+    """What is on the shelf already, and then the rest as it is written there."""
+    total = scope.shelved.get(node.id)
+
+    def part(number: int) -> Stream:
+        if number == 0:
+            return PositionStream(node, reading, node.stored if total is None else total)
+        stage = ShelvingStage(scope, node, _first_epoch_from(node.stored, node.input, scope), node.stored)
+        return RenumberedStream(node, StoredStream(stage), reading, node.stored)
+
+    return ChainStream(2 if total is None else 1, part, scope)

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Iterator
 
 from feedline_protocol.messages import Action
-from feedline_protocol.operators.tuning import PassThrough, Prefetch, may_overtake
+from feedline_protocol.operators.tuning import PassThrough, Prefetch
 from feedline_protocol.plan import AUTOTUNE, Node
 from feedline_server.planner.scope import Scope
 from feedline_server.planner.stage import Run, Stage
@@ -17,7 +17,7 @@ class OutputStage(Stage):
     def __init__(self, scope: Scope, plan: Node, source: Stream) -> None:
         super().__init__(scope, plan, source)
         self.sent: deque[Run] = deque()  # to the trainer, which has not taken them yet
-        self._overtakes = may_overtake(plan)
+        self._overtakes = plan.id in scope.overtaking
         self._bound = _prefetch_bound(plan)
 
     def is_awaited(self, run: Run) -> bool:

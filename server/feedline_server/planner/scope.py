@@ -11,6 +11,7 @@ from feedline_server.autotune.depth import PrefetchDepth
 from feedline_server.autotune.sizing import TASK_BYTES, TaskSizer
 
 if TYPE_CHECKING:
+    from feedline_server.planner.caches import Caches
     from feedline_server.planner.stage import Stage
 
 
@@ -19,6 +20,12 @@ class Scope:
     workers: int
     depth: PrefetchDepth
     read_ahead_bytes: Callable[[], int]
+    caches: Caches
+    new_cursor: Callable[[], int]
+    #: Asks for the job to be looked at again, when another job has changed something for it.
+    wake: Callable[[], None]
+    #: The nodes whose finished work may overtake slower work.
+    overtaking: set[int]
     #: The open stages that store rows, in the order in which they were made: upstream first.
     stages: list[Stage] = field(default_factory=list)
     #: By node and action. They outlive a stage, which `repeat` makes anew for each pass.
@@ -27,6 +34,14 @@ class Scope:
     homes: dict[int, int] = field(default_factory=dict)
     #: Set by a stream that moved on but has nothing to show yet, and must be asked again.
     unfinished: bool = False
+    #: The length of each shelf that this job has finished.
+    shelved: dict[int, int] = field(default_factory=dict)
+    #: For the job to pass on: cursors with their workers, and dropped elements with whether to warn of each.
+    abandoned_cursors: list[tuple[int, int]] = field(default_factory=list)
+    skipped: list[tuple[str, bool]] = field(default_factory=list)
+
+    def skip(self, summary: str, warn: bool) -> None:
+        self.skipped.append((summary, warn))
 
     @property
     def task_bytes(self) -> int:

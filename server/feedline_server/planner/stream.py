@@ -50,6 +50,13 @@ class Backlog:
         while self._count < count and (refs := source.pull(count - self._count)) is not None:
             self.add(refs)
 
+    def peek(self, limit: int) -> Refs | None:
+        if len(self._parts) > 1:
+            everything = self.take(self._count)
+            assert everything is not None
+            self.add(everything)
+        return self._parts[0][self._used : self._used + limit] if self._parts else None
+
     def take(self, limit: int) -> Refs | None:
         taken = []
         while limit and self._parts:

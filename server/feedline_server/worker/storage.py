@@ -1,23 +1,22 @@
 """A worker's view of shared memory: blocks to write, and heaps to read and write."""
 
 import os
-from collections.abc import Iterable, Iterator
-from itertools import pairwise
+from collections.abc import Iterable
 from math import prod
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from feedline_protocol.columns import Values, scatter
 from feedline_protocol.control import Control
 from feedline_protocol.errors import DaemonError
-from feedline_protocol.evaluator import Trace
-from feedline_protocol.hashing import Indices
+from feedline_protocol.evaluator import Trace, scatter_traces
 from feedline_protocol.heap_layout import SPILL_HEAP, PieceReader, place_of
 from feedline_protocol.layout import INLINE, Buffer, Gathered
 from feedline_protocol.mapping import POPULATED, Mapping, write_at
 from feedline_protocol.messages import FetchFile, File, Message, Reserve
-from feedline_protocol.refs import Stored
+from feedline_protocol.refs import Stored, places
 
 
 class NoRoom(BaseException):
@@ -69,22 +68,16 @@ class Storage:
         finally:
             os.close(descriptor)
 
-    def values(self, refs: Stored, copy: bool) -> list[Any]:
-        values: list[Any] = [None] * len(refs)
-        for piece, places in self._by_piece(refs):
-            rows = piece.values(refs.rows[places], copy)
-            if len(places) == len(refs):
-                return list(rows)
-            for place, value in zip(places.tolist(), rows, strict=True):
-                values[place] = value
-        return values
+    def values(self, refs: Stored, copy: bool) -> Values:
+        pieces = places(refs.addresses)
+        parts = [self._piece(address).values(refs.rows[chosen], copy) for address, chosen in pieces]
+        return scatter(parts, [chosen for _, chosen in pieces])
 
     def trace(self, refs: Stored) -> Trace:
-        trace = np.empty(len(refs), np.uint64), np.empty(len(refs), np.int64), np.empty(len(refs), np.int64)
-        for piece, places in self._by_piece(refs):
-            for whole, part in zip(trace, piece.trace(refs.rows[places]), strict=True):
-                whole[places] = part
-        return trace
+        pieces = places(refs.addresses)
+        return scatter_traces(
+            [(self._piece(address).trace(refs.rows[rows]), rows) for address, rows in pieces]
+        )
 
     def end_task(self) -> None:
         self._pieces.clear()
@@ -93,14 +86,6 @@ class Storage:
     def forget(self, files: Iterable[int]) -> None:
         for file in files:
             self._blocks.pop(file, None)
-
-    def _by_piece(self, refs: Stored) -> Iterator[tuple[PieceReader, Indices]]:
-        if len(refs):
-            order = refs.addresses.argsort(kind="stable")
-            addresses = refs.addresses[order]
-            edges = [0, *(np.flatnonzero(addresses[1:] != addresses[:-1]) + 1).tolist(), len(refs)]
-            for start, stop in pairwise(edges):
-                yield self._piece(int(addresses[start])), order[start:stop]
 
     def _piece(self, address: int) -> PieceReader:
         if address not in self._pieces:

@@ -4,14 +4,15 @@ from collections.abc import Callable
 from time import perf_counter
 from typing import Any, TypeVar
 
-from feedline_protocol.columns import Values
+from feedline_protocol.columns import Values, concatenate, rough_bytes
 from feedline_protocol.errors import PipelineError
-from feedline_protocol.evaluator import Evaluator
+from feedline_protocol.evaluator import Evaluator, Trace
 from feedline_protocol.heap_layout import lay_out_piece
+from feedline_protocol.kinds import Measuring
 from feedline_protocol.layout import UnpicklableRows, write_column
-from feedline_protocol.messages import Done, Task
-from feedline_protocol.refs import Refs
-from feedline_protocol.structure import leaves
+from feedline_protocol.messages import Action, Done, Task
+from feedline_protocol.operators.caching import Shelve
+from feedline_protocol.runtime import Item
 from feedline_server.worker.storage import BlockWriter, Storage
 
 Written = TypeVar("Written")
@@ -23,9 +24,10 @@ def deliver(task: Task, evaluator: Evaluator, storage: Storage) -> Done:
     tables, consumed = [], 0
     for part in evaluator.slices(refs, (task.node, task.action)):
         values = evaluator.values(part, writer.allocate, copy=False)
-        tables.append(
-            (len(part), _write(lambda rows: write_column(rows, writer), values, part, task, evaluator))
-        )
+        column, _ = _write(
+            lambda v: write_column(v, writer), values, lambda p=part: evaluator.trace(p), task, evaluator
+        )  # type: ignore[misc]
+        tables.append((len(part), column))
         consumed += len(part)
         if perf_counter() > deadline or writer.size > task.nbytes:
             break
@@ -34,38 +36,61 @@ def deliver(task: Task, evaluator: Evaluator, storage: Storage) -> Done:
 
 
 def store(task: Task, evaluator: Evaluator, storage: Storage) -> Done:
-    deadline = perf_counter() + task.seconds
+    deadline, node = perf_counter() + task.seconds, evaluator.runtime.nodes[task.node]
+    if isinstance(node, Shelve) and not len(task.refs):
+        return Done(0, 0, measures=(node.user.finish(task.position),))
     refs = evaluator.resolve(task.refs)
-    values: list[Any] = []
+    parts: list[Values] = []
+    measures: list[Any] = []
     nbytes = 0
     for part in evaluator.slices(refs, (task.node, task.action)):
-        values += evaluator.values(part, copy=False)
-        nbytes += len(part) * rough_size(values[-1])
+        values = evaluator.values(part, copy=task.action == Action.MEASURE and node.calls_user)
+        if task.action == Action.MEASURE:
+            assert isinstance(node, Measuring)
+            began, items = perf_counter(), evaluator.items(part, values)
+            measures += [node.measured(evaluator.runtime, item) for item in items]
+            if None in measures[-len(items) :]:
+                values = [item.value for item in items]
+            evaluator.seconds[node.id] += perf_counter() - began
+        parts.append(values)
+        nbytes += rough_bytes(values)
         if perf_counter() > deadline or nbytes > task.nbytes:
             break
-    made = refs[: len(values)]
-    piece = _write(lambda rows: lay_out_piece(rows, evaluator.trace(made)), values, made, task, evaluator)
+    values = concatenate(parts)
+    size, values = store_rows(values, evaluator.trace(refs[: len(values)]), task, evaluator, storage)
+    if task.action == Action.SHELVE:
+        assert isinstance(node, Shelve)
+        began = perf_counter()
+        node.write(task.position, list(values))
+        evaluator.seconds[node.id] += perf_counter() - began
+    return Done(len(values), len(values), size, appetite=evaluator.appetite(refs), measures=tuple(measures))
+
+
+def store_rows(
+    values: Values, trace: Trace, task: Task, evaluator: Evaluator, storage: Storage
+) -> tuple[int, Values]:
+    """Leave rows in the heap. Return their size, and the rows as they were stored."""
+    piece, values = _write(lambda rows: lay_out_piece(rows, trace), values, lambda: trace, task, evaluator)
     storage.write_piece(piece)
-    return Done(len(values), len(values), piece.size, appetite=evaluator.appetite(refs))
-
-
-def rough_size(value: Any) -> int:
-    return sum(
-        len(leaf) if isinstance(leaf, str | bytes) else getattr(leaf, "nbytes", 8) for leaf in leaves(value)
-    )
+    return piece.size, values
 
 
 def _write(
-    write: Callable[[Values], Written], values: Values, refs: Refs, task: Task, evaluator: Evaluator
-) -> Written:
+    write: Callable[[Values], Written],
+    values: Values,
+    trace: Callable[[], Trace],
+    task: Task,
+    evaluator: Evaluator,
+) -> tuple[Written, Values]:
     """Write `values`, with a failure in place of each that cannot leave this process."""
     while True:
         try:
-            return write(values)
+            return write(values), values
         except UnpicklableRows as unpicklable:
-            values = list(values)
+            values, runtime, traced = list(values), evaluator.runtime, trace()
             for row, error in unpicklable.errors.items():
                 advice = PipelineError(
                     f"its result cannot be sent on: {error}. Return arrays or other plain data."
                 )
-                values[row] = evaluator.fail(evaluator.runtime.nodes[task.node], refs, row, advice)
+                item = Item(None, *(int(array[row]) for array in traced))
+                values[row] = runtime.failure(runtime.nodes[task.node], item, advice)

@@ -10,7 +10,7 @@ from feedline_protocol.evaluator import Evaluator, Store
 from feedline_protocol.failure import ELEMENT_ERRORS
 from feedline_protocol.kinds import Elementwise
 from feedline_protocol.plan import AUTOTUNE
-from feedline_protocol.refs import Applied, Grouped, Refs
+from feedline_protocol.refs import Applied, Grouped, Merged, Refs, Zipped
 from feedline_protocol.runtime import Runtime
 
 _MOST_THREADS = 256
@@ -32,6 +32,8 @@ class ThreadedEvaluator(Evaluator):
             return max(self._threads.get(refs.node, 1), self.appetite(refs.input))
         if self._threads and isinstance(refs, Grouped):
             return max(1, self.appetite(refs.members) * len(refs) // len(refs.members))
+        if self._threads and isinstance(refs, Zipped | Merged):
+            return max(map(self.appetite, refs.parts if isinstance(refs, Zipped) else refs.parts.values()))
         return 1
 
     def call_all(

@@ -12,8 +12,9 @@ from feedline_protocol import wire
 from feedline_protocol.control import Control
 from feedline_protocol.errors import DaemonError, FeedlineError
 from feedline_protocol.plan import Node
-from feedline_protocol.runtime import seed_global_generators
+from feedline_protocol.runtime import enter_worker, seed_global_generators
 from feedline_protocol.stamps import imported_sources
+from feedline_server.worker.expansion import Expander
 from feedline_server.worker.plans import Plans
 from feedline_server.worker.storage import NoRoom, Storage
 from feedline_server.worker.tasks import deliver, store
@@ -24,6 +25,7 @@ class Worker:
         self._control = control
         self._storage = Storage(control)
         self._plans = Plans(control, self._storage)
+        self._expander = Expander(self._storage)
         self._module_count = 0
 
     def handle(self, message: m.Message) -> m.Message | None:
@@ -33,6 +35,7 @@ class Worker:
             case m.Load():
                 self._plans.add(message)
             case m.Forget():
+                self._expander.forget(message.cursors)
                 self._plans.forget(message)
                 self._storage.forget(message.files)
             case m.Adopt(environment):
@@ -72,7 +75,13 @@ class Worker:
         evaluator.runtime.watch = announce if task.careful else None
         evaluator.seconds.clear()
         began = perf_counter()
-        done = (deliver if task.action == m.Action.DELIVER else store)(task, evaluator, self._storage)
+        enter_worker(evaluator.runtime.variables)
+        if task.action == m.Action.EXPAND:
+            done = self._expander.run(task, evaluator)
+        else:
+            done = (deliver if task.action == m.Action.DELIVER else store)(task, evaluator, self._storage)
+        done.skipped = tuple(evaluator.runtime.skipped)
+        evaluator.runtime.skipped.clear()
         done.seconds, done.operator_seconds = perf_counter() - began, dict(evaluator.seconds)
         done.sources = sources | self._note_imports()
         return done

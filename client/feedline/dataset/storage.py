@@ -1,0 +1,111 @@
+"""Methods that keep elements, in memory or on disk."""
+
+import os
+from typing import Any, Self
+
+from feedline.annotations import PathName
+from feedline.dataset.base import has_certain_spec
+from feedline.dataset.groups import GroupMethods
+from feedline_protocol.errors import PipelineError
+from feedline_protocol.operators.caching import Cache, LocalCache, Shelve
+from feedline_protocol.plan import INFINITE, Payload
+from feedline_protocol.specs import ANYTHING
+
+
+class StorageMethods(GroupMethods):
+    def cache(self, filename: PathName = "", name: str | None = None) -> Self:
+        """Keep epoch 0 of this dataset for all later epochs: in the daemon's memory, or in the folder `filename`.
+
+        It is made again if a function, a module that one imports, or a source's file has changed.
+        """
+        if not filename:
+            return self._then(Cache, "cache()", name, payload=Payload(LocalCache()))
+        return self._shelve("cache", filename, None, name)
+
+    def snapshot(
+        self,
+        path: PathName,
+        compression: str | None = "AUTO",
+        reader_func: Any = None,
+        shard_func: Any = None,
+        name: str | None = None,
+    ) -> Self:
+        """Like `cache(path)`. Reading and writing are parallel and ordered without the two functions."""
+        return self._shelve("snapshot", path, compression, name)
+
+    def save(
+        self,
+        path: PathName,
+        compression: str | None = None,
+        shard_func: Any = None,
+        checkpoint_args: Any = None,
+    ) -> None:
+        """Write epoch 0 to a folder, for `load`. An earlier save there stays whole until this one is."""
+        from feedline import saved
+
+        if self.cardinality() == INFINITE:
+            raise PipelineError("cannot save an endless dataset. Use take(n) first.")
+        folder = _folder(path, "save")
+        shelf = saved.begin_save(folder, _compression(compression))
+        try:
+            writing = self._then(
+                Shelve, "save", None, payload=Payload(shelf), folder=folder, compression=None
+            )
+            total = sum(map(len, writing.map(_nothing).batch(1024).iterator(0)))
+            spec = self.element_spec if not total or has_certain_spec(self._plan) else None
+            saved.commit_save(folder, shelf, total, self.class_names, None if spec == ANYTHING else spec)
+        except BaseException:
+            saved.abort_save(folder, shelf)
+            raise
+
+    @classmethod
+    def load(
+        cls,
+        path: PathName,
+        element_spec: Any = None,
+        compression: str | None = None,
+        reader_func: Any = None,
+        name: str | None = None,
+    ) -> Self:
+        """Read what `save` wrote. The folder knows its own compression, and needs no `reader_func`."""
+        from feedline import saved
+
+        shelf, class_names = saved.open_saved(_folder(path, "load"))
+        dataset = cls._read(shelf, "load", name)
+        dataset.class_names = class_names
+        if element_spec is not None:
+            return dataset.map(_whole, output_signature=element_spec)
+        return dataset
+
+    def _shelve(self, title: str, path: PathName, compression: str | None, name: str | None) -> Self:
+        folder = _folder(path, title)
+        return self._then(
+            Shelve,
+            f"{title}({os.path.basename(folder)})",
+            name,
+            folder=folder,
+            compression=_compression(compression),
+        )
+
+
+def _nothing(*_: Any) -> bool:
+    return True
+
+
+def _whole(*parts: Any) -> Any:
+    return parts[0] if len(parts) == 1 else parts
+
+
+def _folder(path: Any, where: str) -> str:
+    if not isinstance(path, str | os.PathLike) or "://" in str(path):
+        raise PipelineError(f"{where} takes the path of a local folder, not {path!r:.200}.")
+    folder = os.path.abspath(os.path.expanduser(path))
+    if os.path.exists(folder) and not os.path.isdir(folder):
+        raise PipelineError(f"{where} needs a folder, but {folder} is a file. Choose another path.")
+    return str(folder)
+
+
+def _compression(name: str | None) -> str | None:
+    if name not in (None, "", "NONE", "AUTO", "GZIP"):
+        raise PipelineError(f"compression must be 'GZIP' or None, not {name!r:.80}.")
+    return "GZIP" if name == "GZIP" else None

@@ -1,0 +1,47 @@
+"""Settings that a trainer changes and a pipeline's functions read."""
+
+from copy import deepcopy
+from typing import Any
+
+from feedline_protocol.errors import PipelineError
+from feedline_protocol.runtime import running_variables
+
+_values: dict[str, Any] = {}
+
+
+def snapshot() -> dict[str, Any]:
+    running = running_variables()
+    return deepcopy(_values) if running is None else dict(running)
+
+
+class Variable:
+    """An iteration sees the value that it started with. Variables of one name in a process are one."""
+
+    def __init__(self, name: str, initial: Any = None) -> None:
+        if not isinstance(name, str) or not name:
+            raise PipelineError(f"a Variable's first argument is its name, not {name!r:.80}.")
+        self.name = name
+        if initial is not None:
+            _values[name] = initial
+
+    def assign(self, value: Any) -> None:
+        if running_variables() is not None:
+            raise PipelineError(
+                f"a pipeline's function cannot assign {self!r}. Use scan to carry state along."
+            )
+        _values[self.name] = value
+
+    def is_initialized(self) -> bool:
+        return self.name in (running_variables() or ()) or self.name in _values
+
+    def read(self) -> Any:
+        for values in (running_variables() or {}, _values):
+            if self.name in values:
+                return values[self.name]
+        raise PipelineError(f"{self!r} has no value. Give it `initial`, or assign one before iterating.")
+
+    def __fingerprint__(self) -> Any:
+        return self.name, self.read() if self.is_initialized() else None
+
+    def __repr__(self) -> str:
+        return f"Variable({self.name!r})"

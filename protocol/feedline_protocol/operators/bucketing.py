@@ -1,0 +1,207 @@
+"""Operators that form batches by the elements' lengths or keys."""
+
+import operator as builtin_operator
+from bisect import bisect_right
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from feedline_protocol.collate import Allocate, as_array, stack
+from feedline_protocol.hashing import Pass
+from feedline_protocol.kinds import Arranger, Arranging, Group
+from feedline_protocol.operators.batching import batched_spec, padded_spec, trial_groups
+from feedline_protocol.padding import pad, with_arrays
+from feedline_protocol.plan import operator
+from feedline_protocol.sketch import Sketch, try_each
+from feedline_protocol.specs import DatasetSpec, spec_of
+from feedline_protocol.structure import call, leaves, map_leaves
+
+
+class _ByKey(Arranger):
+    """Each measure is a key and its group's size. Leftovers come in the order of their keys."""
+
+    def __init__(self, drop_remainder: bool) -> None:
+        self._drop_remainder = drop_remainder
+        self._open: dict[Any, list[Any]] = {}
+
+    def add(self, row: Any, measure: tuple[Any, int]) -> list[Group]:
+        key, size = measure
+        rows = self._open.setdefault(key, [])
+        rows.append(row)
+        return [self._close(key)] if len(rows) >= size else []
+
+    def finish(self) -> list[Group]:
+        keys = sorted(self._open, key=lambda key: (type(key).__name__, key))
+        return [] if self._drop_remainder else list(map(self._close, keys))
+
+    def _close(self, key: Any) -> Group:
+        return self._open.pop(key), key if type(key) is int else 0
+
+
+@operator
+class GroupByKey(Arranging):
+    """Elements are (key, window). The payload: the key's function, the size's, and what makes a window."""
+
+    size: int | None
+
+    calls_user = True
+
+    def measure(self, value: Any) -> tuple[Any, int]:
+        key = self._key(value)
+        size = self.size or int(self.user[1](key))
+        if size < 1:
+            raise ValueError(f"window_size_func must return at least 1, but gave {size} for the key {key!r}")
+        return int(key) if isinstance(key, np.integer) else key, size
+
+    def _key(self, value: Any) -> Any:
+        key = call(self.user[0], value)
+        if isinstance(key, str | bytes):
+            return str(key) if isinstance(key, str) else bytes(key)
+        return np.int64(key if isinstance(key, np.bool_) else builtin_operator.index(key))
+
+    def arranger(self, reading: Pass, skip: Callable[[str, bool], None]) -> Arranger:
+        return _ByKey(drop_remainder=False)
+
+    def combine(self, members: list[Any], number: int, allocate: Allocate) -> Any:
+        return np.int64(number) if number else self._key(members[0]), self.user[2](members, None)
+
+    def sketch(self, inputs: list[Sketch]) -> Sketch:
+        samples, spec = inputs[0].samples(), inputs[0].spec
+        keys = try_each(self._key, samples)[0] or [np.int64(0)]
+        examples = [(key, self.user[2](samples[: n + 1], spec)) for n, key in enumerate(keys[:3])]
+        return Sketch((spec_of(keys[0]), DatasetSpec(spec)), examples)
+
+
+@operator
+class Bucket(Arranging):
+    """The payload: the length's function, the padded shapes and the padding values."""
+
+    boundaries: tuple[int, ...]
+    sizes: tuple[int, ...]
+    to_boundary: bool
+    no_padding: bool
+    drop_remainder: bool
+
+    calls_user = True
+    keeps_members = False
+
+    def measure(self, value: Any) -> tuple[int, int]:
+        length = int(call(self.user[0], value))
+        bucket = bisect_right(self.boundaries, length)
+        if self.to_boundary and bucket == len(self.boundaries):
+            raise ValueError(
+                f"its length is {length}, and pad_to_bucket_boundary needs a boundary above that"
+            )
+        return bucket, self.sizes[bucket]
+
+    def arranger(self, reading: Pass, skip: Callable[[str, bool], None]) -> Arranger:
+        return _ByKey(self.drop_remainder)
+
+    def combine(self, members: list[Any], number: int, allocate: Allocate) -> Any:
+        if self.no_padding:
+            return stack(members, allocate)
+        return pad(
+            members,
+            allocate,
+            self.user[1],
+            self.user[2],
+            self.boundaries[number] - 1 if self.to_boundary else None,
+        )
+
+    def sketch(self, inputs: list[Sketch]) -> Sketch:
+        size = self.sizes[0] if self.drop_remainder and len(set(self.sizes)) == 1 else None
+        batches, _ = try_each(
+            lambda group: self.combine(group, 0, np.empty), trial_groups(inputs[0], [size or 2, size or 1])
+        )
+        if self.no_padding:
+            return Sketch(batched_spec(inputs[0].spec, size), batches)
+        return Sketch(padded_spec(inputs[0], size, self.user[1], keep_known=not self.to_boundary), batches)
+
+
+@operator
+class BatchByTokens(Arranging):
+    """The payload: the length's function and the collating function, either of which may be None."""
+
+    most: int
+
+    calls_user = True
+
+    def measure(self, value: Any) -> int:
+        length = int(call(self.user[0], value)) if self.user[0] else _longest(value)
+        if length > self.most:
+            raise ValueError(
+                f"it has {length} tokens, more than max_tokens={self.most}. Cut it or filter it out first."
+            )
+        return max(1, length)
+
+    def arranger(self, reading: Pass, skip: Callable[[str, bool], None]) -> Arranger:
+        return _ByTokens(self.most)
+
+    def combine(self, members: list[Any], number: int, allocate: Allocate) -> Any:
+        return self.user[1](members) if self.user[1] else pad(members, allocate)
+
+    def sketch(self, inputs: list[Sketch]) -> Sketch:
+        made = Sketch(None, trial_groups(inputs[0], [1, 2, 3])).through(
+            lambda g: self.combine(g, 0, np.empty), self.label
+        )
+        return made if self.user[1] else Sketch(padded_spec(inputs[0], None, None), made.examples)
+
+
+def _longest(value: Any) -> int:
+    lengths = [len(array) for array in leaves(map_leaves(as_array, with_arrays(value))) if array.ndim]
+    if not lengths:
+        raise ValueError("it holds no sequence. Tokenise it first, or give length_fn.")
+    return max(lengths)
+
+
+class _ByTokens(Arranger):
+    def __init__(self, most: int) -> None:
+        self._most, self._longest = most, 0
+        self._rows: list[Any] = []
+
+    def add(self, row: Any, measure: int) -> list[Group]:
+        full = (len(self._rows) + 1) * max(self._longest, measure) > self._most
+        groups = self.finish() if full else []
+        self._rows.append(row)
+        self._longest = max(self._longest, measure)
+        return groups
+
+    def finish(self) -> list[Group]:
+        rows, self._rows, self._longest = self._rows, [], 0
+        return [(rows, 0)] if rows else []
+
+
+@operator
+class BatchInTurn(Arranging):
+    """Batches of each of `sizes` in turn."""
+
+    sizes: tuple[int, ...]
+    drop_remainder: bool
+
+    keeps_members = False
+
+    def measure(self, value: Any) -> int:
+        return 0
+
+    def arranger(self, reading: Pass, skip: Callable[[str, bool], None]) -> Arranger:
+        return _InTurn(self)
+
+    def combine(self, members: list[Any], number: int, allocate: Allocate) -> Any:
+        return stack(members, allocate)
+
+    def sketch(self, inputs: list[Sketch]) -> Sketch:
+        return Sketch(
+            batched_spec(inputs[0].spec, None), try_each(stack, trial_groups(inputs[0], self.sizes[:2]))[0]
+        )
+
+
+class _InTurn(_ByKey):
+    def __init__(self, node: BatchInTurn) -> None:
+        super().__init__(node.drop_remainder)
+        self._sizes, self._turn = node.sizes, 0
+
+    def add(self, row: Any, measure: Any) -> list[Group]:
+        groups = super().add(row, (0, self._sizes[self._turn % len(self._sizes)]))
+        self._turn += len(groups)
+        return groups

@@ -1,0 +1,144 @@
+"""Operators that keep their input's epoch 0, in memory or on disk."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import count, groupby, islice
+from typing import Any
+
+from feedline_protocol.errors import FeedlineError
+from feedline_protocol.evaluator import read_in_order
+from feedline_protocol.failure import Failure
+from feedline_protocol.hashing import Indices, Pass, mix
+from feedline_protocol.plan import DERIVED, Node, operator
+from feedline_protocol.refs import Records, Refs
+from feedline_protocol.runtime import Item, Runtime
+from feedline_protocol.sketch import private_copy
+from feedline_protocol.structure import rough_size
+
+FIRST_EPOCH = Pass.of_epoch(0)
+_CHUNK_ELEMENTS, _CHUNK_BYTES = 4096, 8 << 20
+
+
+class Keeping(Node):
+    """Like a source, it keys its elements by their position."""
+
+    payload_is_derived = True
+    isolates_input = True
+
+    def count(self) -> int:
+        return self.input.cardinality
+
+    def item(self, value: Any, position: int, reading: Pass) -> Item:
+        return Item(value, mix(reading.keys, position), self.id, position)
+
+    def describe(self, record: int) -> str:
+        return f"element {record} of {self.short_label}"
+
+
+@dataclass
+class LocalCache:
+    """Where debug mode keeps a cache. A daemon keeps its copy for as long as it has this payload."""
+
+    key: str = ""
+    values: list[Any] = field(default_factory=list)
+    rest: Iterator[Item] | None = None
+
+    frozen = True
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return LocalCache, ()
+
+
+@operator
+class Cache(Keeping):
+    #: The input's fingerprint. Caches with equal keys are one.
+    key: str = field(default="", metadata=DERIVED)
+
+    @property
+    def ends_stage(self) -> bool:
+        return True
+
+    def iterate(self, runtime: Runtime, reading: Pass) -> Iterator[Item]:
+        cache: LocalCache = self.user
+        if cache.rest is None or cache.key != self.key:
+            cache.key, cache.values, cache.rest = self.key, [], self.input.iterate(runtime, FIRST_EPOCH)
+        values, rest = cache.values, cache.rest
+        for position in count():
+            if position == len(values):
+                try:
+                    values.append(private_copy(next(rest).value))
+                except StopIteration:
+                    return
+                except BaseException:  # such as Ctrl-C, after which the input would look finished
+                    cache.rest = None
+                    raise
+            yield self.item(private_copy(values[position]), position, reading)
+
+
+@operator
+class Shelve(Keeping):
+    """The payload is a shelf: a Source on disk that can be written in chunks."""
+
+    folder: str = field(metadata=DERIVED)
+    compression: str | None = field(metadata=DERIVED)
+    #: How many elements were on the shelf when the iteration began, and whether they are all.
+    stored: int = field(default=0, metadata=DERIVED)
+    whole: bool = field(default=False, metadata=DERIVED)
+
+    @property
+    def indexed(self) -> bool:
+        return self.whole
+
+    @property
+    def ends_stage(self) -> bool:
+        return not self.whole
+
+    def fused(self) -> Iterator[Node]:
+        return iter([self] if self.whole else [])
+
+    def count(self) -> int:
+        return self.stored if self.whole else self.input.cardinality
+
+    def locate(self, positions: Indices, reading: Pass) -> Refs:
+        return Records(self.id, positions, reading)
+
+    def iterate(self, runtime: Runtime, reading: Pass) -> Iterator[Item]:
+        total = self.stored if self.whole else self.user.total()
+        start = self.user.stored() if total is None else total
+        yield from read_in_order(self, runtime, reading, start)
+        if total is not None:
+            return
+        chunk: list[Any] = []
+        nbytes = 0
+        try:
+            for item in skip_ahead(self.input, runtime, start):
+                chunk.append(private_copy(item.value))
+                nbytes += rough_size(item.value)
+                yield self.item(item.value, start + len(chunk) - 1, reading)
+                if len(chunk) == _CHUNK_ELEMENTS or nbytes > _CHUNK_BYTES:
+                    full, chunk, nbytes = chunk, [], 0
+                    self.write(start, full)
+                    start += len(full)
+        finally:
+            self.write(start, chunk)
+        self.user.finish(start + len(chunk))
+
+    def write(self, start: int, values: list[Any]) -> None:
+        """Failures leave gaps, so that a passing fault is never kept."""
+        for failed, group in groupby(values, lambda value: type(value) is Failure):
+            run = list(group)
+            try:
+                if not failed:
+                    self.user.write(start, run)
+            except OSError as error:
+                raise FeedlineError(
+                    f"{self.label} cannot write to {self.folder}: {error}. What it has written is kept: "
+                    "make room there and run again, or choose another folder."
+                ) from error
+            start += len(run)
+
+
+def skip_ahead(node: Node, runtime: Runtime, start: int) -> Iterator[Item]:
+    if node.indexed and start:
+        return read_in_order(node, runtime, FIRST_EPOCH, first=start)
+    return islice(node.iterate(runtime, FIRST_EPOCH), start, None)

@@ -1,0 +1,126 @@
+"""Packing documents into sequences of one length."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from feedline_protocol.collate import Allocate, as_array, like_inputs
+from feedline_protocol.hashing import Pass
+from feedline_protocol.kinds import Arranger, Arranging, Group
+from feedline_protocol.operators.batching import trial_groups
+from feedline_protocol.padding import shared_dtype, with_arrays
+from feedline_protocol.plan import operator
+from feedline_protocol.sketch import Sketch
+from feedline_protocol.structure import outline
+
+OVERFLOWS = ("split", "truncate", "drop", "error")
+_TOKEN_FIELDS = ("tokens", "input_ids", "labels")
+_MARKS = ("segment_ids", "positions")
+
+
+@operator
+class Pack(Arranging):
+    """A group's number is how much of its first document earlier groups have used. The payload is (eos, pad)."""
+
+    length: int
+    overflow: str
+
+    keeps_members = False
+
+    def measure(self, value: Any) -> int:
+        shapes = {name: as_array(field).shape for name, field in _fields(value).items()}
+        if not shapes or not all(shapes.values()) or len({shape[0] for shape in shapes.values()}) > 1:
+            raise ValueError(
+                f"the fields must be sequences of one length, but have the shapes {shapes!r:.200}"
+            )
+        if taken := [name for name in _MARKS if name in shapes]:
+            raise ValueError(f"pack makes the field {taken[0]!r} itself. Remove or rename yours.")
+        size = int(next(iter(shapes.values()))[0]) + (self.user[0] is not None)
+        if size > self.length and self.overflow == "error":
+            raise ValueError(
+                f"it has {size} tokens, more than the length of {self.length}. Use overflow='split'."
+            )
+        return size
+
+    def arranger(self, reading: Pass, skip: Callable[[str, bool], None]) -> Arranger:
+        return _Packer(self)
+
+    def combine(self, members: list[Any], number: int, allocate: Allocate) -> Any:
+        documents = list(map(_fields, members))
+        names = list(documents[0])
+        if any(document.keys() != documents[0].keys() for document in documents):
+            raise ValueError("the documents of one sequence have different fields")
+        token_names = [name for name in names if name in _TOKEN_FIELDS] or names[:1]
+        packed = {}
+        for name in names:
+            fields = [document[name] for document in documents]
+            packed[name], sizes = self._pack_field(fields, name, name in token_names, number)
+        segments, positions = np.zeros(self.length, np.int32), np.zeros(self.length, np.int32)
+        used = sum(sizes)
+        segments[:used] = np.repeat(np.arange(1, len(sizes) + 1), sizes)
+        positions[:used] = np.arange(used) - np.repeat(np.cumsum(sizes) - sizes, sizes)
+        return packed | dict(zip(_MARKS, (segments, positions), strict=True))
+
+    def _pack_field(
+        self, fields: list[Any], name: Any, holds_tokens: bool, start: int
+    ) -> tuple[Any, list[int]]:
+        arrays = list(map(as_array, fields))
+        eos, pad = (s.get(name) if isinstance(s, Mapping) else s if holds_tokens else None for s in self.user)
+        result: NDArray[Any] = np.empty((self.length, *arrays[0].shape[1:]), shared_dtype(arrays))
+        sizes, used = [], 0
+        for array in arrays:
+            part = array[start : start + self.length - used]
+            size = len(part)
+            result[used : used + size] = part
+            if self.user[0] is not None and used + size < self.length:
+                # A mask or a weight goes on over the end-of-document token.
+                result[used + size] = eos if eos is not None else array[-1] if len(array) else 0
+                size += 1
+            sizes.append(size)
+            used, start = used + size, 0
+        result[used:] = pad or 0
+        return like_inputs(result, fields), sizes
+
+    def sketch(self, inputs: list[Sketch]) -> Sketch:
+        return Sketch(None, trial_groups(inputs[0], [1, 1])).through(
+            lambda g: self.combine(g, 0, np.empty), self.label
+        )
+
+
+def _fields(value: Any) -> Mapping[Any, Any]:
+    value = with_arrays(value)
+    if isinstance(value, tuple | list | str | bytes):
+        raise TypeError(f"pack takes a sequence of tokens or a dict of sequences, not {outline(value)}")
+    return value if isinstance(value, Mapping) else {"tokens": value}
+
+
+class _Packer(Arranger):
+    def __init__(self, node: Pack) -> None:
+        self._length, self._overflow = node.length, node.overflow
+        self._rows: list[Any] = []
+        self._start = self._used = 0
+
+    def add(self, row: Any, measure: int) -> list[Group]:
+        groups = []
+        if self._overflow != "split":
+            if measure > self._length and self._overflow == "drop":
+                return []
+            measure = min(measure, self._length)
+            if self._used + measure > self._length:
+                groups += self.finish()
+        placed = 0
+        while placed < measure:
+            if not self._rows:
+                self._start = placed
+            size = min(measure - placed, self._length - self._used)
+            self._rows.append(row)
+            self._used, placed = self._used + size, placed + size
+            if self._used == self._length:
+                groups += self.finish()
+        return groups
+
+    def finish(self) -> list[Group]:
+        rows, self._rows, self._used = self._rows, [], 0
+        return [(rows, self._start)] if rows else []

@@ -1,0 +1,185 @@
+"""Operators that keep or drop elements by what came before."""
+
+import hashlib
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from feedline_protocol.collate import Allocate, as_array
+from feedline_protocol.failure import Failure
+from feedline_protocol.hashing import Pass, mix
+from feedline_protocol.kinds import Arranger, Arranging, Group
+from feedline_protocol.plan import UNKNOWN, Seeded, operator
+from feedline_protocol.runtime import Item, Runtime
+from feedline_protocol.sketch import Sketch
+from feedline_protocol.specs import TensorSpec
+from feedline_protocol.structure import call, map_leaves
+
+
+class Sifting(Arranging):
+    """Each group is one element."""
+
+    passes_members = True
+
+    def combine(self, members: list[Any], number: int, allocate: Allocate) -> Any:
+        return members[0]
+
+
+@operator
+class TakeWhile(Sifting):
+    calls_user = True
+
+    def measure(self, value: Any) -> bool:
+        return bool(call(self.user, value))
+
+    def arranger(self, reading: Pass, skip: Callable[[str, bool], None]) -> Arranger:
+        return _UntilFalse()
+
+
+class _UntilFalse(Arranger):
+    def add(self, row: Any, measure: bool) -> list[Group]:
+        self.stopped = not measure
+        return [([row], 0)] if measure else []
+
+
+@operator
+class Unique(Sifting):
+    def measure(self, value: Any) -> int | bytes:
+        if isinstance(value, int | np.integer) and abs(int(value)) < 1 << 63:
+            return int(value)
+        return hashlib.blake2b(repr(map_leaves(_content, value)).encode(), digest_size=16).digest()
+
+    def arranger(self, reading: Pass, skip: Callable[[str, bool], None]) -> Arranger:
+        return _FirstOfEach()
+
+
+def _content(leaf: Any) -> Any:
+    array = as_array(leaf)
+    if array.dtype.kind == "O" and not all(isinstance(part, str | bytes | int | None) for part in array.flat):
+        raise TypeError(
+            f"cannot compare a {type(leaf).__name__}. Map each element to text, numbers or arrays first."
+        )
+    if array.dtype.kind == "O" or not array.ndim:
+        return array.tolist()
+    return array.dtype.str, array.shape, hashlib.blake2b(array.tobytes()).digest()
+
+
+class _FirstOfEach(Arranger):
+    def __init__(self) -> None:
+        self._seen: set[Any] = set()
+
+    def add(self, row: Any, measure: Any) -> list[Group]:
+        if measure in self._seen:
+            return []
+        self._seen.add(measure)
+        return [([row], 0)]
+
+
+@operator
+class IgnoreErrors(Sifting):
+    warn: bool = False
+    limit: int | None = None
+    replaces: bool = False
+
+    def measured(self, runtime: Runtime, item: Item) -> str | bool:
+        return item.value.summary if type(item.value) is Failure else True
+
+    def arranger(self, reading: Pass, skip: Callable[[str, bool], None]) -> Arranger:
+        return _Skipper(self, skip)
+
+    def process(
+        self,
+        runtime: Runtime,
+        first: Item,
+        members: list[Any],
+        number: int = 0,
+        allocate: Allocate = np.empty,
+    ) -> Any:
+        (value,) = members
+        if type(value) is not Failure:
+            return value
+        why = (
+            f"has already skipped its limit of {self.limit}"
+            if number
+            else "found no element to put in its place"
+        )
+        return replace(value, reason=f"{value.reason} ({self.label} {why})")
+
+    def count(self) -> int:
+        return self.input.cardinality if self.replaces else UNKNOWN
+
+
+class _Skipper(Arranger):
+    """A substitute is the last sound element, or at the start the first."""
+
+    def __init__(self, node: IgnoreErrors, skip: Callable[[str, bool], None]) -> None:
+        self._node, self._skip = node, skip
+        self._skipped = 0
+        self._sound: list[Any] = []
+        self._owed: list[Any] = []
+
+    def add(self, row: Any, measure: str | bool) -> list[Group]:
+        if isinstance(measure, str):
+            if self._skipped == self._node.limit:
+                return [([row], 1)]
+            self._skipped += 1
+            self._skip(measure, self._node.warn)
+            if self._node.replaces and not self._sound:
+                self._owed.append(row)
+            return [(self._sound, self._skipped)] if self._sound else []
+        if not self._node.replaces:
+            return [([row], 0)]
+        owed, self._owed, self._sound = len(self._owed), [], [row]
+        return [([row], number) for number in range(owed, -1, -1)]
+
+    def finish(self) -> list[Group]:
+        return [([row], 0) for row in self._owed]
+
+
+@operator
+class RejectionResample(Sifting, Seeded):
+    """The payload gives an element's class. Elements are (class, element)."""
+
+    target: tuple[float, ...]
+    initial: tuple[float, ...] | None
+
+    calls_user = True
+
+    def measure(self, value: Any) -> int:
+        label = int(call(self.user, value))
+        if not 0 <= label < len(self.target):
+            raise ValueError(f"the class is {label}, but target_dist has classes 0 to {len(self.target) - 1}")
+        return label
+
+    def arranger(self, reading: Pass, skip: Callable[[str, bool], None]) -> Arranger:
+        return _Rejecter(self, mix(self.salt, reading.order))
+
+    def combine(self, members: list[Any], number: int, allocate: Allocate) -> Any:
+        return np.int32(number), members[0]
+
+    def sketch(self, inputs: list[Sketch]) -> Sketch:
+        return Sketch(
+            (TensorSpec((), np.int32), inputs[0].spec), [(np.int32(0), e) for e in inputs[0].examples]
+        )
+
+
+class _Rejecter(Arranger):
+    _PRIOR = 10  # elements of each class that the estimate starts from
+    _ESTIMATE_EVERY = 16
+
+    def __init__(self, node: RejectionResample, salt: int) -> None:
+        self._node, self._salt, self._turn = node, salt, 0
+        self._counts = [self._PRIOR] * len(node.target)
+        self._chances: list[float] = []
+
+    def add(self, row: Any, measure: int) -> list[Group]:
+        if not self._turn or (self._node.initial is None and self._turn % self._ESTIMATE_EVERY == 0):
+            pairs = zip(self._node.target, self._node.initial or self._counts, strict=True)
+            ratios = [wanted / found if found else 0.0 for wanted, found in pairs]
+            scale = 2.0**64 / (max(ratios) or 1)
+            self._chances = [ratio * scale for ratio in ratios]
+        self._counts[measure] += 1
+        self._turn += 1
+        return [([row], measure)] if mix(self._salt, self._turn) < self._chances[measure] else []

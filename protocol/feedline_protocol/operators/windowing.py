@@ -1,0 +1,81 @@
+"""Windows: groups of elements that are datasets themselves."""
+
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from feedline_protocol.collate import Allocate
+from feedline_protocol.hashing import Indices, Pass
+from feedline_protocol.kinds import Grouping
+from feedline_protocol.operators.batching import trial_groups
+from feedline_protocol.plan import INFINITE, operator
+from feedline_protocol.refs import Grouped, Refs, runs
+from feedline_protocol.runtime import Item, Runtime
+from feedline_protocol.sketch import Sketch, private_copy, try_each
+from feedline_protocol.specs import DatasetSpec
+from feedline_protocol.structure import fill, leaves, map_leaves, zip_leaves
+
+
+@operator
+class Window(Grouping):
+    """The payload makes a dataset from a list of values and their spec."""
+
+    size: int
+    shift: int
+    stride: int
+    drop_remainder: bool
+
+    @property
+    def span(self) -> int:
+        return (self.size - 1) * self.stride + 1
+
+    def combine(self, members: list[Any], number: int, allocate: Allocate) -> Any:
+        return zip_leaves(lambda values, _: self.user(list(map(private_copy, values)), None), members)
+
+    def iterate(self, runtime: Runtime, reading: Pass) -> Iterator[Item]:
+        items = self.input.iterate(runtime, reading)
+        held = list(islice(items, self.span))
+        while len(held) == self.span or (held and not self.drop_remainder):
+            yield self.group(runtime, held[:: self.stride])
+            for _ in islice(items, max(0, self.shift - self.span)):
+                pass
+            held = held[self.shift :]
+            held += islice(items, self.span - len(held))
+
+    def windows_in(self, total: int, whole_only: bool) -> int:
+        return len(range(0, total - self.span + 1 if whole_only else total, self.shift))
+
+    def members(self, positions: Indices, total: int) -> tuple[Indices, Indices]:
+        """The input positions in these windows, and the bounds between them."""
+        starts, sizes = positions * self.shift, np.full(len(positions), self.size)
+        if total != INFINITE:
+            sizes = np.minimum(sizes, -((starts - total) // self.stride))
+        steps, bounds = runs(np.zeros_like(starts), sizes)
+        return np.repeat(starts, sizes) + steps * self.stride, bounds
+
+    def count(self) -> int:
+        total = self.input.cardinality
+        return total if total < 0 else self.windows_in(total, self.drop_remainder)
+
+    def can_locate(self) -> bool:
+        return True
+
+    def locate(self, positions: Indices, reading: Pass) -> Refs:
+        members, bounds = self.members(positions, self.input.cardinality)
+        return Grouped(self.id, self.input.locate(members, reading.spread(np.diff(bounds))), bounds)
+
+    def sketch(self, inputs: list[Sketch]) -> Sketch:
+        spec = inputs[0].spec
+
+        def example(group: list[Any]) -> Any:
+            columns = zip(*map(leaves, group), strict=True)
+            return fill(
+                spec, [self.user(list(c), leaf) for c, leaf in zip(columns, leaves(spec), strict=True)]
+            )
+
+        return Sketch(
+            map_leaves(DatasetSpec, spec),
+            try_each(example, trial_groups(inputs[0], [min(self.size, 64), 1]))[0],
+        )

@@ -1,0 +1,82 @@
+"""Stages that leave their rows in the heap, and the streams of those rows."""
+
+from itertools import islice
+
+import numpy as np
+
+from feedline_protocol.collate import objects
+from feedline_protocol.heap_layout import address_of
+from feedline_protocol.messages import Action
+from feedline_protocol.plan import Node
+from feedline_protocol.refs import Refs, Stored
+from feedline_server.memory.heap import Piece
+from feedline_server.planner.scope import Scope
+from feedline_server.planner.stage import Run, Stage
+from feedline_server.planner.stream import Backlog, Stream
+
+
+class StoringStage(Stage):
+    """Makes a node's elements and leaves them in the heap."""
+
+    action = Action.STORE
+
+    def __init__(self, scope: Scope, node: Node, source: Stream) -> None:
+        super().__init__(scope, node, source)
+        scope.stages.append(self)
+        scope.unfinished = True  # it may open in the middle of a turn
+
+    def pop_finished(self) -> Run | None:
+        candidates = self.runs if self.node.id in self.scope.overtaking else islice(self.runs, 1)
+        if run := next((run for run in candidates if run.done), None):
+            self.runs.remove(run)
+            self.held_bytes -= run.nbytes
+        return run
+
+    def close(self) -> None:
+        if not self.closed:
+            self.scope.stages.remove(self)
+        super().close()
+
+
+class MeasuringStage(StoringStage):
+    """Stores the node's last input, and reports the node's measure of each row."""
+
+    action = Action.MEASURE
+
+    def made_nodes(self) -> list[Node]:
+        return list(self.node.inputs[-1].fused())
+
+
+def piece_rows(piece: Piece | None, start: int, stop: int) -> Stored:
+    address = address_of(piece.heap.file, piece.offset) if piece else 0
+    return Stored(
+        np.full(stop - start, address), np.arange(start, stop), np.full(stop - start, piece, object)
+    )
+
+
+def rows_of(run: Run) -> Stored:
+    assert run.done
+    rows = piece_rows(run.piece, 0, run.done.produced)
+    if run.stage.action == Action.MEASURE:
+        rows.measures = objects(list(run.done.measures))
+    return rows
+
+
+class StoredStream(Stream):
+    """The rows of a storing stage, in order."""
+
+    def __init__(self, stage: StoringStage) -> None:
+        super().__init__()
+        self.stage, self._rows = stage, Backlog()
+
+    def pull(self, limit: int) -> Refs | None:
+        while len(self._rows) < limit and (run := self.stage.pop_finished()):
+            self._rows.add(rows_of(run))
+        refs = self._rows.take(limit)
+        self.ended = self.stage.exhausted and not self._rows
+        return refs
+
+    def close(self) -> None:
+        super().close()
+        self._rows = Backlog()
+        self.stage.close()

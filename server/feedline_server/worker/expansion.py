@@ -1,0 +1,144 @@
+"""Tasks whose inputs give any number of rows. One that gives many is left open, as a cursor."""
+
+from collections.abc import Iterable, Iterator
+from time import perf_counter
+
+import numpy as np
+
+from feedline_protocol.columns import Columns, Values, concatenate, rough_bytes
+from feedline_protocol.evaluator import Evaluator, Trace
+from feedline_protocol.hashing import Pass
+from feedline_protocol.kinds import Expanding
+from feedline_protocol.messages import Done, Task
+from feedline_protocol.refs import Refs
+from feedline_protocol.runtime import Item, Items
+from feedline_protocol.structure import rough_size
+from feedline_server.autotune.sizing import TASK_SECONDS
+from feedline_server.worker.storage import Storage
+from feedline_server.worker.tasks import store_rows
+
+Cursor = Iterator[Item | Items]
+
+_WEIGH_EVERY = 1 << 12  # bytes of rows; small rows are weighed less often
+
+
+class _Rows:
+    def __init__(self) -> None:
+        self.count = self.nbytes = 0
+        self._parts: list[tuple[Values, Trace]] = []
+        self._loose: list[Item] = []
+        self._row_bytes = self._unweighed = 0
+
+    def add(self, found: Item | Items) -> None:
+        if isinstance(found, Item):
+            if self._unweighed <= 0:
+                self._row_bytes, self._unweighed = max(rough_size(found.value), 64), _WEIGH_EVERY
+            self._unweighed -= self._row_bytes
+            self._loose.append(found)
+            self.count, self.nbytes = self.count + 1, self.nbytes + self._row_bytes
+        else:
+            self.add_part(found.values, (found.keys, np.full(len(found.keys), found.source), found.records))
+
+    def add_part(self, values: Values, trace: Trace) -> None:
+        if len(values):
+            self._gather_loose()
+            self._parts.append((values, trace))
+            self.count, self.nbytes = self.count + len(values), self.nbytes + rough_bytes(values)
+
+    def result(self) -> tuple[Values, Trace]:
+        self._gather_loose()
+        keys, sources, records = map(np.concatenate, zip(*(trace for _, trace in self._parts), strict=True))
+        return concatenate([values for values, _ in self._parts]), (keys, sources, records)
+
+    def _gather_loose(self) -> None:
+        if items := self._loose:
+            keys = np.array([item.key for item in items], np.uint64)
+            trace = keys, np.array([item.source for item in items]), np.array([item.record for item in items])
+            self._parts.append(([item.value for item in items], trace))
+            self._loose = []
+
+
+class Expander:
+    def __init__(self, storage: Storage) -> None:
+        self._storage = storage
+        self._cursors: dict[int, Cursor] = {}
+
+    def forget(self, cursors: Iterable[int]) -> None:
+        for cursor in cursors:
+            self._cursors.pop(cursor, None)
+
+    def run(self, task: Task, evaluator: Evaluator) -> Done:
+        node = evaluator.runtime.nodes[task.node]
+        assert isinstance(node, Expanding)
+        began, rows = perf_counter(), _Rows()
+        counts: list[int] = []
+        refs, parked = evaluator.resolve(task.refs), False
+        for outputs in self._outputs(task, node, evaluator, refs, rows, counts):
+            before = rows.count
+            if isinstance(outputs, tuple | list):
+                for found in outputs:
+                    rows.add(found)
+            elif parked := _drain(cursor := iter(outputs), rows, task, node):
+                self._cursors[task.cursor] = cursor
+            counts.append(rows.count - before)
+            if parked:
+                break
+        evaluator.seconds[node.id] = perf_counter() - began - sum(evaluator.seconds.values())
+        done = Done(len(counts) - parked, rows.count, parked=parked, appetite=evaluator.appetite(refs))
+        done.measures = tuple(counts) if node.fans_out else ()
+        if rows.count:
+            done.size, _ = store_rows(*rows.result(), task, evaluator, self._storage)
+        return done
+
+    def _outputs(
+        self, task: Task, node: Expanding, evaluator: Evaluator, refs: Refs, rows: _Rows, counts: list[int]
+    ) -> Iterator[Iterable[Item | Items]]:
+        """Yield each input's outputs, until the task has had its time or its room."""
+        if task.cursor in self._cursors:
+            yield self._cursors.pop(task.cursor)
+            return
+        deadline, runtime, reading = perf_counter() + task.seconds, evaluator.runtime, Pass(*task.reading)
+        for part in evaluator.slices(refs, (task.node, task.action)):
+            values = evaluator.values(part)
+            if (
+                isinstance(values, Columns)
+                and not runtime.careful
+                and (kept := node.kept_rows(values)) is not None
+            ):
+                keys, sources, records = (array[kept] for array in evaluator.trace(part))
+                rows.add_part(values.take(kept), (keys, sources, records))
+                counts += [0] * len(part)
+            else:
+                for item in evaluator.items(part, values):
+                    outputs = node.expand(runtime, item, reading)
+                    yield _after(outputs, task.skip) if task.skip else outputs
+            if perf_counter() > deadline or rows.nbytes > task.nbytes:
+                return
+
+
+def _drain(cursor: Cursor, rows: _Rows, task: Task, node: Expanding) -> bool:
+    """Move rows from a cursor, and return whether it was stopped before its end."""
+    deadline, room = perf_counter() + TASK_SECONDS, rows.nbytes + task.nbytes // 2
+    most = max(1, task.skip) if node.may_block else -1
+    for found in cursor:
+        rows.add(found)
+        if rows.count == most or rows.nbytes > room or perf_counter() > deadline:
+            return True
+    return False
+
+
+def _after(outputs: Iterable[Item | Items], skip: int) -> Cursor:
+    """Replay a cursor whose worker died, up to where it was."""
+    for found in outputs:
+        size = 1 if isinstance(found, Item) else len(found.values)
+        if skip <= 0:
+            yield found
+        elif isinstance(found, Items) and skip < size:
+            values = found.values
+            rest = (
+                Columns(size - skip, values.between(skip, size))
+                if isinstance(values, Columns)
+                else values[skip:]
+            )
+            yield Items(rest, found.keys[skip:], found.source, found.records[skip:])
+        skip -= size
