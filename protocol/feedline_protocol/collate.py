@@ -24,6 +24,8 @@ def objects(values: list[Any]) -> NDArray[np.object_]:
 
 def as_array(leaf: Any) -> NDArray[Any]:
     """Return a leaf as an array that holds all of it: text goes into objects, which nothing truncates."""
+    if type(leaf) is np.ndarray and leaf.dtype.kind not in "SUT":
+        return leaf
     if tensors.is_tensor(leaf):
         return tensors.to_array(leaf)[0]
     if not isinstance(leaf, NUMERIC):
@@ -52,7 +54,7 @@ def stack_scalars(values: list[Any], kinds: set[type]) -> NDArray[Any] | None:
     """Stack numbers that are all of one type, or return None."""
     kind = type(values[0])
     dtype = _PYTHON_DTYPES.get(kind, kind)
-    if len(kinds) > 1 or not issubclass(dtype, np.number | np.bool_) or dtype is np.timedelta64:
+    if len(kinds) > 1 or not issubclass(dtype, np.number | np.bool_) or issubclass(dtype, np.timedelta64):
         return None
     try:
         return np.fromiter(values, dtype, len(values))

@@ -39,9 +39,6 @@ class Columns:
     def __iter__(self) -> Iterator[Any]:
         return iter(_rows(self.arrays, self.length))
 
-    def take(self, rows: Indices) -> "Columns":
-        return Columns(len(rows), map_leaves(lambda array: array[rows], self.arrays))
-
     def between(self, start: int, stop: int) -> Any:
         return map_leaves(lambda array: array[start:stop], self.arrays)
 
@@ -107,10 +104,13 @@ def scatter(parts: list[Values], places: list[Indices]) -> Values:
     joined = concatenate(parts)
     if len(parts) == 1 or all(before[-1] < after[0] for before, after in pairwise(places)):
         return joined
-    order = np.argsort(np.concatenate(places), kind="stable")
-    if isinstance(joined, Columns):
-        return joined.take(order)
-    return [joined[row] for row in order.tolist()]
+    return take(joined, np.argsort(np.concatenate(places), kind="stable"))
+
+
+def take(values: Values, rows: Indices) -> Values:
+    if isinstance(values, Columns):
+        return Columns(len(rows), map_leaves(lambda array: array[rows], values.arrays))
+    return [values[row] for row in rows.tolist()]
 
 
 def _concatenate_alike(arrays: list[Any], path: str) -> Any:

@@ -123,7 +123,7 @@ class Expanding(Parallel):
     def expand(self, runtime: Runtime, item: Item, reading: Pass) -> Iterable[Item | Items]:
         raise NotImplementedError
 
-    def kept_rows(self, columns: Columns) -> Indices | None:
+    def kept_rows(self, values: Values) -> Indices | None:
         """If `expand` only keeps or drops, and there is a way to tell for all rows at once, those that it keeps."""
         return None
 

@@ -26,6 +26,7 @@ Buffer: TypeAlias = NDArray[np.uint8]
 ALIGNMENT = 64
 INLINE = 1 << 15  # bytes up to which a delivery travels in its message
 _MOST_PARTS = 64  # a longer list of plain values is data rather than structure
+_NEIGHBOURS = 16
 _PLAIN_KINDS = "biufcmM"
 
 
@@ -81,6 +82,12 @@ def write_column(values: Values, sink: Sink) -> Column:
         return "python", _dense(np.array(values, kind), sink)
     if kind is bytes:
         return _write_strings("bytes", values, sink)
+    if kind is str and (joined := "".join(values)).isascii():
+        return (
+            "str",
+            _dense(np.frombuffer(joined.encode(), np.uint8), sink),
+            _bounds(list(map(len, values)), sink),
+        )
     if kind is str:
         return _write_strings("str", [text.encode(errors="surrogatepass") for text in values], sink)
     if all(map(tensors.is_tensor, values)) and len({tensor.dtype for tensor in values}) == 1:
@@ -190,6 +197,10 @@ def read_column(
             return map(Ragged, *(read_column(half, buffer, count, rows, copy) for half in (values, splits)))
         case "tensor", name, values:
             return map(tensors.from_array, read_column(values, buffer, count, rows, copy), repeat(name))
+        case "str", values, bounds if texts := _read_ascii(
+            _view(values, buffer), _view(bounds, buffer), rows
+        ):
+            return texts
         case kind, values, bounds:
             pieces = map(_view(values, buffer).data.__getitem__, _slices(bounds, buffer, rows))
             if kind == "str":
@@ -216,6 +227,20 @@ def read_stacked(column: Column, buffer: Buffer, count: int, rows: Indices | sli
         )
     )
     return np.array(read) if isinstance(read[0], np.ndarray | np.void) else objects(read)
+
+
+def _read_ascii(data: Buffer, edges: Indices, rows: Indices | None) -> Iterable[str] | None:
+    """Decode neighbouring rows in one go, where a byte is a character."""
+    starts, stops = (edges[:-1], edges[1:]) if rows is None else (edges[rows], edges[rows + 1])
+    if len(starts) < _NEIGHBOURS or (rows is not None and np.ptp(rows) > 2 * len(rows)):
+        return None
+    low, high = starts.min(), stops.max()
+    text = str(data[low:high].data, "latin-1")
+    return (
+        map(text.__getitem__, map(slice, (starts - low).tolist(), (stops - low).tolist()))
+        if text.isascii()
+        else None
+    )
 
 
 def _view(dense: Column, buffer: Buffer) -> NDArray[Any]:

@@ -50,10 +50,7 @@ class _Feistel:
     def tabulate(self) -> None:
         """Look the round functions up instead of computing them. The tables hold about √size numbers."""
         rows, columns = np.arange(self._rows), np.arange(self.columns)
-        self._rounds = [
-            (partial(mask(rows).take, mode="clip"), partial(shift(columns).take, mode="clip"))
-            for mask, shift in self._rounds
-        ]
+        self._rounds = [(_look_up(mask(rows)), _look_up(shift(columns))) for mask, shift in self._rounds]
 
     def apply(self, positions: Indices) -> Indices:
         row, column = positions >> self._column_bits, positions & self.columns - 1
@@ -74,6 +71,10 @@ class _Feistel:
 
     def _row_shift(self, keys: Salt, column: Indices) -> Indices:
         return (_scramble(column, keys) % self._rows).astype(np.int64)
+
+
+def _look_up(table: Indices) -> _Round:
+    return lambda half: table.take(half, mode="clip")
 
 
 def _scramble(half: Indices, keys: Salt) -> NDArray[np.uint32]:

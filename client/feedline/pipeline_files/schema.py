@@ -39,7 +39,7 @@ _KINDS: dict[Kind, Schema] = {
 def json_schema() -> Schema:
     """A draft-07 schema, the version that YAML editors support, with every operator installed now."""
     operators = catalog.everything()
-    autotune = _options(fl.Options.AUTOTUNE_FIELDS, {})
+    groups = {name: _options(group.FIELDS, {}) for name, group in fl.Options.GROUPS.items()}
     keys = {
         "name": _KINDS[Kind.TEXT],
         "params": _KEYWORDS,
@@ -61,7 +61,7 @@ def json_schema() -> Schema:
             "operator": _step([each for each in operators if not each.is_source]),
             "dataset": _mapping({"pipeline": _PIPELINE}, ["pipeline"]),
             "function": {"anyOf": [_FUNCTION_NAME, _mapping(_FUNCTION_KEYS, ["fn"])]},
-            "options": _options(fl.Options.FIELDS, {"autotune": autotune}),
+            "options": _options(fl.Options.FIELDS, groups),
             "parameter": {"type": "string", "pattern": r"\$\{[^{}]+\}"},
         },
     }

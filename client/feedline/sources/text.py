@@ -61,7 +61,7 @@ class Lines(SplitSource):
             yield (number << _OFFSET_BITS) + first + np.append(0, ends + 1), self._decode(data)
 
     def _decode(self, data: bytes) -> list[Any]:
-        data = data.replace(b"\r\n", b"\n").removesuffix(b"\n")
+        data = (data.replace(b"\r\n", b"\n") if b"\r" in data else data).removesuffix(b"\n")
         try:
             return list(data.decode(self._encoding).split("\n"))
         except UnicodeDecodeError:

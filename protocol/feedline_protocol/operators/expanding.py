@@ -9,9 +9,9 @@ import numpy as np
 
 from feedline_protocol import tensors
 from feedline_protocol.collate import as_array
-from feedline_protocol.columns import Columns, stacks_back
+from feedline_protocol.columns import Columns, Values, stacks_back
 from feedline_protocol.errors import PipelineError
-from feedline_protocol.failure import Failure
+from feedline_protocol.failure import ELEMENT_ERRORS, Failure
 from feedline_protocol.hashing import Indices, Pass, mix, mix_all
 from feedline_protocol.kinds import Expanding
 from feedline_protocol.operators.mapping import replace_component, run_batched
@@ -38,15 +38,22 @@ class Filter(Expanding):
             return (item.holding(keep),)
         return (item,) if keep else ()
 
-    def kept_rows(self, columns: Columns) -> Indices | None:
-        mask = run_batched(self.user, columns) if self.vectorized else None
+    def kept_rows(self, values: Values) -> Indices | None:
+        mask = run_batched(self.user, values) if self.vectorized and isinstance(values, Columns) else None
         if (
             mask
             and isinstance(mask.arrays, np.ndarray)
             and (mask.arrays.dtype, mask.arrays.ndim) == (bool, 1)
         ):
             return np.flatnonzero(mask.arrays)
-        return None
+        rows = list(values)
+        if Failure in (kinds := set(map(type, rows))):
+            return None
+        keeps = self._keeps if tuple in kinds else self.user
+        try:
+            return np.array([row for row, value in enumerate(rows) if keeps(value)], np.int64)
+        except ELEMENT_ERRORS:
+            return None
 
     def _keeps(self, value: Any) -> bool:
         return bool(call(self.user, value))
@@ -210,7 +217,7 @@ class MapLists(Expanding):
             pairs = zip(values, results, strict=True)
             results = [
                 replace_component(value, self.component, lambda _, new=new: new) for value, new in pairs
-            ]  # type: ignore[misc]
+            ]
         return results if signature is None else [conform(result, signature) for result in results]
 
     def count(self) -> int:

@@ -27,7 +27,7 @@ class Sample(Seeded):
 
     @cached_property
     def _weights(self) -> NDArray[np.float64]:
-        return np.frombuffer(self.table) if self.table else self.user  # type: ignore[no-any-return]
+        return np.frombuffer(self.table) if self.table else self.user
 
     @cached_property
     def _edges(self) -> NDArray[np.float64]:

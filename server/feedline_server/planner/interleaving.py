@@ -104,9 +104,9 @@ class InterleavedStream(Stream):
         """Take from the current slot. Return False if that must wait for a worker."""
         stage, position = self._stage, self._cycle[self._slot]
         if position is None:
-            if self._inputs_are_used():
+            if self._inputs_are_used() and not self._overtakes:
                 self._next_slot()
-                return not self._overtakes
+                return True
             if stage.opened == stage.position:
                 return False
             position = self._cycle[self._slot] = stage.opened

@@ -10,6 +10,8 @@ from feedline_protocol.refs import Merged, Refs, Stored, Zipped, places
 from feedline_server.planner.scope import Scope
 from feedline_server.planner.stream import Backlog, Stream
 
+_LEAST_REACH = 256
+
 
 def _take(backlog: Backlog, count: int) -> Refs:
     refs = backlog.take(count)
@@ -67,6 +69,7 @@ class _ChoiceStream(Stream):
         self._stop_on_empty, self._scope = stop_on_empty, scope
         self._branches, self._waiting = branches, [Backlog() for _ in branches]
         self._exhausted: set[int] = set()
+        self._reach = _LEAST_REACH  # choices to look at: not many more than the branches have been serving
 
     def _peek(self, limit: int) -> Indices | None:
         """Return the next choices, or None if there are no more. One past the last branch is a bad choice."""
@@ -77,7 +80,7 @@ class _ChoiceStream(Stream):
         raise NotImplementedError
 
     def pull(self, limit: int) -> Refs | None:
-        if self.ended or (choices := self._peek(limit)) is None:
+        if self.ended or (choices := self._peek(min(limit, self._reach))) is None:
             self.close()
             return None
         served = len(choices)
@@ -86,6 +89,7 @@ class _ChoiceStream(Stream):
                 self._waiting[branch].fill(self._branches[branch], len(turns))
                 if len(self._waiting[branch]) < len(turns):
                     served = min(served, int(turns[len(self._waiting[branch])]))
+        self._reach = max(_LEAST_REACH, 4 * served, self._reach // 2)
         kept = np.flatnonzero(~np.isin(choices[:served], list(self._exhausted)))
         blocked = int(choices[served]) if served < len(choices) else None
         found_empty = blocked is not None and self._branches[blocked].ended

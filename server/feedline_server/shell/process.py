@@ -45,8 +45,8 @@ class WorkerProcess:
             os.set_blocking(pipe.fileno(), False)
             self._loop.add_reader(pipe.fileno(), self._read, stream)
         self._unread = select.poll()
-        for file in (ours, *self._pipes.values()):
-            self._unread.register(file, select.POLLIN)
+        for descriptor in (ours.fileno(), *(pipe.fileno() for pipe in self._pipes.values())):
+            self._unread.register(descriptor, select.POLLIN)
         self._reported = False
 
     def catch_up(self) -> None:

@@ -5,7 +5,7 @@ from time import perf_counter
 
 import numpy as np
 
-from feedline_protocol.columns import Columns, Values, concatenate, rough_bytes
+from feedline_protocol.columns import Columns, Values, concatenate, rough_bytes, take
 from feedline_protocol.evaluator import Evaluator, Trace
 from feedline_protocol.hashing import Pass
 from feedline_protocol.kinds import Expanding
@@ -100,13 +100,9 @@ class Expander:
         deadline, runtime, reading = perf_counter() + task.seconds, evaluator.runtime, Pass(*task.reading)
         for part in evaluator.slices(refs, (task.node, task.action)):
             values = evaluator.values(part)
-            if (
-                isinstance(values, Columns)
-                and not runtime.careful
-                and (kept := node.kept_rows(values)) is not None
-            ):
+            if not runtime.careful and (kept := node.kept_rows(values)) is not None:
                 keys, sources, records = (array[kept] for array in evaluator.trace(part))
-                rows.add_part(values.take(kept), (keys, sources, records))
+                rows.add_part(take(values, kept), (keys, sources, records))
                 counts += [0] * len(part)
             else:
                 for item in evaluator.items(part, values):

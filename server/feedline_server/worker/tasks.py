@@ -26,7 +26,7 @@ def deliver(task: Task, evaluator: Evaluator, storage: Storage) -> Done:
         values = evaluator.values(part, writer.allocate, copy=False)
         column, _ = _write(
             lambda v: write_column(v, writer), values, lambda p=part: evaluator.trace(p), task, evaluator
-        )  # type: ignore[misc]
+        )
         tables.append((len(part), column))
         consumed += len(part)
         if perf_counter() > deadline or writer.size > task.nbytes:
