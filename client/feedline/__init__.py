@@ -11,11 +11,13 @@ from feedline.options import Options
 from feedline.sources.image_folder import read_image_folder
 from feedline.sources.text import read_text
 from feedline.variable import Variable
+from feedline_protocol.columns import Columns
 from feedline_protocol.errors import DaemonError, ElementError, FeedlineError, PipelineError
 from feedline_protocol.plan import AUTOTUNE
 from feedline_protocol.plan import INFINITE as INFINITE_CARDINALITY
 from feedline_protocol.plan import UNKNOWN as UNKNOWN_CARDINALITY
 from feedline_protocol.ragged import Ragged
+from feedline_protocol.source import Source, SplitSource
 from feedline_protocol.specs import DatasetSpec, TensorSpec
 
 if TYPE_CHECKING:
@@ -27,6 +29,7 @@ __all__ = [
     "INFINITE_CARDINALITY",
     "UNKNOWN_CARDINALITY",
     "Client",
+    "Columns",
     "DaemonError",
     "Dataset",
     "DatasetSpec",
@@ -36,6 +39,8 @@ __all__ = [
     "Options",
     "PipelineError",
     "Ragged",
+    "Source",
+    "SplitSource",
     "TensorSpec",
     "Variable",
     "connect",

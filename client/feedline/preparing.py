@@ -2,35 +2,34 @@
 
 import hashlib
 import os
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import numpy as np
-
 from feedline import variable
+from feedline.file_order import follow_files, mix_splits, use_index
 from feedline.rewrites import Rewriter
-from feedline.sources.memory import Range
 from feedline_protocol.operators.caching import Cache, Shelve
-from feedline_protocol.operators.reading import Read, ReadSplits
+from feedline_protocol.operators.reading import ReadSplits
 from feedline_protocol.operators.sampling import Sample
 from feedline_protocol.operators.tuning import WithVariables, options_of
-from feedline_protocol.plan import Node, Payload, Seeded, bind
-from feedline_protocol.source import SplitSource
+from feedline_protocol.plan import Node, Payload, Seeded, bind, transform
+from feedline_protocol.source import MapAll
 
 
-def transform(plan: Node, change: Callable[[Node], Node]) -> Node:
-    """Apply `change` to every node, after its inputs."""
-    inputs = tuple(transform(node, change) for node in plan.inputs)
-    return change(plan if inputs == plan.inputs else replace(plan, inputs=inputs))
-
-
-def prepare(plan: Node, rewriter: Rewriter | None = None) -> Node:
+def prepare(plan: Node, map_all: MapAll, rewriter: Rewriter | None = None) -> Node:
     """Return the bound plan that an iteration runs."""
     options = options_of(plan)
-    plan = transform(transform(plan, _follow_files), partial(_find_kept, options))
-    plan = transform(transform(plan, (rewriter or Rewriter(plan)).rewrite), _inform_coordinator)
+    rewrite = (rewriter or Rewriter(plan)).rewrite
+    for change in (
+        follow_files,
+        partial(_find_kept, options),
+        partial(use_index, map_all),
+        mix_splits,
+        rewrite,
+        _inform_coordinator,
+    ):
+        plan = transform(plan, change)
     if values := variable.snapshot():
         plan = WithVariables(inputs=(plan,), payload=Payload(values), title="the values of fl.Variable")
     return bind(plan, options.get("seed"))
@@ -39,21 +38,9 @@ def prepare(plan: Node, rewriter: Rewriter | None = None) -> Node:
 def prepare_nested(plan: Node, fallback_seed: int) -> Node:
     """The same for a dataset that a function has returned. It runs in place, and must start quickly."""
     options = options_of(plan)
-    if any(isinstance(node, Shelve) for node in plan.walk()):
-        plan = transform(plan, partial(_find_kept, options))
+    if any(isinstance(node, Shelve | ReadSplits) for node in plan.walk()):
+        plan = transform(transform(plan, partial(_find_kept, options)), mix_splits)
     return bind(plan, options.get("seed"), fallback_seed)
-
-
-def _follow_files(node: Node) -> Node:
-    if not isinstance(node, ReadSplits) or (source := node.user.current()) is node.user:
-        return node
-    return splits_node(source, title=node.title, name=node.name, site=node.site)
-
-
-def splits_node(source: SplitSource, **fields: Any) -> ReadSplits:
-    count = source.split_count()
-    numbers = Read(title="splits", payload=Payload(Range(0, 1, count, np.dtype(np.int64))), length=count)
-    return ReadSplits(inputs=(numbers,), payload=Payload(source), **fields)
 
 
 def _find_kept(options: dict[str, Any], node: Node) -> Node:

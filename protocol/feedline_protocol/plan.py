@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import secrets
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar, dataclass_transform
@@ -214,6 +214,12 @@ class _Binder:
                 )
                 changes["salt"] = mix(inherited, self.random_nodes)
         return replace(node, **changes), upstream
+
+
+def transform(plan: Node, change: Callable[[Node], Node]) -> Node:
+    """Apply `change` to every node, after its inputs."""
+    inputs = tuple(transform(node, change) for node in plan.inputs)
+    return change(plan if inputs == plan.inputs else replace(plan, inputs=inputs))
 
 
 def sketch_of(plan: Node) -> Sketch:

@@ -1,12 +1,14 @@
 """The interface between Feedline and the data that it reads."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
-from typing import Any, Self
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Self, TypeAlias
 
 from feedline_protocol.collate import Allocate
 from feedline_protocol.columns import Columns
 from feedline_protocol.hashing import Indices
+
+MapAll: TypeAlias = Callable[[Callable[..., Any], Sequence[tuple[Any, ...]]], list[Any]]
 
 
 class Source(ABC):
@@ -42,6 +44,8 @@ class SplitSource(ABC):
     """Records that can be read only in runs, called splits. Workers read different splits at once."""
 
     frozen: bool = False
+    #: Without an index, `shuffle()` mixes the splits and then this many records.
+    shuffle_buffer: int = 10_000
 
     @abstractmethod
     def split_count(self) -> int: ...
@@ -57,6 +61,20 @@ class SplitSource(ABC):
     def current(self) -> Self:
         """Called as each iteration starts. Return a new source if the files have changed."""
         return self
+
+    def length(self) -> int | None:
+        """The number of records, if it is known without reading them."""
+        return None
+
+    def can_index(self) -> bool:
+        return False
+
+    def indexed(self, map_all: MapAll) -> Source:
+        """Return the same records for random access, with a method `numbers(indices)` that gives their numbers.
+
+        `map_all(fn, tuples of arguments)` calls `fn` in the workers, and returns the results in order.
+        """
+        raise NotImplementedError
 
     def describe(self, number: int) -> str:
         """Name a record for an error message."""

@@ -12,16 +12,18 @@ from typing import Any, Self, TypeVar
 from feedline import checks, variable
 from feedline.debug import LocalJob, runs_in_place
 from feedline.feed import Feed
+from feedline.file_order import follow_files, with_indexes
 from feedline.iterator import Iterator
 from feedline.preparing import prepare, prepare_nested
 from feedline.rewrites import Rewriter
 from feedline.session.connection import connection_to
 from feedline.session.job import RemoteJob
-from feedline.sources.memory import Owned
+from feedline.sources.memory import Items, Owned
 from feedline_protocol.errors import PipelineError
 from feedline_protocol.explain import explain
+from feedline_protocol.operators.mapping import Map
 from feedline_protocol.operators.reading import Read, ReadSplits
-from feedline_protocol.plan import INFINITE, HasPlan, Node, check_size, sketch_of
+from feedline_protocol.plan import INFINITE, UNKNOWN, HasPlan, Node, Payload, check_size, sketch_of, transform
 from feedline_protocol.runtime import inside_pipeline
 from feedline_protocol.structure import map_leaves
 
@@ -54,7 +56,12 @@ class DatasetBase(HasPlan):
 
     @classmethod
     def _make(
-        cls, kind: type[Node], parents: Sequence["DatasetBase"], title: str, name: str | None, **fields: Any
+        cls,
+        kind: Callable[..., Node],
+        parents: Sequence["DatasetBase"],
+        title: str,
+        name: str | None,
+        **fields: Any,
     ) -> Self:
         if name is not None and not isinstance(name, str):
             raise PipelineError(f"the name of {title} must be a string, not {name!r:.80}.")
@@ -68,7 +75,20 @@ class DatasetBase(HasPlan):
         return type(self)(plan, parents or [self])
 
     def _bound(self, fallback_seed: int | None = None) -> Node:
-        return prepare(self._plan) if fallback_seed is None else prepare_nested(self._plan, fallback_seed)
+        return (
+            prepare(self._plan, self._map_all)
+            if fallback_seed is None
+            else prepare_nested(self._plan, fallback_seed)
+        )
+
+    def _map_all(self, fn: Callable[..., Any], arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
+        """Call `fn` on each tuple of arguments, in the workers."""
+        if len(arguments) < 2:
+            return [fn(*one) for one in arguments]
+        listed = Read(title="parts", payload=Payload(Items(list(arguments))), length=len(arguments))
+        work = type(self)(Map(inputs=(listed,), title="indexing", payload=Payload((fn, None))))
+        work._address = self._address
+        return list(work.iterator())
 
     def __iter__(self) -> Iterator:
         return self.iterator()
@@ -108,8 +128,12 @@ class DatasetBase(HasPlan):
         return transformation_func(self)
 
     def cardinality(self) -> int:
-        """The number of elements, or INFINITE_CARDINALITY or UNKNOWN_CARDINALITY."""
-        return self._plan.cardinality
+        """The number of elements, or INFINITE_CARDINALITY or UNKNOWN_CARDINALITY.
+
+        For files that need an index to tell, this makes one.
+        """
+        plan = transform(self._plan, follow_files)
+        return with_indexes(plan, self._map_all, lambda other: other.cardinality != UNKNOWN).cardinality
 
     def __len__(self) -> int:
         if (count := self.cardinality()) < 0:
@@ -144,7 +168,7 @@ class DatasetBase(HasPlan):
     def explain(self) -> str:
         """Describe the stages that the daemon runs, and the operators that are fused in each, and the rewrites."""
         rewriter = Rewriter(self._plan)
-        lines = explain(prepare(self._plan, rewriter))
+        lines = explain(prepare(self._plan, self._map_all, rewriter))
         rewrites = [f"  {name:<32} {', '.join(labels)}" for name, labels in rewriter.applied.items()]
         return "\n".join([*lines, "Rewrites:" if rewrites else "Rewrites: none", *rewrites])
 

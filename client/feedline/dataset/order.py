@@ -27,7 +27,7 @@ class OrderMethods(DatasetBase):
         """
         # tf.data's idiom for a whole shuffle is shuffle(ds.cardinality()).
         whole = buffer_size is None or buffer_size == UNKNOWN
-        if whole and self.cardinality() == INFINITE:
+        if whole and self._plan.cardinality == INFINITE:
             raise PipelineError(
                 "shuffle() cannot permute an endless dataset. Shuffle before repeat(), or give a buffer_size."
             )

@@ -2,6 +2,7 @@
 
 import builtins
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -9,12 +10,13 @@ from numpy.typing import DTypeLike
 
 from feedline import checks
 from feedline.dataset.base import DatasetBase
+from feedline.file_order import splits_node
 from feedline.iterator_forms import spec_from
 from feedline.sources.memory import Factory, Items, Owned, Range, Single, Slices
 from feedline_protocol.errors import PipelineError
 from feedline_protocol.operators.expanding import Generate
 from feedline_protocol.operators.mapping import RandomNumbers
-from feedline_protocol.operators.reading import Read, ReadSplits
+from feedline_protocol.operators.reading import Read
 from feedline_protocol.plan import INFINITE, Payload
 from feedline_protocol.source import Source, SplitSource
 
@@ -23,7 +25,7 @@ class StartMethods(DatasetBase):
     @classmethod
     def _read(cls, source: Source | SplitSource, title: str, name: str | None, foreign: bool = False) -> Self:
         if isinstance(source, SplitSource):
-            return cls.range(source.split_count())._then(ReadSplits, title, name, payload=Payload(source))
+            return cls._make(partial(splits_node, Payload(source)), [], title, name)
         return cls._make(Read, [], title, name, payload=Payload(source), length=len(source), foreign=foreign)
 
     @classmethod

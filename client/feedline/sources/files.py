@@ -1,20 +1,29 @@
-"""Finding the files that a reader is given."""
+"""Finding and opening the files that a reader is given."""
 
 import glob
+import io
 import os
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from typing import BinaryIO
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any, BinaryIO
 
 from feedline.annotations import PathNames
+from feedline.sources.compression import NONE, chosen_compression, decompressed
 from feedline_protocol.errors import PipelineError
 
+BLOCK_BYTES = 1 << 20
+# Not data: what Spark, Hadoop and a Mac's archives leave beside it.
+_LITTER = ("_SUCCESS", "_metadata", "_common_metadata", "__MACOSX", "Thumbs.db", "desktop.ini")
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, slots=True)
 class File:
-    path: str
+    path: str  # absolute, or a URL
     size: int
-    version: int  # changes when the content does
+    version: int | str  # changes when the content does
+    compression: str = NONE
+    storage_options: Mapping[str, Any] | None = field(default=None, repr=False)
 
     @classmethod
     def at(cls, path: str) -> "File":
@@ -24,34 +33,125 @@ class File:
             raise PipelineError(f"cannot read {path}: {error.strerror}.") from None
         return cls(path, status.st_size, status.st_mtime_ns)
 
+    @property
+    def remote(self) -> bool:
+        return is_url(self.path)
+
+    @property
+    def compressed(self) -> bool:
+        return self.compression != NONE
+
     def current(self) -> "File":
+        """The file as it is now. A remote one stays as it was listed."""
+        if self.remote:
+            return self
         now = File.at(self.path)
         return replace(self, size=now.size, version=now.version)
 
-    def open(self) -> BinaryIO:
-        return open(self.path, "rb")
+    def open_raw(self) -> BinaryIO:
+        """The stored bytes, seekable."""
+        if self.remote:
+            from feedline.sources.remote import open_remote
+
+            return open_remote(self)
+        file = open(self.path, "rb")  # noqa: SIM115
+        status = os.fstat(file.fileno())
+        if (status.st_size, status.st_mtime_ns) != (self.size, self.version):
+            file.close()
+            raise OSError(
+                f"{self.path} has changed since this epoch began. The next epoch reads it as it is now."
+            )
+        return file
+
+    @contextmanager
+    def open(self) -> Iterator[io.BufferedIOBase]:
+        """The content: seekable, unless it is compressed."""
+        with self.open_raw() as raw:
+            assert isinstance(raw, io.BufferedIOBase)
+            yield decompressed(raw, self.compression) if self.compressed and self.size else raw
+
+    def blocks(self) -> Iterator[bytes]:
+        """The content in blocks of about a megabyte. What comes before damage is yielded before it raises."""
+        with self.open() as stream:
+            parts, size = [], 0
+            try:
+                while part := stream.read1(BLOCK_BYTES - size):
+                    parts.append(part)
+                    if (size := size + len(part)) == BLOCK_BYTES:
+                        block, parts, size = b"".join(parts), [], 0
+                        yield block
+            except Exception:
+                if parts:
+                    yield b"".join(parts)
+                raise
+            if parts:
+                yield b"".join(parts)
 
 
-def find_files(paths: PathNames, reader: str) -> list[File]:
-    """A list keeps its order. What a glob or a folder gives is sorted, and leaves out hidden files."""
-    patterns = [paths] if isinstance(paths, str | os.PathLike) else list(paths)
-    found = []
+def is_url(path: str) -> bool:
+    return "://" in path and not path.startswith(("/", "file://"))
+
+
+def is_hidden(name: str) -> bool:
+    return name.startswith(".") or name in _LITTER
+
+
+def find_files(
+    paths: PathNames,
+    reader: str,
+    compression: str | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    suffixes: tuple[str, ...] = (),
+) -> list[File]:
+    """A list keeps its order. What a glob or a folder gives is sorted, and leaves out hidden files.
+
+    If some of a folder's files have one of `suffixes`, perhaps before a compression's, only those count.
+    """
+    patterns: Any = (
+        [paths] if isinstance(paths, str | bytes | os.PathLike) or not hasattr(paths, "__iter__") else paths
+    )
+    found: list[File] = []
     for pattern in patterns:
-        if not isinstance(pattern, str | os.PathLike):
+        if not isinstance(pattern, str | bytes | os.PathLike):
             raise PipelineError(f"{reader} takes paths, not {pattern!r:.80}.")
-        path = os.path.abspath(os.path.expanduser(pattern))
-        matches = [path] if os.path.exists(path) else glob.glob(path, recursive=True)
-        files = sorted({file for match in matches for file in _files_under(match)})
+        text = os.fsdecode(pattern)
+        if is_url(text):
+            from feedline.sources.remote import find_remote
+
+            files = find_remote(text, storage_options)
+        else:
+            files = _find_local(text := os.path.abspath(os.path.expanduser(text.removeprefix("file://"))))
         if not files:
-            raise PipelineError(f"{reader} found no file at {path}. Check the path or the pattern.")
-        found += files
-    return list(map(File.at, found))
+            raise PipelineError(f"{reader} found no file at {text}. Check the path or the pattern.")
+        typed = [file for file in files if _has_suffix(file.path, suffixes)]
+        found += typed if typed and not glob.has_magic(text) else files
+    if not found:
+        raise PipelineError(f"{reader} was given an empty list of files.")
+    return [replace(file, compression=chosen_compression(file.path, compression)) for file in found]
 
 
-def _files_under(path: str) -> Iterator[str]:
+def _has_suffix(path: str, suffixes: tuple[str, ...]) -> bool:
+    name = os.path.basename(path).lower()
+    return name.endswith(suffixes) or os.path.splitext(name)[0].endswith(suffixes)
+
+
+def _find_local(path: str) -> list[File]:
+    matches = (
+        [path]
+        if os.path.exists(path)
+        else [m for m in glob.glob(path, recursive=True) if not is_hidden(os.path.basename(m))]
+    )
+    return [File.at(file) for file in sorted({file for match in matches for file in _files_under(match, ())})]
+
+
+def _files_under(path: str, above: tuple[str, ...]) -> Iterator[str]:
     if not os.path.isdir(path):
         yield path
-        return
-    for name in os.listdir(path):
-        if not name.startswith("."):
-            yield from _files_under(os.path.join(path, name))
+    elif (real := os.path.realpath(path)) not in above:  # a link may lead back up
+        try:
+            names = os.listdir(path)
+        except OSError as error:
+            raise PipelineError(f"cannot list {path}: {error.strerror}.") from None
+        for name in names:
+            if not is_hidden(name):
+                yield from _files_under(os.path.join(path, name), (*above, real))

@@ -1,6 +1,7 @@
 """Operators that start a pipeline."""
 
 from collections.abc import Iterator
+from copy import copy
 from itertools import count
 from typing import Any
 
@@ -10,8 +11,9 @@ from feedline_protocol.evaluator import read_in_order, read_one
 from feedline_protocol.failure import Failure
 from feedline_protocol.hashing import Indices, Pass, mix, mix_all
 from feedline_protocol.kinds import Expanding
+from feedline_protocol.operators.expanding import Interleave
 from feedline_protocol.plan import INFINITE, UNKNOWN, Node, operator
-from feedline_protocol.refs import Records, Refs
+from feedline_protocol.refs import Records, Refs, Relabelled
 from feedline_protocol.runtime import Item, Items, Runtime
 from feedline_protocol.sketch import REAL_EXAMPLES, Sketch, try_each
 
@@ -54,6 +56,19 @@ class Read(Node):
         examples, _ = try_each(lambda n: read_one(self, n), sorted(n for n in indices if 0 <= n < length))
         declared = self.user.spec()
         return Sketch.of(examples) if declared is None else Sketch(declared, examples)
+
+
+@operator
+class ReadIndexed(Read):
+    """A SplitSource's records through its index. They keep their keys, and so their random draws."""
+
+    def iterate(self, runtime: Runtime, reading: Pass) -> Iterator[Item]:
+        return read_in_order(self, runtime, reading)
+
+    def locate(self, positions: Indices, reading: Pass) -> Refs:
+        return Relabelled(
+            super().locate(positions, reading), mix_all(reading.keys, self.user.numbers(positions))
+        )
 
 
 @operator
@@ -105,3 +120,19 @@ class ReadSplits(Expanding):
         examples, _ = try_each(lambda _: next(sound), range(REAL_EXAMPLES))
         declared = self.user.spec()
         return Sketch.of(examples) if declared is None else Sketch(declared, examples)
+
+
+@operator
+class InterleaveSplits(ReadSplits, Interleave):
+    """The same, a record from each of several splits in turn."""
+
+    calls_user = False
+
+    def iterate(self, runtime: Runtime, reading: Pass) -> Iterator[Item]:
+        def each(*arguments: Any) -> Iterator[Item]:
+            for found in self.expand(*arguments):
+                yield from found if isinstance(found, Items) else [found]
+
+        shim: Any = copy(self)
+        vars(shim).update(expand=each, each=each)
+        return Interleave.iterate(shim, runtime, reading)
