@@ -10,6 +10,7 @@ from feedline.feed import Feed, Readable
 from feedline.iterator_forms import Optional, check_fits, spec_from
 from feedline_protocol.errors import PipelineError
 from feedline_protocol.failure import Failure
+from feedline_protocol.structure import map_leaves
 
 _NOTHING: Any = object()
 _STARVED_SHARE = 0.1  # of its time that a trainer must spend waiting for the pipeline to be the bottleneck
@@ -45,6 +46,14 @@ class Iterator:
     @property
     def element_spec(self) -> Any:
         return self._dataset.element_spec if self._dataset else self._spec
+
+    @property
+    def output_types(self) -> Any:
+        return map_leaves(lambda spec: getattr(spec, "dtype", spec), self.element_spec)
+
+    @property
+    def output_shapes(self) -> Any:
+        return map_leaves(lambda spec: getattr(spec, "shape", ()), self.element_spec)
 
     def make_initializer(self, dataset: Readable, name: str | None = None) -> Callable[[], None]:
         """Return a function that starts this iterator on the next epoch of `dataset`."""

@@ -41,7 +41,7 @@ def check_fits(spec: Any, found: Any) -> None:
     def allowed(pair: list[Any], _: str) -> bool:
         return not isinstance(pair[0], TensorSpec) or pair[0].allows(pair[1].shape)
 
-    if found != ANYTHING and not (
+    if ANYTHING not in (spec, found) and not (
         same_layout(spec, found) and all(leaves(zip_leaves(allowed, [spec, found])))
     ):
         raise PipelineError(f"this iterator is for elements like {spec}, but the dataset's are {found}.")

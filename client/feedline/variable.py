@@ -1,5 +1,6 @@
 """Settings that a trainer changes and a pipeline's functions read."""
 
+from collections.abc import Mapping
 from copy import deepcopy
 from typing import Any
 
@@ -14,6 +15,11 @@ def snapshot() -> dict[str, Any]:
     return deepcopy(_values) if running is None else dict(running)
 
 
+def _in_force() -> Mapping[str, Any]:
+    running = running_variables()
+    return _values if running is None else running
+
+
 class Variable:
     """An iteration sees the value that it started with. Variables of one name in a process are one."""
 
@@ -21,7 +27,9 @@ class Variable:
         if not isinstance(name, str) or not name:
             raise PipelineError(f"a Variable's first argument is its name, not {name!r:.80}.")
         self.name = name
-        if initial is not None:
+        self._initial = initial
+        # A pipeline's function may import the module that defines this. That must not undo an `assign`.
+        if initial is not None and running_variables() is None:
             _values[name] = initial
 
     def assign(self, value: Any) -> None:
@@ -32,13 +40,12 @@ class Variable:
         _values[self.name] = value
 
     def is_initialized(self) -> bool:
-        return self.name in (running_variables() or ()) or self.name in _values
+        return self.name in _in_force() or self._initial is not None
 
     def read(self) -> Any:
-        for values in (running_variables() or {}, _values):
-            if self.name in values:
-                return values[self.name]
-        raise PipelineError(f"{self!r} has no value. Give it `initial`, or assign one before iterating.")
+        if not self.is_initialized():
+            raise PipelineError(f"{self!r} has no value. Give it `initial`, or assign one before iterating.")
+        return _in_force().get(self.name, self._initial)
 
     def __fingerprint__(self) -> Any:
         return self.name, self.read() if self.is_initialized() else None

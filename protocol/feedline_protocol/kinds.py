@@ -171,6 +171,13 @@ class Arranger:
         return [([row], 0)] if measure is None else self.add(row, measure)
 
 
+class InOrder(Arranger):
+    """Its groups are runs of rows, so a failure can come after all that came before it."""
+
+    def offer(self, row: Any, measure: Any) -> list[Group]:
+        return [*self.finish(), ([row], 0)] if measure is None else self.add(row, measure)
+
+
 class Arranging(Measuring, Grouping):
     """Groups that an Arranger forms."""
 

@@ -1,6 +1,7 @@
 """Batching sequences of differing lengths: padded, or ragged."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -8,25 +9,9 @@ from numpy.typing import NDArray
 
 from feedline_protocol.collate import Allocate, as_array, common_dtype, like_inputs, stack
 from feedline_protocol.ragged import Ragged
-from feedline_protocol.structure import is_nested, map_leaves, outline, rebuild, same_container, zip_leaves
+from feedline_protocol.structure import is_nested, outline, rebuild, with_arrays, zip_leaves
 
 Dims = tuple[int | None, ...]
-_SCALARS = (int, float, str, bytes, np.generic)
-
-
-def _holds_sequences(value: Any) -> bool:
-    return is_nested(value) and not (type(value) is list and (not value or isinstance(value[0], _SCALARS)))
-
-
-def with_arrays(element: Any) -> Any:
-    """Here a list of numbers or words, as tokenisers return, is a sequence rather than structure."""
-    return element if type(element) is np.ndarray else map_leaves(_sequence, element, _holds_sequences)
-
-
-def _sequence(leaf: Any) -> Any:
-    if type(leaf) is not list:
-        return leaf
-    return np.array(leaf, np.int64 if not leaf else object if isinstance(leaf[0], str | bytes) else None)
 
 
 def shared_dtype(arrays: list[NDArray[Any]]) -> np.dtype[Any]:
@@ -34,20 +19,45 @@ def shared_dtype(arrays: list[NDArray[Any]]) -> np.dtype[Any]:
     return common_dtype([array for array in arrays if array.size] or arrays)
 
 
+def check_filler(value: Any, dtype: np.dtype[Any], what: str) -> Any:
+    """Return `value`, unless numpy would round or wrap it on its way into an array of `dtype`."""
+    if dtype.kind in "biu":
+        given = np.asarray(value)
+        with np.errstate(invalid="ignore"):
+            if given.dtype.kind not in "biuf" or not np.array_equal(given.astype(dtype), given):
+                raise ValueError(
+                    f"{what} is {value!r:.80}, which {dtype} cannot hold. Change it, or cast first."
+                )
+    return value
+
+
 def for_each_leaf(fn: Callable[..., Any], like: Any, *settings: Any) -> Any:
-    """Call `fn(leaf, *settings)`. A setting has the structure of `like`, or is one value for all of it."""
+    """Call `fn(leaf, *settings)`. A setting has the structure of `like`, or is one value for all of it.
+
+    A key that a setting leaves out gets None.
+    """
     if not is_nested(like):
         return fn(like, *settings)
     for setting in settings:
-        if is_nested(setting) and not same_container(
-            like, type(like)(setting) if type(like) is tuple else setting
-        ):
+        if is_nested(setting) and not _fits(setting, like):
             raise ValueError(
                 f"the element is {outline(like)}, but its padding is given as {outline(setting)}"
             )
     keys = like if isinstance(like, Mapping) else range(len(like))
-    parts = (for_each_leaf(fn, like[k], *(s[k] if is_nested(s) else s for s in settings)) for k in keys)
+    parts = (for_each_leaf(fn, like[k], *(_part(s, k) for s in settings)) for k in keys)
     return rebuild(like, parts)
+
+
+def _fits(setting: Any, like: Any) -> bool:
+    if isinstance(like, Mapping):
+        return isinstance(setting, Mapping) and setting.keys() <= like.keys()
+    return not isinstance(setting, Mapping) and len(setting) == len(like)
+
+
+def _part(setting: Any, key: Any) -> Any:
+    if isinstance(setting, Mapping):
+        return setting.get(key)
+    return setting[key] if is_nested(setting) else setting
 
 
 def wanted_dims(shape: Any, rank: int, open_size: int | None = None) -> Dims:
@@ -73,10 +83,10 @@ def pad(
     open_size: int | None = None,
 ) -> Any:
     rows = zip_leaves(_Rows, list(map(with_arrays, elements)))
-    return for_each_leaf(lambda *leaf: _pad_leaf(*leaf, open_size, allocate), rows, shapes, values)  # type: ignore[call-arg]
+    return for_each_leaf(partial(_pad_leaf, open_size, allocate), rows, shapes, values)
 
 
-def _pad_leaf(rows: _Rows, shape: Any, value: Any, open_size: int | None, allocate: Allocate) -> Any:
+def _pad_leaf(open_size: int | None, allocate: Allocate, rows: _Rows, shape: Any, value: Any) -> Any:
     arrays = list(map(as_array, rows.leaves))
     shapes = [array.shape for array in arrays]
     if len(set(map(len, shapes))) > 1:
@@ -93,13 +103,14 @@ def _pad_leaf(rows: _Rows, shape: Any, value: Any, open_size: int | None, alloca
             f"element{rows.path} reaches shape {longest}, beyond the padded shape {dims}. Cut it first."
         )
     batch = allocate((len(arrays), *dims), shared_dtype(arrays))
-    batch[...] = _blank(arrays, batch.dtype) if value is None else value
+    what = f"the padding value of element{rows.path}"
+    batch[...] = _blank(arrays, batch.dtype) if value is None else check_filler(value, batch.dtype, what)
     if len(dims) == 1:
         for row, array in enumerate(arrays):
             batch[row, : len(array)] = array
     else:
         for row, array in enumerate(arrays):
-            batch[(row, *map(slice, array.shape))] = array
+            batch[row][tuple(slice(size) for size in array.shape)] = array
     return like_inputs(batch, rows.leaves)
 
 

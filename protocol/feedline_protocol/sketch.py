@@ -4,6 +4,7 @@ import contextlib
 import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from feedline_protocol.errors import PipelineError
 from feedline_protocol.failure import ELEMENT_ERRORS
 from feedline_protocol.ragged import Ragged
 from feedline_protocol.specs import ANYTHING, TensorSpec, common_spec, same_layout, spec_of
-from feedline_protocol.structure import map_leaves, zip_leaves
+from feedline_protocol.structure import map_leaves, with_arrays, zip_leaves
 
 REAL_EXAMPLES = 6
 _MADE_UP_EXAMPLES = 4
@@ -29,12 +30,16 @@ class Sketch:
 
     @classmethod
     def of(cls, examples: list[Any]) -> "Sketch":
-        try:
-            return cls(
-                common_spec([spec_of(example) for example in examples]) if examples else ANYTHING, examples
-            )
-        except ValueError:
-            return cls(ANYTHING, examples)
+        # Lists of tokens that differ in length have no common structure, but are alike as sequences.
+        for values in (examples, map(with_arrays, examples)) if examples else ():
+            with contextlib.suppress(ValueError):
+                return cls(common_spec(list(map(spec_of, values))), examples)
+        return cls(ANYTHING, examples)
+
+    def sequence_spec(self) -> Any:
+        """The spec for an operator that takes a list of numbers or words as one leaf."""
+        found = Sketch.of(try_each(with_arrays, self.examples)[0])
+        return self.spec if not found.examples or same_layout(self.spec, found.spec) else found.spec
 
     def fresh_examples(self) -> list[Any]:
         return [private_copy(example) for example in self.examples]
@@ -50,7 +55,7 @@ class Sketch:
         for variant in range(_MADE_UP_EXAMPLES):
             with contextlib.suppress(ValueError, TypeError):
                 models = self.examples[variant % len(self.examples)] if self.examples else self.spec
-                values.append(zip_leaves(lambda pair, _, v=variant: _make_up(*pair, v), [self.spec, models]))  # type: ignore[misc,call-arg]
+                values.append(zip_leaves(partial(_make_up, variant), [self.spec, models]))
         return values
 
     def through(self, fn: Callable[[Any], Any], operator: str) -> "Sketch":
@@ -99,7 +104,8 @@ def _copy_leaf(leaf: Any) -> Any:
     return leaf.detach().clone() if tensors.is_tensor(leaf) else leaf
 
 
-def _make_up(spec: Any, model: Any, variant: int) -> Any:
+def _make_up(variant: int, pair: list[Any], path: str) -> Any:
+    spec, model = pair
     if not isinstance(spec, TensorSpec) or spec.shape is None or type(model) is Ragged:
         if model is spec:
             raise ValueError("nothing is known of this leaf")

@@ -104,13 +104,23 @@ def _conform(value: Any, spec: Any, path: str) -> Any:
     if isinstance(spec, DatasetSpec):
         return value
     if not isinstance(spec, TensorSpec):
+        if isinstance(spec, tuple | list) and isinstance(value, tuple | list):
+            value = rebuild(() if isinstance(spec, tuple) else [], value)
         if not same_container(spec, value):
             raise ValueError(
                 f"element{path} is {outline(value)}, but output_signature declares {outline(spec)}"
             )
         keys = spec if isinstance(spec, Mapping) else range(len(spec))
         return rebuild(spec, [_conform(value[key], spec[key], f"{path}[{key!r}]") for key in keys])
-    if isinstance(value, list | tuple):
+    if type(value) is Ragged:
+        if spec.shape is None:
+            return Ragged(_conform(value.values, spec, path), value.row_splits)
+        if len(spec.shape) < 2 or spec.shape[0] not in (None, len(value)) or spec.shape[1] is not None:
+            raise ValueError(
+                f"element{path} is {len(value)} ragged rows, but output_signature declares {spec.shape}"
+            )
+        return Ragged(_conform(value.values, TensorSpec(spec.shape[1:], spec.dtype), path), value.row_splits)
+    if isinstance(value, list | tuple | range):
         value = np.array(value, object if spec.dtype.kind == "O" else None)
     array = as_array(value)
     if not spec.allows(array.shape):

@@ -6,10 +6,28 @@ from typing import Any
 import numpy as np
 
 _CONTAINERS = (tuple, list, dict, Mapping)
+_SCALARS = (int, float, str, bytes, np.generic)
 
 
 def is_nested(value: Any) -> bool:
     return type(value) is not np.ndarray and isinstance(value, _CONTAINERS)
+
+
+def holds_sequences(value: Any) -> bool:
+    """Like `is_nested`, where a list of numbers or words, as tokenisers return, is one leaf."""
+    return is_nested(value) and not (type(value) is list and (not value or isinstance(value[0], _SCALARS)))
+
+
+def with_arrays(element: Any) -> Any:
+    """Make an array of each list of numbers or words."""
+    return element if type(element) is np.ndarray else map_leaves(_sequence, element, holds_sequences)
+
+
+def _sequence(leaf: Any) -> Any:
+    if type(leaf) is not list:
+        return leaf
+    array = np.array(leaf, np.int64 if not leaf else object if isinstance(leaf[0], str | bytes) else None)
+    return np.array(leaf, object) if array.dtype.kind in "SU" else array
 
 
 def parts_of(value: Any) -> Iterable[Any]:

@@ -6,7 +6,8 @@ from typing import Any, Self
 from feedline import checks
 from feedline.dataset.base import DatasetBase
 from feedline_protocol.operators.batching import Lists
-from feedline_protocol.operators.expanding import FlatMap, Interleave, MapLists
+from feedline_protocol.operators.expanding import FlatMap, Interleave
+from feedline_protocol.operators.list_mapping import MapLists
 from feedline_protocol.operators.mapping import Enumerate, Map, MapLeaves, RandomMap, Scan
 from feedline_protocol.plan import AUTOTUNE, Payload
 
@@ -30,7 +31,7 @@ class ElementMethods(DatasetBase):
 
         By default it runs in every worker, one call at a time in each. AUTOTUNE also allows threads,
         a number is the most calls at once, and 1 means one process that sees every input in order.
-        With `batch_size` it gets lists of that many, and returns a list or a dict of lists.
+        With `batch_size` it gets lists of that many, and returns a list, or a dict or tuple of lists.
         """
         fields = _map_fields("map", map_func, num_parallel_calls, deterministic, component, output_signature)
         title = f"map({checks.function_name(map_func)})"

@@ -14,7 +14,7 @@ from feedline.debug import runs_in_place
 from feedline_protocol.errors import PipelineError
 from feedline_protocol.operators.batching import Batch, CustomBatch, Rebatch
 from feedline_protocol.operators.bucketing import BatchInTurn, GroupByKey
-from feedline_protocol.operators.expanding import Unbatch, first_dimension
+from feedline_protocol.operators.unbatching import Unbatch, first_dimension
 from feedline_protocol.operators.windowing import Window
 from feedline_protocol.plan import Payload
 from feedline_protocol.runtime import is_inside_pipeline
@@ -62,6 +62,8 @@ class GroupMethods(StartMethods, ElementMethods):
             return rows._then(Rebatch, title, name, **batch_fields("rebatch", batch_size, drop_remainder))
         if not (sizes := checks.integers(batch_size, "rebatch's batch_size", 1)):
             raise PipelineError("rebatch's list of sizes is empty.")
+        if len(set(sizes)) == 1:
+            return rows._then(Rebatch, title, name, **batch_fields("rebatch", sizes[0], drop_remainder))
         return rows._then(
             BatchInTurn,
             title,
@@ -105,7 +107,9 @@ class GroupMethods(StartMethods, ElementMethods):
         if (window_size is None) == (window_size_func is None):
             raise PipelineError("group_by_window takes either window_size or window_size_func.")
         size = None if window_size is None else checks.integer(window_size, "window_size", 1)
-        size_func = window_size_func and checks.function(window_size_func, "window_size_func")
+        size_func = (
+            None if window_size_func is None else checks.function(window_size_func, "window_size_func")
+        )
         payload = Payload((checks.function(key_func, "key_func"), size_func, type(self)._window))
         return self._then(GroupByKey, "group_by_window", name, payload=payload, size=size).flat_map(
             reduce_func, name

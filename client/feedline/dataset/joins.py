@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -9,6 +10,7 @@ import numpy as np
 from feedline import checks
 from feedline.dataset.base import DatasetBase, has_certain_spec
 from feedline.dataset.elements import ElementMethods
+from feedline.dataset.starts import StartMethods
 from feedline_protocol.errors import PipelineError
 from feedline_protocol.operators.joining import Choose, Concatenate, Mix, Zip
 from feedline_protocol.plan import Payload
@@ -16,10 +18,12 @@ from feedline_protocol.specs import same_layout
 from feedline_protocol.structure import is_nested, leaves, map_leaves, parts_of, rebuild
 
 
-class JoinMethods(ElementMethods):
+class JoinMethods(StartMethods, ElementMethods):
     @classmethod
     def zip(cls, *args: Any, datasets: Any = None, name: str | None = None) -> Self:
         """Elements of several datasets side by side, until one ends. Give them in any tuple or dict."""
+        if args and datasets is not None:
+            raise PipelineError("zip takes its datasets either by position or as `datasets=`, not both.")
         given = _with_tuples(datasets if not args else args[0] if len(args) == 1 else args)
         inputs = _datasets(list(leaves(given)), "zip")
         return cls._make(Zip, inputs, "zip", name, payload=Payload(map_leaves(lambda _: None, given)))
@@ -65,7 +69,8 @@ class JoinMethods(ElementMethods):
         where = "sample_from_datasets"
         inputs = _alike(datasets, where)
         if isinstance(weights, cls):
-            choices = weights.random_map(_draw_by_weight, seed=seed)
+            numbers = cls.random(seed, rerandomize_each_iteration)
+            choices = cls.zip(weights, numbers).map(partial(_draw_by_weight, len(inputs)), name=name or where)
             return cls.choose_from_datasets(datasets, choices, stop_on_empty_dataset, name)
         shares = checks.weights(
             np.ones(len(inputs)) if weights is None else weights, f"{where}'s weights", len(inputs)
@@ -78,9 +83,9 @@ class JoinMethods(ElementMethods):
         return cls._make(Mix, [inputs[n] for n in np.flatnonzero(shares)], where, name, **fields)
 
 
-def _draw_by_weight(*arguments: Any) -> int:
-    weights = np.ravel(arguments[:-1]).astype(float)
-    return int(arguments[-1].choice(len(weights), p=weights / weights.sum()))
+def _draw_by_weight(count: int, weights: Any, number: int) -> int:
+    edges = np.cumsum(checks.weights(weights, "the weights", count))
+    return int(np.searchsorted(edges / edges[-1], number * 2.0**-32, "right"))
 
 
 def _with_tuples(given: Any) -> Any:
@@ -90,7 +95,7 @@ def _with_tuples(given: Any) -> Any:
 
 
 def _datasets(given: Any, where: str) -> list[DatasetBase]:
-    found = list(given) if isinstance(given, Sequence) else [None]
+    found: list[Any] = list(given) if isinstance(given, Sequence) else [None]
     if not found or not all(isinstance(dataset, DatasetBase) for dataset in found):
         raise PipelineError(f"{where} takes one or more Datasets, not {given!r:.200}.")
     return found

@@ -13,7 +13,7 @@ from feedline.dataset.groups import batch_fields
 from feedline_protocol.errors import PipelineError
 from feedline_protocol.operators.batching import PaddedBatch, RaggedBatch
 from feedline_protocol.operators.bucketing import BatchByTokens, Bucket
-from feedline_protocol.operators.packing import OVERFLOWS, Pack
+from feedline_protocol.operators.packing import OVERFLOWS, Overflow, Pack
 from feedline_protocol.plan import Payload
 
 
@@ -95,7 +95,12 @@ class SequenceMethods(DatasetBase):
         return self._then(BatchByTokens, f"batch_by_tokens({most})", name, payload=payload, most=most)
 
     def pack(
-        self, length: int, overflow: str = "split", eos: Any = None, pad: Any = 0, name: str | None = None
+        self,
+        length: int,
+        overflow: Overflow = "split",
+        eos: Any = None,
+        pad: Any = 0,
+        name: str | None = None,
     ) -> Self:
         """Join documents into sequences of `length`: dicts of `tokens`, `segment_ids` and `positions`.
 

@@ -8,7 +8,7 @@ from feedline import checks
 from feedline.dataset.base import DatasetBase
 from feedline.options import Options
 from feedline.preparing import transform
-from feedline.rewrites import REWRITES, Rewriter
+from feedline.rewrites import NEEDLESS, REWRITES, Rewriter
 from feedline_protocol.errors import PipelineError
 from feedline_protocol.operators.tuning import Prefetch, WithOptions, options_of
 from feedline_protocol.plan import AUTOTUNE
@@ -38,15 +38,20 @@ class TuningMethods(DatasetBase):
         merged._values.update(options_of(self._plan))
         return merged
 
-    def apply_options(self, options: Options | None = None) -> Self:
+    def apply_options(self, options: Options | None = None, name: str | None = None) -> Self:
         """Return this pipeline with `options`, if given, and with its rewrites made now."""
-        plan = (self if options is None else self.with_options(options))._plan
+        plan = (self if options is None else self.with_options(options, name))._plan
         return self._with_plan(transform(plan, Rewriter(plan).rewrite))
 
     def optimize(
-        self, optimizations: Sequence[str], optimization_configs: Sequence[str] = (), name: str | None = None
+        self,
+        optimizations: str | Sequence[str],
+        optimization_configs: Sequence[str] = (),
+        name: str | None = None,
     ) -> Self:
         """Make just the named rewrites. They have no settings, so `optimization_configs` changes nothing."""
         named = [optimizations] if isinstance(optimizations, str) else list(optimizations)
+        for unknown in (each for each in named if each not in (*REWRITES, *NEEDLESS)):
+            raise PipelineError(f"there is no rewrite {unknown!r:.80}. There are: {', '.join(REWRITES)}.")
         settings = dict.fromkeys(REWRITES, False) | dict.fromkeys(named, True)
         return self.with_options(Options(experimental_optimization=settings), name)

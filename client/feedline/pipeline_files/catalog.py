@@ -47,7 +47,10 @@ def find(name: str) -> Operator | None:
     """The source or operator called `name`. Nothing is imported for the others."""
     if name.startswith("_"):
         return None
-    if hasattr(fl.Dataset, name):
+    function: Any
+    if name == "apply":
+        function, is_source = _apply, False
+    elif hasattr(fl.Dataset, name):
         function = getattr(fl.Dataset, name)
         is_source = isinstance(inspect.getattr_static(fl.Dataset, name), staticmethod | classmethod)
     elif name in _exported():
@@ -64,6 +67,13 @@ def find(name: str) -> Operator | None:
         each.name: _argument(name, function, each) for each in parameters if each.kind != each.VAR_KEYWORD
     }
     return Operator(name, function, is_source, arguments)
+
+
+def _apply(dataset: fl.Dataset, transformation_func: Callable[..., Any]) -> fl.Dataset:
+    """Pass the dataset to a function that returns another."""
+    if not isinstance(result := dataset.apply(transformation_func), fl.Dataset):
+        raise fl.PipelineError(f"apply's function must return a Dataset, not {result!r:.80}.")
+    return result
 
 
 def everything() -> list[Operator]:

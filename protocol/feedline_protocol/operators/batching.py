@@ -7,15 +7,18 @@ from typing import Any
 import numpy as np
 
 from feedline_protocol.collate import Allocate, stack
+from feedline_protocol.errors import PipelineError
 from feedline_protocol.hashing import Indices, Pass
 from feedline_protocol.kinds import Grouping
-from feedline_protocol.padding import for_each_leaf, make_ragged, pad, wanted_dims, with_arrays
+from feedline_protocol.padding import for_each_leaf, make_ragged, pad, wanted_dims
 from feedline_protocol.plan import INFINITE, operator
 from feedline_protocol.refs import Grouped, Refs, runs
 from feedline_protocol.runtime import Item, Runtime
 from feedline_protocol.sketch import Sketch, try_each
-from feedline_protocol.specs import TensorSpec, same_layout
+from feedline_protocol.specs import TensorSpec
 from feedline_protocol.structure import map_leaves
+
+_LARGEST_TRIAL = 1 << 12  # batch(10**9) is a way to say "all of them"
 
 
 @operator
@@ -59,9 +62,15 @@ class Batch(Grouping):
 
     def sketch(self, inputs: list[Sketch]) -> Sketch:
         size = self.size if self.is_always_full(inputs[0]) else None
-        groups = trial_groups(inputs[0], [self.size, size or 1])
+        groups = trial_groups(inputs[0], self.trial_sizes(size is not None))
         examples, _ = try_each(lambda group: self.combine(group, 0, np.empty), groups)
         return Sketch(self.spec(inputs[0], size), examples)
+
+    def trial_sizes(self, always_full: bool) -> list[int]:
+        if always_full:
+            return [self.size] * 2 if self.size <= _LARGEST_TRIAL else []
+        total = self.input.cardinality
+        return [min(self.size, _LARGEST_TRIAL, total if total > 1 else self.size), 1]
 
     def is_always_full(self, input: Sketch) -> bool:
         return self.drop_remainder
@@ -138,7 +147,7 @@ class CustomBatch(Batch):
         return self.user(members)
 
     def sketch(self, inputs: list[Sketch]) -> Sketch:
-        sizes = [self.size] * 2 if self.drop_remainder else [self.size, 1]
+        sizes = self.trial_sizes(self.drop_remainder) or self.trial_sizes(False)
         groups = trial_groups(inputs[0], sizes) + trial_groups(Sketch(None, inputs[0].made_up()), sizes)
         return Sketch(None, groups).through(self.user, self.label)
 
@@ -164,8 +173,7 @@ def padded_spec(input: Sketch, size: int | None, shapes: Any, keep_known: bool =
             return spec
         return TensorSpec(wanted_dims(shape, len(spec.shape)), spec.dtype)
 
-    spec = input.spec
-    sequences = Sketch.of([with_arrays(example) for example in input.examples])
-    if input.examples and not same_layout(spec, sequences.spec):  # lists of tokens
-        spec = sequences.spec
-    return batched_spec(for_each_leaf(padded, spec, shapes), size)
+    try:
+        return batched_spec(for_each_leaf(padded, input.sequence_spec(), shapes), size)
+    except ValueError as error:
+        raise PipelineError(f"padded_shapes does not fit the elements: {error}.") from None

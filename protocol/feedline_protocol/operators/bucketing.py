@@ -9,13 +9,13 @@ import numpy as np
 
 from feedline_protocol.collate import Allocate, as_array, stack
 from feedline_protocol.hashing import Pass
-from feedline_protocol.kinds import Arranger, Arranging, Group
+from feedline_protocol.kinds import Arranger, Arranging, Group, InOrder
 from feedline_protocol.operators.batching import batched_spec, padded_spec, trial_groups
-from feedline_protocol.padding import pad, with_arrays
+from feedline_protocol.padding import pad
 from feedline_protocol.plan import operator
 from feedline_protocol.sketch import Sketch, try_each
 from feedline_protocol.specs import DatasetSpec, spec_of
-from feedline_protocol.structure import call, leaves, map_leaves
+from feedline_protocol.structure import call, leaves, map_leaves, with_arrays
 
 
 class _ByKey(Arranger):
@@ -58,7 +58,10 @@ class GroupByKey(Arranging):
         key = call(self.user[0], value)
         if isinstance(key, str | bytes):
             return str(key) if isinstance(key, str) else bytes(key)
-        return np.int64(key if isinstance(key, np.bool_) else builtin_operator.index(key))
+        try:
+            return np.int64(key if isinstance(key, np.bool_) else builtin_operator.index(key))
+        except TypeError:
+            raise TypeError(f"key_func must return a whole number or text, not {key!r:.80}") from None
 
     def arranger(self, reading: Pass, skip: Callable[[str, bool], None]) -> Arranger:
         return _ByKey(drop_remainder=False)
@@ -100,7 +103,7 @@ class Bucket(Arranging):
 
     def combine(self, members: list[Any], number: int, allocate: Allocate) -> Any:
         if self.no_padding:
-            return stack(members, allocate)
+            return stack(list(map(with_arrays, members)), allocate)
         return pad(
             members,
             allocate,
@@ -115,7 +118,7 @@ class Bucket(Arranging):
             lambda group: self.combine(group, 0, np.empty), trial_groups(inputs[0], [size or 2, size or 1])
         )
         if self.no_padding:
-            return Sketch(batched_spec(inputs[0].spec, size), batches)
+            return Sketch(batched_spec(inputs[0].sequence_spec(), size), batches)
         return Sketch(padded_spec(inputs[0], size, self.user[1], keep_known=not self.to_boundary), batches)
 
 
@@ -155,7 +158,7 @@ def _longest(value: Any) -> int:
     return max(lengths)
 
 
-class _ByTokens(Arranger):
+class _ByTokens(InOrder):
     def __init__(self, most: int) -> None:
         self._most, self._longest = most, 0
         self._rows: list[Any] = []
@@ -201,7 +204,8 @@ class _InTurn(_ByKey):
         super().__init__(node.drop_remainder)
         self._sizes, self._turn = node.sizes, 0
 
-    def add(self, row: Any, measure: Any) -> list[Group]:
-        groups = super().add(row, (0, self._sizes[self._turn % len(self._sizes)]))
+    def offer(self, row: Any, measure: Any) -> list[Group]:
+        """A failure has its row, and fails its batch."""
+        groups = self.add(row, (0, self._sizes[self._turn % len(self._sizes)]))
         self._turn += len(groups)
         return groups

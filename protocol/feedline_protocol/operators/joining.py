@@ -93,6 +93,7 @@ class Choose(Measuring):
     stop_on_empty: bool
 
     def measure(self, value: Any) -> int:
+        value = value[()] if isinstance(value, np.ndarray) else value
         if not isinstance(value, int | np.integer) or not 0 <= value < len(self.inputs) - 1:
             raise ValueError(
                 f"a choice must be a whole number from 0 to {len(self.inputs) - 2}, not {value!r:.80}"

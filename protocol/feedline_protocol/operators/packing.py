@@ -1,21 +1,22 @@
 """Packing documents into sequences of one length."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Literal, TypeAlias, get_args
 
 import numpy as np
 from numpy.typing import NDArray
 
 from feedline_protocol.collate import Allocate, as_array, like_inputs
 from feedline_protocol.hashing import Pass
-from feedline_protocol.kinds import Arranger, Arranging, Group
+from feedline_protocol.kinds import Arranger, Arranging, Group, InOrder
 from feedline_protocol.operators.batching import trial_groups
-from feedline_protocol.padding import shared_dtype, with_arrays
+from feedline_protocol.padding import check_filler, shared_dtype
 from feedline_protocol.plan import operator
 from feedline_protocol.sketch import Sketch
-from feedline_protocol.structure import outline
+from feedline_protocol.structure import outline, with_arrays
 
-OVERFLOWS = ("split", "truncate", "drop", "error")
+Overflow: TypeAlias = Literal["split", "truncate", "drop", "error"]
+OVERFLOWS = get_args(Overflow)
 _TOKEN_FIELDS = ("tokens", "input_ids", "labels")
 _MARKS = ("segment_ids", "positions")
 
@@ -37,6 +38,11 @@ class Pack(Arranging):
             )
         if taken := [name for name in _MARKS if name in shapes]:
             raise ValueError(f"pack makes the field {taken[0]!r} itself. Remove or rename yours.")
+        for what, setting in zip(("eos", "pad"), self.user, strict=True):
+            if isinstance(setting, Mapping) and not setting.keys() <= shapes.keys():
+                raise ValueError(
+                    f"{what} names the fields {list(setting)}, but the document has {list(shapes)}"
+                )
         size = int(next(iter(shapes.values()))[0]) + (self.user[0] is not None)
         if size > self.length and self.overflow == "error":
             raise ValueError(
@@ -68,7 +74,13 @@ class Pack(Arranging):
     ) -> tuple[Any, list[int]]:
         arrays = list(map(as_array, fields))
         eos, pad = (s.get(name) if isinstance(s, Mapping) else s if holds_tokens else None for s in self.user)
-        result: NDArray[Any] = np.empty((self.length, *arrays[0].shape[1:]), shared_dtype(arrays))
+        dtype = shared_dtype(arrays)
+        if eos is not None and dtype == np.float64 and not any(array.size for array in arrays):
+            dtype = as_array(eos).dtype  # np.array([]) is of floats
+        for what, filler in (("eos", eos), ("pad", pad)):
+            if filler is not None:
+                check_filler(filler, dtype, f"the {what} of {name!r}")
+        result: NDArray[Any] = np.empty((self.length, *arrays[0].shape[1:]), dtype)
         sizes, used = [], 0
         for array in arrays:
             part = array[start : start + self.length - used]
@@ -96,7 +108,7 @@ def _fields(value: Any) -> Mapping[Any, Any]:
     return value if isinstance(value, Mapping) else {"tokens": value}
 
 
-class _Packer(Arranger):
+class _Packer(InOrder):
     def __init__(self, node: Pack) -> None:
         self._length, self._overflow = node.length, node.overflow
         self._rows: list[Any] = []

@@ -1,7 +1,7 @@
 """Operators that keep or drop elements by what came before."""
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -15,7 +15,7 @@ from feedline_protocol.plan import UNKNOWN, Seeded, operator
 from feedline_protocol.runtime import Item, Runtime
 from feedline_protocol.sketch import Sketch
 from feedline_protocol.specs import TensorSpec
-from feedline_protocol.structure import call, map_leaves
+from feedline_protocol.structure import call, is_nested
 
 
 class Sifting(Arranging):
@@ -47,22 +47,33 @@ class _UntilFalse(Arranger):
 @operator
 class Unique(Sifting):
     def measure(self, value: Any) -> int | bytes:
-        if isinstance(value, int | np.integer) and abs(int(value)) < 1 << 63:
-            return int(value)
-        return hashlib.blake2b(repr(map_leaves(_content, value)).encode(), digest_size=16).digest()
+        content = int(value) if isinstance(value, int | np.integer) else _content(value)
+        if type(content) is int and abs(content) < 1 << 63:
+            return content
+        return hashlib.blake2b(repr(content).encode(), digest_size=16).digest()
 
     def arranger(self, reading: Pass, skip: Callable[[str, bool], None]) -> Arranger:
         return _FirstOfEach()
 
 
 def _content(leaf: Any) -> Any:
+    """A form whose repr is the same for equal values."""
+    if isinstance(leaf, Mapping):
+        return {key: _content(leaf[key]) for key in sorted(leaf, key=repr)}
+    if is_nested(leaf):
+        return list(map(_content, leaf))
     array = as_array(leaf)
     if array.dtype.kind == "O" and not all(isinstance(part, str | bytes | int | None) for part in array.flat):
         raise TypeError(
             f"cannot compare a {type(leaf).__name__}. Map each element to text, numbers or arrays first."
         )
     if array.dtype.kind == "O" or not array.ndim:
-        return array.tolist()
+        plain = array.tolist()
+        return (
+            int(plain)
+            if isinstance(plain, bool) or (isinstance(plain, float) and plain.is_integer())
+            else plain
+        )
     return array.dtype.str, array.shape, hashlib.blake2b(array.tobytes()).digest()
 
 

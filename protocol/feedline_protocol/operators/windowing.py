@@ -15,7 +15,16 @@ from feedline_protocol.refs import Grouped, Refs, runs
 from feedline_protocol.runtime import Item, Runtime
 from feedline_protocol.sketch import Sketch, private_copy, try_each
 from feedline_protocol.specs import DatasetSpec
-from feedline_protocol.structure import fill, leaves, map_leaves, zip_leaves
+from feedline_protocol.structure import fill, holds_sequences, leaves, map_leaves, with_arrays, zip_leaves
+
+
+class _Leaf:
+    """Keeps a list of tokens from being taken for structure."""
+
+    __slots__ = ("value",)
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
 
 
 @operator
@@ -32,7 +41,8 @@ class Window(Grouping):
         return (self.size - 1) * self.stride + 1
 
     def combine(self, members: list[Any], number: int, allocate: Allocate) -> Any:
-        return zip_leaves(lambda values, _: self.user(list(map(private_copy, values)), None), members)
+        boxed = [map_leaves(_Leaf, member, holds_sequences) for member in members]
+        return zip_leaves(lambda column, _: self.user([private_copy(c.value) for c in column], None), boxed)
 
     def iterate(self, runtime: Runtime, reading: Pass) -> Iterator[Item]:
         items = self.input.iterate(runtime, reading)
@@ -67,10 +77,10 @@ class Window(Grouping):
         return Grouped(self.id, self.input.locate(members, reading.spread(np.diff(bounds))), bounds)
 
     def sketch(self, inputs: list[Sketch]) -> Sketch:
-        spec = inputs[0].spec
+        spec = inputs[0].sequence_spec()
 
         def example(group: list[Any]) -> Any:
-            columns = zip(*map(leaves, group), strict=True)
+            columns = zip(*(leaves(with_arrays(value)) for value in group), strict=True)
             return fill(
                 spec, [self.user(list(c), leaf) for c, leaf in zip(columns, leaves(spec), strict=True)]
             )

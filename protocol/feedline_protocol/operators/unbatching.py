@@ -1,0 +1,76 @@
+"""Splitting batches into their rows."""
+
+from collections.abc import Iterable
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from feedline_protocol import tensors
+from feedline_protocol.collate import as_array
+from feedline_protocol.columns import Columns, stacks_back
+from feedline_protocol.failure import Failure
+from feedline_protocol.hashing import Pass, mix_all
+from feedline_protocol.kinds import Expanding
+from feedline_protocol.plan import INFINITE, UNKNOWN, operator
+from feedline_protocol.ragged import Ragged
+from feedline_protocol.runtime import Item, Items, Runtime
+from feedline_protocol.sketch import REAL_EXAMPLES, Sketch, try_each
+from feedline_protocol.specs import TensorSpec
+from feedline_protocol.structure import leaves, map_leaves, with_arrays
+
+
+@operator
+class Unbatch(Expanding):
+    rows_each: int | None = None  # where that is certain
+
+    order_blind = True
+
+    def expand(self, runtime: Runtime, item: Item, reading: Pass) -> Iterable[Item | Items]:
+        rows = runtime.call(self, item, _rows_of, item.value)
+        if type(rows) is Failure:
+            return (item.holding(rows),)
+        return (
+            Items(
+                rows, mix_all(item.key, np.arange(len(rows))), item.source, np.full(len(rows), item.record)
+            ),
+        )
+
+    def count(self) -> int:
+        total = self.input.cardinality
+        if self.rows_each is None or total == UNKNOWN:
+            return UNKNOWN
+        return INFINITE if total == INFINITE and self.rows_each else total * self.rows_each
+
+    def sketch(self, inputs: list[Sketch]) -> Sketch:
+        def row_spec(spec: Any) -> Any:
+            return (
+                TensorSpec(spec.shape and spec.shape[1:], spec.dtype)
+                if isinstance(spec, TensorSpec)
+                else spec
+            )
+
+        spec = inputs[0].sequence_spec()
+        batches, _ = try_each(_rows_of, inputs[0].examples)
+        examples = [row for rows in batches for row in islice(rows, 2)][:REAL_EXAMPLES]
+        return Sketch(map_leaves(row_spec, spec), examples, first_dimension(spec))
+
+
+def first_dimension(spec: Any) -> int | None:
+    sizes = (leaf.shape[0] for leaf in leaves(spec) if isinstance(leaf, TensorSpec) and leaf.shape)
+    return next((size for size in sizes if size is not None), None)
+
+
+def _rows_of(batch: Any) -> Columns | list[Any]:
+    arrays = map_leaves(
+        lambda leaf: leaf if type(leaf) is Ragged or tensors.is_tensor(leaf) else as_array(leaf),
+        with_arrays(batch),
+    )
+    shapes = [(len(leaf),) if type(leaf) is Ragged else tuple(leaf.shape) for leaf in leaves(arrays)]
+    if not shapes or not all(shapes) or len({shape[0] for shape in shapes}) > 1:
+        raise ValueError(
+            f"every leaf must be an array with the same first dimension, but the shapes are {shapes!r:.200}. "
+            "For a list of whole elements, use flat_map(Dataset.from_sequence)."
+        )
+    columns = Columns(shapes[0][0], arrays)
+    return columns if all(map(stacks_back, leaves(arrays))) else list(columns)
