@@ -3,7 +3,7 @@
 #   VENV=path           an existing environment to install into and use instead
 #   IMAGES=folder       for demo: a folder with a sub-folder of images for each class
 #   PHOTOS=folder       for bench: a folder of JPEGs
-#   ARGS="..."          passed to pytest, the demo or the benchmarks
+#   ARGS="..."          passed to pytest, the demo or benchmarks/compare.py (which then runs alone)
 
 PYTHON ?= python3
 VENV ?= .venv
@@ -28,6 +28,7 @@ lint: $(VENV)/.feedline-dev
 
 bench: $(VENV)/.feedline-torch $(VENV)/.feedline-demo
 	@"$(BIN)/python" benchmarks/compare.py $(ARGS)
+	$(if $(ARGS),,@"$(BIN)/python" benchmarks/stages.py)
 
 clean:
 	rm -rf .venv build dist .hypothesis .import_linter_cache .mypy_cache .pytest_cache .ruff_cache

@@ -8,6 +8,7 @@ import sys
 import tempfile
 import textwrap
 import time
+from collections import Counter
 from contextlib import suppress
 
 import psutil
@@ -53,6 +54,21 @@ class Daemon:
 
     def worker_pids(self):
         return {worker["pid"] for worker in self.status()["workers"]}
+
+    def rows_kept(self):
+        """The bytes between stages and in caches, by the daemon's books."""
+        memory = self.status()["memory"]
+        return memory["rows"] + memory["spilled"]
+
+    def heap_pages(self):
+        """The same by the system's, in blocks of 512 bytes."""
+        pages = 0
+        for entry in os.scandir(f"/proc/{self.pid}/fd"):
+            with suppress(FileNotFoundError):
+                target = os.readlink(entry)
+                if "feedline-heap" in target or (target.endswith("(deleted)") and "memfd:" not in target):
+                    pages += entry.stat().st_blocks
+        return pages
 
     def close(self):
         stop_daemon_at(self.address)
@@ -101,6 +117,28 @@ class Gate:
         if self._lock is not None:
             os.close(self._lock)
             self._lock = None
+
+
+class Calls:
+    """Counts the calls of a function, in whichever process they are made."""
+
+    def __init__(self, path):
+        self.path = path
+        path.touch()
+
+    def noting(self):
+        """Return an identity function for integers."""
+        path = str(self.path)
+
+        def note(n):
+            with open(path, "a") as log:
+                log.write(f"{n}\n")
+            return n
+
+        return note
+
+    def seen(self):
+        return Counter(map(int, self.path.read_text().split()))
 
 
 def start_trainer(script, **options):

@@ -3,6 +3,7 @@
 import os
 from typing import Any, Self
 
+from feedline import checks
 from feedline.annotations import PathName
 from feedline.dataset.base import has_certain_spec
 from feedline.dataset.groups import GroupMethods
@@ -51,7 +52,8 @@ class StorageMethods(GroupMethods):
             writing = self._then(
                 Shelve, "save", None, payload=Payload(shelf), folder=folder, compression=None
             )
-            total = sum(map(len, writing.map(_nothing).batch(1024).iterator(0)))
+            with writing.map(_nothing).batch(1024).iterator(0) as batches:
+                total = sum(map(len, batches))
             spec = self.element_spec if not total or has_certain_spec(self._plan) else None
             saved.commit_save(folder, shelf, total, self.class_names, None if spec == ANYTHING else spec)
         except BaseException:
@@ -71,10 +73,9 @@ class StorageMethods(GroupMethods):
         from feedline import saved
 
         shelf, class_names = saved.open_saved(_folder(path, "load"))
-        dataset = cls._read(shelf, "load", name)
+        spec = checks.signature(element_spec, "load's element_spec")
+        dataset = cls._read(shelf if spec is None else saved.Conforming(shelf, spec), "load", name)
         dataset.class_names = class_names
-        if element_spec is not None:
-            return dataset.map(_whole, output_signature=element_spec)
         return dataset
 
     def _shelve(self, title: str, path: PathName, compression: str | None, name: str | None) -> Self:
@@ -90,10 +91,6 @@ class StorageMethods(GroupMethods):
 
 def _nothing(*_: Any) -> bool:
     return True
-
-
-def _whole(*parts: Any) -> Any:
-    return parts[0] if len(parts) == 1 else parts
 
 
 def _folder(path: Any, where: str) -> str:

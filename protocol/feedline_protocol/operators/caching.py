@@ -1,8 +1,10 @@
 """Operators that keep their input's epoch 0, in memory or on disk."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import count, groupby, islice
+from time import monotonic
 from typing import Any
 
 from feedline_protocol.errors import FeedlineError
@@ -16,7 +18,7 @@ from feedline_protocol.sketch import private_copy
 from feedline_protocol.structure import rough_size
 
 FIRST_EPOCH = Pass.of_epoch(0)
-_CHUNK_ELEMENTS, _CHUNK_BYTES = 4096, 8 << 20
+_CHUNK_ELEMENTS, _CHUNK_BYTES, _CHUNK_SECONDS = 4096, 8 << 20, 10.0
 
 
 class Keeping(Node):
@@ -109,33 +111,43 @@ class Shelve(Keeping):
         if total is not None:
             return
         chunk: list[Any] = []
-        nbytes = 0
+        nbytes, due = 0, monotonic() + _CHUNK_SECONDS
         try:
             for item in skip_ahead(self.input, runtime, start):
                 chunk.append(private_copy(item.value))
                 nbytes += rough_size(item.value)
                 yield self.item(item.value, start + len(chunk) - 1, reading)
-                if len(chunk) == _CHUNK_ELEMENTS or nbytes > _CHUNK_BYTES:
-                    full, chunk, nbytes = chunk, [], 0
+                if len(chunk) == _CHUNK_ELEMENTS or nbytes > _CHUNK_BYTES or monotonic() > due:
+                    full, chunk, nbytes, due = chunk, [], 0, monotonic() + _CHUNK_SECONDS
                     self.write(start, full)
                     start += len(full)
         finally:
             self.write(start, chunk)
-        self.user.finish(start + len(chunk))
+        self.finish(start + len(chunk))
 
     def write(self, start: int, values: list[Any]) -> None:
         """Failures leave gaps, so that a passing fault is never kept."""
         for failed, group in groupby(values, lambda value: type(value) is Failure):
             run = list(group)
-            try:
-                if not failed:
+            if not failed:
+                with self._writing():
                     self.user.write(start, run)
-            except OSError as error:
-                raise FeedlineError(
-                    f"{self.label} cannot write to {self.folder}: {error}. What it has written is kept: "
-                    "make room there and run again, or choose another folder."
-                ) from error
             start += len(run)
+
+    def finish(self, total: int) -> bool:
+        """Mark the shelf as whole, unless it has gaps. Return whether it is."""
+        with self._writing():
+            return bool(self.user.finish(total))
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise FeedlineError(
+                f"{self.label} cannot write to {self.folder}: {error}. What it has written is kept: "
+                "make room there and run again, or choose another folder."
+            ) from error
 
 
 def skip_ahead(node: Node, runtime: Runtime, start: int) -> Iterator[Item]:

@@ -12,6 +12,7 @@ class TaskSizer:
 
     def __init__(self) -> None:
         self.length = 1
+        self.seconds = TASK_SECONDS  # that a task should take
         self._elements = self._seconds = self._bytes = 0.0
 
     @property
@@ -23,7 +24,7 @@ class TaskSizer:
         self._elements = self._elements * keep + elements
         self._seconds = self._seconds * keep + seconds
         self._bytes = self._bytes * keep + nbytes
-        by_time = max(TASK_SECONDS * self._elements / max(self._seconds, 1e-9), appetite)
+        by_time = max(self.seconds * self._elements / max(self._seconds, 1e-9), appetite)
         by_size = byte_limit * self._elements / max(self._bytes, 1)
         reach = max(self.length, _GROWTH * elements, appetite)
         self.length = max(1, int(min(by_time, by_size, reach, _MOST_ELEMENTS)))

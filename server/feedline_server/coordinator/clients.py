@@ -194,6 +194,7 @@ class Clients:
         memory = {
             "used": self.memory.used,
             "budget": self.memory.budget,
+            "rows": self.memory.heap.live_bytes,
             "spilled": self.memory.spill.live_bytes,
             "inputs": self.parcels.nbytes,
         }

@@ -1,7 +1,7 @@
 """A job: one epoch of one pipeline, and what has been sent to its trainer."""
 
 from collections import defaultdict
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Reversible
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -19,7 +19,7 @@ from feedline_server.planner.caches import Caches
 from feedline_server.planner.lowering import lower
 from feedline_server.planner.output import OutputStage
 from feedline_server.planner.scope import Scope
-from feedline_server.planner.stage import Run
+from feedline_server.planner.stage import Run, Stage
 
 _MOST_LISTED_SKIPS = 10_000
 _MOST_UNREAD_TEXT = 1 << 24  # characters that workers may print while the trainer is not reading
@@ -64,20 +64,23 @@ class Job:
         self.skipped: list[str] = []
         self.running = 0
         self.over = False  # it will start no more tasks
+        self.starved = False  # its next delivery waits for memory
         self.used_seconds = 0.0  # of workers, for fair turns
         self.operator_seconds: defaultdict[int, float] = defaultdict(float)
         self.delivered = self.taken = self.unread_text = 0
         self.crashes = CrashLog()
         self._held_back: list[Message] | None = []  # until the trainer's socket has connected
 
-    def next_run(self, idle: Container[int]) -> Run | None:
-        """Work that is nearest to the trainer goes first."""
-        self.scope.unfinished = False
+    def next_run(self, idle: Container[int], room: int) -> Run | None:
+        """`room` is the memory that a delivery may take."""
+        self.scope.unfinished = self.starved = False
         if self.running >= self.most_running:
             return None
-        for stage in (self.output, *reversed(self.scope.stages)):
+        for stage in self._stages_by_urgency():
             if not stage.closed and (run := stage.next_run(idle)):
-                return run
+                if stage is not self.output or run.nbytes <= room or self.output.is_awaited(run):
+                    return run
+                self.starved = True  # its other stages go on, as one may be filling a cache for another job
         return None
 
     def send(self, message: Message) -> None:
@@ -94,6 +97,19 @@ class Job:
     def awaits_a_worker(self) -> bool:
         """Whether it has a task that only one worker, now busy, may run."""
         return any(run.worker is not None for stage in self.scope.stages for run in stage.waiting)
+
+    def _stages_by_urgency(self) -> list[Stage]:
+        """Nearest to the trainer first. A cursor has only one worker, so it leads while another is delivering."""
+        stages = [self.output, *reversed(self.scope.stages)]
+        if len(stages) > 1 and self.output.running:
+            stages.sort(key=lambda stage: not stage.pinned)
+        return stages
+
+    def choose_worker(self, idle: Reversible[int]) -> int:
+        """The worker that rested last, unless a cursor needs it: that would hold up the work for all others."""
+        homes = {run.worker for stage in self.scope.stages for run in stage.waiting}
+        homes.update(self.scope.homes.values())
+        return min(reversed(idle), key=homes.__contains__) if homes else next(reversed(idle))
 
     def finish(self, run: Run, done: Done, allowance: int) -> None:
         self.used_seconds += done.seconds
@@ -129,6 +145,8 @@ class Job:
 
     def settle(self) -> None:
         """Pass on what the streams have noted, and end the job if they have no more."""
+        if ends := not self.over and self.output.exhausted:
+            self.output.close()  # the trainer may be long in taking the last deliveries
         for summary, warn in self.scope.skipped:
             if len(self.skipped) < _MOST_LISTED_SKIPS:
                 self.skipped.append(summary)
@@ -138,7 +156,7 @@ class Job:
         while self.scope.abandoned_cursors:
             cursor, worker = self.scope.abandoned_cursors.pop()
             self._emit(Send(worker_routing_id(worker), Forget(cursors=(cursor,))))
-        if not self.over and self.output.exhausted:
+        if ends:
             self.over = True
             self.send(End(self.facts()))
 

@@ -96,14 +96,13 @@ class Scheduler:
         self._nudged.clear()
         while self._running < self._pools.size and (able := [job for job in self._hungry if job.pool.idle]):
             job = min(able, key=lambda job: (job.used_seconds + job.running * TASK_SECONDS, job.id))
-            run = self._next_run(job)
-            if run and self._has_memory(job, run):
+            if run := self._next_run(job):
                 self._start(job, run)
                 continue
             self._hungry.discard(job)
-            if run:
+            if job.starved and not job.over:
                 self._starved.add(job)
-            elif not job.over and (job.scope.unfinished or job.awaits_a_worker):
+            if not job.over and (job.scope.unfinished or job.awaits_a_worker):
                 postponed.add(job)
                 if job.scope.unfinished:
                     self._emit(Wake())
@@ -188,7 +187,7 @@ class Scheduler:
 
     def _next_run(self, job: Job) -> Run | None:
         try:
-            run = job.next_run(job.pool.idle)
+            run = job.next_run(job.pool.idle, self._memory.room)
         except Exception as error:  # one job's plan must not bring down the others
             log.exception("Job %s failed.", job.id)
             self.fail(job, Refused("DaemonError", f"the daemon cannot run this pipeline: {error!r}"))
@@ -196,13 +195,10 @@ class Scheduler:
         job.settle()
         return run
 
-    def _has_memory(self, job: Job, run: Run) -> bool:
-        return run.stage is not job.output or run.nbytes <= self._memory.room or job.output.is_awaited(run)
-
     def _start(self, job: Job, run: Run) -> None:
         assert run.refs is not None
         idle, stage = job.pool.idle, run.stage
-        worker = idle.popitem()[1] if run.worker is None else idle.pop(run.worker)
+        worker = idle.pop(job.choose_worker(idle) if run.worker is None else run.worker)
         worker.assignment = Assignment(job, run, stage.is_careful(run))
         worker.last_words = ""
         self._running += 1
@@ -214,7 +210,7 @@ class Scheduler:
             worker.jobs.add(job.id)
             worker.parcels |= job.parcels
             self._emit(Send(worker.routing_id, Load(job.id, job.skeleton, new)))
-        limits = _OVERRUN * TASK_SECONDS, max(2 * job.scope.task_bytes, run.nbytes)
+        limits = _OVERRUN * stage.sizer.seconds, max(2 * stage.task_bytes, run.nbytes)
         task = Task(
             job.id,
             stage.action,

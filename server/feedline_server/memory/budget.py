@@ -44,7 +44,7 @@ class Memory:
         size = size_class(nbytes)
         if self.heap.live_bytes + size > _HEAP_SHARE * self.budget or size > self.room:
             return self.spill.allocate(size)
-        if not self.heap.has_warm(size):
+        if not self.heap.warm_size(size):
             self._make_room(size)
         return self.heap.allocate(size)
 

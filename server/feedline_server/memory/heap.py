@@ -5,6 +5,8 @@ from collections.abc import Callable
 
 from feedline_server.commands import Command, DiscardPages, ResizeFile
 
+_LOOSEST = 1.5  # times the size that was asked for
+
 
 class Heap:
     def __init__(self, file: int, emit: Callable[[Command], None]) -> None:
@@ -16,14 +18,20 @@ class Heap:
         self.dropped: list[tuple[int, int]] = []
         self.live_bytes = self.warm_bytes = 0
 
-    def has_warm(self, size: int) -> bool:
-        return bool(self._warm.get(size))
+    def warm_size(self, size: int) -> int | None:
+        """The size of the warm extent that would serve a request, if one is near enough."""
+        near = (
+            other for other, offsets in self._warm.items() if offsets and size <= other <= _LOOSEST * size
+        )
+        return min(near, default=None)
 
     def allocate(self, size: int) -> "Piece":
+        if warm := self.warm_size(size):
+            self.live_bytes += warm
+            self.warm_bytes -= warm
+            return Piece(self, self._warm[warm].pop(), warm)
+        self.cool(size)  # or extents of every size that was ever wanted would add up
         self.live_bytes += size
-        if self.has_warm(size):
-            self.warm_bytes -= size
-            return Piece(self, self._warm[size].pop(), size)
         if self._cold.get(size):
             return Piece(self, self._cold[size].pop(), size)
         self._end += size

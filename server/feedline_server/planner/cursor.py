@@ -43,6 +43,7 @@ class CursorStage(StoringStage):
         self._given = max(self._given, self._made)
 
     def put_back(self, run: Run) -> None:
+        """The run stays unfinished until `worker_lost` drops it."""
         self._stop(run)
 
     def record_crash(self, run: Run) -> None:
@@ -53,6 +54,8 @@ class CursorStage(StoringStage):
 
     def worker_lost(self, worker: int) -> None:
         if self.scope.homes.get(self.node.id) != worker:
+            return
+        if self.source.ended and all(run.done for run in self.runs) and self._made == self._given:
             return
         while self.runs and not self.runs[-1].done:
             self.runs.pop()

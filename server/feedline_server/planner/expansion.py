@@ -39,6 +39,8 @@ class ExpandingStage(StoringStage):
         self._open_cursors[run.cursor] = worker
         if self._sequential:
             self.scope.homes[self.node.id] = worker
+            for waiting in self.waiting:
+                waiting.worker = worker
 
     def unfinished(self, run: Run, done: Done) -> list[Run]:
         if not done.parked:
@@ -50,10 +52,6 @@ class ExpandingStage(StoringStage):
         going_on.cursor, going_on.skip = run.cursor, run.skip + done.measures[-1]
         rest = [self.new_run(run.refs[at + 1 :], run.position + at + 1)] if at + 1 < len(run.refs) else []
         return [going_on, *rest]
-
-    def put_back(self, run: Run) -> None:
-        super().put_back(run)
-        self._open_cursors.pop(run.cursor, None)
 
     def worker_lost(self, worker: int) -> None:
         for run in self.waiting:

@@ -9,10 +9,13 @@ from feedline_protocol.messages import Action, Done
 from feedline_protocol.operators.sampling import Sample
 from feedline_protocol.plan import Node
 from feedline_protocol.refs import Positions, Refs, Relabelled
+from feedline_server.autotune.sizing import TASK_BYTES
 from feedline_server.planner.scope import Scope
 from feedline_server.planner.stage import Run
 from feedline_server.planner.storing import StoringStage
 from feedline_server.planner.stream import STRIDE, Backlog, Stream
+
+_CHUNK_SECONDS = 0.2  # each task makes a file and waits for the disk, so they are longer than others
 
 
 class RenumberedStream(Stream):
@@ -39,10 +42,13 @@ class ShelvingStage(StoringStage):
     """Each task writes its rows to the shelf too. When all have, one more marks the shelf as whole."""
 
     action = Action.SHELVE
+    most_task_bytes = TASK_BYTES
 
     def __init__(self, scope: Scope, node: Node, source: Stream, start: int) -> None:
         super().__init__(scope, node, source)
         self.position = start
+        self.overtakes = False  # rows are keyed by their place on the shelf
+        self.sizer.seconds = _CHUNK_SECONDS
         self._sealing: Run | None = None
 
     def made_nodes(self) -> list[Node]:

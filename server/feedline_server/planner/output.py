@@ -20,6 +20,10 @@ class OutputStage(Stage):
         self._overtakes = plan.id in scope.overtaking
         self._bound = _prefetch_bound(plan)
 
+    @property
+    def pinned(self) -> bool:
+        return False
+
     def is_awaited(self, run: Run) -> bool:
         """Whether the trainer can get nothing until this run is done. Such a run always has memory."""
         return not self.sent and run is self.runs[0]

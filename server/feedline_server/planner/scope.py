@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from feedline_server.autotune.depth import PrefetchDepth
-from feedline_server.autotune.sizing import TASK_BYTES, TaskSizer
+from feedline_server.autotune.sizing import TaskSizer
 
 if TYPE_CHECKING:
     from feedline_server.planner.caches import Caches
@@ -42,7 +42,3 @@ class Scope:
 
     def skip(self, summary: str, warn: bool) -> None:
         self.skipped.append((summary, warn))
-
-    @property
-    def task_bytes(self) -> int:
-        return min(TASK_BYTES, self.read_ahead_bytes() // (2 * self.depth.least))

@@ -32,6 +32,10 @@ class ShuffleStream(Stream):
         self.ended = self._drained and not self._ready
         return refs
 
+    def close(self) -> None:
+        super().close()
+        self._buffer, self._arrived, self._ready, self._drained = None, Backlog(), Backlog(), True
+
     def _advance(self, limit: int) -> None:
         if self._buffer is None:
             self._fill_buffer()

@@ -10,6 +10,7 @@ from feedline_protocol.kinds import Parallel
 from feedline_protocol.messages import Action, Done
 from feedline_protocol.plan import Node
 from feedline_protocol.refs import Refs
+from feedline_server.autotune.sizing import TASK_BYTES
 from feedline_server.memory.blocks import Block
 from feedline_server.memory.heap import Piece
 from feedline_server.planner.scope import Scope
@@ -35,6 +36,7 @@ class Run:
 class Stage:
     action: Action
     reading = Pass(0, 0)
+    most_task_bytes = TASK_BYTES
 
     def __init__(self, scope: Scope, node: Node, source: Stream) -> None:
         self.scope, self.node, self.source = scope, node, source
@@ -59,6 +61,15 @@ class Stage:
     @property
     def exhausted(self) -> bool:
         return self.source.ended and not self.runs
+
+    @property
+    def task_bytes(self) -> int:
+        return min(self.most_task_bytes, self.scope.read_ahead_bytes() // (2 * self.scope.depth.least))
+
+    @property
+    def pinned(self) -> bool:
+        """Whether it has work that only one worker may do."""
+        return self.node.id in self.scope.homes or any(run.worker is not None for run in self.waiting)
 
     def next_run(self, idle: Container[int]) -> Run | None:
         """Return the run that should start next, if one of the `idle` workers may take it."""
@@ -118,7 +129,7 @@ class Stage:
         assert run.refs is not None
         self._stop(run)
         if inputs := done.consumed + done.parked:
-            self.sizer.record(inputs, done.seconds, done.size, self.scope.task_bytes, done.appetite)
+            self.sizer.record(inputs, done.seconds, done.size, self.task_bytes, done.appetite)
         run.done, run.nbytes = done, done.size
         self.held_bytes += run.nbytes
         for later in reversed(self.unfinished(run, done)):

@@ -19,14 +19,16 @@ class StoringStage(Stage):
     """Makes a node's elements and leaves them in the heap."""
 
     action = Action.STORE
+    most_task_bytes = 4 << 20  # one row that waits in a shuffle buffer holds its whole piece
 
     def __init__(self, scope: Scope, node: Node, source: Stream) -> None:
         super().__init__(scope, node, source)
+        self.overtakes = node.id in scope.overtaking
         scope.stages.append(self)
         scope.unfinished = True  # it may open in the middle of a turn
 
     def pop_finished(self) -> Run | None:
-        candidates = self.runs if self.node.id in self.scope.overtaking else islice(self.runs, 1)
+        candidates = self.runs if self.overtakes else islice(self.runs, 1)
         if run := next((run for run in candidates if run.done), None):
             self.runs.remove(run)
             self.held_bytes -= run.nbytes
@@ -42,6 +44,10 @@ class MeasuringStage(StoringStage):
     """Stores the node's last input, and reports the node's measure of each row."""
 
     action = Action.MEASURE
+
+    def __init__(self, scope: Scope, node: Node, source: Stream) -> None:
+        super().__init__(scope, node, source)
+        self.overtakes &= node.order_blind  # these rows are the node's input
 
     def made_nodes(self) -> list[Node]:
         return list(self.node.inputs[-1].fused())

@@ -5,7 +5,7 @@ import os
 from contextlib import suppress
 
 from feedline_protocol.folders import cache_folder
-from feedline_protocol.heap_layout import SPILL_HEAP
+from feedline_protocol.heap_layout import MEMORY_HEAP, SPILL_HEAP
 from feedline_protocol.mapping import create_memory_file, create_unnamed_file
 
 
@@ -18,11 +18,7 @@ class Files:
     def resize(self, file: int, size: int) -> None:
         try:
             if file not in self.descriptors:
-                # The temporary folder is often in memory itself.
-                spills = file == SPILL_HEAP
-                self.descriptors[file] = (
-                    create_unnamed_file(str(cache_folder())) if spills else create_memory_file("block")
-                )
+                self.descriptors[file] = _create(file)
             os.ftruncate(self.descriptors[file], size)
             self.faults.pop(file, None)
         except OSError as error:
@@ -42,3 +38,9 @@ class Files:
         self.faults.pop(file, None)
         if file in self.descriptors:
             os.close(self.descriptors.pop(file))
+
+
+def _create(file: int) -> int:
+    if file == SPILL_HEAP:  # not in the temporary folder, which is often in memory itself
+        return create_unnamed_file(str(cache_folder()))
+    return create_memory_file("heap" if file == MEMORY_HEAP else "block")

@@ -101,8 +101,8 @@ class Expander:
         for part in evaluator.slices(refs, (task.node, task.action)):
             values = evaluator.values(part)
             if not runtime.careful and (kept := node.kept_rows(values)) is not None:
-                keys, sources, records = (array[kept] for array in evaluator.trace(part))
-                rows.add_part(take(values, kept), (keys, sources, records))
+                keys, sources, records = evaluator.trace(part)
+                rows.add_part(take(values, kept), (keys[kept], sources[kept], records[kept]))
                 counts += [0] * len(part)
             else:
                 for item in evaluator.items(part, values):

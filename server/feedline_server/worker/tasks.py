@@ -1,6 +1,7 @@
 """Running one task: making its elements and writing them where they are wanted."""
 
 from collections.abc import Callable
+from functools import partial
 from time import perf_counter
 from typing import Any, TypeVar
 
@@ -25,7 +26,7 @@ def deliver(task: Task, evaluator: Evaluator, storage: Storage) -> Done:
     for part in evaluator.slices(refs, (task.node, task.action)):
         values = evaluator.values(part, writer.allocate, copy=False)
         column, _ = _write(
-            lambda v: write_column(v, writer), values, lambda p=part: evaluator.trace(p), task, evaluator
+            lambda v: write_column(v, writer), values, partial(evaluator.trace, part), task, evaluator
         )
         tables.append((len(part), column))
         consumed += len(part)
@@ -38,7 +39,7 @@ def deliver(task: Task, evaluator: Evaluator, storage: Storage) -> Done:
 def store(task: Task, evaluator: Evaluator, storage: Storage) -> Done:
     deadline, node = perf_counter() + task.seconds, evaluator.runtime.nodes[task.node]
     if isinstance(node, Shelve) and not len(task.refs):
-        return Done(0, 0, measures=(node.user.finish(task.position),))
+        return Done(0, 0, measures=(node.finish(task.position),))
     refs = evaluator.resolve(task.refs)
     parts: list[Values] = []
     measures: list[Any] = []

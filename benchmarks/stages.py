@@ -1,0 +1,123 @@
+"""Measure caches, ordering and memory in pipelines of several stages, against Feedline's targets."""
+
+import argparse
+import os
+import signal
+import sys
+import time
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from itertools import cycle, islice
+from pathlib import Path
+from statistics import median
+
+import numpy as np
+from rich.console import Console
+from rich.table import Table
+
+import feedline as fl
+from race import private_daemon
+from sample_photos import photos_in_environment
+from usage import pss_bytes
+from workloads import CORES, SIDE, photo_paths
+
+ROUNDS = 3
+IMAGES = 1024
+UNEVEN_ELEMENTS = 3000 * CORES
+QUICK_SECONDS = 0.0002
+ROWS = 40_000
+FLAT = 1.1
+
+
+@dataclass
+class Finding:
+    what: str
+    unit: str
+    base: float
+    measured: float
+    target: float
+    at_most: bool = False
+
+    def row(self) -> list[str]:
+        ratio = self.measured / self.base
+        met = ratio <= self.target if self.at_most else ratio >= self.target
+        figures = [f"{figure:,.0f} {self.unit}" for figure in (self.measured, self.base)]
+        target = f"{'≤' if self.at_most else '≥'} {self.target:g}"
+        return [self.what, *figures, f"{ratio:.2f}", target, "yes" if met else "NO"]
+
+
+def rate(batches: Iterable[np.ndarray]) -> float:
+    began = time.perf_counter()
+    return sum(map(len, batches)) / (time.perf_counter() - began)
+
+
+def read_file(path: str) -> bytes:
+    return Path(path).read_bytes()
+
+
+def random_crop(image: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    if (short := SIDE - min(image.shape[:2])) > 0:
+        image = np.pad(image, ((0, short), (0, short), (0, 0)))
+    top, left = (rng.integers(side - SIDE + 1) for side in image.shape[:2])
+    return image[top : top + SIDE, left : left + SIDE]
+
+
+def cache(daemon: int) -> Iterator[Finding]:
+    def epochs(number: int) -> tuple[float, float]:
+        paths = list(islice(cycle(photo_paths()), number, number + IMAGES))  # each round has its own cache
+        decoded = fl.Dataset.from_sequence(paths).map(read_file).map(fl.vision.decode())
+        dataset = decoded.cache().random_map(random_crop).batch(64)
+        return rate(dataset), rate(dataset)
+
+    with photos_in_environment():
+        epochs(ROUNDS)  # the workers import the decoder
+        first, second = map(median, zip(*map(epochs, range(ROUNDS)), strict=True))
+    yield Finding("second epoch from cache(), against the first", "images/s", first, second, 4)
+
+
+def uneven(n: int) -> int:
+    """Compute for a while. One element in a hundred, at scattered places, takes 100 times as long."""
+    slow = int(n) * 2654435761 % 2**32 % 100 == 0
+    until = time.process_time() + QUICK_SECONDS * (100 if slow else 1)
+    while time.process_time() < until:
+        pass
+    return n
+
+
+def order(daemon: int) -> Iterator[Finding]:
+    dataset = fl.Dataset.range(UNEVEN_ELEMENTS).map(uneven).batch(16)
+    both = dataset, dataset.with_options(fl.Options(deterministic=False))
+    dataset.peek()
+    ordered, unordered = map(median, zip(*(map(rate, both) for _ in range(ROUNDS)), strict=True))
+    yield Finding("ordered, against unordered", "elements/s", unordered, ordered, 0.85)
+
+
+def memory(daemon: int) -> Iterator[Finding]:
+    def peak(rows: int) -> float:
+        made = fl.Dataset.range(rows).map(lambda n: np.full(1024, n, np.int32))
+        dataset = made.filter(lambda row: row[0] % 4).shuffle(2000).batch(250)
+        roots = [os.getpid(), daemon]
+        return max(pss_bytes(roots) for number, _ in enumerate(dataset) if number % 30 == 29) / 1e6
+
+    peaks = [peak(ROWS) for _ in range(10)]
+    yield Finding("PSS in epoch 10, against epoch 2", "MB", peaks[1], peaks[9], FLAT, at_most=True)
+    yield Finding("PSS over ten times the input", "MB", peaks[9], peak(10 * ROWS), FLAT, at_most=True)
+
+
+CHECKS: dict[str, Callable[[int], Iterator[Finding]]] = {"cache": cache, "order": order, "memory": memory}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--checks", nargs="+", choices=CHECKS, default=list(CHECKS))
+    table = Table("", "measured", "against", "ratio", "target", "met", title=f"Stages, on {CORES} cores")
+    for name in parser.parse_args().checks:
+        with private_daemon() as daemon:
+            for finding in CHECKS[name](daemon):
+                table.add_row(*finding.row())
+    Console(highlight=False).print(table)
+
+
+if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # so that the daemon is stopped
+    main()
