@@ -50,6 +50,20 @@ def test_a_filler_is_never_rounded_or_wrapped():
         assert "which uint8 cannot hold" in first_error(dataset)[1]
 
 
+def test_lists_that_differ_in_length_have_a_spec():
+    rows = Dataset.range(1, 4).flat_map(lambda n: Dataset.from_sequence([[1] * n]))
+    assert rows.element_spec == rows.concatenate(documents).element_spec == TensorSpec((None,), np.int64)
+
+
+def test_bfloat16_is_padded_and_cast_by_value():
+    torch = pytest.importorskip("torch")
+    rows = Dataset.from_sequence([torch.ones(n, dtype=torch.bfloat16) for n in (1, 2)])
+    assert plain(rows.padded_batch(2, padding_values=2.5)) == [[[1, 2.5], [1, 1]]]
+    assert rows.pack(4, pad=2.5).get_single_element()["tokens"].tolist() == [1, 1, 1, 2.5]
+    (cast,) = rows.take(1).map(lambda row: row, output_signature=TensorSpec((None,), np.float32))
+    assert (cast.dtype, cast.tolist()) == (torch.float32, [1])
+
+
 def test_ragged_batch():
     dataset = documents.ragged_batch(4, row_splits_dtype=np.int32)
     ragged = dataset.map(lambda r: r, output_signature=dataset.element_spec).get_single_element()

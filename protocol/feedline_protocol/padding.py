@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from feedline_protocol import tensors
 from feedline_protocol.collate import Allocate, as_array, common_dtype, like_inputs, stack
 from feedline_protocol.ragged import Ragged
 from feedline_protocol.structure import is_nested, outline, rebuild, with_arrays, zip_leaves
@@ -19,8 +20,10 @@ def shared_dtype(arrays: list[NDArray[Any]]) -> np.dtype[Any]:
     return common_dtype([array for array in arrays if array.size] or arrays)
 
 
-def check_filler(value: Any, dtype: np.dtype[Any], what: str) -> Any:
+def check_filler(value: Any, dtype: np.dtype[Any], leaf: Any, what: str) -> Any:
     """Return `value`, unless numpy would round or wrap it on its way into an array of `dtype`."""
+    if tensors.is_tensor(leaf) and tensors.to_array(leaf)[1] != as_array(leaf).dtype.name:
+        return as_array(leaf.new_full((1,), value))[0]  # bfloat16 and the like are held as their bits
     if dtype.kind in "biu":
         given = np.asarray(value)
         with np.errstate(invalid="ignore"):
@@ -104,7 +107,11 @@ def _pad_leaf(open_size: int | None, allocate: Allocate, rows: _Rows, shape: Any
         )
     batch = allocate((len(arrays), *dims), shared_dtype(arrays))
     what = f"the padding value of element{rows.path}"
-    batch[...] = _blank(arrays, batch.dtype) if value is None else check_filler(value, batch.dtype, what)
+    batch[...] = (
+        _blank(arrays, batch.dtype)
+        if value is None
+        else check_filler(value, batch.dtype, rows.leaves[0], what)
+    )
     if len(dims) == 1:
         for row, array in enumerate(arrays):
             batch[row, : len(array)] = array

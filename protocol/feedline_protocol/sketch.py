@@ -36,6 +36,16 @@ class Sketch:
                 return cls(common_spec(list(map(spec_of, values))), examples)
         return cls(ANYTHING, examples)
 
+    @classmethod
+    def merged(cls, sketches: list["Sketch"], each: int) -> "Sketch":
+        """Sketch a dataset that draws on several, with `each` examples of every one."""
+        examples = [example for sketch in sketches for example in sketch.examples[:each]]
+        known = [sketch for sketch in sketches if sketch.spec != ANYTHING]
+        for specs in ((sketch.spec for sketch in known), map(Sketch.sequence_spec, known)) if known else ():
+            with contextlib.suppress(ValueError):
+                return cls(common_spec(list(specs)), examples)
+        return cls(ANYTHING, examples)
+
     def sequence_spec(self) -> Any:
         """The spec for an operator that takes a list of numbers or words as one leaf."""
         found = Sketch.of(try_each(with_arrays, self.examples)[0])

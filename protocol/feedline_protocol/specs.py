@@ -123,6 +123,13 @@ def _conform(value: Any, spec: Any, path: str) -> Any:
     if isinstance(value, list | tuple | range):
         value = np.array(value, object if spec.dtype.kind == "O" else None)
     array = as_array(value)
+    if (
+        tensors.is_tensor(value)
+        and value.is_floating_point()
+        and array.dtype.kind != "f"
+        and array.dtype != spec.dtype
+    ):
+        array = as_array(value := value.float())  # bfloat16 and the like are held as their bits
     if not spec.allows(array.shape):
         raise ValueError(f"element{path} has shape {array.shape}, but output_signature declares {spec.shape}")
     if array.dtype == spec.dtype:
@@ -130,5 +137,5 @@ def _conform(value: Any, spec: Any, path: str) -> Any:
     if array.dtype.kind in "biuf" and spec.dtype.kind in "biufc":
         cast = array.astype(spec.dtype)
         if spec.dtype.kind in "fc" or np.array_equal(cast, array):
-            return cast[()]
+            return tensors.from_array(cast, cast.dtype.name) if tensors.is_tensor(value) else cast[()]
     raise ValueError(f"element{path} has dtype {array.dtype}, but output_signature declares {spec.dtype}")

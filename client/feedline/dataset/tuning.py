@@ -7,11 +7,10 @@ from typing import Self
 from feedline import checks
 from feedline.dataset.base import DatasetBase
 from feedline.options import Options
-from feedline.preparing import transform
 from feedline.rewrites import NEEDLESS, REWRITES, Rewriter
 from feedline_protocol.errors import PipelineError
 from feedline_protocol.operators.tuning import Prefetch, WithOptions, options_of
-from feedline_protocol.plan import AUTOTUNE
+from feedline_protocol.plan import AUTOTUNE, transform
 
 
 class TuningMethods(DatasetBase):

@@ -17,7 +17,7 @@ from feedline_protocol.operators.tuning import runtime_for
 from feedline_protocol.plan import DERIVED, UNKNOWN, HasPlan, Node, Seeded, operator, sketch_of
 from feedline_protocol.runtime import Item, Runtime
 from feedline_protocol.sketch import REAL_EXAMPLES, Sketch, private_copy, try_each
-from feedline_protocol.specs import ANYTHING, common_spec, conform
+from feedline_protocol.specs import conform
 from feedline_protocol.structure import call
 
 
@@ -89,9 +89,8 @@ class FlatMap(Expanding, Seeded):
         sketches, errors = try_each(lambda value: sketch_of(self._inner_plan(value)), inputs[0].samples())
         if errors and not sketches:
             raise PipelineError(f"cannot infer the spec after {self.label}: {errors[0]!r}") from errors[0]
-        specs = [sketch.spec for sketch in sketches if sketch.spec != ANYTHING]
-        examples = [example for sketch in sketches for example in sketch.examples[:2]]
-        return Sketch(common_spec(specs) if specs else ANYTHING, examples[:REAL_EXAMPLES])
+        merged = Sketch.merged(sketches, 2)
+        return Sketch(merged.spec, merged.examples[:REAL_EXAMPLES])
 
 
 @operator

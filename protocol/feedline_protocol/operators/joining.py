@@ -14,7 +14,6 @@ from feedline_protocol.plan import INFINITE, UNKNOWN, Node, Seeded, operator
 from feedline_protocol.refs import Merged, Refs, Zipped
 from feedline_protocol.runtime import Item, Runtime
 from feedline_protocol.sketch import Sketch
-from feedline_protocol.specs import ANYTHING, common_spec
 from feedline_protocol.structure import fill
 
 
@@ -42,16 +41,6 @@ class Zip(Node):
             fill(self.user, row) for row in zip(*(sketch.samples() for sketch in inputs), strict=False)
         ]
         return Sketch(fill(self.user, [sketch.spec for sketch in inputs]), examples)
-
-
-def _merged_sketch(inputs: list[Sketch]) -> Sketch:
-    examples = [example for sketch in inputs for example in sketch.examples[:3]]
-    try:
-        return Sketch(
-            common_spec([sketch.spec for sketch in inputs if sketch.spec != ANYTHING] or [ANYTHING]), examples
-        )
-    except ValueError:
-        return Sketch(ANYTHING, examples)
 
 
 @operator
@@ -83,7 +72,7 @@ class Concatenate(Node):
         return Merged.of(which, part)
 
     def sketch(self, inputs: list[Sketch]) -> Sketch:
-        return _merged_sketch(inputs)
+        return Sketch.merged(inputs, 3)
 
 
 @operator
@@ -113,7 +102,7 @@ class Choose(Measuring):
                 return
 
     def sketch(self, inputs: list[Sketch]) -> Sketch:
-        return _merged_sketch(inputs[:-1])
+        return Sketch.merged(inputs[:-1], 3)
 
 
 @operator
@@ -148,4 +137,4 @@ class Mix(Seeded):
         return INFINITE if INFINITE in counts else UNKNOWN if UNKNOWN in counts else sum(counts)
 
     def sketch(self, inputs: list[Sketch]) -> Sketch:
-        return _merged_sketch(inputs)
+        return Sketch.merged(inputs, 3)

@@ -31,11 +31,7 @@ class Pack(Arranging):
     keeps_members = False
 
     def measure(self, value: Any) -> int:
-        shapes = {name: as_array(field).shape for name, field in _fields(value).items()}
-        if not shapes or not all(shapes.values()) or len({shape[0] for shape in shapes.values()}) > 1:
-            raise ValueError(
-                f"the fields must be sequences of one length, but have the shapes {shapes!r:.200}"
-            )
+        shapes = _shapes(value)
         if taken := [name for name in _MARKS if name in shapes]:
             raise ValueError(f"pack makes the field {taken[0]!r} itself. Remove or rename yours.")
         for what, setting in zip(("eos", "pad"), self.user, strict=True):
@@ -77,9 +73,10 @@ class Pack(Arranging):
         dtype = shared_dtype(arrays)
         if eos is not None and dtype == np.float64 and not any(array.size for array in arrays):
             dtype = as_array(eos).dtype  # np.array([]) is of floats
-        for what, filler in (("eos", eos), ("pad", pad)):
-            if filler is not None:
-                check_filler(filler, dtype, f"the {what} of {name!r}")
+        eos, pad = (
+            None if filler is None else check_filler(filler, dtype, fields[0], f"the {what} of {name!r}")
+            for what, filler in (("eos", eos), ("pad", pad))
+        )
         result: NDArray[Any] = np.empty((self.length, *arrays[0].shape[1:]), dtype)
         sizes, used = [], 0
         for array in arrays:
@@ -96,9 +93,20 @@ class Pack(Arranging):
         return like_inputs(result, fields), sizes
 
     def sketch(self, inputs: list[Sketch]) -> Sketch:
-        return Sketch(None, trial_groups(inputs[0], [1, 1])).through(
-            lambda g: self.combine(g, 0, np.empty), self.label
+        def pack_alone(group: list[Any]) -> Any:
+            _shapes(group[0])
+            return self.combine(group, 0, np.empty)
+
+        return Sketch(None, trial_groups(inputs[0], [1, 1])).through(pack_alone, self.label)
+
+
+def _shapes(value: Any) -> dict[Any, tuple[int, ...]]:
+    shapes = {name: as_array(field).shape for name, field in _fields(value).items()}
+    if not shapes or not all(shapes.values()) or len({shape[0] for shape in shapes.values()}) > 1:
+        raise ValueError(
+            f"the fields must be sequences of one length, but have the shapes {shapes!r:.200}. Drop the others first."
         )
+    return shapes
 
 
 def _fields(value: Any) -> Mapping[Any, Any]:
