@@ -55,11 +55,16 @@ def _find_kept(options: dict[str, Any], node: Node) -> Node:
     if (total := shelf.total()) is None and 0 <= node.cardinality <= shelf.stored():
         total = node.cardinality if shelf.finish(node.cardinality) else None
     # Any process may go on with this fill, so all must draw the same seeds for it.
-    fixed = transform(
-        node.input, lambda n: replace(n, drawn=int(key[:15], 16)) if isinstance(n, Seeded) else n
-    )
+    fixed = _with_drawn_seed(node.input, int(key[:15], 16), options)
     stored = shelf.stored() if total is None else total
     return replace(node, inputs=(fixed,), payload=Payload(shelf), stored=stored, whole=total is not None)
+
+
+def _with_drawn_seed(node: Node, drawn: int, options: dict[str, Any]) -> Node:
+    if isinstance(node, Shelve):  # its input has its own
+        return node
+    node = replace(node, inputs=tuple(_with_drawn_seed(child, drawn, options) for child in node.inputs))
+    return replace(node, drawn=drawn) if isinstance(node, Seeded) else _find_kept(options, node)
 
 
 def _key(plan: Node, options: dict[str, Any], drawn: bool) -> str:
