@@ -3,8 +3,7 @@ import pytest
 import feedline
 from conformance.run import check, load_cases
 
-GROUPS = ("core", "stream")
-CASES = [case for case in load_cases() if case["group"] in GROUPS]
+CASES = load_cases()
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case["id"])

@@ -8,8 +8,14 @@ from feedline.dataset import Dataset
 from feedline.debug import enable_debug_mode
 from feedline.iterator import Iterator
 from feedline.options import Options
+from feedline.sources.examples import parse_example, parse_sequence_example
 from feedline.sources.image_folder import read_image_folder
+from feedline.sources.npy import read_npy
+from feedline.sources.tables import read_csv, read_jsonl, read_parquet
 from feedline.sources.text import read_text
+from feedline.sources.tf_datasets import FixedLengthRecordDataset, TextLineDataset, TFRecordDataset
+from feedline.sources.tfrecord import read_tfrecord
+from feedline.sources.webdataset import read_webdataset
 from feedline.variable import Variable
 from feedline_protocol.columns import Columns
 from feedline_protocol.errors import DaemonError, ElementError, FeedlineError, PipelineError
@@ -35,20 +41,31 @@ __all__ = [
     "DatasetSpec",
     "ElementError",
     "FeedlineError",
+    "FixedLengthRecordDataset",
     "Iterator",
     "Options",
     "PipelineError",
     "Ragged",
     "Source",
     "SplitSource",
+    "TFRecordDataset",
     "TensorSpec",
+    "TextLineDataset",
     "Variable",
     "connect",
     "enable_debug_mode",
     "from_yaml",
     "ops",
+    "parse_example",
+    "parse_sequence_example",
+    "read_csv",
     "read_image_folder",
+    "read_jsonl",
+    "read_npy",
+    "read_parquet",
     "read_text",
+    "read_tfrecord",
+    "read_webdataset",
     "vision",
 ]
 

@@ -1,7 +1,7 @@
 """Methods that start a pipeline."""
 
 import builtins
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, Self
 
@@ -9,13 +9,17 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from feedline import checks
+from feedline.annotations import PathNames
 from feedline.dataset.base import DatasetBase
 from feedline.file_order import splits_node
 from feedline.iterator_forms import spec_from
 from feedline.sources.memory import Factory, Items, Owned, Range, Single, Slices
+from feedline.sources.names import matching_names
+from feedline_protocol.collate import objects
 from feedline_protocol.errors import PipelineError
 from feedline_protocol.operators.expanding import Generate
 from feedline_protocol.operators.mapping import RandomNumbers
+from feedline_protocol.operators.ordering import Shuffle
 from feedline_protocol.operators.reading import Read
 from feedline_protocol.plan import INFINITE, Payload
 from feedline_protocol.source import Source, SplitSource
@@ -62,6 +66,23 @@ class StartMethods(DatasetBase):
     def from_tensors(cls, tensors: Any, name: str | None = None) -> Self:
         """One element."""
         return cls._read(Single(tensors), "from_tensors", name)
+
+    @classmethod
+    def list_files(
+        cls,
+        file_pattern: PathNames,
+        shuffle: bool | None = None,
+        seed: int | None = None,
+        name: str | None = None,
+        *,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> Self:
+        """The names that match the patterns now, as `str`: shuffled anew each epoch, or else sorted."""
+        names = cls._read(Slices(objects(matching_names(file_pattern, storage_options))), "list_files", name)
+        if shuffle is not None and not checks.flag(shuffle, "list_files' shuffle"):
+            return names
+        fields = {"buffer_size": None, "seed": checks.seed(seed, "list_files' seed"), "reshuffle": True}
+        return names._then(Shuffle, "list_files' shuffle", None, **fields)
 
     @classmethod
     def from_sequence(cls, obj: Any, name: str | None = None) -> Self:
