@@ -63,7 +63,7 @@ def stacks_back(leaf: Any) -> bool:
         return tensors.is_tensor(leaf)
     if leaf.dtype.kind == "O" and leaf.ndim == 1:
         return set(map(type, leaf)) <= {str, bytes}
-    return leaf.dtype.isnative
+    return bool(leaf.dtype.isnative)
 
 
 def as_columns(values: Values) -> Columns | None:

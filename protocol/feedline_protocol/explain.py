@@ -6,7 +6,7 @@ from feedline_protocol.operators.caching import Cache, Shelve
 from feedline_protocol.operators.expanding import Generate
 from feedline_protocol.operators.joining import Choose
 from feedline_protocol.operators.ordering import Shuffle
-from feedline_protocol.operators.reading import ReadSplits
+from feedline_protocol.operators.reading import InterleaveSplits, ReadIndexed, ReadSplits
 from feedline_protocol.operators.tuning import Materialize, WithVariables, overtaking
 from feedline_protocol.plan import AUTOTUNE, Node
 
@@ -36,7 +36,10 @@ class _Stages:
         if isinstance(node, Generate):
             return self.close("a cursor: one worker, in order", [line])
         if isinstance(node, ReadSplits):
-            return self.close(f"parallel over {node.input.cardinality:,} splits", [line])
+            return self.close(
+                f"parallel over {node.input.cardinality:,} {'shuffled ' * isinstance(node.input, Shuffle)}splits",
+                [line],
+            )
         if isinstance(node, Shelve) and node.whole:
             return [line]
         inputs = [self.visit(child) for child in node.inputs]
@@ -63,6 +66,10 @@ class _Stages:
 
 def _note(node: Node) -> str:
     match node:
+        case ReadIndexed():
+            return "random access, by an index of record offsets"
+        case InterleaveSplits():
+            return f"mixes {node.cycle_length} splits at a time: files, row groups or byte ranges"
         case Shuffle():
             return (
                 "permutes positions, with no buffer"

@@ -127,13 +127,16 @@ class Expanding(Parallel):
         """If `expand` only keeps or drops, and there is a way to tell for all rows at once, those that it keeps."""
         return None
 
+    def each(self, runtime: Runtime, item: Item, reading: Pass) -> Iterator[Item]:
+        for found in self.expand(runtime, item, reading):
+            if isinstance(found, Items):
+                yield from found
+            else:
+                yield found
+
     def iterate(self, runtime: Runtime, reading: Pass) -> Iterator[Item]:
         for item in self.input.iterate(runtime, reading):
-            for found in self.expand(runtime, item, reading):
-                if isinstance(found, Items):
-                    yield from found
-                else:
-                    yield found
+            yield from self.each(runtime, item, reading)
 
 
 class Measuring(Parallel):

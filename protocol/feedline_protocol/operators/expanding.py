@@ -15,7 +15,7 @@ from feedline_protocol.kinds import Expanding
 from feedline_protocol.operators.mapping import run_batched
 from feedline_protocol.operators.tuning import runtime_for
 from feedline_protocol.plan import DERIVED, UNKNOWN, HasPlan, Node, Seeded, operator, sketch_of
-from feedline_protocol.runtime import Item, Runtime
+from feedline_protocol.runtime import Item, Items, Runtime
 from feedline_protocol.sketch import REAL_EXAMPLES, Sketch, private_copy, try_each
 from feedline_protocol.specs import conform
 from feedline_protocol.structure import call
@@ -66,7 +66,7 @@ class FlatMap(Expanding, Seeded):
     calls_user = True
     order_blind = True
 
-    def expand(self, runtime: Runtime, item: Item, reading: Pass) -> Iterator[Item]:
+    def expand(self, runtime: Runtime, item: Item, reading: Pass) -> Iterator[Item | Items]:
         plan = runtime.call(self, item, self._inner_plan, item.value)
         if type(plan) is Failure:
             yield item.holding(plan)
@@ -111,7 +111,7 @@ class Interleave(FlatMap):
                 if cycle[slot] is None and more_inputs:
                     item = next(inputs, None)
                     more_inputs = item is not None
-                    cycle[slot] = None if item is None else self.expand(runtime, item, reading)
+                    cycle[slot] = None if item is None else self.each(runtime, item, reading)
                 given = 0
                 for found in islice(cycle[slot] or (), self.block_length):
                     given += 1

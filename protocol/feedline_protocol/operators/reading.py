@@ -1,7 +1,6 @@
 """Operators that start a pipeline."""
 
 from collections.abc import Iterator
-from copy import copy
 from itertools import count
 from typing import Any
 
@@ -127,12 +126,3 @@ class InterleaveSplits(ReadSplits, Interleave):
     """The same, a record from each of several splits in turn."""
 
     calls_user = False
-
-    def iterate(self, runtime: Runtime, reading: Pass) -> Iterator[Item]:
-        def each(*arguments: Any) -> Iterator[Item]:
-            for found in self.expand(*arguments):
-                yield from found if isinstance(found, Items) else [found]
-
-        shim: Any = copy(self)
-        vars(shim).update(expand=each, each=each)
-        return Interleave.iterate(shim, runtime, reading)
