@@ -128,7 +128,8 @@ def _header(stream: IO[bytes] | io.BufferedIOBase, size: int | None, what: str) 
     )
     if dtype.hasobject:
         raise ValueError(
-            f"{what} holds pickled objects, which could run code. Save numbers or fixed-width text instead"
+            f"{what} holds pickled objects, which could run code. "
+            "Save numbers or fixed-width text, or leave an archive's array out with columns="
         )
     if dtype.shape or not dtype.itemsize or not all(0 <= n < 1 << 62 for n in shape):
         raise ValueError(f"{what} has the impossible shape {shape} of {dtype}")

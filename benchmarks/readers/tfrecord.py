@@ -1,0 +1,115 @@
+"""Read and batch a TFRecord file with Feedline and with tf.data in turn, and print rates and their ratio."""
+
+import argparse
+import os
+import struct
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+#: The bytes of a record, the records in the file, and the records in a batch.
+SIZES = {"200 B": (200, 400_000, 256), "100 kB": (100_000, 2_000, 32)}
+
+
+def write_file(path: Path, length: int, count: int) -> None:
+    """Lengths vary by a tenth either way, as those of real records do."""
+    import numpy as np
+
+    from feedline.sources.tfrecord_frames import crc32c, masked
+
+    def checked(data: bytes) -> bytes:
+        return data + struct.pack("<I", masked(crc32c()(data)))
+
+    rng = np.random.default_rng(0)
+    lengths = rng.integers(length * 9 // 10, length * 11 // 10, 200).tolist()
+    frames = [checked(struct.pack("<Q", n)) + checked(rng.bytes(n)) for n in lengths]
+    with path.open("wb") as file:
+        file.writelines(frames[n] for n in rng.integers(len(frames), size=count).tolist())
+
+
+def measure(dataset: Any, seconds: float, cpu_seconds: Callable[[], float]) -> tuple[float, float]:
+    """Read whole epochs. Return records a second, and CPU µs a record."""
+    count, began, cpu = 0, time.perf_counter(), cpu_seconds()
+    while not count or time.perf_counter() - began < seconds:
+        count += sum(map(len, dataset.as_numpy_iterator()))
+    return count / (time.perf_counter() - began), (cpu_seconds() - cpu) / count * 1e6
+
+
+def serve_as_peer() -> None:
+    """Answer each line of input with a measurement, in a process of tf.data's own."""
+    import tensorflow as tf
+
+    print("ready", flush=True)
+    for line in sys.stdin:
+        batch, seconds, path = line.rstrip("\n").split(" ", 2)
+        dataset = tf.data.TFRecordDataset(path).batch(int(batch)).prefetch(tf.data.AUTOTUNE)
+        print(*measure(dataset, float(seconds), time.process_time), flush=True)
+
+
+def ask(peer: Any, path: Path, batch: int, seconds: float) -> tuple[float, float]:
+    print(batch, seconds, path, file=peer.stdin, flush=True)
+    rate, cpu = map(float, peer.stdout.readline().split())
+    return rate, cpu
+
+
+def compare(stack: ExitStack, args: argparse.Namespace) -> None:
+    sys.path[0] = str(Path(__file__).parent.parent)
+    import feedline as fl
+    from feedline import launch
+    from usage import cpu_seconds
+
+    pipes: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+    peer: Any = stack.enter_context(
+        subprocess.Popen([args.peer_python, __file__, "--serve"], text=True, **pipes)
+    )
+    folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="feedline-")))
+    os.environ["FEEDLINE_ADDRESS"] = address = str(folder / "daemon.sock")
+    launch.start_daemon(address, None, None)
+    stack.callback(fl.connect(address).stop)
+    daemon = fl.connect(address).status()["pid"]
+    if not (has_peer := bool(peer.stdout.readline())):
+        print("Leaving out tf.data: it is not installed.", file=sys.stderr)
+
+    for label, (length, count, batch) in SIZES.items():
+        write_file(path := folder / f"{length}.tfrecord", length, count)
+        dataset = fl.read_tfrecord(path).batch(batch)
+        rounds: dict[str, list[tuple[float, float]]] = {"feedline": []} | (
+            {"tf.data": []} if has_peer else {}
+        )
+        for seconds in [0, *[args.seconds] * args.rounds]:  # the first warms up
+            rounds["feedline"].append(
+                measure(dataset, seconds, lambda: time.process_time() + cpu_seconds([daemon]))
+            )
+            if has_peer:
+                rounds["tf.data"].append(ask(peer, path, batch, seconds))
+        rates = []
+        for loader, results in rounds.items():
+            rate, cpu = map(median, zip(*results[1:], strict=True))
+            rates.append(rate)
+            print(f"{label:>7} {loader:<9}{rate:>12,.0f} records/s {cpu:>8.2f} CPU µs a record")
+        if has_peer:
+            print(f"{label:>7} ratio    {rates[0] / rates[1]:>12.2f} (target: at least 1)")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=3, help="runs of each; the median counts (default: 3)")
+    parser.add_argument("--seconds", type=float, default=0.6, help="the least length of a run (default: 0.6)")
+    parser.add_argument("--peer-python", default=sys.executable, help="a Python that has TensorFlow")
+    parser.add_argument("--serve", action="store_true", help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if args.serve:
+        serve_as_peer()
+        return
+    with ExitStack() as stack:
+        compare(stack, args)
+
+
+if __name__ == "__main__":
+    main()
