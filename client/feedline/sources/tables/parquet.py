@@ -1,0 +1,119 @@
+"""Parquet files. A split is a row group, which is streamed, so that its size does not matter."""
+
+from collections import OrderedDict
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, BinaryIO, NamedTuple, TypeAlias
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from feedline.sources.files import File
+from feedline.sources.records import FileRecords
+from feedline.sources.tables.arrow import depth_of, values_of
+from feedline.sources.tables.rows import DEEPEST, SHUFFLE_BUFFER, require_columns, too_deep
+from feedline_protocol.columns import Values
+from feedline_protocol.hashing import Indices
+
+_BATCH_BYTES = 1 << 22
+_MOST_ROWS = 1 << 16
+_TRIAL_ROWS = 64
+_BUFFER_BYTES = 1 << 18  # for each column
+_FOOTERS_AT_ONCE = 16
+_FOOTERS_KEPT = 16  # more than the splits that a shuffle has open
+
+_Stamp: TypeAlias = tuple[str, int, int | str]
+_footers: OrderedDict[_Stamp, Any] = OrderedDict()
+
+
+class _Outline(NamedTuple):
+    names: tuple[str, ...]
+    first_rows: list[int]  # of each row group, and then the file's number of rows
+
+
+class Parquet(FileRecords):
+    unit = "row"
+    shuffle_buffer = SHUFFLE_BUFFER
+
+    def __init__(self, files: list[File], columns: tuple[str, ...] | None = None) -> None:
+        self.columns = columns
+        self._first_rows: dict[_Stamp, list[int] | None] = {}  # None for a file that cannot be read
+        self._names: tuple[str, ...] = ()
+        super().__init__(files)
+
+    def _use(self, files: list[File]) -> None:
+        with ThreadPoolExecutor(_FOOTERS_AT_ONCE) as pool:
+            outlines = list(pool.map(_outline, files))
+        self._first_rows = {
+            _stamp(file): outline.first_rows if outline else None
+            for file, outline in zip(files, outlines, strict=True)
+        }
+        known = dict.fromkeys(name for outline in outlines if outline for name in outline.names)
+        if self.columns and known:
+            require_columns(self.columns, known, files[0].path)
+        self._names = self.columns or tuple(known)
+        super()._use(files)
+
+    def part_count(self, file: File) -> int:
+        first_rows = self._first_rows[_stamp(file)]
+        return 1 if first_rows is None else len(first_rows) - 1
+
+    def length(self) -> int | None:
+        found = [self._first_rows[_stamp(file)] for file in self.files]
+        return None if None in found else sum(first_rows[-1] for first_rows in found if first_rows)
+
+    def read_part(self, file: File, part: int) -> Iterator[tuple[Indices, Values]]:
+        with file.open_raw() as raw:
+            reader = _open(raw, _footers.pop(_stamp(file), None))
+            _footers[_stamp(file)] = reader.metadata
+            if len(_footers) > _FOOTERS_KEPT:
+                _footers.popitem(last=False)
+            if (first_rows := self._first_rows[_stamp(file)]) is None:
+                raise OSError(
+                    "its footer could not be read when the dataset was made. Make the dataset again."
+                )
+            row, stop = first_rows[part : part + 2]
+            try:
+                for batch in self._batches(reader, part):
+                    yield np.arange(row, row + batch.num_rows), values_of(batch, self._names)
+                    row += batch.num_rows
+            except (OSError, pa.ArrowException) as error:
+                raise OSError(f"rows {row} to {stop - 1}, in row group {part}, are lost: {error}") from error
+
+    def _batches(self, reader: Any, group: int) -> Iterator[Any]:
+        schema = reader.schema_arrow
+        names = [name for name in self._names if name in schema.names]
+        for name in names:
+            if depth_of(schema.field(name).type) >= DEEPEST:
+                raise too_deep(f"the column {name!r}")
+        # The footer's sizes are of encoded values, which may be far smaller, so the rows read are weighed.
+        for batch in reader.iter_batches(_TRIAL_ROWS, [group], names, use_threads=False):
+            if count := batch.num_rows:
+                fitting = _BATCH_BYTES * count // max(1, batch.get_total_buffer_size())
+                reader.reader.set_batch_size(max(1, min(fitting, _MOST_ROWS)))
+                yield batch
+
+
+def _stamp(file: File) -> _Stamp:
+    return file.path, file.size, file.version
+
+
+def _open(raw: BinaryIO, footer: Any = None) -> Any:
+    try:
+        return pq.ParquetFile(
+            raw, metadata=footer, buffer_size=_BUFFER_BYTES, pre_buffer=False, page_checksum_verification=True
+        )
+    except pa.ArrowInvalid as error:
+        raise ValueError(f"this is not a Parquet file, or it is cut short: {error}") from None
+
+
+def _outline(file: File) -> _Outline | None:
+    try:
+        with file.open_raw() as raw:
+            reader = _open(raw)
+            footer = reader.metadata
+            counts = [footer.row_group(group).num_rows for group in range(footer.num_row_groups)]
+            return _Outline(tuple(reader.schema_arrow.names), np.cumsum([0, *counts]).tolist())
+    except (OSError, ValueError, pa.ArrowException):  # reading it gives the error in its place
+        return None
