@@ -82,7 +82,7 @@ def test_a_bad_file_is_named_and_fails_alone(mode, tmp_path):
         ("good/a/1.jpg", None, "is a file"),
         ("good/a", None, "has no sub-folders"),
         ("texts", None, r"no images .*\.jpg"),
-        ("s3://bucket/train", None, "is a URL"),
+        (["good", "memory://train"], None, "is a URL among"),
         ([], None, "path must be"),
         (7, None, "path must be"),
         ("good", "a", "list of strings"),

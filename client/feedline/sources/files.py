@@ -10,6 +10,7 @@ from typing import Any, BinaryIO
 
 from feedline.annotations import PathNames
 from feedline.sources.compression import NONE, chosen_compression, decompressed
+from feedline.sources.stores import Store, public
 from feedline_protocol.errors import PipelineError
 
 BLOCK_BYTES = 1 << 20
@@ -23,7 +24,8 @@ class File:
     size: int
     version: int | str  # changes when the content does
     compression: str = NONE
-    storage_options: Mapping[str, Any] | None = field(default=None, repr=False)
+    #: A remote file's store and its path there. Unlike `path`, they may hold credentials.
+    location: tuple[Store, str] | None = field(default=None, repr=False, compare=False)
 
     @classmethod
     def at(cls, path: str) -> "File":
@@ -122,7 +124,7 @@ def find_files(
         else:
             files = _find_local(text := os.path.abspath(os.path.expanduser(text.removeprefix("file://"))))
         if not files:
-            raise PipelineError(f"{reader} found no file at {text}. Check the path or the pattern.")
+            raise PipelineError(f"{reader} found no file at {public(text)}. Check the path or the pattern.")
         typed = [file for file in files if _has_suffix(file.path, suffixes)]
         found += typed if typed and not glob.has_magic(text) else files
     if not found:

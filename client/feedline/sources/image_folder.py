@@ -3,15 +3,19 @@
 import glob
 import os
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from feedline.annotations import PathNames
 from feedline.dataset import Dataset
+from feedline.sources.files import is_url
+from feedline.sources.remote_images import Fetch, RemotePlaces, list_below
+from feedline.sources.stores import public
 from feedline_protocol.errors import PipelineError
 from feedline_protocol.hashing import Indices
+from feedline_protocol.plan import AUTOTUNE
 from feedline_protocol.source import Source
 from feedline_protocol.stamps import stamp
 
@@ -55,14 +59,47 @@ class LabelledFiles(Source):
 
 
 def read_image_folder(
-    path: PathNames, class_names: Sequence[str] | None = None, *, name: str | None = None
+    path: PathNames,
+    class_names: Sequence[str] | None = None,
+    *,
+    storage_options: Mapping[str, Any] | None = None,
+    name: str | None = None,
 ) -> Dataset:
     """Give `(encoded bytes, label)` for each image under the sub-folders of `path`, in sorted order.
 
     A label is an index into `class_names`: the sorted sub-folders, unless you give the list. Then only those
     are read, and a class may have no folder. `path` may be a glob or a list: classes are joined by name.
     """
-    roots = _roots(path)
+    given, name = _patterns(path), name or "read_image_folder"
+    if all(map(is_url, given)):
+        dataset, classes = _remote(given, class_names, storage_options, name)
+    else:
+        dataset, classes = _local(_roots(given), class_names, name)
+    dataset.class_names = classes
+    return dataset
+
+
+def _remote(
+    urls: list[str], class_names: Sequence[str] | None, options: Mapping[str, Any] | None, name: str
+) -> tuple[Dataset, list[str]]:
+    roots = list(map(public, urls))
+    found = []
+    for url in urls:
+        if not (listed := list(list_below(url, options))):
+            raise _error(f"no folder matches {public(url)}. Check the path.")
+        found += [item for item in listed if item.parts[1:] and set(item.parts).isdisjoint(_HIDDEN_NAMES)]
+    classes = _classes(roots, sorted({item.parts[0] for item in found}), class_names)
+    labels = {class_name: label for label, class_name in enumerate(classes)}
+    images = [item for item in found if item.parts[0] in labels and item.parts[-1].lower().endswith(SUFFIXES)]
+    if not images:
+        raise _no_images(roots)
+    images.sort(key=lambda item: labels[item.parts[0]])
+    places = RemotePlaces([item.file for item in images], [labels[item.parts[0]] for item in images])
+    listing = Dataset.from_source(places, name=f"{name} listing")
+    return listing.map(Fetch(places.stores), num_parallel_calls=AUTOTUNE, name=name), classes
+
+
+def _local(roots: list[str], class_names: Sequence[str] | None, name: str) -> tuple[Dataset, list[str]]:
     try:
         folders = [{entry.name for entry in _visible(root) if entry.is_dir()} for root in roots]
         classes = _classes(roots, sorted(set().union(*folders)), class_names)
@@ -76,15 +113,11 @@ def read_image_folder(
     except OSError as error:
         raise _error(f"cannot list {error.filename}: {error.strerror}. Check its permissions.") from error
     if not paths:
-        raise _error(
-            f"no images in the class folders of {_some(roots)}. Known suffixes: {', '.join(SUFFIXES)}."
-        )
-    dataset = Dataset.from_source(LabelledFiles(paths, labels), name=name or "read_image_folder")
-    dataset.class_names = classes
-    return dataset
+        raise _no_images(roots)
+    return Dataset.from_source(LabelledFiles(paths, labels), name=name), classes
 
 
-def _roots(path: PathNames) -> list[str]:
+def _patterns(path: PathNames) -> list[str]:
     given = [path] if isinstance(path, str | os.PathLike) else path
     if (
         not isinstance(given, Sequence)
@@ -92,11 +125,17 @@ def _roots(path: PathNames) -> list[str]:
         or not all(isinstance(p, str | os.PathLike) for p in given)
     ):
         raise _error(f"path must be a folder, a glob or a list of them, not {path!r}.")
+    return list(map(os.fspath, given))
+
+
+def _roots(given: list[str]) -> list[str]:
     roots: list[str] = []
     for item in given:
-        pattern = os.path.expanduser(os.fspath(item))
-        if "://" in pattern:
-            raise _error(f"{pattern} is a URL. Copy the images to a local folder, or mount them.")
+        if is_url(item):
+            raise _error(
+                f"{public(item)} is a URL among local folders. Read each kind, and concatenate them."
+            )
+        pattern = os.path.expanduser(item.removeprefix("file://"))
         absolute = os.path.abspath(pattern)
         if os.path.isfile(absolute):
             raise _error(f"{absolute} is a file. Give the folder that has a sub-folder for each class.")
@@ -145,6 +184,10 @@ def _visible(folder: str) -> list[os.DirEntry[str]]:
 
 def _some(names: Sequence[str]) -> str:
     return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
+
+
+def _no_images(roots: list[str]) -> PipelineError:
+    return _error(f"no images in the class folders of {_some(roots)}. Known suffixes: {', '.join(SUFFIXES)}.")
 
 
 def _error(problem: str) -> PipelineError:
