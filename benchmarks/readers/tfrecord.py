@@ -14,7 +14,7 @@ from statistics import median
 from typing import Any
 
 #: The bytes of a record, the records in the file, and the records in a batch.
-SIZES = {"200 B": (200, 400_000, 256), "100 kB": (100_000, 2_000, 32)}
+SIZES = {"200 B": (200, 200_000, 256), "100 kB": (100_000, 1_500, 32)}
 
 
 def write_file(path: Path, length: int, count: int) -> None:

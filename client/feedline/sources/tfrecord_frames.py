@@ -29,7 +29,8 @@ def crc32c() -> Callable[[bytes], int]:
     require("tfrecord", "google_crc32c")
     from google_crc32c import value
 
-    return value
+    function: Callable[[bytes], int] = value
+    return function
 
 
 def masked(crc: Any) -> Any:
