@@ -100,8 +100,10 @@ def memory(daemon: int) -> Iterator[Finding]:
         return max(pss_bytes(roots) for number, _ in enumerate(dataset) if number % 30 == 29) / 1e6
 
     peaks = [peak(ROWS) for _ in range(10)]
-    yield Finding("PSS in epoch 10, against epoch 2", "MB", peaks[1], peaks[9], FLAT, at_most=True)
-    yield Finding("PSS over ten times the input", "MB", peaks[9], peak(10 * ROWS), FLAT, at_most=True)
+    # One epoch's peak varies by a tenth, as a page of the heap counts only while a worker has it mapped.
+    early, late = max(peaks[:5]), max(peaks[5:])
+    yield Finding("PSS in epochs 6-10, against 1-5", "MB", early, late, FLAT, at_most=True)
+    yield Finding("PSS over ten times the input", "MB", max(peaks), peak(10 * ROWS), FLAT, at_most=True)
 
 
 CHECKS: dict[str, Callable[[int], Iterator[Finding]]] = {"cache": cache, "order": order, "memory": memory}

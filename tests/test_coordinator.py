@@ -34,8 +34,9 @@ class Bench:
         (uploaded,) = self.handle(c.FromClient(client, m.Upload(m.Parcel(b"opaque"))))
         plan = encode_plan(dataset._bound(), lambda _: uploaded.message.parcel)
         sent = self.handle(c.FromClient(client, m.Open(plan, 0, ENVIRONMENT)))
-        self.handle(c.FromIterator(sent[0].message.token, m.Credit(0, False)))
-        return client, sent[0].message, [command for command in sent if isinstance(command.message, m.Task)]
+        (opened,) = (command.message for command in sent if isinstance(command.message, m.Opened))
+        self.handle(c.FromIterator(opened.token, m.Credit(0, False)))
+        return client, opened, [command for command in sent if isinstance(command.message, m.Task)]
 
     def finish(self, task, kind, size=0):
         worker = int(task.routing_id[1:])
