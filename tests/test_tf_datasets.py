@@ -3,6 +3,7 @@
 import gzip
 import random
 
+import fsspec
 import numpy as np
 import pytest
 
@@ -11,7 +12,8 @@ from compare import outcomes
 from feedline.sources import files
 from feedline.sources.byte_lines import ByteLines
 from feedline.sources.fixed_length import FixedLengthRecords
-from test_tfrecord import found, whole_index, write
+from test_npy import saved
+from test_tfrecord import found, framed, whole_index, write
 
 
 def test_lines_equal_a_plain_parse_at_every_split_size(debug, tmp_path):
@@ -92,12 +94,13 @@ def test_list_files_shuffles_each_epoch_by_default(mode, tmp_path):
 
 
 def test_urls(debug):
-    import fsspec
-
     memory = fsspec.filesystem("memory")
     memory.pipe({"/fixed/a": b"1234", "/fixed/b": b"56"})
     try:
         names = fl.Dataset.list_files("memory://fixed/*", shuffle=False)
         assert list(fl.FixedLengthRecordDataset(names, 2)) == [b"12", b"34", b"56"]
+        memory.pipe({"/fixed/r": framed(b"one", b"two"), "/fixed/z": saved(np.savez, x=[1], y=[2])})
+        assert list(fl.TFRecordDataset("memory://fixed/r")) == [b"one", b"two"]
+        assert list(fl.read_npy("memory://fixed/z")) == [{"x": 1, "y": 2}]
     finally:
         memory.rm("/fixed", recursive=True)
