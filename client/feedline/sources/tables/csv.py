@@ -173,7 +173,9 @@ class Csv(CsvRows):
                     block_size=len(data) + 1,
                     column_names=list(map(str, range(header.width))),
                 ),
-                arrow_csv.ParseOptions(dialect.delimiter, dialect.quote or False, newlines_in_values=True),
+                arrow_csv.ParseOptions(
+                    delimiter=dialect.delimiter, quote_char=dialect.quote or False, newlines_in_values=True
+                ),
                 arrow_csv.ConvertOptions(
                     check_utf8=False, column_types=dict.fromkeys(wanted, pa.string()), include_columns=wanted
                 ),

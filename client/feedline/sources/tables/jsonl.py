@@ -53,7 +53,7 @@ class JsonLines(EncodedLines):
         row = _object(text)
         if self.columns:
             row = {name: row.get(name) for name in self.columns}
-        return _with_arrays(row, 1) if "[" in text or text.count("{") > DEEPEST else row  # type: ignore[no-any-return]
+        return _with_arrays(row, 1) if "[" in text or text.count("{") > DEEPEST else row
 
     def check_start(self) -> None:
         """Refuse a JSON document, and a column's name that looks like a slip."""
