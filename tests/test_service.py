@@ -28,7 +28,7 @@ ENDLESS = """
 def test_a_killed_worker_is_replaced_and_its_task_run_again(start_daemon, gate, calls):
     daemon = start_daemon()
     iterator = iter(Dataset.range(100).map(gate.pause_at(50), calls).batch(4))
-    received = [next(iterator) for _ in range(3)]
+    received = [next(iterator)]  # later batches may share a task with the element that is held
     reader = threading.Thread(target=lambda: received.extend(iterator))
     reader.start()
     victim = gate.wait_for_holder()
