@@ -5,7 +5,10 @@ import io
 import logging
 import os
 import socket
+import sys
 import threading
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 from PIL import Image
@@ -47,6 +50,7 @@ class Bucket:
 
 @pytest.fixture(scope="module")
 def served():
+    import cryptography.x509  # noqa: F401  # now, rather than in the first request: see `bucket`
     from werkzeug.serving import make_server
 
     logging.getLogger("werkzeug").setLevel(logging.ERROR)
@@ -65,7 +69,11 @@ def served():
 
 
 @pytest.fixture
-def bucket(served, daemon):
+def bucket(served, daemon, monkeypatch):
+    # moto loads cryptography, whose cffi objects in sys.modules have no __dict__ for imported_sources to read.
+    for name, module in list(sys.modules.items()):
+        if type(module).__module__ == "_cffi_backend":
+            monkeypatch.delitem(sys.modules, name)
     served.requests.clear()
     served.faults.clear()
     return served
@@ -126,3 +134,20 @@ def test_a_cut_jpeg_names_its_url(bucket):
     photos = fl.read_image_folder("s3://data/photos", storage_options=bucket.options)
     with pytest.raises(fl.ElementError, match=r"s3://data/photos/cat/cut\.jpg"):
         list(photos.map(fl.vision.decode(), component=0))
+
+
+def test_a_web_server_that_ignores_ranges(daemon, tmp_path):
+    lines = [str(n) for n in range(50_000)]
+    (tmp_path / "a.txt.gz").write_bytes(gzip.compress("\n".join(lines).encode()))
+    with ThreadingHTTPServer(
+        ("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=tmp_path)
+    ) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        url = f"http://127.0.0.1:{server.server_port}"
+        try:
+            for tail in ("a.txt.gz?signature=hunter2", "*.gz", ""):
+                assert list(fl.read_text(f"{url}/{tail}")) == lines
+            with pytest.raises(fl.PipelineError, match=r"found no file at http://[\d.:]+/b\.txt\. "):
+                fl.read_text(f"{url}/b.txt?signature=hunter2")
+        finally:
+            server.shutdown()

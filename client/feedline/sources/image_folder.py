@@ -125,7 +125,7 @@ def _patterns(path: PathNames) -> list[str]:
         or not all(isinstance(p, str | os.PathLike) for p in given)
     ):
         raise _error(f"path must be a folder, a glob or a list of them, not {path!r}.")
-    return list(map(os.fspath, given))
+    return [os.fspath(item) for item in given]
 
 
 def _roots(given: list[str]) -> list[str]:

@@ -55,7 +55,7 @@ class RemotePlaces(Source):
         return [(int(self._store_numbers[n]), self._path(n), self._labels[n]) for n in indices.tolist()]
 
     def describe(self, index: int) -> str:
-        return self.stores[self._store_numbers[index]].name(self._path(index))
+        return self.stores[int(self._store_numbers[index])].name(self._path(index))
 
     def __fingerprint__(self) -> Any:
         return self._listing, self._labels

@@ -74,7 +74,7 @@ class Store:
         first, stem = first.rstrip("/"), self.path.rstrip("/")
         if stem and first.endswith(stem):
             return public(first.removesuffix(stem) + path + link + rest)
-        return public(f"{self.scheme}://{path}{link}{rest}")
+        return public(f"{self.scheme}://{path.lstrip('/')}{link}{rest}")
 
     def ask(self, method: str, path: str | None = None, **arguments: Any) -> Any:
         """Call a method of the file system, by default on the URL's own path."""

@@ -139,7 +139,7 @@ def _scan(file: File) -> Survey:
             if (
                 not file.compressed
                 or isinstance(error, RemoteError | MemoryError)
-                or getattr(error, "errno", 0)
+                or getattr(error, "errno", None)
             ):
                 raise
             surveyor.stop_at(f"its {file.compression} stream is cut or corrupt ({error})")
