@@ -14,7 +14,7 @@ from feedline.session.connection import Connection
 from feedline.session.environment import current_environment
 from feedline_protocol import wire
 from feedline_protocol.errors import DaemonError
-from feedline_protocol.layout import read_column
+from feedline_protocol.layout_reading import read_column
 from feedline_protocol.messages import (
     Close,
     Credit,

@@ -104,7 +104,7 @@ class SpannedRecords(FileRecords):
         for file in missing:
             found = [np.empty((0, 2), np.int64), *(next(scanned) for _ in range(self.part_count(file)))]
             spans[file] = offsets.remember(file, kind, np.concatenate(found, dtype=np.int64))
-        return _Indexed(self, [found for file in self.files if (found := spans[file]) is not None])
+        return _Indexed(self, [known for file in self.files if (known := spans[file]) is not None])
 
 
 class _Indexed(Source):
@@ -122,7 +122,7 @@ class _Indexed(Source):
         return self._records.__fingerprint__()
 
     def numbers(self, indices: Indices) -> Indices:
-        return self._spans[indices, 0]
+        return np.asarray(self._spans[indices, 0])
 
     def read(self, indices: Indices) -> list[Any]:
         numbers, lengths = self._spans.take(indices, axis=0).T
