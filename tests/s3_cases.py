@@ -136,7 +136,7 @@ def test_a_cut_jpeg_names_its_url(bucket):
         list(photos.map(fl.vision.decode(), component=0))
 
 
-def test_a_web_server_that_ignores_ranges(daemon, tmp_path):
+def test_a_web_server_that_ignores_ranges(debug, tmp_path):
     lines = [str(n) for n in range(50_000)]
     (tmp_path / "a.txt.gz").write_bytes(gzip.compress("\n".join(lines).encode()))
     with ThreadingHTTPServer(

@@ -69,7 +69,7 @@ class Store:
         """A URL for `path` that is fit for messages."""
         # In a chain such as zip://*.txt::s3://bucket/a.zip, the path belongs to the first URL.
         first, link, rest = re.sub(r"^(\w+::)+", "", self._url).partition("::")
-        if "://" not in rest:
+        if first.count("[") > first.count("]"):  # an IPv6 address, not a chain
             first, link, rest = first + link + rest, "", ""
         first, stem = first.rstrip("/"), self.path.rstrip("/")
         if stem and first.endswith(stem):
