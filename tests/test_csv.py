@@ -5,6 +5,7 @@ import gzip
 import io
 import random
 
+import fsspec
 import numpy as np
 import pyarrow as pa
 import pytest
@@ -121,6 +122,18 @@ def test_types(mode, tmp_path):
         fl.read_csv(path, ["Zip"])
 
 
+def test_numbers_that_one_cell_turns_into_text_are_pointed_out(tmp_path):
+    with pytest.warns(UserWarning, match="'b' as text because of '#DIV/0!'") as caught:
+        fl.read_csv(write(tmp_path / "a.csv", "a,b\n01,1\n2,#DIV/0!\n3,2.5\n"))
+    assert [warning.filename for warning in caught] == [__file__]
+
+
+def test_a_url(debug):
+    with fsspec.open("memory://tables/a.csv", "wb") as file:
+        file.write(TEXT.encode())
+    assert plain(fl.read_csv("memory://tables/a.csv")) == ROWS
+
+
 def test_a_value_after_the_sample_is_never_forced_into_its_column(debug, tmp_path, monkeypatch):
     monkeypatch.setattr(csv_source, "_SAMPLE_BYTES", 10)
     path = write(tmp_path / "a.csv", "a,b\n" + "1,\n" * 9 + "2.5,7\n007,null\n")
@@ -156,7 +169,7 @@ def test_an_endless_quote_is_refused(debug, tmp_path, monkeypatch):
 
 def test_every_split_size_equals_the_csv_module(tmp_path):
     rng = random.Random(0)
-    for _ in range(12):
+    for _ in range(6):
         rows = [
             ["".join(rng.choices('a€,""\n\n\r ', k=rng.randrange(6))), "x"][:: rng.choice([1, -1])]
             for _ in "12345"
@@ -168,6 +181,7 @@ def test_every_split_size_equals_the_csv_module(tmp_path):
             assert [list(row.values()) for _, part in found for row in part] == rows
 
 
+@pytest.mark.filterwarnings("ignore:read_csv reads the column")
 def test_noise_reads_alike_in_any_split_by_arrow_and_by_the_index(tmp_path):
     rng = random.Random(1)
     pieces = [

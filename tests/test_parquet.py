@@ -5,6 +5,7 @@ import subprocess
 import sys
 from decimal import Decimal
 
+import fsspec
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -110,6 +111,12 @@ def test_footers_are_read_again_only_when_a_file_changes(debug, tmp_path, monkey
         assert plain(dataset) == plain(dataset) == [{"a": 1}]
     write(tmp_path / "a.parquet", {"a": [2, 3]}, 1)
     assert (plain(dataset), len(dataset)) == ([{"a": 2}, {"a": 3}], 2)
+
+
+def test_a_url(debug):
+    with fsspec.open("memory://tables/a.parquet", "wb") as file:
+        write(file, {"a": [1, 2]}, 1)
+    assert plain(fl.read_parquet("memory://tables/a.parquet")) == [{"a": 1}, {"a": 2}]
 
 
 def test_importing_feedline_does_not_import_pyarrow():

@@ -109,6 +109,15 @@ class Cells:
                 return kind if not self.nulls else self._kind_by_value(texts)
         return self._kind_by_value(texts)
 
+    def spoiler(self, texts: Any) -> str | None:
+        """In a sample that is text although most of it is numbers, the first value to blame. Codes are not."""
+        shaped = pc.match_substring_regex(texts, r"^\s*[-+]?[0-9]*[.,]?[0-9]+(?:[eE][-+]?[0-9]+)?\s*$")
+        if 2 * shaped.true_count <= len(texts):
+            return None
+        odd = (text for text in texts.unique().to_pylist() if type(self.value(text)) is str)
+        words = (text for text in odd if text.strip(" \t") not in _MISSING)
+        return next((text for text in words if not text.strip().lstrip("+-").isdecimal()), None)
+
     def _kind_by_value(self, texts: Any) -> str:
         kinds, words = set[type](), False
         for text in texts.unique().to_pylist():

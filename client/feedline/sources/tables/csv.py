@@ -1,6 +1,7 @@
 """CSV files. Arrow parses runs of sound rows; a run with a bad row in it is parsed row by row."""
 
 import codecs
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -11,7 +12,7 @@ import pyarrow as pa
 import pyarrow.csv as arrow_csv
 
 from feedline.sources.files import BLOCK_BYTES, File
-from feedline.sources.tables.cells import Cells
+from feedline.sources.tables.cells import TEXT, Cells
 from feedline.sources.tables.csv_rows import CsvRows
 from feedline.sources.tables.dialect import has_lone_return
 from feedline.sources.tables.encodings import start_of
@@ -61,10 +62,12 @@ class Csv(CsvRows):
                     raise
                 continue  # a later file's error comes in its place, where it can be ignored
             samples.append(self._sample(data[header.end :], header))
+        if not samples:
+            self.cells = tuple(replace(model, name=name) for name in self.columns or ())
         self.cells = tuple(
             replace(cells, kind=kinds[cells.name], stated=True)
             if cells.name in kinds
-            else replace(cells, kind=cells.kind_of(pa.concat_arrays(texts)))
+            else _inferred(cells, pa.concat_arrays([pa.array([], pa.string()), *texts]))
             for cells, *texts in zip(self.cells, *samples, strict=True)
         )
 
@@ -187,6 +190,17 @@ class Csv(CsvRows):
         return [
             column.chunk(0) if column.num_chunks == 1 else column.combine_chunks() for column in table.columns
         ]
+
+
+def _inferred(cells: Cells, sample: Any) -> Cells:
+    kind = cells.kind_of(sample)
+    if kind == TEXT and (spoiler := cells.spoiler(sample)) is not None:
+        warnings.warn(
+            f"read_csv reads the column {cells.name!r} as text because of {spoiler!r:.80}, although most of "
+            "it is numbers. Set column_types=, null_values= or decimal= to say what is meant.",
+            stacklevel=6,
+        )
+    return replace(cells, kind=kind)
 
 
 def _cut(data: bytes, starts: Indices) -> Iterator[bytes]:

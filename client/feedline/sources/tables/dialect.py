@@ -7,7 +7,7 @@ outside quotes, whatever came before. That last kind lets a reader start in the 
 
 import re
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -81,18 +81,12 @@ class Dialect:
         found = content[codes[starts]]
         return found if found.all() else np.logical_or.reduceat(content[codes], starts)
 
-    @cached_property
-    def _field(self) -> re.Pattern[str]:
-        quote, delimiter = re.escape(self.quote or ""), re.escape(self.delimiter)
-        quoted = f"{quote}((?:[^{quote}]++|{quote}{quote})*+){quote}"
-        return re.compile(f"(?:{quoted}|(?!{quote})([^{delimiter}]*+))(?:{delimiter}|(\\Z))")
-
     def fields(self, row: str) -> list[str]:
         row, quote = row.rstrip("\r\n"), self.quote
         if not quote or quote not in row:
             return row.split(self.delimiter)
-        found, at = [], 0
-        while match := self._field.match(row, at):
+        found, at, pattern = [], 0, _field_pattern(quote, self.delimiter)
+        while match := pattern.match(row, at):
             quoted, bare, end = match.groups()
             found.append(bare if quoted is None else quoted.replace(quote * 2, quote))
             if end is not None:
@@ -104,6 +98,13 @@ class Dialect:
             + f", and takes {lines:,} lines with it" * (lines > 1)
             + ". If quotes are ordinary characters in this file, set quote=None."
         )
+
+
+@cache
+def _field_pattern(quote: str, delimiter: str) -> re.Pattern[str]:
+    quote, delimiter = re.escape(quote), re.escape(delimiter)
+    quoted = f"{quote}((?:[^{quote}]++|{quote}{quote})*+){quote}"
+    return re.compile(f"(?:{quoted}|(?!{quote})([^{delimiter}]*+))(?:{delimiter}|(\\Z))")
 
 
 def has_lone_return(data: bytes) -> bool:
