@@ -5,7 +5,6 @@ import io
 import logging
 import os
 import socket
-import sys
 import threading
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
@@ -50,7 +49,6 @@ class Bucket:
 
 @pytest.fixture(scope="module")
 def served():
-    import cryptography.x509  # noqa: F401  # now, rather than in the first request: see `bucket`
     from werkzeug.serving import make_server
 
     logging.getLogger("werkzeug").setLevel(logging.ERROR)
@@ -69,11 +67,7 @@ def served():
 
 
 @pytest.fixture
-def bucket(served, daemon, monkeypatch):
-    # moto loads cryptography, whose cffi objects in sys.modules have no __dict__ for imported_sources to read.
-    for name, module in list(sys.modules.items()):
-        if type(module).__module__ == "_cffi_backend":
-            monkeypatch.delitem(sys.modules, name)
+def bucket(served, daemon):
     served.requests.clear()
     served.faults.clear()
     return served

@@ -68,3 +68,8 @@ GOLDEN = {
 def test_golden_order(mode, name):
     dataset, *epochs = GOLDEN[name]
     assert [plain(dataset.iterator(epoch)) for epoch in (0, 1)] == epochs
+
+
+def test_a_fingerprint_holds_across_releases_so_that_caches_do():
+    dataset = Dataset.from_tensor_slices(([1, 2], ["a", "b"])).shuffle(seed=1).repeat(2).batch(2)
+    assert dataset.fingerprint() == "3984f04e8558d903038055211e6d6e46"

@@ -150,9 +150,9 @@ def test_elements_and_spec(name):
     assert dataset.element_spec == spec
 
 
-def test_unordered_interleave_loses_nothing():
+def test_unordered_interleave_keeps_each_inner_order():
     found = plain(numbers(4).interleave(lambda x: numbers(x * 50, x * 50 + 50), 3, 1, fl.AUTOTUNE, False))
-    assert sorted(found) == list(range(200))
+    assert sorted(found, key=lambda x: x // 50) == list(range(200))
 
 
 def test_skipped_elements_are_listed_and_logged(caplog):

@@ -42,5 +42,8 @@ class LocalJob:
     def facts(self) -> dict[str, Any]:
         return {"skipped": self._skipped}
 
+    def interrupt(self) -> None:
+        """A function that is running in place cannot be stopped."""
+
     def close(self) -> None:
         self._items = iter(())

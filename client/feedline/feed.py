@@ -10,6 +10,9 @@ class Feed(Protocol):
 
     def facts(self) -> dict[str, Any]: ...
 
+    def interrupt(self) -> None:
+        """Make a `next_run` that waits in another thread return None soon."""
+
     def close(self) -> None: ...
 
 

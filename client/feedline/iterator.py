@@ -1,6 +1,7 @@
 """The iterator that trainers read from."""
 
 import collections.abc
+import threading
 from collections.abc import Callable
 from itertools import islice
 from time import perf_counter
@@ -17,13 +18,17 @@ _STARVED_SHARE = 0.1  # of its time that a trainer must spend waiting for the pi
 
 
 class Iterator:
-    """One epoch of a dataset. After an ElementError, `next` goes on with the following element."""
+    """One epoch of a dataset. After an ElementError, `next` goes on with the following element.
+
+    Threads may share it.
+    """
 
     def __init__(self, dataset: Readable | None = None, spec: Any = None) -> None:
         """Make an iterator that an initializer must start. `iter(dataset)` gives one that has started."""
         self.epoch: int | None = None
         self._dataset, self._spec = dataset, spec
         self._feed: Feed | None = None
+        self._lock = threading.RLock()
         self._reset()
 
     def _reset(self) -> None:
@@ -75,12 +80,13 @@ class Iterator:
         return self
 
     def __next__(self) -> Any:
-        if not self._left:
-            self._wait()
-        self._left -= 1
-        element = next(self._run)
-        if not self._left:
-            self._run = _NOTHING  # it holds the block
+        with self._lock:
+            if not self._left:
+                self._wait()
+            self._left -= 1
+            element = next(self._run)
+            if not self._left:
+                self._run = _NOTHING  # it holds the block
         if type(element) is Failure:
             raise element.error()
         return element
@@ -110,10 +116,13 @@ class Iterator:
 
     def close(self) -> None:
         """End the job. Elements that were received stay valid."""
-        self._received -= self._left
-        self._open, self._left, self._run = False, 0, _NOTHING
         if self._feed:
-            self._feed.close()
+            self._feed.interrupt()
+        with self._lock:
+            self._received -= self._left
+            self._open, self._left, self._run = False, 0, _NOTHING
+            if self._feed:
+                self._feed.close()
 
     def __enter__(self) -> Self:
         return self

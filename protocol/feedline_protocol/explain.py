@@ -7,7 +7,8 @@ from feedline_protocol.operators.expanding import Generate
 from feedline_protocol.operators.joining import Choose
 from feedline_protocol.operators.ordering import Shuffle
 from feedline_protocol.operators.reading import InterleaveSplits, ReadIndexed, ReadSplits
-from feedline_protocol.operators.tuning import Materialize, WithVariables, overtaking
+from feedline_protocol.operators.tuning import Materialize, WithVariables
+from feedline_protocol.overtaking import delivers_as_finished
 from feedline_protocol.plan import AUTOTUNE, Node
 
 _PARALLEL = "parallel, fused into one task"
@@ -15,7 +16,7 @@ _PARALLEL = "parallel, fused into one task"
 
 def explain(plan: Node) -> list[str]:
     stages = _Stages()
-    order = "as they finish" if overtaking(plan) else "in order"
+    order = "as they finish" if delivers_as_finished(plan) else "in order"
     stages.close(f"{_PARALLEL}; delivered through shared memory {order}", stages.visit(plan))
     return stages.lines
 

@@ -29,16 +29,18 @@ def imported_sources() -> Stamps:
     """Stamp the file of each of the user's modules, as it was when this first saw the module."""
     stamps: Stamps = {}
     for name, module in sys.modules.copy().items():
-        # Plain attribute access would wake a lazy module.
-        spec = (
-            object.__getattribute__(module, "__dict__").get("__spec__")
-            if isinstance(module, type(sys))
-            else None
-        )
+        spec = _spec_of(module)
         known = _seen.get(name)
         if known is None or known[0] is not spec:
-            path = spec.origin if name != "__main__" and getattr(spec, "has_location", False) else None  # type: ignore[union-attr]
+            path = spec.origin if name != "__main__" and getattr(spec, "has_location", False) else None
             known = _seen[name] = spec, {path: stamp(path)} if path and is_users_file(path) else {}
         if known[1]:
             stamps |= known[1]
     return stamps
+
+
+def _spec_of(module: Any) -> Any:
+    try:
+        return object.__getattribute__(module, "__dict__").get("__spec__")  # getattr would wake a lazy module
+    except AttributeError:  # not everything in sys.modules is a module
+        return None

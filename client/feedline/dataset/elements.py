@@ -51,7 +51,7 @@ class ElementMethods(DatasetBase):
 
     def random_map(
         self,
-        map_func: Callable[..., Any],
+        fn: Callable[..., Any],
         num_parallel_calls: int | None = None,
         deterministic: bool | None = None,
         *,
@@ -60,13 +60,13 @@ class ElementMethods(DatasetBase):
         output_signature: Any = None,
         name: str | None = None,
     ) -> Self:
-        """Like `map`, but call `map_func(element, rng)` with a numpy Generator.
+        """Like `map`, but call `fn(element, rng)` with a numpy Generator.
 
         Its draws are fixed by the seed, the epoch and the element, never by the worker that runs it.
         """
         where = "random_map"
-        fields = _map_fields(where, map_func, num_parallel_calls, deterministic, component, output_signature)
-        title = f"random_map({checks.function_name(map_func)})"
+        fields = _map_fields(where, fn, num_parallel_calls, deterministic, component, output_signature)
+        title = f"random_map({checks.function_name(fn)})"
         return self._then(RandomMap, title, name, seed=checks.seed(seed, "random_map's seed"), **fields)
 
     def flat_map(self, map_func: Callable[..., Any], name: str | None = None) -> Self:

@@ -14,7 +14,7 @@ from feedline_protocol.plan import AUTOTUNE, transform
 
 
 class TuningMethods(DatasetBase):
-    def prefetch(self, buffer_size: int | None = AUTOTUNE, name: str | None = None) -> Self:
+    def prefetch(self, buffer_size: int | None = AUTOTUNE, *, name: str | None = None) -> Self:
         """Every pipeline prefetches. At its end, a number bounds the finished elements that wait."""
         size = (
             AUTOTUNE

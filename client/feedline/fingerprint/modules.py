@@ -20,10 +20,10 @@ from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from typing import Any
 
-import feedline_protocol
 from feedline_protocol.stamps import is_users_file
 
 _SCRIPTS = ("__main__", "__mp_main__")
+_RESULTS_VERSION = 1  # rises only when a release corrects a result, since it voids every cache
 _OURS = ("feedline", "feedline_protocol", "feedline_server")  # installed, even when run from a checkout
 # The package that stands for a pipeline file's folder. Its name holds the folder's path.
 _FOLDER = re.compile(r"feedline\.pipeline_files\.folders\.[^.]+")
@@ -182,7 +182,7 @@ def _parse(text: bytes) -> tuple[str, list[Import]]:
 @functools.cache
 def _version(top: str) -> str:
     if top in _OURS:
-        return f"feedline {feedline_protocol.__version__}"
+        return f"feedline {_RESULTS_VERSION}"
     if top in sys.stdlib_module_names:
         return f"python {sys.version_info.major}.{sys.version_info.minor}"
     with suppress(importlib.metadata.PackageNotFoundError, ValueError):

@@ -64,9 +64,13 @@ class RemoteJob:
         opened = connection.control.ask(Open(connection.shipper.ship(plan), epoch, environment), Opened)
         self._channel = _Channel(connection, opened)
         self._finalizer = weakref.finalize(self, self._channel.close)
+        self._finalizer.atexit = (
+            False  # a daemon thread may be using the socket, and exiting closes it anyway
+        )
         self._channel.socket.send(wire.encode(Credit(0, False)))
         self._last_facts: dict[str, Any] = {}
         self._fault: Refused | None = None
+        self._interrupted = False
 
     def next_run(self) -> tuple[int, Iterator[Any]] | None:
         channel = self._channel
@@ -77,6 +81,8 @@ class RemoteJob:
             try:
                 message = wire.decode(channel.socket.recv(0 if waited else zmq.NOBLOCK))
             except zmq.Again:
+                if self._interrupted:
+                    return None
                 if waited and not channel.control.alive:
                     raise channel.control.lost() from None
                 waited = True
@@ -103,6 +109,9 @@ class RemoteJob:
                 case Refused():
                     self._fault = message
         raise wire.error_of(self._fault)
+
+    def interrupt(self) -> None:
+        self._interrupted = True
 
     def facts(self) -> dict[str, Any]:
         if self._finalizer.alive and not self._last_facts and self._channel.control.alive:

@@ -4,8 +4,6 @@ from collections.abc import Iterator
 from typing import Any
 
 from feedline_protocol.hashing import Indices, Pass, mix
-from feedline_protocol.kinds import Parallel
-from feedline_protocol.operators.ordering import Slice
 from feedline_protocol.plan import Node, Seeded, operator
 from feedline_protocol.refs import Refs
 from feedline_protocol.runtime import Item, Runtime
@@ -80,23 +78,3 @@ def runtime_for(plan: Node) -> Runtime:
     if isinstance(plan, WithVariables):
         runtime.variables = plan.user
     return runtime
-
-
-def overtaking(plan: Node) -> list[Node]:
-    """The last operators, root first, if their finished work may overtake slower work that comes earlier.
-
-    Order is relaxed only where nothing later depends on it.
-    """
-    spine = [plan]
-    while spine[-1].order_blind and not (isinstance(spine[-1], Parallel) and spine[-1].sequential):
-        spine.append(spine[-1].input)
-    choices = [node.deterministic if isinstance(node, Parallel) else None for node in spine]
-    if not options_of(plan).get("deterministic", True):
-        relaxed = choices.index(True) if True in choices else len(spine)
-    else:
-        relaxed = len(choices) - choices[::-1].index(False) if False in choices else 0
-    # Before a shard or a skip, another order would mean other elements.
-    selecting = (
-        n for n, node in enumerate(spine) if isinstance(node, Slice) and (node.start or node.step > 1)
-    )
-    return spine[: min(relaxed, next(selecting, len(spine)) + 1)]

@@ -8,7 +8,8 @@ from typing import Any
 
 from feedline_protocol.hashing import Pass
 from feedline_protocol.messages import Delivery, Done, End, Forget, Message, Open, Warned
-from feedline_protocol.operators.tuning import options_of, overtaking
+from feedline_protocol.operators.tuning import options_of
+from feedline_protocol.overtaking import overtaking
 from feedline_protocol.plan_codec import decode_plan, parcels_of
 from feedline_server.autotune.depth import PrefetchDepth
 from feedline_server.commands import Command, Send, worker_routing_id

@@ -11,6 +11,7 @@ from feedline_protocol.heap_layout import SPILL_HEAP
 from feedline_server import commands as c
 from feedline_server.coordinator.clients import Clients
 from feedline_server.coordinator.crashes import describe_exit
+from feedline_server.coordinator.job import Job
 from feedline_server.coordinator.parcels import Parcels
 from feedline_server.coordinator.pools import Pools, Worker
 from feedline_server.coordinator.scheduler import Scheduler
@@ -116,8 +117,11 @@ class Coordinator:
         if client not in self.clients.by_id:
             self.memory.blocks.drop_owner(client)
 
+    def job_of(self, token: bytes) -> Job | None:
+        return self.scheduler.jobs.get(int(token[1:])) if token[1:].isdigit() else None
+
     def _from_iterator(self, event: c.FromIterator) -> None:
-        job = self.scheduler.jobs.get(int(event.token[1:])) if event.token[1:].isdigit() else None
+        job = self.job_of(event.token)
         credit = event.message
         if job and isinstance(credit, m.Credit) and isinstance(credit.taken, int):
             job.credit(credit.taken)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from feedline_protocol.messages import Action
 from feedline_protocol.operators.tuning import PassThrough, Prefetch
+from feedline_protocol.overtaking import delivers_as_finished
 from feedline_protocol.plan import AUTOTUNE, Node
 from feedline_server.planner.scope import Scope
 from feedline_server.planner.stage import Run, Stage
@@ -17,7 +18,7 @@ class OutputStage(Stage):
     def __init__(self, scope: Scope, plan: Node, source: Stream) -> None:
         super().__init__(scope, plan, source)
         self.sent: deque[Run] = deque()  # to the trainer, which has not taken them yet
-        self._overtakes = plan.id in scope.overtaking
+        self._overtakes = delivers_as_finished(plan)
         self._bound = _prefetch_bound(plan)
 
     @property

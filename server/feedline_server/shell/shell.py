@@ -143,6 +143,10 @@ class Shell:
 
     def _route(self, routing_id: bytes, message: m.Message) -> None:
         if not routing_id.startswith(b"w"):
+            # What the trainer released before this credit must be free before the credit starts a task.
+            job = self._coordinator.job_of(routing_id)
+            if job and job.client in self._clients:
+                self._clients[job.client].read()
             self.report(c.FromIterator(routing_id, message))
         elif routing_id[1:].isdigit() and (worker := self._workers.get(number := int(routing_id[1:]))):
             # What it printed or announced during a task comes before the task's end.
