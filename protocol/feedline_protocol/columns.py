@@ -3,12 +3,14 @@
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain, pairwise, repeat
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from feedline_protocol import tensors
+from feedline_protocol.collate import Allocate
 from feedline_protocol.hashing import Indices
 from feedline_protocol.structure import (
     is_nested,
@@ -88,14 +90,14 @@ def _stack_alike(values: list[Any], path: str) -> Any:
     return np.array(values)
 
 
-def concatenate(parts: list[Values]) -> Values:
+def concatenate(parts: list[Values], allocate: Allocate = np.empty) -> Values:
     """Join runs of elements. They stay columns if they all are, and are alike."""
     if len(parts) == 1:
         return parts[0]
     stacked = [part.arrays for part in parts if isinstance(part, Columns)]
     if stacked and len(stacked) == len(parts):
         with suppress(ValueError):
-            return Columns(sum(map(len, parts)), zip_leaves(_concatenate_alike, stacked))
+            return Columns(sum(map(len, parts)), zip_leaves(partial(_concatenate_alike, allocate), stacked))
     return list(chain.from_iterable(parts))
 
 
@@ -113,10 +115,12 @@ def take(values: Values, rows: Indices) -> Values:
     return [values[row] for row in rows.tolist()]
 
 
-def _concatenate_alike(arrays: list[Any], path: str) -> Any:
+def _concatenate_alike(allocate: Allocate, arrays: list[Any], path: str) -> Any:
     if any(type(array) is not np.ndarray or array.dtype != arrays[0].dtype for array in arrays):
         raise ValueError(path)
-    return np.concatenate(arrays)
+    return np.concatenate(
+        arrays, out=allocate((sum(map(len, arrays)), *arrays[0].shape[1:]), arrays[0].dtype)
+    )
 
 
 def join_rows(like: Any, parts: list[Iterable[Any]], count: int) -> Iterable[Any]:

@@ -3,14 +3,14 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from itertools import pairwise
+from itertools import chain, pairwise
 from time import perf_counter
 from typing import Any, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 
 from feedline_protocol.collate import Allocate, Stacker, stack_scalars
-from feedline_protocol.columns import Columns, Values, scatter
+from feedline_protocol.columns import Columns, Values, concatenate, scatter
 from feedline_protocol.failure import ELEMENT_ERRORS, Failure, first_failure
 from feedline_protocol.hashing import Hashes, Indices, Pass, mix_all
 from feedline_protocol.kinds import Elementwise, Grouping
@@ -39,7 +39,7 @@ _SLICE_SECONDS = 0.002
 
 
 class Store(Protocol):
-    def values(self, refs: Stored, copy: bool) -> Values: ...
+    def values(self, refs: Stored, copy: bool, allocate: Allocate) -> Values: ...
 
     def trace(self, refs: Stored) -> Trace: ...
 
@@ -107,7 +107,7 @@ class Evaluator:
             case Relabelled():
                 return self.values(refs.input, allocate, copy)
         assert self.store and isinstance(refs, Stored)
-        return self.store.values(refs, copy)
+        return self.store.values(refs, copy, allocate)
 
     def trace(self, refs: Refs) -> Trace:
         match refs:
@@ -216,21 +216,30 @@ class Evaluator:
 
     def _stack_as_made(self, node: Grouping, refs: Grouped, allocate: Allocate) -> Any:
         stacker = Stacker(len(refs.members), allocate)
+        columns: list[Values] = []  # kept whole for as long as all slices are
+        made = 0
         for part in self.slices(refs.members, node.id):
-            whole = len(part) == len(refs.members)
-            members = self.values(part, allocate if whole and type(part) is Records else np.empty, copy=False)
-            if whole and isinstance(members, Columns):
-                return members.arrays
+            direct = len(part) == len(refs.members) and type(part) in (Records, Stored)
+            members = self.values(part, allocate if direct else np.empty, copy=False)
             if failure := isinstance(members, list) and first_failure(members):
                 return failure
-            stacker.add(members)
+            if isinstance(members, Columns) and made == sum(map(len, columns)):
+                columns.append(members)
+            else:
+                stacker.add(chain(*columns, members))
+                columns = []
+            made += len(part)
+        if columns:
+            if isinstance(whole := concatenate(columns, allocate), Columns):
+                return whole.arrays
+            stacker.add(whole)
         try:
             return stacker.result()
         except ELEMENT_ERRORS as error:
             return self.fail(node, refs, 0, error)
 
     def _group_all(self, node: Grouping, refs: Grouped, allocate: Allocate, copy: bool) -> Values:
-        direct = node.stacks and type(refs.members) is Records  # then the records' columns are the batches
+        direct = node.stacks and type(refs.members) in (Records, Stored)  # then their columns are the batches
         members = self.values(refs.members, allocate if direct else np.empty, copy)
         spans = list(pairwise(refs.bounds.tolist()))
         if node.stacks and isinstance(members, list):

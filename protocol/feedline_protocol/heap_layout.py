@@ -47,13 +47,14 @@ class PieceReader:
             buffer[start : self.size].data, use_list=False
         )
 
-    def values(self, rows: Indices, copy: bool) -> Values:
-        if not self._stacked:
-            return list(read_column(self._values, self._buffer, self.count, rows, copy))
-        first = int(rows[0])
-        in_place = not copy and np.array_equal(rows, np.arange(first, first + len(rows)))
-        chosen = slice(first, first + len(rows)) if in_place else rows
-        return Columns(len(rows), read_stacked(self._values, self._buffer, self.count, chosen))
+    def values(self, rows: Indices | slice, copy: bool) -> Values:
+        count = rows.stop - rows.start if isinstance(rows, slice) else len(rows)
+        if isinstance(rows, slice) and (copy or not self._stacked):
+            rows = np.arange(rows.start, rows.stop)
+        if self._stacked:
+            return Columns(count, read_stacked(self._values, self._buffer, self.count, rows))
+        assert not isinstance(rows, slice)
+        return list(read_column(self._values, self._buffer, self.count, rows, copy))
 
     def trace(self, rows: Indices) -> list[Any]:
         return [read_column(part, self._buffer, self.count, rows) for part in self._trace[2]]

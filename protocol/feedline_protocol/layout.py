@@ -83,12 +83,8 @@ def write_column(values: Values, sink: Gathered) -> Column:
         return "python", _dense(np.array(values, kind), sink)
     if kind is bytes:
         return _write_strings("bytes", values, sink)
-    if kind is str and (joined := "".join(values)).isascii():
-        return (
-            "str",
-            _dense(np.frombuffer(joined.encode(), np.uint8), sink),
-            _bounds(list(map(len, values)), sink),
-        )
+    if kind is str and (lines := _write_terminated(values, sink)):
+        return lines
     if kind is str:
         return _write_strings("str", [text.encode(errors="surrogatepass") for text in values], sink)
     if all(map(tensors.is_tensor, values)) and len({tensor.dtype for tensor in values}) == 1:
@@ -111,7 +107,7 @@ def _texts_in(arrays: list[NDArray[Any]]) -> list[Any]:
     """The items of batches of text, if that is all that the arrays are."""
     if any(array.dtype.kind != "O" for array in arrays):
         return []
-    items = [item for array in arrays for item in array.ravel().tolist()]
+    items = np.concatenate(arrays, axis=None).tolist()
     return items if set(map(type, items)) in ({str}, {bytes}) else []
 
 
@@ -138,7 +134,11 @@ def _write_stacked(arrays: Any, sink: Gathered) -> Column:
     if tensors.is_tensor(arrays):
         array, name = tensors.to_array(arrays)
         return "tensor", name, _dense(array, sink)
-    return _dense(arrays, sink) if arrays.dtype.kind in _PLAIN_KINDS else write_column(list(arrays), sink)
+    return _dense(arrays, sink) if arrays.dtype.kind in _PLAIN_KINDS else write_column(_rows(arrays), sink)
+
+
+def _rows(array: NDArray[Any]) -> list[Any]:
+    return array.tolist() if array.dtype.kind == "O" and array.ndim == 1 else list(array)
 
 
 def _write_arrays(arrays: Sequence[NDArray[Any]], sink: Gathered) -> Column:
@@ -155,6 +155,15 @@ def _write_arrays(arrays: Sequence[NDArray[Any]], sink: Gathered) -> Column:
 
 def _bounds(sizes: list[int], sink: Gathered) -> Column:
     return _dense(np.cumsum([0, *sizes], dtype=np.int64), sink)
+
+
+def _write_terminated(texts: list[str], sink: Gathered) -> Column | None:
+    """Text with no NUL is encoded, and later split, in one go."""
+    data = np.frombuffer("\0".join([*texts, ""]).encode(errors="surrogatepass"), np.uint8)
+    ends = np.flatnonzero(data == 0)
+    if len(ends) != len(texts):
+        return None
+    return "terminated", _dense(data, sink), _dense(np.append(0, ends + 1), sink)
 
 
 def _write_strings(kind: str, strings: list[bytes], sink: Gathered) -> Column:

@@ -18,8 +18,6 @@ from feedline_protocol.layout import Buffer, Column
 from feedline_protocol.ragged import Ragged
 from feedline_protocol.structure import rebuild
 
-_NEIGHBOURS = 16
-
 
 def read_column(
     column: Column, buffer: Buffer, count: int, rows: Indices | None = None, copy: bool = False
@@ -55,10 +53,8 @@ def read_column(
             return map(Ragged, *(read_column(half, buffer, count, rows, copy) for half in (values, splits)))
         case "tensor", name, values:
             return map(tensors.from_array, read_column(values, buffer, count, rows, copy), repeat(name))
-        case "str", values, bounds if texts := _read_ascii(
-            _view(values, buffer), _view(bounds, buffer), rows
-        ):
-            return texts
+        case "terminated", values, bounds:
+            return _read_terminated(_view(values, buffer), _view(bounds, buffer), rows)
         case kind, values, bounds:
             pieces = map(_view(values, buffer).data.__getitem__, _slices(bounds, buffer, rows))
             if kind == "str":
@@ -96,18 +92,15 @@ def _read_texts(
         yield np.fromiter(texts, object, edges[row + 1] - edges[row]).reshape(shapes[row])
 
 
-def _read_ascii(data: Buffer, edges: Indices, rows: Indices | None) -> Iterable[str] | None:
-    """Decode neighbouring rows in one go, where a byte is a character."""
-    starts, stops = (edges[:-1], edges[1:]) if rows is None else (edges[rows], edges[rows + 1])
-    if len(starts) < _NEIGHBOURS or (rows is not None and np.ptp(rows) > 2 * len(rows)):
-        return None
-    low, high = starts.min(), stops.max()
-    text = str(data[low:high].data, "latin-1")
-    return (
-        map(text.__getitem__, map(slice, (starts - low).tolist(), (stops - low).tolist()))
-        if text.isascii()
-        else None
-    )
+def _read_terminated(data: Buffer, edges: Indices, rows: Indices | None) -> list[str]:
+    first, last = (0, len(edges) - 2) if rows is None else (rows.min(initial=len(edges)), rows.max(initial=0))
+    if rows is not None and not 0 <= last - first < 2 * len(rows):
+        spans = zip(edges[rows].tolist(), edges[rows + 1].tolist(), strict=True)
+        return [str(data.data[start : stop - 1], "utf-8", "surrogatepass") for start, stop in spans]
+    texts = str(data[edges[first] : edges[last + 1] - 1].data, "utf-8", "surrogatepass").split("\0")
+    if rows is None or (len(rows) == len(texts) and (rows[1:] > rows[:-1]).all()):
+        return texts
+    return list(map(texts.__getitem__, (rows - first).tolist()))
 
 
 def _view(dense: Column, buffer: Buffer) -> NDArray[Any]:

@@ -69,6 +69,10 @@ def places(labels: Indices) -> list[tuple[int, Indices]]:
     return [(int(ordered[start]), order[start:stop]) for start, stop in pairwise(edges)]
 
 
+def _joined_bounds(bounds: list[Indices]) -> Indices:
+    return np.cumsum(np.concatenate([[0], *map(np.diff, bounds)]))
+
+
 def _take(array: Any, chosen: Chosen) -> Any:
     return None if array is None else array[chosen]
 
@@ -123,26 +127,49 @@ class Records(Refs):
 
 @dataclass(slots=True)
 class Stored(Refs):
-    """Rows that an earlier stage left in the heap."""
+    """Rows that an earlier stage left in the heap. Each entry is one row or, with `bounds`, a run of them."""
 
-    addresses: Indices  # of each row's piece
-    rows: Indices
+    addresses: Indices  # of each entry's piece
+    rows: Indices  # its first row there
+    bounds: Indices | None = None
     holds: NDArray[np.object_] | None = None  # keeps each piece allocated while a row of it is wanted
-    measures: NDArray[np.object_] | None = None
+    measures: NDArray[np.object_] | None = None  # of each row
 
     local = ("holds", "measures")
 
     def __len__(self) -> int:
-        return len(self.rows)
+        return len(self.rows) if self.bounds is None else int(self.bounds[-1])
 
     def __getitem__(self, chosen: Chosen) -> Stored:
+        entries, bounds = chosen, None
+        into: Any = 0
+        if self.bounds is not None and isinstance(chosen, slice):
+            start, stop, _ = chosen.indices(len(self))
+            edges = self.bounds.clip(start, stop)
+            entries = np.flatnonzero(edges[1:] > edges[:-1])
+            into, bounds = edges[entries] - self.bounds[entries], np.append(edges[entries], stop) - start
+        elif self.bounds is not None:
+            entries = self.bounds.searchsorted(chosen, "right") - 1
+            into = chosen - self.bounds[entries]
         # A view of `holds` would hold every piece in its base.
-        holds = None if self.holds is None else self.holds[chosen].copy()
-        return Stored(self.addresses[chosen], self.rows[chosen], holds, _take(self.measures, chosen))
+        holds = None if self.holds is None else self.holds[entries].copy()
+        return Stored(
+            self.addresses[entries], self.rows[entries] + into, bounds, holds, _take(self.measures, chosen)
+        )
+
+    def row_by_row(self) -> Stored:
+        return self if self.bounds is None else self[np.arange(len(self))]
 
     @classmethod
     def _join(cls, parts: Sequence[Stored]) -> Stored:
-        return cls(*(_concatenate([getattr(part, name) for part in parts]) for name in cls.__slots__))
+        edges = [part.bounds for part in parts if part.bounds is not None]
+        in_runs = len(edges) == len(parts)
+        parts = parts if in_runs else [part.row_by_row() for part in parts]
+        addresses, rows, holds, measures = (
+            _concatenate([getattr(part, name) for part in parts])
+            for name in ("addresses", "rows", "holds", "measures")
+        )
+        return cls(addresses, rows, _joined_bounds(edges) if in_runs else None, holds, measures)
 
 
 @dataclass(slots=True)
@@ -189,7 +216,7 @@ class Grouped(Refs):
 
     @classmethod
     def _join(cls, parts: Sequence[Grouped]) -> Grouped:
-        bounds = np.cumsum(np.concatenate([[0], *(np.diff(part.bounds) for part in parts)]))
+        bounds = _joined_bounds([part.bounds for part in parts])
         members = join([part.members for part in parts])
         return cls(parts[0].node, members, bounds, _concatenate([part.numbers for part in parts]))
 

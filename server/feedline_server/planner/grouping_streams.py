@@ -34,6 +34,7 @@ class ArrangedStream(Stream):
     def _arrange(self) -> list[Group]:
         groups, arranger = [], self._arranger
         if isinstance(rows := self._source.pull(_ROWS_PER_PULL), Stored):
+            rows = rows.row_by_row()
             assert rows.holds is not None and rows.measures is not None
             handles = zip(rows.addresses.tolist(), rows.rows.tolist(), rows.holds, strict=True)
             for handle, measure in zip(handles, rows.measures, strict=True):
@@ -50,7 +51,7 @@ class ArrangedStream(Stream):
         if groups:
             members, numbers = zip(*groups, strict=True)
             addresses, rows, holds = zip(*chain.from_iterable(members), strict=True)
-            stored = Stored(np.array(addresses), np.array(rows), objects(list(holds)))
+            stored = Stored(np.array(addresses), np.array(rows), None, objects(list(holds)))
             self._ready.add(
                 Grouped(self._node.id, stored, np.cumsum([0, *map(len, members)]), np.array(numbers))
             )

@@ -55,9 +55,7 @@ class MeasuringStage(StoringStage):
 
 def piece_rows(piece: Piece | None, start: int, stop: int) -> Stored:
     address = address_of(piece.heap.file, piece.offset) if piece else 0
-    return Stored(
-        np.full(stop - start, address), np.arange(start, stop), np.full(stop - start, piece, object)
-    )
+    return Stored(np.array([address]), np.array([start]), np.array([0, stop - start]), objects([piece]))
 
 
 def rows_of(run: Run) -> Stored:

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from feedline_protocol.columns import Values, scatter
+from feedline_protocol.collate import Allocate
+from feedline_protocol.columns import Values, concatenate, scatter
 from feedline_protocol.control import Control
 from feedline_protocol.errors import DaemonError
 from feedline_protocol.evaluator import Trace, scatter_traces
@@ -17,6 +18,8 @@ from feedline_protocol.layout import INLINE, Buffer, Gathered
 from feedline_protocol.mapping import POPULATED, Mapping, write_at
 from feedline_protocol.messages import FetchFile, File, Message, Reserve
 from feedline_protocol.refs import Stored, places
+
+_LONG_RUN = 4  # rows, on average, from which reading run by run is the quicker way
 
 
 class NoRoom(BaseException):
@@ -68,12 +71,22 @@ class Storage:
         finally:
             os.close(descriptor)
 
-    def values(self, refs: Stored, copy: bool) -> Values:
+    def values(self, refs: Stored, copy: bool, allocate: Allocate) -> Values:
+        if refs.bounds is not None and len(refs.rows) * _LONG_RUN <= len(refs):
+            runs = zip(
+                refs.addresses.tolist(), refs.rows.tolist(), np.diff(refs.bounds).tolist(), strict=True
+            )
+            parts = [
+                self._piece(address).values(slice(row, row + count), copy) for address, row, count in runs
+            ]
+            return concatenate(parts, allocate)
+        refs = refs.row_by_row()
         pieces = places(refs.addresses)
         parts = [self._piece(address).values(refs.rows[chosen], copy) for address, chosen in pieces]
         return scatter(parts, [chosen for _, chosen in pieces])
 
     def trace(self, refs: Stored) -> Trace:
+        refs = refs.row_by_row()
         pieces = places(refs.addresses)
         return scatter_traces(
             [(self._piece(address).trace(refs.rows[rows]), rows) for address, rows in pieces]
