@@ -35,7 +35,7 @@ Trace: TypeAlias = tuple[Hashes, Indices, Indices]  # the keys, sources and reco
 NodeKind = TypeVar("NodeKind")
 
 # A slice this long hides Python's overhead, while what it makes stays in the processor's cache.
-_SLICE_SECONDS = 0.002
+_SLICE_SECONDS = 0.003
 
 
 class Store(Protocol):

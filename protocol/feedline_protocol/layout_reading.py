@@ -18,6 +18,8 @@ from feedline_protocol.layout import Buffer, Column
 from feedline_protocol.ragged import Ragged
 from feedline_protocol.structure import rebuild
 
+_LONG_TEXT = 100  # characters a row, from which slicing beats searching for the ends
+
 
 def read_column(
     column: Column, buffer: Buffer, count: int, rows: Indices | None = None, copy: bool = False
@@ -97,7 +99,11 @@ def _read_terminated(data: Buffer, edges: Indices, rows: Indices | None) -> list
     if rows is not None and not 0 <= last - first < 2 * len(rows):
         spans = zip(edges[rows].tolist(), edges[rows + 1].tolist(), strict=True)
         return [str(data.data[start : stop - 1], "utf-8", "surrogatepass") for start, stop in spans]
-    texts = str(data[edges[first] : edges[last + 1] - 1].data, "utf-8", "surrogatepass").split("\0")
+    joined = str(data[edges[first] : edges[last + 1] - 1].data, "utf-8", "surrogatepass")
+    if rows is not None and joined.isascii() and len(joined) > _LONG_TEXT * len(rows):
+        starts, stops = (edges[rows] - edges[first]).tolist(), (edges[rows + 1] - edges[first] - 1).tolist()
+        return list(map(joined.__getitem__, map(slice, starts, stops)))
+    texts = joined.split("\0")
     if rows is None or (len(rows) == len(texts) and (rows[1:] > rows[:-1]).all()):
         return texts
     return list(map(texts.__getitem__, (rows - first).tolist()))

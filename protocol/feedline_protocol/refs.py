@@ -148,7 +148,7 @@ class Stored(Refs):
             edges = self.bounds.clip(start, stop)
             entries = np.flatnonzero(edges[1:] > edges[:-1])
             into, bounds = edges[entries] - self.bounds[entries], np.append(edges[entries], stop) - start
-        elif self.bounds is not None:
+        elif self.bounds is not None and not isinstance(chosen, slice):
             entries = self.bounds.searchsorted(chosen, "right") - 1
             into = chosen - self.bounds[entries]
         # A view of `holds` would hold every piece in its base.

@@ -1,6 +1,6 @@
 """How many elements go into one task."""
 
-TASK_SECONDS = 0.02  # long enough to hide a task's messages, short enough to share workers fairly
+TASK_SECONDS = 0.04  # long enough to hide a task's messages, short enough to share workers fairly
 TASK_BYTES = 16 << 20
 _MOST_ELEMENTS = 1 << 17
 _GROWTH = 8
