@@ -84,7 +84,7 @@ def test_a_bad_file_is_named_and_fails_alone(mode, tmp_path):
         ("texts", None, r"no images .*\.jpg"),
         (["good", "memory://train"], None, "is a URL among"),
         ([], None, "path must be"),
-        (7, None, "path must be"),
+        (7, None, "takes paths"),
         ("good", "a", "list of strings"),
         ("good", ["a", "a"], "a more than once"),
         ("good", ["A"], "which are a"),

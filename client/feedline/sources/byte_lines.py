@@ -10,6 +10,7 @@ from feedline_protocol.specs import TensorSpec
 
 class ByteLines(Lines):
     drops_mark = False
+    refuses_utf16 = False
 
     def decode_lines(self, data: bytes, file: File, positions: Indices) -> tuple[Indices, list[Any]]:
         lines = data.replace(b"\r", b"").split(b"\n")

@@ -6,6 +6,7 @@ import io
 import lzma
 import os
 import zlib
+from collections.abc import Callable
 from typing import Any, BinaryIO, cast
 
 from feedline_protocol.errors import PipelineError
@@ -13,12 +14,18 @@ from feedline_protocol.errors import PipelineError
 NONE = "none"
 _BY_SUFFIX = {
     ".gz": "gzip",
+    ".gzip": "gzip",
     ".tgz": "gzip",
     ".zst": "zstd",
     ".zstd": "zstd",
     ".bz2": "bz2",
     ".xz": "xz",
     ".zlib": "zlib",
+}
+_DECOMPRESSORS: dict[str, Callable[[], Any]] = {
+    "bz2": bz2.BZ2Decompressor,
+    "xz": lzma.LZMADecompressor,
+    "zlib": zlib.decompressobj,
 }
 _INPUT_BYTES = 1 << 14
 
@@ -37,32 +44,42 @@ def decompressed(raw: BinaryIO, compression: str) -> io.BufferedIOBase:
     """All members of the stream. One that is cut short raises EOFError."""
     if compression == "gzip":
         return gzip.GzipFile(fileobj=raw)
-    if compression == "bz2":
-        return bz2.BZ2File(raw)
-    if compression == "xz":
-        return lzma.LZMAFile(raw)
     if compression == "zstd":
         from backports import zstd
 
         return cast(io.BufferedIOBase, zstd.ZstdFile(raw))
-    return io.BufferedReader(_Inflater(raw), 1 << 16)
+    return io.BufferedReader(_Members(raw, _DECOMPRESSORS[compression]), 1 << 16)
 
 
-class _Inflater(io.RawIOBase):
-    """The standard library has no file class for a bare zlib stream."""
+class _Members(io.RawIOBase):
+    """The standard library has no file class for zlib, and its others take a damaged member for the end."""
 
-    def __init__(self, raw: BinaryIO) -> None:
-        self._raw, self._stream = raw, zlib.decompressobj()
+    def __init__(self, raw: BinaryIO, make: Callable[[], Any]) -> None:
+        self._raw, self._make, self._stream = raw, make, make()
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: Any) -> int:
-        while not self._stream.eof:
-            given = self._stream.unconsumed_tail or self._raw.read(_INPUT_BYTES)
-            if data := self._stream.decompress(given, len(buffer)):
+        while True:
+            if self._stream.eof:
+                if not (given := self._next_member()):
+                    return 0
+                self._stream = self._make()
+            elif getattr(self._stream, "needs_input", True):
+                given = getattr(self._stream, "unconsumed_tail", b"") or self._raw.read(_INPUT_BYTES)
+            else:
+                given = None
+            if data := self._stream.decompress(given or b"", len(buffer)):
                 buffer[: len(data)] = data
                 return len(data)
-            if not given and not self._stream.eof:
+            if given == b"" and not self._stream.eof:
                 raise EOFError("the compressed file ends before the end of its stream")
-        return 0
+
+    def _next_member(self) -> bytes | None:
+        """Its first bytes, after any padding of zeros."""
+        given: bytes = self._stream.unused_data
+        while not (given := given.lstrip(b"\0")):
+            if not (given := self._raw.read(_INPUT_BYTES)):
+                return None
+        return given

@@ -3,10 +3,14 @@
 import glob
 import io
 import os
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TypeAlias
+from urllib.parse import unquote
+
+import numpy as np
 
 from feedline.annotations import PathNames
 from feedline.sources.compression import NONE, chosen_compression, decompressed
@@ -14,8 +18,14 @@ from feedline.sources.stores import Store, public
 from feedline_protocol.errors import PipelineError
 
 BLOCK_BYTES = 1 << 20
-# Not data: what Spark, Hadoop and a Mac's archives leave beside it.
-_LITTER = ("_SUCCESS", "_metadata", "_common_metadata", "__MACOSX", "Thumbs.db", "desktop.ini")
+# Not data: what Spark, Hadoop, a Mac's archives, Windows and Synology's disks leave beside it.
+_LITTER = (
+    *("_SUCCESS", "_metadata", "_common_metadata", "_temporary"),
+    *("__MACOSX", "Thumbs.db", "desktop.ini", "@eaDir"),
+)
+_SHARD_NUMBER = re.compile(r"-\d+-of-\d+$")
+
+Stamp: TypeAlias = tuple[int | str, ...]
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,6 +36,8 @@ class File:
     compression: str = NONE
     #: A remote file's store and its path there. Unlike `path`, they may hold credentials.
     location: tuple[Store, str] | None = field(default=None, repr=False, compare=False)
+    #: A digest of the query that `path` leaves out, where no ETag tells such files apart.
+    query: str = ""
 
     @classmethod
     def at(cls, path: str) -> "File":
@@ -38,6 +50,16 @@ class File:
     @property
     def remote(self) -> bool:
         return is_url(self.path)
+
+    @property
+    def stamp(self) -> Stamp:
+        """Differs for another file, and for a changed one."""
+        return self.path, self.size, self.version, self.query
+
+    @property
+    def address(self) -> str:
+        """What finds the file again. Unlike `path`, it may hold credentials."""
+        return self.location[0].url(self.location[1]) if self.location else self.path
 
     @property
     def compressed(self) -> bool:
@@ -98,6 +120,41 @@ def is_hidden(name: str) -> bool:
     return name.startswith(".") or name in _LITTER
 
 
+def names_in(given: Any, reader: str) -> list[str]:
+    """Flatten a name, or lists or arrays of names."""
+    if isinstance(given, str | bytes | os.PathLike):
+        return [os.fsdecode(given)]
+    if isinstance(given, np.ndarray):
+        return names_in(given.tolist(), reader)
+    if not np.iterable(given):
+        raise PipelineError(f"{reader} takes paths, not {given!r:.80}.")
+    return [name for part in given for name in names_in(part, reader)]
+
+
+def local_path(name: str) -> str:
+    """A `file://` URL may be escaped, as `Path.as_uri` writes it, or not, as fsspec takes it."""
+    if not name.startswith("file://"):
+        return os.path.expanduser(name)
+    path = os.path.expanduser(re.sub(r"^file://(localhost(?=/))?", "", name))
+    return path if os.path.exists(path) or glob.glob(path) else unquote(path)
+
+
+def local_matches(pattern: str, recursive: bool = True) -> list[str]:
+    """The path itself if it exists, else what it matches, without hidden files or what hidden folders hold."""
+    if os.path.exists(pattern):
+        return [pattern]
+    root = pattern
+    while root and not os.path.isdir(root):  # a folder's name may have brackets
+        root = os.path.dirname(root)
+    tail = pattern[len(root) :].lstrip("/")
+    named = tail.split("/")
+    return sorted(
+        os.path.join(root, match)
+        for match in glob.glob(tail, root_dir=root or None, recursive=recursive)
+        if not any(is_hidden(part) and part not in named for part in match.split("/"))
+    )
+
+
 def find_files(
     paths: PathNames,
     reader: str,
@@ -109,24 +166,18 @@ def find_files(
 
     If some of a folder's files have one of `suffixes`, perhaps before a compression's, only those count.
     """
-    patterns: Any = (
-        [paths] if isinstance(paths, str | bytes | os.PathLike) or not hasattr(paths, "__iter__") else paths
-    )
     found: list[File] = []
-    for pattern in patterns:
-        if not isinstance(pattern, str | bytes | os.PathLike):
-            raise PipelineError(f"{reader} takes paths, not {pattern!r:.80}.")
-        text = os.fsdecode(pattern)
+    for text in names_in(paths, reader):
         if is_url(text):
             from feedline.sources.remote import find_remote
 
             files = find_remote(text, storage_options)
         else:
-            files = _find_local(text := os.path.abspath(os.path.expanduser(text.removeprefix("file://"))))
+            files = _find_local(text := os.path.abspath(local_path(text)))
         if not files:
             raise PipelineError(f"{reader} found no file at {public(text)}. Check the path or the pattern.")
         typed = [file for file in files if _has_suffix(file.path, suffixes)]
-        found += typed if typed and not glob.has_magic(text) else files
+        found += typed if typed and (os.path.isdir(text) or not glob.has_magic(text)) else files
     if not found:
         raise PipelineError(f"{reader} was given an empty list of files.")
     return [replace(file, compression=chosen_compression(file.path, compression)) for file in found]
@@ -134,16 +185,13 @@ def find_files(
 
 def _has_suffix(path: str, suffixes: tuple[str, ...]) -> bool:
     name = os.path.basename(path).lower()
-    return name.endswith(suffixes) or os.path.splitext(name)[0].endswith(suffixes)
+    bare = name if chosen_compression(name, None) == NONE else os.path.splitext(name)[0]
+    return name.endswith(suffixes) or _SHARD_NUMBER.sub("", bare).endswith(suffixes)
 
 
 def _find_local(path: str) -> list[File]:
-    matches = (
-        [path]
-        if os.path.exists(path)
-        else [m for m in glob.glob(path, recursive=True) if not is_hidden(os.path.basename(m))]
-    )
-    return [File.at(file) for file in sorted({file for match in matches for file in _files_under(match, ())})]
+    found = {file for match in local_matches(path) for file in _files_under(match, ())}
+    return list(map(File.at, sorted(found)))
 
 
 def _files_under(path: str, above: tuple[str, ...]) -> Iterator[str]:

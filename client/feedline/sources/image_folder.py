@@ -1,6 +1,5 @@
 """Reads a folder that has one sub-folder of images for each class."""
 
-import glob
 import os
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,7 +9,7 @@ import numpy as np
 
 from feedline.annotations import PathNames
 from feedline.dataset import Dataset
-from feedline.sources.files import is_url
+from feedline.sources.files import is_hidden, is_url, local_matches, local_path, names_in
 from feedline.sources.remote_images import Fetch, RemotePlaces, list_below
 from feedline.sources.stores import public
 from feedline_protocol.errors import PipelineError
@@ -23,8 +22,6 @@ SUFFIXES = (
     *(".avif", ".bmp", ".gif", ".jfif", ".jp2", ".jpeg", ".jpg"),
     *(".pbm", ".pgm", ".png", ".pnm", ".ppm", ".tif", ".tiff", ".webp"),
 )
-# Archives made on a Mac, and Synology's disks, keep thumbnails and forks under these names.
-_HIDDEN_NAMES = ("__MACOSX", "@eaDir")
 
 
 class LabelledFiles(Source):
@@ -70,7 +67,9 @@ def read_image_folder(
     A label is an index into `class_names`: the sorted sub-folders, unless you give the list. Then only those
     are read, and a class may have no folder. `path` may be a glob or a list: classes are joined by name.
     """
-    given, name = _patterns(path), name or "read_image_folder"
+    given, name = names_in(path, "read_image_folder"), name or "read_image_folder"
+    if not given:
+        raise _error("path must be a folder, a glob or a list of them, not an empty list.")
     if all(map(is_url, given)):
         dataset, classes = _remote(given, class_names, storage_options, name)
     else:
@@ -87,7 +86,7 @@ def _remote(
     for url in urls:
         if not (listed := list(list_below(url, options))):
             raise _error(f"no folder matches {public(url)}. Check the path.")
-        found += [item for item in listed if item.parts[1:] and set(item.parts).isdisjoint(_HIDDEN_NAMES)]
+        found += [item for item in listed if item.parts[1:]]
     classes = _classes(roots, sorted({item.parts[0] for item in found}), class_names)
     labels = {class_name: label for label, class_name in enumerate(classes)}
     images = [item for item in found if item.parts[0] in labels and item.parts[-1].lower().endswith(SUFFIXES)]
@@ -117,17 +116,6 @@ def _local(roots: list[str], class_names: Sequence[str] | None, name: str) -> tu
     return Dataset.from_source(LabelledFiles(paths, labels), name=name), classes
 
 
-def _patterns(path: PathNames) -> list[str]:
-    given = [path] if isinstance(path, str | os.PathLike) else path
-    if (
-        not isinstance(given, Sequence)
-        or not given
-        or not all(isinstance(p, str | os.PathLike) for p in given)
-    ):
-        raise _error(f"path must be a folder, a glob or a list of them, not {path!r}.")
-    return [os.fspath(item) for item in given]
-
-
 def _roots(given: list[str]) -> list[str]:
     roots: list[str] = []
     for item in given:
@@ -135,11 +123,11 @@ def _roots(given: list[str]) -> list[str]:
             raise _error(
                 f"{public(item)} is a URL among local folders. Read each kind, and concatenate them."
             )
-        pattern = os.path.expanduser(item.removeprefix("file://"))
+        pattern = local_path(item)
         absolute = os.path.abspath(pattern)
         if os.path.isfile(absolute):
             raise _error(f"{absolute} is a file. Give the folder that has a sub-folder for each class.")
-        matches = [pattern] if os.path.isdir(pattern) else sorted(filter(os.path.isdir, glob.glob(pattern)))
+        matches = list(filter(os.path.isdir, local_matches(pattern, recursive=False)))
         if not matches:
             raise _error(f"no folder matches {absolute}. Check the path.")
         roots += map(os.path.abspath, matches)
@@ -178,7 +166,7 @@ def _images(folder: str, ancestors: tuple[str, ...]) -> Iterator[str]:
 
 def _visible(folder: str) -> list[os.DirEntry[str]]:
     with os.scandir(folder) as entries:
-        visible = [entry for entry in entries if entry.name[0] != "." and entry.name not in _HIDDEN_NAMES]
+        visible = [entry for entry in entries if not is_hidden(entry.name)]
     return sorted(visible, key=lambda entry: entry.name)
 
 

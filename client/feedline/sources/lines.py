@@ -3,11 +3,12 @@
 import codecs
 from abc import abstractmethod
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
 from feedline.sources.files import BLOCK_BYTES, File
+from feedline.sources.recoding import Recoded
 from feedline.sources.records import SpannedRecords
 from feedline_protocol.columns import Values
 from feedline_protocol.hashing import Indices
@@ -15,6 +16,8 @@ from feedline_protocol.hashing import Indices
 LONGEST_LINE = 1 << 28
 _REMOTE_PARTS_AS_ONE = 16  # a request costs more than reading a megabyte
 _COUNTED_UP_TO = 1 << 26  # bytes of a file that are worth reading to number a line in a message
+_JUDGED_BYTES = 1 << 12
+UTF16_PROBLEM = "starts with the byte order mark of UTF-16. Set encoding='utf-16'."
 
 
 class Lines(SpannedRecords):
@@ -23,6 +26,7 @@ class Lines(SpannedRecords):
     shuffle_buffer = 100_000
     #: Whether a UTF-8 byte order mark is left out of the first line.
     drops_mark: bool = True
+    refuses_utf16: ClassVar[bool] = True
 
     def __init__(self, files: list[File], split_bytes: int = BLOCK_BYTES) -> None:
         self._split_bytes = split_bytes
@@ -44,11 +48,18 @@ class Lines(SpannedRecords):
 
     def find_spans(self, file: File, part: int) -> Indices:
         spans = [np.empty((0, 2), np.int64)]
-        for data, first in self.whole_lines(file, part):
-            starts = line_starts(data)
-            found = np.stack([first + starts, np.diff(starts, append=len(data))], axis=1)
-            spans.append(found[self.holds_record(data, starts)])
+        end = part * self._part_bytes(file)
+        try:
+            for data, first in self.whole_lines(file, part):
+                starts, end = self.record_starts(data), first + len(data)
+                found = np.stack([first + starts, np.diff(starts, append=len(data))], axis=1)
+                spans.append(found[self.holds_record(data, starts)])
+        except ValueError:
+            spans.append(np.array([[end, ~part]]))
         return np.concatenate(spans)
+
+    def record_starts(self, data: bytes) -> Indices:
+        return line_starts(data)
 
     def holds_record(self, data: bytes, starts: Indices) -> Any:
         """Index the lines that `decode_lines` makes records of."""
@@ -66,8 +77,12 @@ class Lines(SpannedRecords):
         start = part * self._part_bytes(file)
         stop = start + self._part_bytes(file)
         with file.open_raw() as raw:
+            if self.refuses_utf16 and is_utf16(raw.read(_JUDGED_BYTES)):
+                if start:
+                    return  # the file fails once, in its first part
+                raise ValueError(f"the file {UTF16_PROBLEM}")
+            raw.seek(max(0, start - 1))
             if start:
-                raw.seek(start - 1)
                 raw.readline(stop - start + 1)
             while (first := raw.tell()) < stop and (data := raw.read(min(BLOCK_BYTES, stop - first))):
                 if not data.endswith(b"\n"):
@@ -81,7 +96,9 @@ class Lines(SpannedRecords):
     def _stream(self, file: File) -> Iterator[tuple[bytes, int]]:
         begun: list[bytes] = []
         first = 0
-        for block in file.blocks():
+        for number, block in enumerate(file.blocks()):
+            if not number and self.refuses_utf16 and is_utf16(block):
+                raise ValueError(f"the file {UTF16_PROBLEM}")
             if end := block.rfind(b"\n") + 1:
                 data, begun = b"".join([*begun, block[:end]]), []
                 yield data, first
@@ -93,6 +110,8 @@ class Lines(SpannedRecords):
 
     def describe_at(self, file: File, position: int) -> str:
         place = super().describe_at(file, position)
+        if isinstance(file, Recoded):
+            return f"{place} of its text as UTF-8"
         if file.remote or file.compressed or position > _COUNTED_UP_TO:
             return place
         try:
@@ -104,6 +123,11 @@ class Lines(SpannedRecords):
         except OSError:
             return place
         return f"{file.path}, line {before + 1} (byte {position})"
+
+
+def is_utf16(start: bytes) -> bool:
+    """Without a zero byte, the mark is more likely one bad line."""
+    return start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) and b"\0" in start[:_JUDGED_BYTES]
 
 
 def line_starts(data: bytes) -> Indices:

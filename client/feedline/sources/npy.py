@@ -38,7 +38,7 @@ class NpyRows(Source):
         return int(self._firsts[-1])
 
     def __fingerprint__(self) -> Any:
-        stamps = [(file.path, file.size, file.version) for file in map(File.current, self._files)]
+        stamps = [file.stamp for file in map(File.current, self._files)]
         return stamps, list(self._layouts[0])
 
     def read(self, indices: Indices) -> Columns:

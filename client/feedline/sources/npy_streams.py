@@ -25,15 +25,15 @@ class NpyStreams(FileRecords):
 
     def __init__(self, files: list[File], columns: Sequence[str] | None, layouts: list[Layout]) -> None:
         self.columns = columns
-        self._layouts = dict(zip(map(_stamp, files), layouts, strict=True))
+        self._layouts = dict(zip((file.stamp for file in files), layouts, strict=True))
         super().__init__(files)
 
     def _use(self, files: list[File]) -> None:
         super()._use(files)
         self._layouts = {
-            _stamp(file): self._layouts.get(_stamp(file)) or read_layout(file, self.columns) for file in files
+            file.stamp: self._layouts.get(file.stamp) or read_layout(file, self.columns) for file in files
         }
-        layouts = [self._layouts[_stamp(file)] for file in files]
+        layouts = [self._layouts[file.stamp] for file in files]
         self._spec, self._length = shared_spec(files, layouts), sum(map(row_count, layouts))
         self._row_bytes = max(1, *(sum(s.row_bytes for s in layout.values()) for layout in layouts))
         self.shuffle_buffer = min(_MOST_SHUFFLED, max(2, _SHUFFLED_BYTES // self._row_bytes))
@@ -42,7 +42,7 @@ class NpyStreams(FileRecords):
         return self._length
 
     def read_part(self, file: File, part: int) -> Iterator[tuple[Indices, Columns]]:
-        layout = self._layouts[_stamp(file)]
+        layout = self._layouts[file.stamp]
         count, step = row_count(layout), max(1, BLOCK_BYTES // self._row_bytes)
         with ExitStack() as stack:
             runs = {name: _runs(_opened(stack, file, s), s, step) for name, s in layout.items()}
@@ -64,10 +64,6 @@ def _lost(first: int, count: int, error: Exception) -> Iterator[tuple[Indices, A
     for start in range(first, count, _FAILED_AT_ONCE):
         rows = np.arange(start, min(count, start + _FAILED_AT_ONCE))
         yield rows, [error] * len(rows)
-
-
-def _stamp(file: File) -> tuple[Any, ...]:
-    return file.path, file.size, file.version
 
 
 def _opened(stack: ExitStack, file: File, stored: Stored) -> Any:

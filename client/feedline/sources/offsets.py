@@ -13,7 +13,7 @@ from feedline.sources.files import File
 from feedline_protocol.folders import cache_folder
 from feedline_protocol.hashing import Indices
 
-_VERSION = 1
+_VERSION = 2
 
 
 def _place(file: File, kind: str) -> Path:

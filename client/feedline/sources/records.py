@@ -3,6 +3,7 @@
 import os
 from abc import abstractmethod
 from bisect import bisect_right
+from collections import deque
 from collections.abc import Iterable, Iterator
 from copy import copy
 from itertools import accumulate
@@ -61,9 +62,7 @@ class FileRecords(SplitSource):
         return changed
 
     def __fingerprint__(self) -> Any:
-        stamps = [
-            (file.path, file.size, file.version, file.compression) for file in map(File.current, self.files)
-        ]
+        stamps = [(*file.stamp, file.compression) for file in map(File.current, self.files)]
         return type(self).__name__, stamps, self.settings()
 
     def split_count(self) -> int:
@@ -86,7 +85,10 @@ class SpannedRecords(FileRecords):
 
     @abstractmethod
     def find_spans(self, file: File, part: int) -> Indices:
-        """Return a row of (position, length) for each record that `read_part` gives, bad ones too."""
+        """Return a row of (position, length) for each record that `read_part` gives, bad ones too.
+
+        Where `read_part` raises, the last row has `~part` for its length.
+        """
 
     @abstractmethod
     def decode_span(self, data: bytes, file: File, position: int) -> Any:
@@ -130,6 +132,9 @@ class _Indexed(Source):
         decode = self._records.decode_span
         for number, rows in places(numbers >> _POSITION_BITS):
             file, starts = self._records.files[number], numbers[rows] & _POSITION_MASK
+            if (least := int(lengths[rows].min())) < 0:
+                deque(self._records.read_part(file, ~least), 0)  # raises what ended that part
+                raise OSError(f"{file.path} has changed since it was indexed.")
             spans = zip(rows.tolist(), starts.tolist(), lengths[rows].tolist(), strict=True)
             low, high = int(starts.min()), int((starts + lengths[rows]).max())
             with file.open_raw() as raw:

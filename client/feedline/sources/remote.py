@@ -1,6 +1,7 @@
 """Finding and reading files at fsspec URLs."""
 
 import glob
+import hashlib
 import io
 import re
 from collections.abc import Iterator, Mapping
@@ -9,7 +10,7 @@ from fnmatch import fnmatchcase
 from typing import Any, BinaryIO, TypeAlias
 
 from feedline.sources.files import File, is_hidden
-from feedline.sources.stores import Missing, RemoteError, Store
+from feedline.sources.stores import Missing, RemoteError, Store, public
 from feedline_protocol.errors import PipelineError
 
 Entry: TypeAlias = dict[str, Any]  # what fsspec says of a file or a folder
@@ -40,14 +41,17 @@ def find_remote(url: str, storage_options: Mapping[str, Any] | None) -> list[Fil
 
 
 def _entries(store: Store, url: str) -> Iterator[Entry]:
-    if "*" not in url:
+    if "*" not in public(url):
         try:
             entry = store.ask("info")
         except Missing:
             if not glob.has_magic(store.path) or store.scheme.startswith("http"):
                 return
         else:
-            is_file = entry["type"] != "directory" and not url.endswith("/")
+            # A web server redirects a folder to its name with a slash, and calls the listing a file.
+            is_file = entry["type"] != "directory" and not any(
+                each.endswith("/") for each in (url, public(str(entry.get("url"))))
+            )
             yield from [{**entry, "name": store.path}] if is_file else _under(store, store.path)
             return
     store.ask("_strip_protocol")  # connects, with the retries and messages of any request
@@ -97,8 +101,11 @@ def _file(store: Store, entry: Entry) -> File:
         entry = store.ask("info", path)
     if entry.get("size") is None:
         raise PipelineError(f"the server does not state the size of {store.name(path)}. Download it first.")
-    version = _first(entry, _TAGS) or _first(entry, _TIMES)
-    return File(store.name(path), int(entry["size"]), version, location=(store, path))
+    tag, query = _first(entry, _TAGS), path.partition("?")[2] * store.scheme.startswith("http")
+    digest = hashlib.blake2b(query.encode(), digest_size=8).hexdigest() if query and not tag else ""
+    store.take_along(path)
+    version = tag or _first(entry, _TIMES)
+    return File(store.name(path), int(entry["size"]), version, location=(store, path), query=digest)
 
 
 def _first(entry: Entry, keys: tuple[str, ...]) -> str:

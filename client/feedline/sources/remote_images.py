@@ -42,7 +42,7 @@ class RemotePlaces(Source):
         self._labels = np.array(labels, np.int64)
         digest = hashlib.blake2b()
         for file in files:
-            digest.update(ascii((file.path, file.size, file.version)).encode())
+            digest.update(ascii(file.stamp).encode())
         self._listing = digest.hexdigest()
 
     def __len__(self) -> int:

@@ -38,6 +38,7 @@ class Store:
         self._system: Any = None
         #: What the URL names within the store, once connected.
         self.path = ""
+        self._held: dict[str, bytes] = {}
 
     def __repr__(self) -> str:
         return f"Store({public(self._url)!r})"
@@ -67,17 +68,31 @@ class Store:
 
     def name(self, path: str) -> str:
         """A URL for `path` that is fit for messages."""
+        return public(self.url(path))
+
+    def take_along(self, path: str) -> None:
+        """Workers cannot see this process's `memory://`, so its files travel with the store."""
+        if self._url.startswith("memory://"):
+            self._held[path] = self.ask("cat_file", path)
+
+    def url(self, path: str) -> str:
+        if path.startswith(("http://", "https://")) and "::" not in self._url:
+            return path
         # In a chain such as zip://*.txt::s3://bucket/a.zip, the path belongs to the first URL.
         first, link, rest = re.sub(r"^(\w+::)+", "", self._url).partition("::")
         if first.count("[") > first.count("]"):  # an IPv6 address, not a chain
             first, link, rest = first + link + rest, "", ""
         first, stem = first.rstrip("/"), self.path.rstrip("/")
         if stem and first.endswith(stem):
-            return public(first.removesuffix(stem) + path + link + rest)
-        return public(f"{self.scheme}://{path.lstrip('/')}{link}{rest}")
+            return first.removesuffix(stem) + path + link + rest
+        return f"{self.scheme}://{path.lstrip('/')}{link}{rest}"
 
     def ask(self, method: str, path: str | None = None, **arguments: Any) -> Any:
         """Call a method of the file system, by default on the URL's own path."""
+        if path is not None and (held := self._held.get(path)) is not None:
+            if method == "info":
+                return {"size": len(held)}
+            return held[arguments.get("start") : arguments.get("end")]
         attempt = 1
         while True:
             try:

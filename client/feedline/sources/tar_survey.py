@@ -156,7 +156,7 @@ def survey(file: File) -> Survey:
 @lru_cache(32)
 def _kept(file: File, changed: int) -> Survey:
     name = hashlib.blake2b(os.fsencode(file.path), digest_size=16).hexdigest()
-    stamp = [_VERSION, LARGEST_SAMPLE, file.size, file.version, file.compression, changed]
+    stamp = [_VERSION, LARGEST_SAMPLE, *file.stamp, file.compression, changed]
     with suppress(OSError, ValueError):
         digest, _, body = (cache_folder() / "shards" / name).read_bytes().partition(b"\n")
         if digest == _digest(stamp, body):

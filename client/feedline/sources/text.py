@@ -1,37 +1,32 @@
 """Lines of text."""
 
-import codecs
-import io
-from collections.abc import Iterator, Mapping
-from itertools import islice
+from collections.abc import Mapping
 from typing import Any
-
-import numpy as np
 
 from feedline.annotations import PathNames
 from feedline.dataset import Dataset
 from feedline.sources.files import BLOCK_BYTES, File, find_files
-from feedline.sources.lines import LONGEST_LINE, Lines
-from feedline.sources.records import FileRecords
+from feedline.sources.lines import UTF16_PROBLEM, Lines, is_utf16
+from feedline.sources.recoding import codec_name, recoded
 from feedline_protocol.errors import PipelineError
 from feedline_protocol.hashing import Indices
 from feedline_protocol.specs import TensorSpec
 
-_WIDE_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-_LINES_AT_ONCE = 4096
 _SAMPLE_BYTES = 1 << 16
 
 
 class TextLines(Lines):
     def __init__(self, files: list[File], encoding: str, split_bytes: int = BLOCK_BYTES) -> None:
         self.encoding = encoding
-        self.drops_mark = encoding == "utf-8"
-        super().__init__(files, split_bytes)
+        #: The encoding of the bytes that the files give.
+        self._codec = encoding if _is_narrow(encoding) else "utf-8"
+        self.drops_mark = self._codec == "utf-8"
+        super().__init__(files if self._codec == encoding else recoded(files, encoding), split_bytes)
 
     def decode_lines(self, data: bytes, file: File, positions: Indices) -> tuple[Indices, list[Any]]:
         data = (data.replace(b"\r\n", b"\n") if b"\r" in data else data).removesuffix(b"\n")
         try:
-            return positions, data.decode(self.encoding).split("\n")
+            return positions, data.decode(self._codec).split("\n")
         except UnicodeDecodeError:
             return positions, list(map(self._decode, data.split(b"\n")))
 
@@ -43,7 +38,7 @@ class TextLines(Lines):
 
     def _decode(self, line: bytes) -> str | Exception:
         try:
-            return line.decode(self.encoding)
+            return line.decode(self._codec)
         except UnicodeDecodeError as error:
             return ValueError(f"{error}. If the file is not {self.encoding}, set encoding=.")
 
@@ -51,28 +46,8 @@ class TextLines(Lines):
         return TensorSpec((), object)
 
 
-class WideTextLines(FileRecords):
-    """Text in an encoding in which a line's end cannot be found from its bytes, such as UTF-16."""
-
-    unit = "line"
-    shuffle_buffer = Lines.shuffle_buffer
-
-    def __init__(self, files: list[File], encoding: str) -> None:
-        self.encoding = encoding
-        super().__init__(files)
-
-    def read_part(self, file: File, part: int) -> Iterator[tuple[Indices, list[Any]]]:
-        with file.open() as stream:
-            text, number = io.TextIOWrapper(stream, self.encoding, newline="\n"), 1  # type: ignore[type-var]
-            while lines := list(islice(iter(lambda: text.readline(LONGEST_LINE), ""), _LINES_AT_ONCE)):
-                if max(map(len, lines)) == LONGEST_LINE:
-                    raise ValueError(f"a line is over the limit of {LONGEST_LINE:,} characters")
-                stripped = [line[:-2] if line.endswith("\r\n") else line.removesuffix("\n") for line in lines]
-                yield np.arange(number, number + len(lines)), stripped
-                number += len(lines)
-
-    def spec(self) -> TensorSpec:
-        return TensorSpec((), object)
+def _is_narrow(codec: str) -> bool:
+    return "\n".encode(codec) == b"\n" and not codec.startswith(("iso2022", "utf-7", "hz"))
 
 
 def read_text(
@@ -84,27 +59,22 @@ def read_text(
     name: str | None = None,
 ) -> Dataset:
     """Each line of the files, as `str` without its line ending."""
-    try:
-        codec = codecs.lookup(encoding).name.removesuffix("-sig")
-        narrow = "\n".encode(codec) == b"\n" and not codec.startswith(("iso2022", "utf-7", "hz"))
-    except (LookupError, TypeError):
-        raise PipelineError(f"read_text does not know the encoding {encoding!r:.80}.") from None
+    codec = codec_name(encoding, "read_text")
     files = find_files(path, "read_text", compression, storage_options)
-    if narrow:
-        refuse_misleading_start(files[0], "Set encoding='utf-16'.")
-    source = TextLines(files, codec) if narrow else WideTextLines(files, codec)
-    return Dataset.from_source(source, name=name or "read_text")
+    if _is_narrow(codec):
+        refuse_misleading_start(files[0])
+    return Dataset.from_source(TextLines(files, codec), name=name or "read_text")
 
 
-def refuse_misleading_start(file: File, utf16_advice: str) -> None:
+def refuse_misleading_start(file: File) -> None:
     """Refuse the two kinds of text file whose lines would be misread without any error."""
     try:
         with file.open() as stream:
             start = stream.read1(_SAMPLE_BYTES)
     except Exception:  # reading it will give that error in its place
         return
-    if start.startswith(_WIDE_MARKS):
-        raise PipelineError(f"{file.path} starts with the byte order mark of UTF-16. {utf16_advice}")
+    if is_utf16(start):
+        raise PipelineError(f"{file.path} {UTF16_PROBLEM}")
     if b"\n" not in start and start.rstrip(b"\r").count(b"\r"):
         raise PipelineError(
             f"the lines of {file.path} end in CR alone. Save it with LF or CRLF line endings."

@@ -10,9 +10,9 @@ from feedline.annotations import PathNames
 from feedline.dataset import Dataset
 from feedline.sources.byte_lines import ByteLines
 from feedline.sources.compression import chosen_compression
-from feedline.sources.files import File
+from feedline.sources.files import File, names_in
 from feedline.sources.fixed_length import FixedLengthRecords
-from feedline.sources.names import named_file, names_in
+from feedline.sources.names import named_file
 from feedline.sources.records import FileRecords
 from feedline.sources.tfrecord import TFRecords
 from feedline_protocol.collate import objects
@@ -96,7 +96,7 @@ class _Reader:
             if cycle == 1 or len(files) == 1:
                 return Dataset.from_source(self.source(files), name=name)
             reader = replace(self, files=tuple(files))
-            filenames = Dataset.from_tensor_slices(objects([file.path for file in files]))
+            filenames = Dataset.from_tensor_slices(objects([file.address for file in files]))
         names: Dataset = filenames
         if cycle == 1:
             return names.flat_map(reader, name=name)

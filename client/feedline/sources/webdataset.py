@@ -14,7 +14,7 @@ import numpy as np
 from feedline.annotations import PathNames
 from feedline.dataset import Dataset
 from feedline.sources import tar
-from feedline.sources.files import BLOCK_BYTES, File, find_files
+from feedline.sources.files import BLOCK_BYTES, File, find_files, local_path, names_in
 from feedline.sources.records import SpannedRecords
 from feedline.sources.stores import public
 from feedline.sources.tar_survey import KEY, key_and_extension, skip, survey
@@ -92,8 +92,7 @@ def read_webdataset(
     def find(paths: Any) -> list[File]:
         return find_files(paths, "read_webdataset", compression, storage_options, (".tar", ".tgz"))
 
-    given: Any = [path] if isinstance(path, str | bytes) or not hasattr(path, "__iter__") else path
-    patterns = [pattern for item in given for pattern in _expanded(item)]
+    patterns = [pattern for item in names_in(path, "read_webdataset") for pattern in _expanded(item)]
     if len(patterns) > 1:
         with ThreadPoolExecutor(_LOOKUPS_AT_ONCE) as pool:  # each URL costs a request
             files = [file for found in pool.map(find, [[p] for p in patterns]) for file in found]
@@ -102,14 +101,14 @@ def read_webdataset(
     return Dataset.from_source(TarSamples(files), name=name or "read_webdataset")
 
 
-def _expanded(path: Any) -> list[Any]:
-    if not isinstance(path, str | os.PathLike) or os.path.exists(path):
+def _expanded(path: str) -> list[str]:
+    if os.path.exists(local_path(path)):
         return [path]
-    pieces = _BRACES.split(os.fsdecode(path))
+    pieces = _BRACES.split(path)
     choices = [_choices(piece) if at % 2 else [piece] for at, piece in enumerate(pieces)]
     if not 0 < (count := prod(map(len, choices))) <= MOST_SHARDS:
         raise PipelineError(
-            f"read_webdataset: the braces in {public(os.fsdecode(path))} name {count:,} shards. "
+            f"read_webdataset: the braces in {public(path)} name {count:,} shards. "
             f"Write a range as {{first..last}}, with at most {MOST_SHARDS:,} in all."
         )
     # A range's first number says how many digits they all have.

@@ -91,11 +91,11 @@ class Csv(CsvRows):
             )
 
     def header(self, file: File) -> Header | None:
-        new = file.path not in self._headers
+        new = file.stamp not in self._headers
         if (header := super().header(file)) and new:
-            del self._headers[file.path]  # so that a refused header is refused again
+            del self._headers[file.stamp]  # so that a refused header is refused again
             self._check_names(header, file)
-            self._headers[file.path] = header
+            self._headers[file.stamp] = header
         return header
 
     def _has_header(self, file: File, part: int) -> bool:
@@ -107,20 +107,15 @@ class Csv(CsvRows):
                 raise
             return False
 
-    def read_part(self, file: File, part: int) -> Iterator[tuple[Indices, Values]]:
+    def whole_lines(self, file: File, part: int) -> Iterator[tuple[bytes, int]]:
         if self._has_header(file, part):
-            for data, first in self.whole_lines(file, part):
-                positions, values = self.decode_lines(data, file, np.array([first]))
-                if len(positions):
-                    yield positions, values
+            yield from super().whole_lines(file, part)
 
-    def find_spans(self, file: File, part: int) -> Indices:
-        try:
-            return (
-                super().find_spans(file, part) if self._has_header(file, part) else np.empty((0, 2), np.int64)
-            )
-        except PipelineError:
-            return np.array([[0, 0]])  # one record, which fails when it is read
+    def read_part(self, file: File, part: int) -> Iterator[tuple[Indices, Values]]:
+        for data, first in self.whole_lines(file, part):
+            positions, values = self.decode_lines(data, file, np.array([first]))
+            if len(positions):
+                yield positions, values
 
     def decode_lines(self, data: bytes, file: File, positions: Indices) -> tuple[Indices, Values]:
         header = self.header(file)
@@ -139,7 +134,7 @@ class Csv(CsvRows):
         return positions[0] + offsets, rows
 
     def decode_span(self, data: bytes, file: File, position: int) -> dict[str, Any]:
-        header = self._headers.get(file.path) or self.header(file)
+        header = self._headers.get(file.stamp) or self.header(file)
         assert header
         fields, places = self._fields(data, header), header.places
         return {cells.name: cells.value(fields[places[cells.name]]) for cells in self.cells}

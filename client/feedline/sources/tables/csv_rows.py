@@ -3,9 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
-
-from feedline.sources.files import BLOCK_BYTES, File
+from feedline.sources.files import BLOCK_BYTES, File, Stamp
 from feedline.sources.tables.encodings import EncodedLines, start_of
 from feedline.sources.tables.header import Header, Layout
 from feedline_protocol.hashing import Indices
@@ -21,9 +19,9 @@ class CsvRows(EncodedLines):
 
     def _use(self, files: list[File]) -> None:
         super()._use(files)
-        # What this process has learnt, by path.
-        self._headers: dict[str, Header | None] = {}
-        self._inside: dict[str, dict[int, bool]] = {}
+        # What this process has learnt, by file.
+        self._headers: dict[Stamp, Header | None] = {}
+        self._inside: dict[Stamp, dict[int, bool]] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_headers": {}, "_inside": {}}
@@ -36,7 +34,7 @@ class CsvRows(EncodedLines):
         return max(1, file.size) if file.remote else self._split_bytes
 
     def header(self, file: File) -> Header | None:
-        if file.path not in self._headers:
+        if file.stamp not in self._headers:
             data, whole = start_of(file, _HEADER_BYTES)
             if (header := self.layout.header(data, self.text, file.path)) is None and not whole:
                 for _ in zip(range(2), file.blocks(), strict=False):  # raises if damage is the cause
@@ -44,8 +42,8 @@ class CsvRows(EncodedLines):
                 raise ValueError(
                     f"there is no header in the first {BLOCK_BYTES:,} bytes. Is this a CSV file?"
                 )
-            self._headers[file.path] = header
-        return self._headers[file.path]
+            self._headers[file.stamp] = header
+        return self._headers[file.stamp]
 
     def _lines(self, file: File, part: int) -> Iterator[tuple[bytes, int]]:
         """The part's lines below the header."""
@@ -56,7 +54,7 @@ class CsvRows(EncodedLines):
 
     def _starts_inside(self, file: File, part: int) -> bool:
         """Whether a part's first line is inside quotes. It looks back only as far as it must."""
-        known = self._inside.setdefault(file.path, {0: False})
+        known = self._inside.setdefault(file.stamp, {0: False})
         steps: list[tuple[bool, bool]] = []
         at = part
         while at not in known:
@@ -107,10 +105,8 @@ class CsvRows(EncodedLines):
         if begun:
             yield b"".join(begun), begun_at
 
-    def find_spans(self, file: File, part: int) -> Indices:
-        spans = [np.empty((0, 2), np.int64)]
-        for data, first in self.whole_lines(file, part):
-            starts = self.layout.dialect.row_starts(data)
-            found = np.stack([first + starts, np.diff(starts, append=len(data))], axis=1)
-            spans.append(found[self.layout.dialect.filled(data, starts)])
-        return np.concatenate(spans)
+    def record_starts(self, data: bytes) -> Indices:
+        return self.layout.dialect.row_starts(data)
+
+    def holds_record(self, data: bytes, starts: Indices) -> Any:
+        return self.layout.dialect.filled(data, starts)

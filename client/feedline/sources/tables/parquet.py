@@ -3,13 +3,13 @@
 from collections import OrderedDict
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, BinaryIO, NamedTuple, TypeAlias
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from feedline.sources.files import File
+from feedline.sources.files import File, Stamp
 from feedline.sources.records import FileRecords
 from feedline.sources.tables.arrow import depth_of, values_of
 from feedline.sources.tables.rows import DEEPEST, SHUFFLE_BUFFER, require_columns, too_deep
@@ -23,8 +23,7 @@ _BUFFER_BYTES = 1 << 18  # for each column
 _FOOTERS_AT_ONCE = 16
 _FOOTERS_KEPT = 16  # more than the splits that a shuffle has open
 
-_Stamp: TypeAlias = tuple[str, int, int | str]
-_footers: OrderedDict[_Stamp, Any] = OrderedDict()
+_footers: OrderedDict[Stamp, Any] = OrderedDict()
 
 
 class _Outline(NamedTuple):
@@ -38,7 +37,7 @@ class Parquet(FileRecords):
 
     def __init__(self, files: list[File], columns: tuple[str, ...] | None = None) -> None:
         self.columns = columns
-        self._first_rows: dict[_Stamp, list[int] | None] = {}  # None for a file that cannot be read
+        self._first_rows: dict[Stamp, list[int] | None] = {}  # None for a file that cannot be read
         self._names: tuple[str, ...] = ()
         super().__init__(files)
 
@@ -46,7 +45,7 @@ class Parquet(FileRecords):
         with ThreadPoolExecutor(_FOOTERS_AT_ONCE) as pool:
             outlines = list(pool.map(_outline, files))
         self._first_rows = {
-            _stamp(file): outline.first_rows if outline else None
+            file.stamp: outline.first_rows if outline else None
             for file, outline in zip(files, outlines, strict=True)
         }
         known = dict.fromkeys(name for outline in outlines if outline for name in outline.names)
@@ -56,20 +55,20 @@ class Parquet(FileRecords):
         super()._use(files)
 
     def part_count(self, file: File) -> int:
-        first_rows = self._first_rows[_stamp(file)]
+        first_rows = self._first_rows[file.stamp]
         return 1 if first_rows is None else len(first_rows) - 1
 
     def length(self) -> int | None:
-        found = [self._first_rows[_stamp(file)] for file in self.files]
+        found = [self._first_rows[file.stamp] for file in self.files]
         return None if None in found else sum(first_rows[-1] for first_rows in found if first_rows)
 
     def read_part(self, file: File, part: int) -> Iterator[tuple[Indices, Values]]:
         with file.open_raw() as raw:
-            reader = _open(raw, _footers.pop(_stamp(file), None))
-            _footers[_stamp(file)] = reader.metadata
+            reader = _open(raw, _footers.pop(file.stamp, None))
+            _footers[file.stamp] = reader.metadata
             if len(_footers) > _FOOTERS_KEPT:
                 _footers.popitem(last=False)
-            if (first_rows := self._first_rows[_stamp(file)]) is None:
+            if (first_rows := self._first_rows[file.stamp]) is None:
                 raise OSError(
                     "its footer could not be read when the dataset was made. Make the dataset again."
                 )
@@ -93,10 +92,6 @@ class Parquet(FileRecords):
                 fitting = _BATCH_BYTES * count // max(1, batch.get_total_buffer_size())
                 reader.reader.set_batch_size(max(1, min(fitting, _MOST_ROWS)))
                 yield batch
-
-
-def _stamp(file: File) -> _Stamp:
-    return file.path, file.size, file.version
 
 
 def _open(raw: BinaryIO, footer: Any = None) -> Any:

@@ -11,8 +11,8 @@ from feedline.annotations import PathNames
 from feedline.dataset import Dataset
 from feedline.extras import require
 from feedline.sources.files import File, find_files
+from feedline.sources.recoding import codec_name
 from feedline.sources.tables.dialect import Dialect
-from feedline.sources.tables.encodings import codec_name
 from feedline.sources.tables.header import Layout
 from feedline.sources.tables.jsonl import JsonLines
 from feedline.sources.tables.rows import names
@@ -105,7 +105,7 @@ def read_parquet(
 def _checked_encoding(encoding: str, first: File, reader: str) -> str:
     codec = codec_name(encoding, reader)
     if not codec.startswith(("utf-16", "utf-32")):
-        refuse_misleading_start(first, "Set encoding='utf-16'.")
+        refuse_misleading_start(first)
     return codec
 
 
