@@ -12,6 +12,7 @@ import pytest
 
 import feedline as fl
 from feedline.sources import lines
+from feedline.sources.names import FileNames
 
 
 def write(folder, files):
@@ -81,6 +82,21 @@ def test_a_bad_line_in_utf16_costs_no_other(debug, tmp_path):
     write(tmp_path, {"a": "\ufeffone\n\ud800x\ntwo".encode("utf-16-le", "surrogatepass")})
     kept, lost = kept_and_lost(fl.read_text(tmp_path, "utf-16-le"))
     assert (kept, len(lost)) == (["one", "two"], 1)
+
+
+def test_a_title_with_as_many_commas_as_the_table(debug, tmp_path):
+    write(tmp_path, {"a": b"Sales, 2024\nname,n\nx,1\n", "b": b"name, n\nx,NA\ny,1\n"})
+    with pytest.raises(fl.PipelineError, match="skip_rows=1"):
+        fl.read_csv(tmp_path / "a")
+    assert len(fl.read_csv(tmp_path / "b")) == 2
+
+
+def test_a_cache_of_listed_files_follows_them(debug, tmp_path):
+    names = fl.Dataset.from_source(FileNames([str(tmp_path / "a")]))
+    dataset = names.flat_map(fl.read_text).cache(str(tmp_path / "cache"))
+    for text in ("one", "three"):
+        write(tmp_path, {"a": text.encode()})
+        assert list(dataset) == [text]
 
 
 def test_files_in_memory_reach_the_workers(mode, tmp_path):

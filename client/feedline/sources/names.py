@@ -6,8 +6,25 @@ from dataclasses import replace
 from typing import Any
 
 from feedline.sources.files import File, find_files, is_url, local_matches, local_path, names_in
+from feedline.sources.memory import Slices
 from feedline.sources.stores import public
+from feedline_protocol.collate import objects
 from feedline_protocol.errors import PipelineError
+from feedline_protocol.stamps import stamp
+
+
+class FileNames(Slices):
+    """Names for a later operator to open, so a change in their files changes the fingerprint."""
+
+    fingerprint_is_fixed = False
+
+    def __init__(self, names: list[str]) -> None:
+        super().__init__(objects(names))
+        self._names = os.fsencode("\0".join(names))
+
+    def __fingerprint__(self) -> Any:
+        names = os.fsdecode(self._names).split("\0")
+        return [(name, None if is_url(name) else stamp(name)) for name in names]
 
 
 def named_file(name: str, reader: str, compression: str, storage_options: Mapping[str, Any] | None) -> File:

@@ -10,11 +10,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from feedline.sources.tables.rows import EXACT_IN_FLOAT
+from feedline.sources.tables.rows import EXACT_IN_FLOAT, MISSING
 from feedline_protocol.collate import objects
 
 TEXT, UNSEEN = "str", "unseen"
-_MISSING = frozenset(["", "NA", "N/A", "n/a", "#N/A", "null", "NULL", "None", "\\N"])
 _TRUTHS = {
     spelling(str(truth)): np.bool_(truth)
     for truth in (True, False)
@@ -46,7 +45,7 @@ class Cells:
         if self.kind == TEXT:
             return text
         word = text.strip(" \t")
-        if not word or (self.nulls is None and self.kind != UNSEEN and word in _MISSING):
+        if not word or (self.nulls is None and self.kind != UNSEEN and word in MISSING):
             return None
         if self.decimal != ".":
             word = word.translate(_SWAP_MARKS)
@@ -115,14 +114,14 @@ class Cells:
         if 2 * shaped.true_count <= len(texts):
             return None
         odd = (text for text in texts.unique().to_pylist() if type(self.value(text)) is str)
-        words = (text for text in odd if text.strip(" \t") not in _MISSING)
+        words = (text for text in odd if text.strip(" \t") not in MISSING)
         return next((text for text in words if not text.strip().lstrip("+-").isdecimal()), None)
 
     def _kind_by_value(self, texts: Any) -> str:
         kinds, words = set[type](), False
         for text in texts.unique().to_pylist():
             value = self.value(text)
-            if type(value) is str and self.nulls is None and text.strip(" \t") in _MISSING:
+            if type(value) is str and self.nulls is None and text.strip(" \t") in MISSING:
                 words = True
             elif type(value) is str:
                 return TEXT

@@ -8,6 +8,7 @@ from itertools import islice, pairwise
 from typing import NamedTuple
 
 from feedline.sources.tables.dialect import Dialect
+from feedline.sources.tables.rows import MISSING
 from feedline_protocol.errors import PipelineError
 
 _ROWS_JUDGED = 100
@@ -54,7 +55,7 @@ class Layout:
             names = [name.strip() for name in self.dialect.fields(decode(data[top.start : top.stop]))]
         except ValueError as error:
             raise PipelineError(f"cannot read the header of {path}: {error}") from None
-        if (problem := _problem(names, rows[1:])) is None:
+        if (problem := _problem(names, rows[1:]) or _title_with_commas(rows)) is None:
             # pandas leaves its index unnamed. Other unnamed columns are empty here.
             places = {
                 name or "index": n
@@ -120,6 +121,20 @@ def _problem(names: list[str], rows: list[_Row]) -> str | None:
     named = [name for name in names if name]
     if all(map(_is_number, named)) and named != list(map(str, range(len(named)))):
         return "holds only numbers"
+    return None
+
+
+def _title_with_commas(rows: list[_Row]) -> str | None:
+    """Prose can have as many commas as the table. A space follows them, and names lie between it and numbers."""
+    if len(rows) < 3 or ", " not in rows[0].text or ", " in rows[1].text:
+        return None
+    second = rows[1].fields
+    if not all(name.strip() and not _is_number(name) for name in second):
+        return None
+    below = zip(*(row.fields for row in rows[2:] if len(row.fields) == len(second)), strict=True)
+    for name, column in zip(second, below, strict=False):
+        if name not in MISSING and all(map(_is_number, column)):
+            return f"is followed by what looks like the header, {rows[1].text!r:.200}"
     return None
 
 

@@ -10,6 +10,7 @@ from feedline_protocol.errors import PipelineError
 SHUFFLE_BUFFER = 100_000
 DEEPEST = 64  # levels of lists and dicts in a row
 EXACT_IN_FLOAT = 1 << 53
+MISSING = frozenset(["", "NA", "N/A", "n/a", "#N/A", "null", "NULL", "None", "\\N"])
 
 
 def table_of(columns: dict[str, Any], count: int) -> Values:
