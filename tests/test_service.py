@@ -205,3 +205,27 @@ def test_stats_name_the_slow_operator(daemon):
     assert len(list(iterator)) == 10
     stats = iterator.stats()
     assert (stats["bottleneck"], stats["elements"], stats["skipped"]) == ("slow", 10, [])
+
+
+def test_a_scripts_memoised_functions_travel_and_its_classes_come_home_unchanged(daemon):
+    script = """
+        import functools
+
+        @functools.cache
+        def factorial(n):
+            return n * factorial(n - 1) if n else 1
+
+        class Sample:
+            def __init__(self, n):
+                self.n = n
+
+            @functools.cached_property
+            def scaled(self):
+                return self.n * SCALE
+
+        SCALE = 1
+        samples = list(fl.Dataset.range(4).map(factorial).map(Sample))
+        SCALE = 10
+        print(*(sample.scaled for sample in samples))
+    """
+    assert run_trainer(script) == "10 10 20 60\n"
