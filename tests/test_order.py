@@ -96,3 +96,10 @@ def test_global_generators_never_repeat_and_can_be_seeded(daemon):
         assert list(seeded.iterator(0)) == on_daemon != list(seeded.iterator(1))
     finally:
         fl.enable_debug_mode(False)
+
+
+def test_seeding_globals_leaves_the_trainers_own_generators_alone(mode):
+    dataset = Dataset.range(3).map(lambda _: random.random()).with_options(fl.Options(seed_globals=True))
+    before = random.getstate()
+    assert len(set(dataset)) == 3
+    assert random.getstate() == before

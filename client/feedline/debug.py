@@ -2,12 +2,13 @@
 
 import logging
 from collections.abc import Iterator
+from contextlib import nullcontext
 from typing import Any
 
 from feedline_protocol.hashing import Pass
 from feedline_protocol.operators.tuning import runtime_for
 from feedline_protocol.plan import Node
-from feedline_protocol.runtime import inside_pipeline, is_inside_pipeline
+from feedline_protocol.runtime import global_generators_kept, inside_pipeline, is_inside_pipeline
 from feedline_protocol.sketch import private_copy
 
 _enabled = False
@@ -30,7 +31,9 @@ class LocalJob:
         self._items = plan.iterate(self._runtime, Pass.of_epoch(epoch))
 
     def next_run(self) -> tuple[int, Iterator[Any]] | None:
-        with inside_pipeline(self._runtime.variables):
+        # Seeding for the pipeline's functions must not reach the trainer's own draws.
+        shield = global_generators_kept() if self._runtime.seed_globals else nullcontext()
+        with shield, inside_pipeline(self._runtime.variables):
             item = next(self._items, None)
         for summary, warn in self._runtime.skipped:
             self._skipped.append(summary)

@@ -125,6 +125,20 @@ class Runtime:
         return f"{own}, inside {node.short_label} on {outer.origin(parent)}"
 
 
+@contextmanager
+def global_generators_kept() -> Iterator[None]:
+    python, numpy = random.getstate(), np.random.get_state()
+    generator = getattr(sys.modules.get("torch"), "default_generator", None)
+    torch = generator and generator.get_state()
+    try:
+        yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+        if generator:
+            generator.set_state(torch)
+
+
 def seed_global_generators(seed: int) -> None:
     random.seed(seed)
     np.random.seed([seed >> 32, seed & 0xFFFFFFFF])
