@@ -108,3 +108,13 @@ def test_a_forked_child_keeps_its_batch_and_can_read_on_its_own(daemon):
         os.waitpid(child, 0)
     """
     assert run_trainer(script) == "[0, 1] 150\n"
+
+
+@pytest.mark.parametrize(
+    "large", [range(60_000, 60_060), range(60_000, 1 << 40)], ids=["a burst", "for good"]
+)
+def test_elements_that_grow_in_mid_epoch_still_fit_the_budget(start_daemon, large):
+    start_daemon(memory=32 * MIB)
+    dataset = Dataset.counter().map(lambda n: (n, np.ones(MIB if int(n) in large else 1, np.uint8)))
+    with iter(dataset) as elements:
+        assert [n for _, (n, _) in zip(range(60_200), elements, strict=False)] == list(range(60_200))

@@ -11,7 +11,7 @@ import pytest
 import feedline as fl
 from compare import in_debug_mode, on_daemon, plain
 from feedline import Dataset
-from service import wait_until
+from service import Calls, wait_until
 
 MIB = 1 << 20
 
@@ -168,3 +168,11 @@ def test_unordered_mode_does_not_change_where_take_while_stops(daemon, gate):
         finally:
             gate.open()
         assert sorted(reading.result()) == [0, 1, 2, 3, 4]
+
+
+def test_overlapping_windows_make_each_element_once(daemon, tmp_path):
+    calls = Calls(tmp_path / "calls")
+    windows = Dataset.range(50).map(calls.noting()).window(3, shift=1).map(list).prefetch()
+    assert list(windows) == [list(range(n, min(n + 3, 50))) for n in range(50)]
+    assert set(calls.seen().values()) == {1}
+    assert "Stage 2" in windows.explain()

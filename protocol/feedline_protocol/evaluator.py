@@ -2,8 +2,9 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import replace
-from itertools import chain, pairwise
+from itertools import chain, count, islice, pairwise
 from time import perf_counter
 from typing import Any, Protocol, TypeAlias, TypeVar
 
@@ -29,13 +30,19 @@ from feedline_protocol.refs import (
     places,
 )
 from feedline_protocol.runtime import Item, Runtime
-from feedline_protocol.structure import fill, map_leaves
+from feedline_protocol.structure import fill, map_leaves, rough_size
 
 Trace: TypeAlias = tuple[Hashes, Indices, Indices]  # the keys, sources and records of a run of elements
 NodeKind = TypeVar("NodeKind")
 
 # A slice this long hides Python's overhead, while what it makes stays in the processor's cache.
 _SLICE_SECONDS = 0.003
+_MOST_SLICE_BYTES = 128 << 20
+_UNWATCHED_CALLS = 128
+
+
+class _Swollen(BaseException):
+    """Elements have grown since the slice was cut. This is no Exception, so that it fails no element."""
 
 
 class Store(Protocol):
@@ -50,6 +57,7 @@ class Evaluator:
         self.store = store
         self.seconds: defaultdict[int, float] = defaultdict(float)  # by node
         self._slice_lengths: dict[object, int] = {}
+        self._divisible = False  # whether the slice that is being made can be cut again
 
     def resolve(self, refs: Refs) -> Refs:
         """Replace positions by the records and operators that make them."""
@@ -84,6 +92,21 @@ class Evaluator:
             elif elapsed > 4 * _SLICE_SECONDS:
                 self._slice_lengths[purpose] = max(1, length // 2)
             start += length
+
+    def made_slices(
+        self, refs: Refs, purpose: object, allocate: Allocate = np.empty, copy: bool = True
+    ) -> Iterator[tuple[Refs, Values]]:
+        """Yield slices with their values. One that would flood the worker's memory is cut again."""
+        for part in self.slices(refs, purpose):
+            self._divisible, values = len(part) > self.appetite(part), None
+            with suppress(_Swollen):
+                values = self.values(part, allocate, copy)
+            self._divisible = False
+            if values is None:
+                self._slice_lengths[purpose] = 1
+                yield from self.made_slices(part, purpose, allocate, copy)
+            else:
+                yield part, values
 
     def appetite(self, refs: Refs) -> int:
         """How many of `refs` are worth making together, however long that takes."""
@@ -143,14 +166,21 @@ class Evaluator:
         self, node: Elementwise, fn: Callable[[Any], Any], inputs: list[Any], refs: Refs
     ) -> list[Any]:
         results: list[Any] = []
-        remaining = iter(inputs)
-        while True:
+        remaining, began = iter(inputs), perf_counter()
+        while len(results) < len(inputs):
+            if results and not node.sequential:
+                self._watch_growth(results, len(inputs), began)
             try:
-                for value in remaining:
+                for value in islice(remaining, _UNWATCHED_CALLS):
                     results.append(fn(value))
-                return results
             except ELEMENT_ERRORS as error:
                 results.append(self.fail(node, refs, len(results), error))
+        return results
+
+    def _watch_growth(self, made: list[Any], total: int, began: float) -> None:
+        overdue = self._divisible and perf_counter() - began > 4 * _SLICE_SECONDS
+        if overdue and (total - len(made)) * rough_size(made[-1]) > _MOST_SLICE_BYTES:
+            raise _Swollen
 
     def _node(self, number: int, kind: type[NodeKind]) -> NodeKind:
         node = self.runtime.nodes[number]
@@ -166,7 +196,12 @@ class Evaluator:
                 if isinstance(read, Columns):
                     self.seconds[node.id] += perf_counter() - began
                     return read
-                values.extend(read)
+                remaining = iter(read)
+                for expected in count(_UNWATCHED_CALLS, _UNWATCHED_CALLS):
+                    values.extend(islice(remaining, _UNWATCHED_CALLS))
+                    if len(values) < expected:
+                        break
+                    self._watch_growth(values, len(refs), began)
             except ELEMENT_ERRORS as error:
                 if len(refs) == 1:
                     values.append(self.fail(node, refs, 0, error))

@@ -8,6 +8,7 @@ from feedline_protocol.operators.joining import Choose
 from feedline_protocol.operators.ordering import Shuffle
 from feedline_protocol.operators.reading import InterleaveSplits, ReadIndexed, ReadSplits
 from feedline_protocol.operators.tuning import Materialize, WithVariables
+from feedline_protocol.operators.windowing import Window, is_located
 from feedline_protocol.overtaking import delivers_as_finished
 from feedline_protocol.plan import AUTOTUNE, Node
 
@@ -31,7 +32,7 @@ class _Stages:
         self.lines += [f"Stage {self._count}: {kind}", *(f"  {line}" for line in fused)]
         return [f"rows of stage {self._count}"]
 
-    def visit(self, node: Node) -> list[str]:
+    def visit(self, node: Node, located: bool = False) -> list[str]:
         """Return the lines of the stage that is still open at `node`."""
         line = f"{node.short_label:<32} {_note(node)}".rstrip()
         if isinstance(node, Generate):
@@ -43,7 +44,8 @@ class _Stages:
             )
         if isinstance(node, Shelve) and node.whole:
             return [line]
-        inputs = [self.visit(child) for child in node.inputs]
+        located = located or is_located(node)
+        inputs = [self.visit(child, located) for child in node.inputs]
         if isinstance(node, Choose):
             inputs[-1] = self.close(_PARALLEL, inputs[-1])
         fused = [text for lines in inputs for text in lines]
@@ -54,6 +56,8 @@ class _Stages:
                 return self.close(_PARALLEL, fused)
             case Expanding() | Cache() | Shelve():
                 return self.close(_PARALLEL, [*fused, line])
+            case Window(shares_results=True) if not located:
+                return [*self.close(_PARALLEL, fused), line]
             case Arranging():
                 return [
                     *self.close(_PARALLEL, [*fused, f"{node.short_label:<32} measures each element"]),

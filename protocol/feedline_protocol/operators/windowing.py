@@ -8,9 +8,11 @@ import numpy as np
 
 from feedline_protocol.collate import Allocate
 from feedline_protocol.hashing import Indices, Pass
-from feedline_protocol.kinds import Grouping
-from feedline_protocol.operators.batching import trial_groups
-from feedline_protocol.plan import INFINITE, operator
+from feedline_protocol.kinds import Elementwise, Grouping
+from feedline_protocol.operators.batching import Batch, trial_groups
+from feedline_protocol.operators.ordering import Repeat, Slice
+from feedline_protocol.operators.tuning import PassThrough
+from feedline_protocol.plan import INFINITE, Node, operator
 from feedline_protocol.refs import Grouped, Refs, runs
 from feedline_protocol.runtime import Item, Runtime
 from feedline_protocol.sketch import Sketch, private_copy, try_each
@@ -39,6 +41,11 @@ class Window(Grouping):
     @property
     def span(self) -> int:
         return (self.size - 1) * self.stride + 1
+
+    @property
+    def shares_results(self) -> bool:
+        """Whether windows overlap, so that making each alone would call a function again for one element."""
+        return self.shift < self.span and any(node.calls_user for node in self.input.fused())
 
     def combine(self, members: list[Any], number: int, allocate: Allocate) -> Any:
         boxed = [map_leaves(_Leaf, member, holds_sequences) for member in members]
@@ -89,3 +96,13 @@ class Window(Grouping):
             map_leaves(DatasetSpec, spec),
             try_each(example, trial_groups(inputs[0], [min(self.size, 64), 1]))[0],
         )
+
+
+def is_located(node: Node) -> bool:
+    """Whether tasks read it by position. Overlapping windows that are read in order share stored rows instead."""
+    below = node
+    while isinstance(below, Elementwise | Batch | PassThrough | Repeat) or (
+        isinstance(below, Slice) and (below.start, below.step) == (0, 1)
+    ):
+        below = below.input
+    return node.indexed and not (isinstance(below, Window) and below.shares_results)

@@ -83,7 +83,7 @@ class Scheduler:
         self._pools.release(job.pool)
 
     def free(self, block: Block) -> None:
-        self._memory.blocks.free(block, self.now)
+        self._memory.free(block, self.now)
         self.memory_freed()
 
     def memory_freed(self) -> None:
@@ -118,6 +118,9 @@ class Scheduler:
         if run.stage.action != Action.DELIVER:
             run.piece = memory.store(nbytes)
             return File(run.piece.heap.file, run.piece.size, run.piece.offset)
+        if nbytes > memory.budget and run.refs is not None and len(run.refs) > 1:
+            run.stage.divide(run)  # it was cut when elements were smaller
+            return Refused("", "")
         if nbytes > memory.budget:
             return Refused(
                 "DaemonError",

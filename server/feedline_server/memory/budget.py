@@ -39,6 +39,11 @@ class Memory:
             self.blocks.grow(block, size)
         return block
 
+    def free(self, block: Block, now: float) -> None:
+        """An awaited task may have gone past the budget while this block's release was on its way."""
+        self.blocks.free(block, now)
+        self._make_room(0)
+
     def store(self, nbytes: int) -> Piece:
         """Rows between stages never wait for memory: past their share of it, they go to disk."""
         size = size_class(nbytes)

@@ -9,7 +9,7 @@ from feedline_protocol.operators.joining import Choose, Concatenate, Mix, Zip
 from feedline_protocol.operators.ordering import Repeat, Shuffle, Slice
 from feedline_protocol.operators.sampling import Sample
 from feedline_protocol.operators.tuning import Materialize, PassThrough
-from feedline_protocol.operators.windowing import Window
+from feedline_protocol.operators.windowing import Window, is_located
 from feedline_protocol.plan import Node
 from feedline_server.planner.basic_streams import (
     AppliedStream,
@@ -39,7 +39,7 @@ def lower(node: Node, reading: Pass, scope: Scope) -> Stream:
         return lower(node.inputs[number], reading.within(number), scope)
 
     match node:
-        case _ if node.indexed:
+        case _ if is_located(node):
             return PositionStream(node, reading, node.cardinality)
         case Interleave():
             return InterleavedStream(node, LaneStage(scope, node, source(), reading), scope)
@@ -64,7 +64,8 @@ def lower(node: Node, reading: Pass, scope: Scope) -> Stream:
         case Sample():
             return SampleStream(node, source(), reading, scope)
         case Window():
-            return WindowStream(node, source(), scope)
+            members = _stored(node.input, reading, scope) if node.shares_results else source()
+            return WindowStream(node, members, scope)
         case Zip():
             return ZipStream(node, [lower(child, reading, scope) for child in node.inputs])
         case Concatenate():

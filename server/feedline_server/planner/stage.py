@@ -16,6 +16,8 @@ from feedline_server.memory.heap import Piece
 from feedline_server.planner.scope import Scope
 from feedline_server.planner.stream import Stream
 
+_DIVISIONS = 16
+
 
 @dataclass(eq=False)
 class Run:
@@ -124,6 +126,14 @@ class Stage:
         """The run's worker died, or had no memory."""
         self._stop(run)
         self._wait(run)
+
+    def divide(self, run: Run) -> None:
+        """Keep only the start of a run whose results are too large together."""
+        assert run.refs is not None
+        length = -(-len(run.refs) // _DIVISIONS)
+        for start in reversed(range(length, len(run.refs), length)):
+            self._insert_after(run, self.new_run(run.refs[start : start + length], run.position + start))
+        run.refs, run.least_bytes = run.refs[:length], 0
 
     def finish(self, run: Run, done: Done) -> None:
         assert run.refs is not None

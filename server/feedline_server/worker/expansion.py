@@ -98,8 +98,7 @@ class Expander:
             yield self._cursors.pop(task.cursor)
             return
         deadline, runtime, reading = perf_counter() + task.seconds, evaluator.runtime, Pass(*task.reading)
-        for part in evaluator.slices(refs, (task.node, task.action)):
-            values = evaluator.values(part)
+        for part, values in evaluator.made_slices(refs, (task.node, task.action)):
             if not runtime.careful and (kept := node.kept_rows(values)) is not None:
                 keys, sources, records = evaluator.trace(part)
                 rows.add_part(take(values, kept), (keys[kept], sources[kept], records[kept]))

@@ -23,8 +23,7 @@ def deliver(task: Task, evaluator: Evaluator, storage: Storage) -> Done:
     deadline = perf_counter() + task.seconds
     refs, writer = evaluator.resolve(task.refs), BlockWriter(storage, task.block)
     tables, consumed = [], 0
-    for part in evaluator.slices(refs, (task.node, task.action)):
-        values = evaluator.values(part, writer.allocate, copy=False)
+    for part, values in evaluator.made_slices(refs, (task.node, task.action), writer.allocate, copy=False):
         column, _ = _write(
             lambda v: write_column(v, writer), values, partial(evaluator.trace, part), task, evaluator
         )
@@ -44,8 +43,8 @@ def store(task: Task, evaluator: Evaluator, storage: Storage) -> Done:
     parts: list[Values] = []
     measures: list[Any] = []
     nbytes = 0
-    for part in evaluator.slices(refs, (task.node, task.action)):
-        values = evaluator.values(part, copy=task.action == Action.MEASURE and node.calls_user)
+    copy = task.action == Action.MEASURE and node.calls_user
+    for part, values in evaluator.made_slices(refs, (task.node, task.action), copy=copy):
         if task.action == Action.MEASURE:
             assert isinstance(node, Measuring)
             began, items = perf_counter(), evaluator.items(part, values)
