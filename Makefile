@@ -11,7 +11,7 @@ BIN := $(VENV)/bin
 INSTALL := "$(BIN)/python" -m pip install --quiet --disable-pip-version-check
 RUN := PATH="$$(cd "$(BIN)" && pwd):$$PATH"
 
-.PHONY: demo test lint bench clean
+.PHONY: demo test lint bench bench-readers clean
 .NOTPARALLEL:
 
 demo: $(VENV)/.feedline-demo
@@ -29,6 +29,9 @@ lint: $(VENV)/.feedline-dev
 bench: $(VENV)/.feedline-torch $(VENV)/.feedline-demo
 	@"$(BIN)/python" benchmarks/compare.py $(ARGS)
 	$(if $(ARGS),,@"$(BIN)/python" benchmarks/stages.py)
+
+bench-readers: $(VENV)/.feedline-dev
+	@for format in parquet tar tfrecord; do "$(BIN)/python" benchmarks/readers/$$format.py || exit; done
 
 clean:
 	rm -rf .venv build dist .hypothesis .import_linter_cache .mypy_cache .pytest_cache .ruff_cache
