@@ -1,17 +1,17 @@
 """Turning references into values, an operator at a time over a slice of elements."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
-from itertools import chain, count, islice, pairwise
+from itertools import chain, count, islice, pairwise, repeat
 from time import perf_counter
 from typing import Any, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 
 from feedline_protocol.collate import Allocate, Stacker, stack_scalars
-from feedline_protocol.columns import Columns, Values, concatenate, scatter
+from feedline_protocol.columns import Columns, Values, concatenate, rough_bytes, scatter
 from feedline_protocol.failure import ELEMENT_ERRORS, Failure, first_failure
 from feedline_protocol.hashing import Hashes, Indices, Pass, mix_all
 from feedline_protocol.kinds import Elementwise, Grouping
@@ -37,6 +37,8 @@ NodeKind = TypeVar("NodeKind")
 
 # A slice this long hides Python's overhead, while what it makes stays in the processor's cache.
 _SLICE_SECONDS = 0.003
+# Slow functions push the evaluator itself out of the cache, so slices that make little may last longer.
+_LIGHT_SLICE_SECONDS, _LIGHT_BYTES, _LEAST_ROW_BYTES = 0.012, 1 << 20, 64
 _MOST_SLICE_BYTES = 128 << 20
 _UNWATCHED_CALLS = 128
 
@@ -57,6 +59,7 @@ class Evaluator:
         self.store = store
         self.seconds: defaultdict[int, float] = defaultdict(float)  # by node
         self._slice_lengths: dict[object, int] = {}
+        self._made_bytes = 0
         self._divisible = False  # whether the slice that is being made can be cut again
 
     def resolve(self, refs: Refs) -> Refs:
@@ -84,12 +87,13 @@ class Evaluator:
         while start < total:
             least = self.appetite(refs)
             length = 1 if self.runtime.careful else max(self._slice_lengths.get(purpose, first_length), least)
-            began = perf_counter()
+            began, made = perf_counter(), self._made_bytes
             yield refs if length >= total and not start else refs[start : start + length]
             elapsed = perf_counter() - began
-            if elapsed < _SLICE_SECONDS and start + length <= total:
+            goal = _LIGHT_SLICE_SECONDS if self._made_bytes - made < _LIGHT_BYTES else _SLICE_SECONDS
+            if elapsed < goal and start + length <= total:
                 self._slice_lengths[purpose] = length * 2
-            elif elapsed > 4 * _SLICE_SECONDS:
+            elif elapsed > 4 * goal:
                 self._slice_lengths[purpose] = max(1, length // 2)
             start += length
 
@@ -114,6 +118,12 @@ class Evaluator:
 
     def values(self, refs: Refs, allocate: Allocate = np.empty, copy: bool = True) -> Values:
         """Make the elements of resolved `refs`. Without `copy` the caller only reads them, and soon."""
+        values = self._make(refs, allocate, copy)
+        if type(refs) is not Grouped:
+            self._made_bytes += max(rough_bytes(values), _LEAST_ROW_BYTES * len(values))
+        return values
+
+    def _make(self, refs: Refs, allocate: Allocate, copy: bool) -> Values:
         match refs:
             case Records():
                 return self._read(refs, allocate)
@@ -287,10 +297,19 @@ class Evaluator:
             return Columns(len(spans), map_leaves(lambda a: a.reshape(shape + a.shape[1:]), members.arrays))
         members = self.items(refs.members, members) if node.wants_items else list(members)
         numbers = [0] * len(refs) if refs.numbers is None else refs.numbers.tolist()
-        return [
-            node.process(self.runtime, first, members[start:stop], number, allocate)
-            for first, (start, stop), number in zip(self.items(refs, spans), spans, numbers, strict=True)
-        ]
+
+        def combine(firsts: Iterable[Item]) -> list[Any]:
+            groups = zip(firsts, spans, numbers, strict=False)
+            return [
+                node.process(self.runtime, first, members[a:b], n, allocate) for first, (a, b), n in groups
+            ]
+
+        if not node.calls_user and not self.runtime.careful:
+            # Only an error needs to know where a group came from, and finding out takes time.
+            untraced = combine(repeat(Item(None, 0, node.id, 0)))
+            if not first_failure(untraced):
+                return untraced
+        return combine(self.items(refs, spans))
 
 
 def scatter_traces(parts: list[tuple[Any, Indices]]) -> Trace:

@@ -159,11 +159,15 @@ def _bounds(sizes: list[int], sink: Gathered) -> Column:
 
 def _write_terminated(texts: list[str], sink: Gathered) -> Column | None:
     """Text with no NUL is encoded, and later split, in one go."""
-    data = np.frombuffer("\0".join([*texts, ""]).encode(errors="surrogatepass"), np.uint8)
-    ends = np.flatnonzero(data == 0)
-    if len(ends) != len(texts):
+    joined = "\0".join([*texts, ""])
+    data = np.frombuffer(joined.encode(errors="surrogatepass"), np.uint8)
+    if len(data) - np.count_nonzero(data) != len(texts):
         return None
-    return "terminated", _dense(data, sink), _dense(np.append(0, ends + 1), sink)
+    if joined.isascii():
+        ends = np.cumsum(np.fromiter(map(len, texts), np.int64, len(texts)) + 1)
+    else:
+        ends = np.flatnonzero(data == 0) + 1
+    return "terminated", _dense(data, sink), _dense(np.append(0, ends), sink)
 
 
 def _write_strings(kind: str, strings: list[bytes], sink: Gathered) -> Column:

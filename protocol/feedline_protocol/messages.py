@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any, TypeAlias, dataclass_transform
 
+from feedline_protocol.hashing import Indices
 from feedline_protocol.layout import Column
 from feedline_protocol.plan_codec import Skeleton
 from feedline_protocol.refs import Refs
@@ -235,6 +236,9 @@ class Done(Message):
     appetite: int = 1  # inputs that it takes to keep the worker's threads busy
     seconds: float = 0.0
     measures: tuple[Any, ...] = ()  # of each row; for EXPAND, the number of rows from each input
+    kept: Indices | None = (
+        None  # instead of a piece: the rows are these of the input, which is stored already
+    )
     parked: bool = False  # whether the input after the consumed ones is begun, and left open
     skipped: tuple[tuple[str, bool], ...] = ()
     operator_seconds: dict[int, float] = field(default_factory=dict)

@@ -17,6 +17,8 @@ Dims = tuple[int | None, ...]
 
 def shared_dtype(arrays: list[NDArray[Any]]) -> np.dtype[Any]:
     """Empty rows have no say: `np.array([])` is of floats."""
+    if len({array.dtype for array in arrays}) == 1:
+        return common_dtype(arrays[:1])
     return common_dtype([array for array in arrays if array.size] or arrays)
 
 
@@ -85,7 +87,8 @@ def pad(
     values: Any = None,
     open_size: int | None = None,
 ) -> Any:
-    rows = zip_leaves(_Rows, list(map(with_arrays, elements)))
+    plain = set(map(type, elements)) == {np.ndarray}
+    rows = _Rows(elements, "") if plain else zip_leaves(_Rows, list(map(with_arrays, elements)))
     return for_each_leaf(partial(_pad_leaf, open_size, allocate), rows, shapes, values)
 
 
@@ -113,8 +116,9 @@ def _pad_leaf(open_size: int | None, allocate: Allocate, rows: _Rows, shape: Any
         else check_filler(value, batch.dtype, rows.leaves[0], what)
     )
     if len(dims) == 1:
-        for row, array in enumerate(arrays):
-            batch[row, : len(array)] = array
+        flat, width = batch.reshape(-1), dims[0]  # one index is quicker than two
+        for start, array in zip(range(0, batch.size, width or 1), arrays, strict=False):
+            flat[start : start + len(array)] = array
     else:
         for row, array in enumerate(arrays):
             batch[row][tuple(slice(size) for size in array.shape)] = array

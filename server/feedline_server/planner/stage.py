@@ -30,6 +30,7 @@ class Run:
     nbytes: int = 0  # expected, and then real
     block: Block | None = None
     piece: Piece | None = None
+    kept: Refs | None = None  # instead of a piece: rows of its input
     done: Done | None = None
     least_bytes: int = 0  # what it asked for when it was refused memory
     careful: bool = False  # a worker died on it
@@ -144,7 +145,7 @@ class Stage:
         self.held_bytes += run.nbytes
         for later in reversed(self.unfinished(run, done)):
             self._insert_after(run, later)
-        run.refs = None
+        run.refs, run.kept = None, None if done.kept is None else run.refs[done.kept]
         self._announce()
 
     def unfinished(self, run: Run, done: Done) -> list[Run]:

@@ -60,6 +60,8 @@ def piece_rows(piece: Piece | None, start: int, stop: int) -> Stored:
 
 def rows_of(run: Run) -> Stored:
     assert run.done
+    if isinstance(run.kept, Stored):
+        return run.kept
     rows = piece_rows(run.piece, 0, run.done.produced)
     if run.stage.action == Action.MEASURE:
         rows.measures = objects(list(run.done.measures))

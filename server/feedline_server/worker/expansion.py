@@ -7,10 +7,10 @@ import numpy as np
 
 from feedline_protocol.columns import Columns, Values, concatenate, rough_bytes, take
 from feedline_protocol.evaluator import Evaluator, Trace
-from feedline_protocol.hashing import Pass
+from feedline_protocol.hashing import Indices, Pass
 from feedline_protocol.kinds import Expanding
 from feedline_protocol.messages import Done, Task
-from feedline_protocol.refs import Refs
+from feedline_protocol.refs import Refs, Stored
 from feedline_protocol.runtime import Item, Items
 from feedline_protocol.structure import rough_size
 from feedline_server.autotune.sizing import TASK_SECONDS
@@ -27,6 +27,7 @@ class _Rows:
         self.count = self.nbytes = 0
         self._parts: list[tuple[Values, Trace]] = []
         self._loose: list[Item] = []
+        self.chosen: list[Indices] = []  # the inputs that were kept as they are
         self._row_bytes = self._unweighed = 0
 
     def add(self, found: Item | Items) -> None:
@@ -86,7 +87,11 @@ class Expander:
         evaluator.seconds[node.id] = perf_counter() - began - sum(evaluator.seconds.values())
         done = Done(len(counts) - parked, rows.count, parked=parked, appetite=evaluator.appetite(refs))
         done.measures = tuple(counts) if node.fans_out else ()
-        if rows.count:
+        # Pointing at a few of its rows would hold on to a whole piece.
+        mostly_kept = sum(map(len, rows.chosen)) == rows.count and 2 * rows.count > len(counts)
+        if isinstance(refs, Stored) and mostly_kept:
+            done.kept, done.size = np.concatenate(rows.chosen), rows.nbytes
+        elif rows.count:
             done.size, _ = store_rows(*rows.result(), task, evaluator, self._storage)
         return done
 
@@ -102,6 +107,7 @@ class Expander:
             if not runtime.careful and (kept := node.kept_rows(values)) is not None:
                 keys, sources, records = evaluator.trace(part)
                 rows.add_part(take(values, kept), (keys[kept], sources[kept], records[kept]))
+                rows.chosen.append(kept + len(counts))
                 counts += [0] * len(part)
             else:
                 for item in evaluator.items(part, values):
