@@ -1,5 +1,6 @@
 """Trainers that read from several threads."""
 
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -32,3 +33,14 @@ def test_a_trainer_exits_cleanly_while_a_thread_reads(daemon):
         print(len(next(iterator)))
     """
     assert run_trainer(script) == "10\n"
+
+
+def test_dropping_a_batch_runs_no_python_code_that_could_swallow_ctrl_c(daemon):
+    (batch,) = Dataset.range(100_000).batch(100_000)
+    calls = []
+    sys.setprofile(lambda frame, event, _: calls.append(frame.f_code.co_name) if event == "call" else None)
+    try:
+        del batch
+    finally:
+        sys.setprofile(None)
+    assert calls == []

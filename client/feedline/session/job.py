@@ -76,6 +76,7 @@ class RemoteJob:
         channel = self._channel
         if channel.pid != os.getpid():
             raise DaemonError("this iterator was made before a fork. Make a new one in the child process.")
+        self._connection.loans.give_back_ended()
         waited = False
         while not self._fault:
             try:

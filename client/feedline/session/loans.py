@@ -1,7 +1,12 @@
 """Blocks on loan from the daemon. One goes back when the last array over it is gone, and not before."""
 
 import os
-from collections import OrderedDict
+import threading
+import time
+import weakref
+from collections import OrderedDict, deque
+from contextlib import suppress
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,45 +17,64 @@ from feedline_protocol.messages import Delivery, FetchFile, Release
 
 _MOST_LOANS = 32
 _MOST_MAPPINGS = 1024
+_SWEEP_SECONDS = 0.1
 
 
 class _Loan:
     """The base of every array that is read from one block, so it outlives them all."""
 
-    def __init__(self, loans: "Loans", block: int, mapping: Mapping) -> None:
-        self._loans, self._block, self._mapping = loans, block, mapping
-        self._forks = loans.forks
+    def __init__(self, mapping: Mapping) -> None:
+        self._mapping = mapping
         self.__array_interface__ = mapping.__array_interface__
 
-    def __del__(self) -> None:
-        # A child that was forked meanwhile may still be reading the block.
-        self._loans.give_back(self._block, retire=self._forks != self._loans.forks)
+
+class _Terms(NamedTuple):
+    block: int
+    size: int
+    forks: int
 
 
 class Loans:
     def __init__(self, control: Control) -> None:
         self._control = control
         self._mappings: OrderedDict[int, Mapping] = OrderedDict()
-        self._held: dict[int, int] = {}  # the bytes of each block on loan
+        self._held: dict[weakref.ref[_Loan], _Terms] = {}
+        # A loan's end runs no Python code, since a Ctrl-C that arrived during a finaliser would be lost.
+        self._ended: deque[weakref.ref[_Loan]] = deque()
         self.forks = 0
+        threading.Thread(target=self._sweep, name="feedline-loans", daemon=True).start()
 
     def open(self, delivery: Delivery) -> Buffer:
         """Return a delivery's bytes: in place, unless the trainer is already keeping many."""
         if delivery.block is None:
             return np.frombuffer(bytearray(delivery.inline), np.uint8)
         mapping = self._map(delivery.block, delivery.size)
-        held = list(self._held.values())
-        self._held[delivery.block] = mapping.size
-        buffer = np.asarray(_Loan(self, delivery.block, mapping))
+        held = [terms.size for terms in list(self._held.values())]
         if len(held) >= _MOST_LOANS or sum(held) + mapping.size > delivery.allowance:
-            return buffer[: delivery.size].copy()
-        return buffer
+            copy = mapping.array()[: delivery.size].copy()
+            self._control.notify(Release(delivery.block, retire=False))
+            return copy
+        loan = _Loan(mapping)
+        self._held[weakref.ref(loan, self._ended.append)] = _Terms(delivery.block, mapping.size, self.forks)
+        return np.asarray(loan)
 
-    def give_back(self, block: int, retire: bool) -> None:
-        self._held.pop(block, None)
-        if retire:
-            self._mappings.pop(block, None)
-        self._control.notify(Release(block, retire))
+    def give_back_ended(self) -> None:
+        with suppress(IndexError):
+            while True:
+                terms = self._held.pop(self._ended.popleft())
+                retire = (
+                    terms.forks != self.forks
+                )  # a child that was forked meanwhile may still read the block
+                if retire:
+                    self._mappings.pop(terms.block, None)
+                self._control.notify(Release(terms.block, retire))
+
+    def _sweep(self) -> None:
+        """Give blocks back while the trainer is not reading, too."""
+        with suppress(ValueError):  # the socket was closed just now
+            while self._control.alive:
+                time.sleep(_SWEEP_SECONDS)
+                self.give_back_ended()
 
     def forget_mappings(self) -> None:
         self._mappings.clear()
