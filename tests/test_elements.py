@@ -121,3 +121,8 @@ def test_a_result_that_cannot_travel_fails_only_its_element(daemon):
     with pytest.raises(fl.ElementError, match=r"index 1.*cannot be sent on"):
         next(iterator)
     assert list(iterator) == [2]
+
+
+def test_a_large_integer_beside_a_float_is_not_rounded(mode):
+    (batch,) = Dataset.from_sequence([2**53 + 1, 1.5]).batch(2)
+    assert batch.tolist() == [2**53 + 1, 1.5]

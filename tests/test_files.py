@@ -118,3 +118,10 @@ def test_urls_that_differ_only_in_their_queries(debug, tmp_path, web):
 def test_a_folder_on_a_web_server_is_not_read_as_its_listing(debug, tmp_path, web):
     write(tmp_path, {"set/a.txt": b"one", "set/sub/b.txt": b"two"})
     assert list(fl.read_text(f"{web}/set")) == ["one", "two"]
+
+
+def test_a_cache_follows_the_files_that_list_files_names(mode, tmp_path):
+    for text in ("old", "newer"):
+        (tmp_path / "a.txt").write_text(text)
+        names = fl.Dataset.list_files(tmp_path / "*.txt")
+        assert list(names.flat_map(fl.read_text).cache(tmp_path / "cache")) == [text]

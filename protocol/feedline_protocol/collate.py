@@ -15,6 +15,7 @@ Allocate: TypeAlias = Callable[[tuple[int, ...], np.dtype[Any]], NDArray[Any]]
 
 LARGE = 1 << 14  # bytes from which an array is worth handling on its own
 NUMERIC = (np.ndarray, np.number, np.bool_, np.datetime64, np.void, int, float, complex)
+_EXACT_IN_FLOAT = 1 << 53
 _PYTHON_DTYPES = {bool: np.bool_, int: np.int64, float: np.float64, complex: np.complex128}
 
 
@@ -76,6 +77,12 @@ def _stack_leaves(allocate: Allocate, values: list[Any], path: str) -> Any:
         return np.array(values, np.uint64) if min(values) >= 0 and max(values) < 1 << 64 else objects(values)
     if not any(issubclass(kind, NUMERIC) for kind in kinds) and not tensors.is_tensor(values[0]):
         return objects(values)
+    if len(kinds) > 1 and any(
+        isinstance(v, int | np.integer) and abs(int(v)) > _EXACT_IN_FLOAT for v in values
+    ):
+        whole = all(issubclass(kind, int | np.signedinteger) for kind in kinds)
+        if not whole and not any(isinstance(value, np.ndarray) and value.ndim for value in values):
+            return objects(values)  # a common dtype would round them
     plain = kinds == {np.ndarray} and not any(value.dtype.kind in "SUT" for value in values)
     arrays = values if plain else [as_array(value) for value in values]
     shape = arrays[0].shape

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+_LONG_LIST = 16
 _CONTAINERS = (tuple, list, dict, Mapping)
 _SCALARS = (int, float, str, bytes, np.generic)
 
@@ -106,6 +107,10 @@ def call(fn: Callable[..., Any], element: Any, *extra: Any) -> Any:
 
 
 def rough_size(value: Any) -> int:
-    return sum(
-        len(leaf) if isinstance(leaf, str | bytes) else getattr(leaf, "nbytes", 8) for leaf in leaves(value)
-    )
+    """About how many bytes a value holds. The first item of a long list stands for all."""
+    if type(value) is list and len(value) > _LONG_LIST:
+        return len(value) * rough_size(value[0])
+    if is_nested(value):
+        return sum(map(rough_size, parts_of(value)))
+    size = len(value) if isinstance(value, str | bytes) else getattr(value, "nbytes", None)
+    return size if isinstance(size, int) else 8

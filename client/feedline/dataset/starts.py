@@ -14,8 +14,7 @@ from feedline.dataset.base import DatasetBase
 from feedline.file_order import splits_node
 from feedline.iterator_forms import spec_from
 from feedline.sources.memory import Factory, Items, Owned, Range, Single, Slices
-from feedline.sources.names import matching_names
-from feedline_protocol.collate import objects
+from feedline.sources.names import FileNames, matching_names
 from feedline_protocol.errors import PipelineError
 from feedline_protocol.operators.expanding import Generate
 from feedline_protocol.operators.mapping import RandomNumbers
@@ -78,7 +77,7 @@ class StartMethods(DatasetBase):
         storage_options: Mapping[str, Any] | None = None,
     ) -> Self:
         """The names that match the patterns now, as `str`: shuffled anew each epoch, or else sorted."""
-        names = cls._read(Slices(objects(matching_names(file_pattern, storage_options))), "list_files", name)
+        names = cls._read(FileNames(matching_names(file_pattern, storage_options)), "list_files", name)
         if shuffle is not None and not checks.flag(shuffle, "list_files' shuffle"):
             return names
         fields = {"buffer_size": None, "seed": checks.seed(seed, "list_files' seed"), "reshuffle": True}
