@@ -203,7 +203,7 @@ class Evaluator:
         if not self.runtime.careful:
             try:
                 read = node.user.read_into(refs.indices, allocate)
-                if isinstance(read, Columns):
+                if isinstance(read, Columns | list) and len(read) == len(refs):
                     self.seconds[node.id] += perf_counter() - began
                     return read
                 remaining = iter(read)

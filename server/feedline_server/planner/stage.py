@@ -145,7 +145,8 @@ class Stage:
         self.held_bytes += run.nbytes
         for later in reversed(self.unfinished(run, done)):
             self._insert_after(run, later)
-        run.refs, run.kept = None, None if done.kept is None else run.refs[done.kept]
+        run.kept = None if done.kept is None else run.refs[done.kept]
+        run.refs = None
         self._announce()
 
     def unfinished(self, run: Run, done: Done) -> list[Run]:
