@@ -32,10 +32,11 @@ class _Uses:
     assigned: set[str] = field(default_factory=set)
     attributes: set[str] = field(default_factory=set)
     imports: list[Import] = field(default_factory=list)
+    own_constants: set[int | None] = field(default_factory=set)  # by index, without those of nested code
 
 
 @lru_cache(maxsize=4096)
-def _uses(outermost: CodeType) -> _Uses:
+def uses_of(outermost: CodeType) -> _Uses:
     uses, pending = _Uses(), [outermost]
     while pending:
         code = pending.pop()
@@ -48,6 +49,8 @@ def _uses(outermost: CodeType) -> _Uses:
                 uses.assigned.add(step.argval)
             elif step.opname in ("LOAD_ATTR", "LOAD_METHOD"):
                 uses.attributes.add(step.argval)
+            elif step.opcode in dis.hasconst and code is outermost:
+                uses.own_constants.add(step.arg)
             elif step.opname == "IMPORT_NAME":
                 level, names = steps[number - 2].argval, steps[number - 1].argval
                 uses.imports.append(Import(step.argval, names or (), level))
@@ -72,13 +75,13 @@ def of_function(digester: Digester, function: FunctionType) -> bytes:
     if importable and owner is Owner.INSTALLED and modules.owner_of_name(function.__module__) is owner:
         return digester.join("installed", function.__module__, function.__qualname__, home)
     with digester.forgiving(importable):
-        cells = list(map(_content, function.__closure__ or ()))
+        cells = list(map(cell_content, function.__closure__ or ()))
         own = digester.join(
             function.__code__, function.__defaults__, function.__kwdefaults__, cells, vars(function)
         )
     if owner is Owner.INSTALLED:
         return digester.join("function", home, own)
-    uses = _uses(function.__code__)
+    uses = uses_of(function.__code__)
     # A global that a module's function assigns is a cache, which each worker fills for itself.
     names = uses.read - uses.assigned if importable else uses.read
     used = {name: namespace[name] for name in sorted(names - {"__name__"}) if name in namespace}
@@ -99,7 +102,7 @@ def _attributes(digester: Digester, value: Any, uses: _Uses) -> dict[str, Any]:
     }
 
 
-def _content(cell: CellType) -> Any:
+def cell_content(cell: CellType) -> Any:
     try:
         return cell.cell_contents
     except ValueError:

@@ -22,11 +22,11 @@ from typing import Any
 
 from feedline_protocol.stamps import is_users_file
 
-_SCRIPTS = ("__main__", "__mp_main__")
+SCRIPTS = ("__main__", "__mp_main__")
 _RESULTS_VERSION = 1  # rises only when a release corrects a result, since it voids every cache
-_OURS = ("feedline", "feedline_protocol", "feedline_server")  # installed, even when run from a checkout
+OURS = ("feedline", "feedline_protocol", "feedline_server")  # installed, even when run from a checkout
 # The package that stands for a pipeline file's folder. Its name holds the folder's path.
-_FOLDER = re.compile(r"feedline\.pipeline_files\.folders\.[^.]+")
+FOLDER = re.compile(r"feedline\.pipeline_files\.folders\.[^.]+")
 
 
 class Owner(Enum):
@@ -75,21 +75,21 @@ class Modules:
 
     def _spec(self, namespace: Mapping[str, Any]) -> ModuleSpec | None:
         name, spec = namespace.get("__name__"), namespace.get("__spec__")
-        if not isinstance(name, str) or name in _SCRIPTS:
+        if not isinstance(name, str) or name in SCRIPTS:
             return None
         return spec if isinstance(spec, ModuleSpec) else self._find(name)
 
     def _owner(self, spec: ModuleSpec | None) -> Owner:
         if spec is None:
             return Owner.SCRIPT
-        if _FOLDER.match(spec.name):
+        if FOLDER.match(spec.name):
             return Owner.USER
         paths = [spec.origin] if spec.has_location and spec.origin else spec.submodule_search_locations or ()
-        users = spec.name.partition(".")[0] not in _OURS and any(map(is_users_file, paths))
+        users = spec.name.partition(".")[0] not in OURS and any(map(is_users_file, paths))
         return Owner.USER if users else Owner.INSTALLED
 
     def _search(self, name: str) -> ModuleSpec | None:
-        if not name or name in _SCRIPTS:
+        if not name or name in SCRIPTS:
             return None
         parent, _, last = name.rpartition(".")
         with suppress(ImportError, ValueError, AttributeError):
@@ -109,7 +109,7 @@ class Modules:
 
     def _along(self, name: str) -> Iterator[ModuleSpec]:
         """Yield the modules that importing `name` runs, as far as the first installed one."""
-        folder = _FOLDER.match(name)
+        folder = FOLDER.match(name)
         parts = name.split(".")
         for count in range(folder[0].count(".") + 2 if folder else 1, len(parts) + 1):
             if (spec := self._find(".".join(parts[:count]))) is None:
@@ -119,7 +119,7 @@ class Modules:
                 return
 
     def _resolve(self, package: str, imports: Iterable[Import]) -> Iterator[ModuleSpec]:
-        folder = _FOLDER.match(package)
+        folder = FOLDER.match(package)
         for each in imports:
             if each.level:
                 bases = [".".join(filter(None, [package.rsplit(".", each.level - 1)[0], each.module]))]
@@ -146,7 +146,7 @@ class Modules:
 
 
 def _plain(name: str) -> str:
-    return _FOLDER.sub("", name)
+    return FOLDER.sub("", name)
 
 
 _parsed: dict[str, tuple[bytes, tuple[str, list[Import]]]] = {}  # by path, with a hash of its bytes
@@ -181,7 +181,7 @@ def _parse(text: bytes) -> tuple[str, list[Import]]:
 
 @functools.cache
 def _version(top: str) -> str:
-    if top in _OURS:
+    if top in OURS:
         return f"feedline {_RESULTS_VERSION}"
     if top in sys.stdlib_module_names:
         return f"python {sys.version_info.major}.{sys.version_info.minor}"

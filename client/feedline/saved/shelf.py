@@ -49,6 +49,10 @@ class Shelf(Source):
         found = manifest.read_if_sound(self.folder)
         return (found.total, [chunk.name for chunk in found.chunks]) if found else self.folder
 
+    def __likeness__(self) -> Any:
+        found = manifest.read_if_sound(self.folder)
+        return ("Shelf", found.total, [chunk.name for chunk in found.chunks]) if found else ("Shelf",)
+
     def spec(self) -> Any:
         return self._spec
 

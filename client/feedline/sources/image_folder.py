@@ -9,6 +9,7 @@ import numpy as np
 
 from feedline.annotations import PathNames
 from feedline.dataset import Dataset
+from feedline.sources import samples
 from feedline.sources.files import is_hidden, is_url, local_matches, local_path, names_in
 from feedline.sources.remote_images import Fetch, RemotePlaces, list_below
 from feedline.sources.stores import public
@@ -53,6 +54,9 @@ class LabelledFiles(Source):
     def __fingerprint__(self) -> Any:
         stamps = np.fromiter(map(stamp, map(self.describe, range(len(self)))), (np.int64, 2), len(self))
         return self._prefix, self._tails, self._offsets, self._labels, stamps
+
+    def __likeness__(self) -> Any:
+        return "LabelledFiles", samples.of_listing(len(self), self.describe), self._tails, self._labels
 
 
 def read_image_folder(

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from feedline.sources import samples
 from feedline_protocol import tensors
 from feedline_protocol.collate import Allocate, as_array, objects
 from feedline_protocol.columns import Columns, stacks_back
@@ -37,6 +38,9 @@ class Range(Source):
 
     def spec(self) -> TensorSpec:
         return TensorSpec((), self._dtype)
+
+    def __likeness__(self) -> Any:
+        return "Range", self._start, self._step, self._length, self._dtype
 
 
 class _PackedList:
@@ -89,6 +93,8 @@ def _to_array(leaf: Any, where: str) -> Any:
 class Slices(Source):
     frozen = True
     fingerprint_is_fixed = True
+    #: Whether the elements name files, which may move between a checkpoint and its use.
+    of_paths = False
 
     def __init__(self, value: Any) -> None:
         arrays = to_arrays(value, "from_tensor_slices")
@@ -121,6 +127,11 @@ class Slices(Source):
 
     def __fingerprint__(self) -> Any:
         return self._arrays
+
+    def __likeness__(self) -> Any:
+        if self.of_paths:
+            return "Paths", samples.of_listing(self._length, self._arrays.__getitem__)
+        return "Slices", self._arrays
 
     def __getstate__(self) -> dict[str, Any]:
         def pack(array: Any) -> Any:
@@ -156,6 +167,9 @@ class Single(Source):
     def spec(self) -> Any:
         return spec_of(self._value)
 
+    def __likeness__(self) -> Any:
+        return "Single", self._value
+
 
 class Owned(Source):
     """A window's elements."""
@@ -170,6 +184,9 @@ class Owned(Source):
 
     def read(self, indices: Indices) -> list[Any]:
         return [private_copy(self._values[index]) for index in indices.tolist()]
+
+    def __likeness__(self) -> Any:
+        return "Owned", self._values
 
     def spec(self) -> Any:
         return self._spec
@@ -219,6 +236,9 @@ class Items(Source):
     def __fingerprint__(self) -> Any:
         return self._items
 
+    def __likeness__(self) -> Any:
+        return "Items", self._length, self._items
+
     def __getstate__(self) -> dict[str, Any]:
         if type(self._items) in (list, tuple) and self._length >= _PACKED_FROM:
             return vars(self) | {"_items": _PackedList(self._items)}
@@ -245,6 +265,9 @@ class Factory(Source):
 
     def __fingerprint__(self) -> Any:
         return self._make, self._length
+
+    def __likeness__(self) -> Any:
+        return "Factory", self._length, self._make
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_made": None}

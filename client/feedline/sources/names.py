@@ -17,6 +17,7 @@ class FileNames(Slices):
     """Names for a later operator to open, so a change in their files changes the fingerprint."""
 
     fingerprint_is_fixed = False
+    of_paths = True
 
     def __init__(self, names: list[str]) -> None:
         super().__init__(objects(names))

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from feedline.annotations import PathNames
 from feedline.dataset import Dataset
+from feedline.sources import samples
 from feedline.sources.files import File, find_files
 from feedline.sources.npy_layout import Layout, Stored, as_element, read_layout, row_count, shared_spec
 from feedline.sources.npy_streams import NpyStreams
@@ -40,6 +41,9 @@ class NpyRows(Source):
     def __fingerprint__(self) -> Any:
         stamps = [file.stamp for file in map(File.current, self._files)]
         return stamps, list(self._layouts[0])
+
+    def __likeness__(self) -> Any:
+        return "NpyRows", samples.of_files(self._files), list(self._layouts[0])
 
     def read(self, indices: Indices) -> Columns:
         return self.read_into(indices, np.empty)

@@ -11,7 +11,7 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from feedline.sources import offsets
+from feedline.sources import offsets, samples
 from feedline.sources.files import File
 from feedline_protocol.columns import Values
 from feedline_protocol.hashing import Indices
@@ -22,6 +22,7 @@ _POSITION_BITS = 42  # a record's number is its file's, and then its position in
 _POSITION_MASK = (1 << _POSITION_BITS) - 1
 _GAP = 1 << 12  # bytes between records that are cheaper to read than to skip
 _MOST_AT_ONCE = 1 << 23
+_DERIVED = ("shuffle_buffer", "drops_mark")  # attributes that follow from the files and other settings
 
 
 class FileRecords(SplitSource):
@@ -64,6 +65,12 @@ class FileRecords(SplitSource):
     def __fingerprint__(self) -> Any:
         stamps = [(*file.stamp, file.compression) for file in map(File.current, self.files)]
         return type(self).__name__, stamps, self.settings()
+
+    def __likeness__(self) -> Any:
+        settings = sorted(item for item in self.settings().items() if item[0] not in _DERIVED)
+        given = [setting for setting in settings if setting[1] is not None]
+        # A checkpoint counts in splits, so it does not fit files that are cut in another way.
+        return type(self).__name__, samples.of_files(self.files), self.split_count(), given
 
     def split_count(self) -> int:
         return self._first_splits[-1]
@@ -122,6 +129,9 @@ class _Indexed(Source):
 
     def __fingerprint__(self) -> Any:
         return self._records.__fingerprint__()
+
+    def __likeness__(self) -> Any:
+        return self._records.__likeness__()
 
     def numbers(self, indices: Indices) -> Indices:
         return np.asarray(self._spans[indices, 0])

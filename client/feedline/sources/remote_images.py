@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from feedline.sources import samples
 from feedline.sources.files import File
 from feedline.sources.remote import find_remote
 from feedline.sources.stores import Store
@@ -44,6 +45,7 @@ class RemotePlaces(Source):
         for file in files:
             digest.update(ascii(file.stamp).encode())
         self._listing = digest.hexdigest()
+        self._sample = samples.of_files(files)
 
     def __len__(self) -> int:
         return len(self._labels)
@@ -60,6 +62,9 @@ class RemotePlaces(Source):
     def __fingerprint__(self) -> Any:
         return self._listing, self._labels
 
+    def __likeness__(self) -> Any:
+        return "RemotePlaces", self._sample, self._labels
+
 
 class Fetch:
     def __init__(self, stores: list[Store]) -> None:
@@ -70,3 +75,6 @@ class Fetch:
 
     def __fingerprint__(self) -> Any:
         return type(self).__name__  # the places say what is read, and credentials must not count
+
+    def __likeness__(self) -> Any:
+        return ("Fetch",)

@@ -12,6 +12,7 @@ from feedline.sources.byte_lines import ByteLines
 from feedline.sources.compression import chosen_compression
 from feedline.sources.files import File, names_in
 from feedline.sources.fixed_length import FixedLengthRecords
+from feedline.sources.memory import Slices
 from feedline.sources.names import named_file
 from feedline.sources.records import FileRecords
 from feedline.sources.tfrecord import TFRecords
@@ -96,7 +97,9 @@ class _Reader:
             if cycle == 1 or len(files) == 1:
                 return Dataset.from_source(self.source(files), name=name)
             reader = replace(self, files=tuple(files))
-            filenames = Dataset.from_tensor_slices(objects([file.address for file in files]))
+            paths = Slices(objects([file.address for file in files]))
+            paths.of_paths = True
+            filenames = Dataset._read(paths, "from_tensor_slices", None)
         names: Dataset = filenames
         if cycle == 1:
             return names.flat_map(reader, name=name)
@@ -116,3 +119,6 @@ class _Reader:
 
     def __fingerprint__(self) -> Any:
         return self._compression(), self.source(list(self.files)).__fingerprint__()
+
+    def __likeness__(self) -> Any:
+        return "Reader", self._compression(), self.source(list(self.files))
