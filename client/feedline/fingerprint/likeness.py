@@ -131,7 +131,7 @@ class Sampler:
     def _atom(self, value: Any) -> bytes:
         if type(value) in (str, bytes) and len(value) > _STEP_BYTES:
             value = len(value), sampling.excerpt(value, self._bytes_allowed())
-            self._spent += len(value[1]) // _STEP_BYTES
+            self._spent += len(value[1]) // _STEP_BYTES + 8 * (len(value[1]) < value[0])
         return encoded(value)
 
     def _items(self, tag: str, length: int, items: Sequence[Any], exhausted: bool) -> bytes:
@@ -166,7 +166,7 @@ class Sampler:
             items = array.ravel() if whole else array.flat[sampling.places(array.size, SAMPLED_ITEMS)]
             return self._items(tag, array.size, items.tolist(), exhausted)
         data = sampling.array_bytes(array, self._bytes_allowed())
-        self._spent += len(data) // _STEP_BYTES + 16 * (len(data) < array.nbytes)
+        self._spent += 2 + len(data) // _STEP_BYTES + 16 * (len(data) < array.nbytes)
         return _joined(tag, [data])
 
     def _set(self, members: Collection[Any], exhausted: bool) -> bytes:

@@ -104,9 +104,8 @@ def _is_written(name: str, member: Any) -> bool:
         return False
     if not (name.startswith("_") and name.endswith("_")):
         return True
-    function = (
-        inspect.unwrap(member) if isinstance(member, FunctionType | classmethod | staticmethod) else None
-    )  # type: ignore[arg-type]
+    wrappers = FunctionType, classmethod, staticmethod
+    function = inspect.unwrap(member) if type(member) in wrappers else None
     return (
         isinstance(function, FunctionType)
         and origins.is_users(function.__globals__)

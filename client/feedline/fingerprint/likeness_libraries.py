@@ -39,17 +39,29 @@ def _pandas(data: Any) -> list[Any]:
 def _hugging_face(data: Any) -> list[Any]:
     # Its own fingerprint depends on paths and on the library's version.
     order = None if data._indices is None else data._indices.table
-    shown = data._format_columns and sorted(data._format_columns)
+    shown = sorted(data._format_columns or data.column_names)
     return ["datasets", data.data.table, order, data._format_type, shown, data._format_kwargs]
 
 
 def _tokenizer(tokenizer: Any) -> list[Any]:
+    if hasattr(tokenizer, "compile"):  # from version 1; only its abridged text is cheap to get
+        return ["tokenizer", repr(tokenizer.model), repr(tokenizer.normalizer), repr(tokenizer.pre_tokenizer)]
     # Padding and truncation are left out, since transformers sets them at each call.
     size = tokenizer.get_vocab_size(with_added_tokens=False)
     tokens = [tokenizer.id_to_token(number) for number in places(size, SAMPLED_ITEMS)]
     normalizer, splitter = tokenizer.normalizer, tokenizer.pre_tokenizer
     text = _PROBE if normalizer is None else normalizer.normalize_str(_PROBE)
     return ["tokenizer", size, tokens, text if splitter is None else splitter.pre_tokenize_str(text)]
+
+
+def _compiled_tokenizer(tokenizer: Any) -> list[Any]:
+    size = tokenizer.get_vocab_size()
+    tokens = [tokenizer.id_to_token(number) for number in places(size, SAMPLED_ITEMS)]
+    try:
+        probed = list(tokenizer.encode(_PROBE).ids)
+    except Exception:  # its vocabulary may have no token for unknown text
+        probed = []
+    return ["tokenizer", size, tokens, probed]
 
 
 def _transformers(tokenizer: Any) -> list[Any]:
@@ -74,6 +86,7 @@ READERS: dict[tuple[str, str], Callable[[Any], list[Any]]] = {
     ("pandas", "Timestamp"): lambda time: [time.isoformat()],
     ("datasets", "Dataset"): _hugging_face,
     ("tokenizers", "Tokenizer"): _tokenizer,
+    ("tokenizers", "CompiledTokenizer"): _compiled_tokenizer,
     ("transformers", "PreTrainedTokenizerBase"): _transformers,
     ("PIL", "Image"): _image,
 }

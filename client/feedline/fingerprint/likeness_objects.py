@@ -39,7 +39,7 @@ _HOW_IT_RUNS = frozenset(
     {"inputs", "title", "name", "site", "id", "salt", "drawn", "parallel_calls", "deterministic"}
 )
 _BUILT_IN: dict[type, Callable[[Any], Any]] = {
-    **{kind: kind.__getnewargs__ for kind in (str, bytes, int, float, tuple)},  # type: ignore[attr-defined]
+    **{kind: vars(kind)["__getnewargs__"] for kind in (str, bytes, int, float, tuple)},
     list: list.copy,
     dict: lambda value: dict(value) if len(value) <= WHOLE_ITEMS else _start(value.items(), len(value)),
     set: set,
@@ -49,7 +49,8 @@ _BUILT_IN: dict[type, Callable[[Any], Any]] = {
 
 
 def parts_of(value: Any) -> list[Any]:
-    return _reader(type(value))(value)
+    kind: type = type(value)
+    return _reader(kind)(value)
 
 
 def _start(items: Any, length: int) -> Any:
@@ -125,7 +126,8 @@ def _reader(kind: type) -> Reader:
             return reader
     for base in kind.__mro__:
         if known := likeness_libraries.READERS.get((origins.package_of(base.__module__), base.__name__)):
-            return (lambda value: [kind, *known(value)]) if users else known
+            extended = users and origins.package_of(kind.__module__) != origins.package_of(base.__module__)
+            return (lambda value: [kind, *known(value)]) if extended else known
     return _reader_of_others(kind, users)
 
 

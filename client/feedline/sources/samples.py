@@ -39,7 +39,7 @@ def of_listing(count: int, path_at: Callable[[int], str]) -> bytes:
     read = set(places(len(paths), _FILES_READ))
     marks = [None if is_url(path) else _mark(path, number in read) for number, path in enumerate(paths)]
     names = [public(path) if is_url(path) else path for path in paths]
-    start = os.path.commonprefix(names).rfind("/") + 1
+    start = os.path.commonprefix(names).rfind("/") + 1  # noqa: RUF071 (commonpath rewrites URLs)
     return hashlib.sha256(encoded((count, [name[start:] for name in names], marks))).digest()
 
 
