@@ -1,5 +1,6 @@
 """Exact comparison of what datasets yield."""
 
+from contextlib import contextmanager
 from itertools import islice
 
 import numpy as np
@@ -38,12 +39,18 @@ def outcomes(iterator, limit=None):
     return list(islice(each(), limit))
 
 
-def in_debug_mode(dataset, epoch=0, limit=None):
-    fl.enable_debug_mode()
+@contextmanager
+def debugging(enabled=True):
+    fl.enable_debug_mode(enabled)
     try:
-        return outcomes(dataset.iterator(epoch), limit)
+        yield
     finally:
         fl.enable_debug_mode(False)
+
+
+def in_debug_mode(dataset, epoch=0, limit=None):
+    with debugging():
+        return outcomes(dataset.iterator(epoch), limit)
 
 
 def on_daemon(dataset, epoch=0, limit=None):

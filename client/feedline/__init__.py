@@ -3,6 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from feedline.checkpoints import merge_states
 from feedline.client import Client, connect
 from feedline.dataset import Dataset
 from feedline.debug import enable_debug_mode
@@ -55,6 +56,7 @@ __all__ = [
     "connect",
     "enable_debug_mode",
     "from_yaml",
+    "merge_states",
     "ops",
     "parse_example",
     "parse_sequence_example",

@@ -1,6 +1,7 @@
 """Checks of operators' arguments, made when the plan is built."""
 
 import operator
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -31,6 +32,18 @@ def flag(value: Any, what: str) -> bool:
     if value not in (True, False):
         raise PipelineError(f"{what} must be True or False, not {value!r:.80}.")
     return bool(value)
+
+
+def choice(value: Any, what: str, choices: tuple[str, ...]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise PipelineError(f"{what} must be one of {', '.join(choices)}, not {value!r:.80}.")
+    return value
+
+
+def seconds(value: Any, what: str) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real) or not float(value) >= 0:
+        raise PipelineError(f"{what} must be a number of seconds, 0 or more, not {value!r:.80}.")
+    return float(value)
 
 
 def seed(value: Any, what: str) -> int | None:

@@ -25,10 +25,12 @@ def runs_in_place() -> bool:
 
 
 class LocalJob:
-    def __init__(self, plan: Node, epoch: int) -> None:
+    def __init__(self, plan: Node, epoch: int, rest: Node | None) -> None:
+        """`rest` is the part of `plan` that is left to run, if any is."""
         self._runtime = runtime_for(plan)
         self._skipped: list[str] = []
-        self._items = plan.iterate(self._runtime, Pass.of_epoch(epoch))
+        self.news = self._runtime.news
+        self._items = rest.iterate(self._runtime, Pass.of_epoch(epoch)) if rest else iter(())
 
     def next_run(self) -> tuple[int, Iterator[Any]] | None:
         # Seeding for the pipeline's functions must not reach the trainer's own draws.

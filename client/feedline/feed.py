@@ -3,8 +3,17 @@
 from collections.abc import Iterator
 from typing import Any, Protocol
 
+from feedline_protocol.courses import News
+
+
+class FellBehind(Exception):
+    """The job has ended early through no fault. Another must go on from where it got to."""
+
 
 class Feed(Protocol):
+    #: What has come with the runs so far, for the journal. The reader empties it.
+    news: News
+
     def next_run(self) -> tuple[int, Iterator[Any]] | None:
         """Wait for more elements. Return how many and an iterator over them, or None at the end."""
 
@@ -14,13 +23,3 @@ class Feed(Protocol):
         """Make a `next_run` that waits in another thread return None soon."""
 
     def close(self) -> None: ...
-
-
-class Readable(Protocol):
-    """A Dataset, as an Iterator sees it."""
-
-    @property
-    def element_spec(self) -> Any: ...
-
-    def _open(self, epoch: int | None) -> tuple[Feed, int]:
-        """Start the given epoch, or the next. Return its feed and its number."""

@@ -19,6 +19,7 @@ from feedline_protocol.operators.ordering import Shuffle, Slice
 from feedline_protocol.operators.reading import InterleaveSplits, Read, ReadIndexed, ReadSplits
 from feedline_protocol.operators.sampling import Sample
 from feedline_protocol.operators.sifting import IgnoreErrors
+from feedline_protocol.operators.trainers import Distribute
 from feedline_protocol.operators.tuning import PassThrough
 from feedline_protocol.plan import UNKNOWN, Node, Payload, transform
 from feedline_protocol.source import MapAll, SplitSource
@@ -74,7 +75,7 @@ def with_indexes(plan: Node, map_all: MapAll, helps: Callable[[Node], bool]) -> 
 def use_index(map_all: MapAll, node: Node) -> Node:
     whole = isinstance(node, Shuffle) and node.buffer_size is None
     sparse = isinstance(node, Slice) and (node.step > 1 or node.start >= _LONG_SKIP)
-    if whole or sparse or isinstance(node, Sample):
+    if whole or sparse or isinstance(node, Sample | Distribute):
         return replace(node, inputs=(with_indexes(node.input, map_all, lambda plan: plan.indexed),))
     return node
 

@@ -2,22 +2,34 @@
 
 import collections.abc
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from itertools import islice
 from time import perf_counter
-from typing import Any, Self
+from typing import Any, Protocol, Self
 
-from feedline.feed import Feed, Readable
-from feedline.iterator_forms import Optional, check_fits, spec_from
+from feedline.checkpoints.states import checked
+from feedline.epoch import Epoch
+from feedline.feed import Feed, FellBehind
+from feedline.iterator_forms import HasSpec, Optional, check_fits, spec_from
 from feedline_protocol.errors import PipelineError
 from feedline_protocol.failure import Failure
-from feedline_protocol.structure import map_leaves
 
 _NOTHING: Any = object()
+_NOT_STARTED = "this iterator has not started. Call its initializer first."
 _STARVED_SHARE = 0.1  # of its time that a trainer must spend waiting for the pipeline to be the bottleneck
 
 
-class Iterator:
+class Readable(Protocol):
+    """A Dataset, as an Iterator sees it."""
+
+    @property
+    def element_spec(self) -> Any: ...
+
+    def _begin(self, epoch: int | None, state: Any, strict: bool) -> tuple[Epoch, Feed]:
+        """Start the given epoch or that of the state, or else the next."""
+
+
+class Iterator(HasSpec):
     """One epoch of a dataset. After an ElementError, `next` goes on with the following element.
 
     Threads may share it.
@@ -28,6 +40,8 @@ class Iterator:
         self.epoch: int | None = None
         self._dataset, self._spec = dataset, spec
         self._feed: Feed | None = None
+        self._epoch: Epoch | None = None
+        self._reading = dataset
         self._lock = threading.RLock()
         self._reset()
 
@@ -37,10 +51,16 @@ class Iterator:
         self._open = True
         self._first_arrival = self._last_arrival = self._waited = 0.0
 
-    def _start(self, dataset: Readable, epoch: int | None = None) -> Self:
+    def _start(
+        self, dataset: Readable, epoch: int | None = None, state: Any = None, strict: bool = True
+    ) -> Self:
+        if state is None:
+            self.close()
+        begun, feed = dataset._begin(epoch, state, strict)  # a state that is refused leaves this as it was
         self.close()
-        self._feed, self.epoch = dataset._open(epoch)
-        self._reset()
+        with self._lock:
+            self._epoch, self._feed, self.epoch, self._reading = begun, feed, begun.number, dataset
+            self._reset()
         return self
 
     @classmethod
@@ -51,14 +71,6 @@ class Iterator:
     @property
     def element_spec(self) -> Any:
         return self._dataset.element_spec if self._dataset else self._spec
-
-    @property
-    def output_types(self) -> Any:
-        return map_leaves(lambda spec: getattr(spec, "dtype", spec), self.element_spec)
-
-    @property
-    def output_shapes(self) -> Any:
-        return map_leaves(lambda spec: getattr(spec, "shape", ()), self.element_spec)
 
     def make_initializer(self, dataset: Readable, name: str | None = None) -> Callable[[], None]:
         """Return a function that starts this iterator on the next epoch of `dataset`."""
@@ -97,12 +109,20 @@ class Iterator:
         return Optional(*islice(self, 1))
 
     def _wait(self) -> None:
-        if self._feed is None:
-            raise PipelineError("this iterator has not started. Call its initializer first.")
+        if self._feed is None or self._epoch is None:
+            raise PipelineError(_NOT_STARTED)
         if not self._open:
             raise StopIteration
-        began = perf_counter()
-        run = self._feed.next_run()
+        began, position = perf_counter(), self._epoch.start + self._received
+        while True:
+            try:
+                run = self._feed.next_run()
+                break
+            except FellBehind:
+                self._feed.close()
+                self._feed = self._epoch.open(position)
+        self._epoch.hear(self._feed.news, position)
+        self._feed.news.clear()
         if run is None:
             self.close()
             raise StopIteration
@@ -113,6 +133,19 @@ class Iterator:
         else:
             self._first_arrival = self._last_arrival
         self._received += self._left
+
+    def state_dict(self) -> dict[str, Any]:
+        """Say what has been received, in values that JSON can hold. This needs no daemon."""
+        with self._lock:
+            if self._epoch is None:
+                raise PipelineError(_NOT_STARTED)
+            return self._epoch.state(self._epoch.start + self._received - self._left)
+
+    def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> None:
+        """Go on from a state. Without `strict`, a mixture's weights may have changed, and datasets been added."""
+        if self._reading is None:
+            raise PipelineError(_NOT_STARTED)
+        self._start(self._reading, None, checked(state), strict)
 
     def close(self) -> None:
         """End the job. Elements that were received stay valid."""

@@ -5,7 +5,21 @@ from typing import Any
 from feedline_protocol.errors import PipelineError
 from feedline_protocol.padding import for_each_leaf
 from feedline_protocol.specs import ANYTHING, DatasetSpec, TensorSpec, same_layout
-from feedline_protocol.structure import leaves, zip_leaves
+from feedline_protocol.structure import leaves, map_leaves, zip_leaves
+
+
+class HasSpec:
+    @property
+    def element_spec(self) -> Any:
+        raise NotImplementedError
+
+    @property
+    def output_types(self) -> Any:
+        return map_leaves(lambda spec: getattr(spec, "dtype", spec), self.element_spec)
+
+    @property
+    def output_shapes(self) -> Any:
+        return map_leaves(lambda spec: getattr(spec, "shape", ()), self.element_spec)
 
 
 class Optional:

@@ -6,38 +6,55 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from feedline import variable
+from feedline.distributing import check_agreement, unseeded_in, with_rank
 from feedline.file_order import follow_files, mix_splits, use_index
 from feedline.rewrites import Rewriter
+from feedline.sharing import JoinName, joined, shared_among_ranks
+from feedline_protocol.errors import PipelineError
 from feedline_protocol.operators.caching import Cache, Shelve
 from feedline_protocol.operators.reading import ReadSplits
 from feedline_protocol.operators.sampling import Sample
+from feedline_protocol.operators.trainers import distribution_of
 from feedline_protocol.operators.tuning import WithVariables, options_of
 from feedline_protocol.plan import Node, Payload, Seeded, bind, transform
 from feedline_protocol.source import MapAll
 
 
-def prepare(plan: Node, map_all: MapAll, rewriter: Rewriter | None = None) -> Node:
-    """Return the bound plan that an iteration runs."""
+def prepare(
+    plan: Node,
+    map_all: MapAll,
+    variables: Payload | None = None,
+    join: JoinName | None = None,
+    rewriter: Rewriter | None = None,
+) -> Node:
+    """Return the bound plan that an iteration runs. Without `join`, it takes no seeds from other readers."""
     options = options_of(plan)
-    rewrite = (rewriter or Rewriter(plan)).rewrite
+    if distribute := distribution_of(plan):
+        check_agreement(distribute, options)
     for change in (
         follow_files,
+        with_rank,
+        partial(joined, join, options),
         partial(_find_kept, options),
         partial(use_index, map_all),
         mix_splits,
-        rewrite,
+        (rewriter or Rewriter(plan)).rewrite,
+        partial(shared_among_ranks, partial(_key, options=options, drawn=False)),
         _inform_coordinator,
     ):
         plan = transform(plan, change)
-    if values := variable.snapshot():
-        plan = WithVariables(inputs=(plan,), payload=Payload(values), title="the values of fl.Variable")
+    if variables and variables.value:
+        plan = WithVariables(inputs=(plan,), payload=variables, title="the values of fl.Variable")
     return bind(plan, options.get("seed"))
 
 
 def prepare_nested(plan: Node, fallback_seed: int) -> Node:
     """The same for a dataset that a function has returned. It runs in place, and must start quickly."""
     options = options_of(plan)
+    if distribute := distribution_of(plan):
+        raise PipelineError(
+            f"{distribute.label} is inside a pipeline's function. Move it to the outer pipeline."
+        )
     if any(isinstance(node, Shelve | ReadSplits) for node in plan.walk()):
         plan = transform(transform(plan, partial(_find_kept, options)), mix_splits)
     return bind(plan, options.get("seed"), fallback_seed)
@@ -73,19 +90,11 @@ def _key(plan: Node, options: dict[str, Any], drawn: bool) -> str:
     random = options.get("seed_globals") or any(isinstance(node, Seeded) for node in plan.walk())
     seed = options.get("seed") if random else None
     parts = (
-        fingerprint(plan, drawn=drawn and seed is None and _uses_drawn_seeds(plan)),
+        fingerprint(plan, drawn=drawn and seed is None and any(unseeded_in(plan, {}))),
         seed,
         options.get("seed_globals"),
     )
     return hashlib.blake2b(repr((*parts, options.get("worker_env"))).encode(), digest_size=16).hexdigest()
-
-
-def _uses_drawn_seeds(plan: Node) -> bool:
-    salts = (
-        [n.salt for n in bind(plan, None, fallback).walk() if isinstance(n, Seeded) and n.drawn]
-        for fallback in (0, 1)
-    )
-    return next(salts) != next(salts)
 
 
 def _inform_coordinator(node: Node) -> Node:

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from itertools import chain, count, islice, pairwise, repeat
 from time import perf_counter
 from typing import Any, Protocol, TypeAlias, TypeVar
@@ -15,7 +16,7 @@ from feedline_protocol.columns import Columns, Values, concatenate, rough_bytes,
 from feedline_protocol.failure import ELEMENT_ERRORS, Failure, first_failure
 from feedline_protocol.hashing import Hashes, Indices, Pass, mix_all
 from feedline_protocol.kinds import Elementwise, Grouping
-from feedline_protocol.plan import INFINITE, Node
+from feedline_protocol.plan import Node
 from feedline_protocol.refs import (
     Applied,
     Grouped,
@@ -31,6 +32,7 @@ from feedline_protocol.refs import (
 )
 from feedline_protocol.runtime import Item, Runtime
 from feedline_protocol.structure import fill, map_leaves, rough_size
+from feedline_protocol.wanted import EVERYTHING, Wanted
 
 Trace: TypeAlias = tuple[Hashes, Indices, Indices]  # the keys, sources and records of a run of elements
 NodeKind = TypeVar("NodeKind")
@@ -172,6 +174,11 @@ class Evaluator:
     def fail(self, node: Node, refs: Refs, row: int, error: BaseException) -> Failure:
         return self.runtime.failure(node, self.items(refs[row : row + 1], [None])[0], error)
 
+    def recover(
+        self, node: Node, refs: Refs, row: int, error: BaseException, again: Callable[[], Any]
+    ) -> Any:
+        return self.runtime.recover(node, self.items(refs[row : row + 1], [None])[0], error, again)
+
     def call_all(
         self, node: Elementwise, fn: Callable[[Any], Any], inputs: list[Any], refs: Refs
     ) -> list[Any]:
@@ -184,7 +191,7 @@ class Evaluator:
                 for value in islice(remaining, _UNWATCHED_CALLS):
                     results.append(fn(value))
             except ELEMENT_ERRORS as error:
-                results.append(self.fail(node, refs, len(results), error))
+                results.append(self.recover(node, refs, len(results), error, partial(fn, value)))
         return results
 
     def _watch_growth(self, made: list[Any], total: int, began: float) -> None:
@@ -214,7 +221,9 @@ class Evaluator:
                     self._watch_growth(values, len(refs), began)
             except ELEMENT_ERRORS as error:
                 if len(refs) == 1:
-                    values.append(self.fail(node, refs, 0, error))
+                    values.append(
+                        self.recover(node, refs, 0, error, partial(read_one, node, refs.indices[0]))
+                    )
         if len(values) < len(refs):  # one at a time, so that only the culprit fails
             for item in self.items(refs[len(values) :], [None] * len(refs)):
                 values.append(self.runtime.call(node, item, read_one, node, item.record))
@@ -326,17 +335,16 @@ def read_one(source: Node, index: int) -> Any:
     return value
 
 
-def read_in_order(
-    node: Node, runtime: Runtime, reading: Pass, total: int | None = None, first: int = 0
-) -> Iterator[Item]:
+def read_in_order(node: Node, runtime: Runtime, reading: Pass, wanted: Wanted = EVERYTHING) -> Iterator[Item]:
     """Iterate an indexed node through `locate`, so that what it leaves out is never made."""
-    evaluator, total = Evaluator(runtime), node.cardinality if total is None else total
+    evaluator = Evaluator(runtime)
+    total = (wanted.before(node.cardinality) if node.cardinality >= 0 else wanted).count
     # A user's function runs only when its element is due, as a debugger expects.
     lazy = any(other.calls_user for other in node.fused())
-    start, count = first, 16
-    while total == INFINITE or start < total:
-        stop = start + count if total == INFINITE else min(start + count, total)
-        refs = node.locate(np.arange(start, stop), reading)
+    start, count = 0, 16
+    while total is None or start < total:
+        stop = start + count if total is None else min(start + count, total)
+        refs = node.locate(as_indices(wanted.run(start, stop)), reading)
         for part in (
             (refs[n : n + 1] for n in range(stop - start)) if lazy else evaluator.slices(refs, None, 16)
         ):

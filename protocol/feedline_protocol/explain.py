@@ -4,9 +4,10 @@ from feedline_protocol.kinds import Arranging, Expanding, Parallel
 from feedline_protocol.operators.batching import Lists
 from feedline_protocol.operators.caching import Cache, Shelve
 from feedline_protocol.operators.expanding import Generate
-from feedline_protocol.operators.joining import Choose
+from feedline_protocol.operators.joining import Choose, Streams
 from feedline_protocol.operators.ordering import Shuffle
 from feedline_protocol.operators.reading import InterleaveSplits, ReadIndexed, ReadSplits
+from feedline_protocol.operators.trainers import AMONG_RANKS, Distribute, Share, has_stages
 from feedline_protocol.operators.tuning import Materialize, WithVariables
 from feedline_protocol.operators.windowing import Window, is_located
 from feedline_protocol.overtaking import delivers_as_finished
@@ -45,13 +46,19 @@ class _Stages:
         if isinstance(node, Shelve) and node.whole:
             return [line]
         located = located or is_located(node)
-        inputs = [self.visit(child, located) for child in node.inputs]
+        shown = node.inputs[:1] if isinstance(node, Streams) else node.inputs  # streams are many, and alike
+        inputs = [self.visit(child, located) for child in shown]
         if isinstance(node, Choose):
             inputs[-1] = self.close(_PARALLEL, inputs[-1])
         fused = [text for lines in inputs for text in lines]
         match node:
             case Lists() | WithVariables():
                 return fused
+            case Share() if node.mode == AMONG_RANKS:
+                return fused
+            case Share():
+                rows = fused if node.input.ends_stage else self.close(_PARALLEL, fused)
+                return [*rows, line]
             case Materialize():
                 return self.close(_PARALLEL, fused)
             case Expanding() | Cache() | Shelve():
@@ -69,6 +76,17 @@ class _Stages:
         return [*fused, line]
 
 
+def _division(node: Distribute) -> str:
+    share = f"part {node.part} of {node.parts}"
+    if node.divides_streams:
+        return f"{share}: this rank computes only its own streams"
+    if has_stages(node.input):
+        return (
+            f"{share}: earlier stages are done once on each machine; the rest only for this rank's elements"
+        )
+    return f"{share}: this rank computes only its own elements"
+
+
 def _note(node: Node) -> str:
     match node:
         case ReadIndexed():
@@ -81,6 +99,10 @@ def _note(node: Node) -> str:
                 if node.indexed
                 else f"buffers {node.buffer_size or 'all'} references"
             )
+        case Distribute():
+            return _division(node)
+        case Share():
+            return f"the stages above run once for all readers; {node.mode}"
         case Cache():
             return "one copy in the daemon's memory"
         case Shelve():

@@ -12,6 +12,7 @@ from feedline_protocol.errors import ElementError
 
 # sys.exit() in a function fails its element rather than its worker.
 ELEMENT_ERRORS = (Exception, SystemExit)
+_DECODERS = ("PIL", "gzip", "bz2", "imageio", "tifffile")
 _OWN_FOLDER = str(Path(__file__).parent)
 
 
@@ -22,6 +23,8 @@ class Failure:
     reason: str
     traceback: str = ""
     cause: BaseException | None = None
+    #: Whether the fault may lie in the machine or the moment, so that another rank need not meet it.
+    passing: bool = False
 
     @classmethod
     def of(cls, error: BaseException, operator: str, element: str) -> "Failure":
@@ -29,7 +32,7 @@ class Failure:
         while frames and frames.tb_frame.f_code.co_filename.startswith(_OWN_FOLDER):
             frames = frames.tb_next
         trace = "".join(traceback.format_exception(type(error), error, frames)) if frames else ""
-        return cls(operator, element, f"{type(error).__name__}: {error}", trace, error)
+        return cls(operator, element, f"{type(error).__name__}: {error}", trace, error, may_pass(error))
 
     @property
     def summary(self) -> str:
@@ -44,14 +47,27 @@ class Failure:
         cause = b""
         with contextlib.suppress(Exception):  # the text says enough if the exception cannot travel
             cause = pickling.dumps(self.cause)
-        return _revive, (self.operator, self.element, self.reason, self.traceback, cause)
+        return _revive, (self.operator, self.element, self.reason, self.traceback, cause, self.passing)
 
 
-def _revive(operator: str, element: str, reason: str, trace: str, pickled_cause: bytes) -> Failure:
+def _revive(
+    operator: str, element: str, reason: str, trace: str, pickled_cause: bytes, passing: bool
+) -> Failure:
     cause = None
     with contextlib.suppress(Exception):
         cause = pickle.loads(pickled_cause)
-    return Failure(operator, element, reason, trace, cause)
+    return Failure(operator, element, reason, trace, cause, passing)
+
+
+def may_pass(error: BaseException) -> bool:
+    """Time-outs and I/O errors. Decoders also raise OSError, with no errno, for content that is simply bad."""
+    if isinstance(error, TimeoutError | ConnectionError | MemoryError):
+        return True
+    if not isinstance(error, OSError):
+        return False
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    raiser = str(frames[-1].f_globals.get("__name__")) if frames else ""
+    return error.errno is not None or raiser.partition(".")[0] not in _DECODERS
 
 
 def first_failure(values: Any) -> Failure | None:

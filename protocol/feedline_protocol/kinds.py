@@ -1,19 +1,22 @@
 """The kinds of operator that the evaluator and the planner know. A new one of a kind needs no change there."""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
-from typing import Any, ClassVar, TypeAlias
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
 
 import numpy as np
 
+from feedline_protocol.arrangers import Arranger, Group, Resumed
 from feedline_protocol.collate import Allocate
 from feedline_protocol.columns import Columns, Values
+from feedline_protocol.courses import ArrangerCourse, ExpansionCourse, MeasureCourse
 from feedline_protocol.failure import Failure, first_failure
 from feedline_protocol.hashing import Indices, Pass, mix
-from feedline_protocol.plan import Node
+from feedline_protocol.plan import LOCAL, Node
 from feedline_protocol.refs import Applied, Refs
-from feedline_protocol.runtime import Item, Items, Runtime
+from feedline_protocol.runtime import Item, Items, Runtime, pick_outputs
 from feedline_protocol.sketch import private_copy
+from feedline_protocol.wanted import EVERYTHING, Wanted
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -33,12 +36,20 @@ class Parallel(Node):
         return self.sequential
 
 
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class Elementwise(Parallel):
     """One output for each input."""
+
+    #: The positions of its inputs, when it is resumed.
+    numbering: Wanted = field(default=EVERYTHING, metadata=LOCAL)
 
     order_blind = True
     #: Whether `apply` needs each element's position.
     numbered = False
+
+    @property
+    def keeps_positions(self) -> bool:
+        return not self.numbered and not self.sequential
 
     def apply(self, value: Any, key: int, number: int) -> Any:
         raise NotImplementedError
@@ -56,7 +67,7 @@ class Elementwise(Parallel):
 
     def over(self, runtime: Runtime, items: Iterator[Item]) -> Iterator[Item]:
         for number, item in enumerate(items):
-            yield item.holding(self.process(runtime, item, number))
+            yield item.holding(self.process(runtime, item, self.numbering.nth(number)))
 
     def iterate(self, runtime: Runtime, reading: Pass) -> Iterator[Item]:
         return self.over(runtime, self.input.iterate(runtime, reading))
@@ -108,8 +119,11 @@ class Grouping(Parallel):
         return first
 
 
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class Expanding(Parallel):
     """Each input gives any number of outputs, whatever the other inputs are."""
+
+    course: ExpansionCourse | None = field(default=None, metadata=LOCAL)
 
     #: Whether one input may give so many that a task must be able to stop among them.
     fans_out: ClassVar[bool] = True
@@ -127,20 +141,38 @@ class Expanding(Parallel):
         """If `expand` only keeps or drops, and there is a way to tell for all rows at once, those that it keeps."""
         return None
 
-    def each(self, runtime: Runtime, item: Item, reading: Pass) -> Iterator[Item]:
-        for found in self.expand(runtime, item, reading):
+    def expand_part(
+        self, runtime: Runtime, item: Item, reading: Pass, part: Wanted
+    ) -> Iterable[Item | Items]:
+        return pick_outputs(self.expand(runtime, item, reading), part)
+
+    def each(self, runtime: Runtime, item: Item, reading: Pass, number: int) -> Iterator[Item]:
+        """The outputs that are wanted of the input with this number."""
+        part = self.course and self.course.parts.get(number)
+        for found in (
+            self.expand_part(runtime, item, reading, part) if part else self.expand(runtime, item, reading)
+        ):
             if isinstance(found, Items):
                 yield from found
             else:
                 yield found
 
     def iterate(self, runtime: Runtime, reading: Pass) -> Iterator[Item]:
-        for item in self.input.iterate(runtime, reading):
-            yield from self.each(runtime, item, reading)
+        made = 0
+        for number, item in enumerate(self.input.iterate(runtime, reading)):
+            outputs = self.each(runtime, item, reading, number)
+            for run in ([found] for found in outputs) if self.fans_out else [list(outputs)]:
+                if self.course:
+                    self.course.report_counts(runtime.news, number, np.array([len(run)]), made)
+                made += len(run)
+                yield from run
 
 
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class Measuring(Parallel):
     """Its order depends on a small measure of each value, which workers report to the coordinator."""
+
+    course: MeasureCourse | None = field(default=None, metadata=LOCAL)
 
     def measure(self, value: Any) -> Any:
         """Return a plain msgpack value other than None."""
@@ -154,35 +186,25 @@ class Measuring(Parallel):
         item.value = measure
         return None
 
-
-Group: TypeAlias = tuple[list[Any], int]  # rows, and a number for `combine`
-
-
-class Arranger:
-    """Forms groups of rows, seeing only their measures. Debug mode and the coordinator run the same one."""
-
-    stopped = False
-
-    def add(self, row: Any, measure: Any) -> list[Group]:
-        raise NotImplementedError
-
-    def finish(self) -> list[Group]:
-        return []
-
-    def offer(self, row: Any, measure: Any) -> list[Group]:
-        """A failure is a group of its own, at once."""
-        return [([row], 0)] if measure is None else self.add(row, measure)
-
-
-class InOrder(Arranger):
-    """Its groups are runs of rows, so a failure can come after all that came before it."""
-
-    def offer(self, row: Any, measure: Any) -> list[Group]:
-        return [*self.finish(), ([row], 0)] if measure is None else self.add(row, measure)
+    def with_measures(self, runtime: Runtime, items: Iterable[Item]) -> Iterator[tuple[Item, Any]]:
+        for number, item in enumerate(items):
+            measure = self.measured(runtime, item)
+            if self.course:
+                self.course.report_measures(runtime.news, number, [measure])
+            yield item, measure
 
 
 class Arranging(Measuring, Grouping):
     """Groups that an Arranger forms."""
+
+    #: False if its arranger remembers too much for a checkpoint, so that resuming replays its input.
+    saves_arranger: ClassVar[bool] = True
+
+    def arranger_on_course(self, reading: Pass, skip: Callable[[str, bool], None]) -> Arranger:
+        arranger = self.arranger(reading, skip)
+        if not isinstance(self.course, ArrangerCourse) or self.course.notes is None:
+            return arranger
+        return Resumed(arranger, self.course)
 
     def arranger(self, reading: Pass, skip: Callable[[str, bool], None]) -> Arranger:
         raise NotImplementedError
@@ -191,9 +213,9 @@ class Arranging(Measuring, Grouping):
         yield self
 
     def iterate(self, runtime: Runtime, reading: Pass) -> Iterator[Item]:
-        arranger = self.arranger(reading, runtime.skip)
-        for item in self.input.iterate(runtime, reading):
-            yield from self._make(runtime, arranger.offer(item, self.measured(runtime, item)))
+        arranger = self.arranger_on_course(reading, runtime.skip)
+        for item, measure in self.with_measures(runtime, self.input.iterate(runtime, reading)):
+            yield from self._make(runtime, arranger.offer(item, measure))
             if arranger.stopped:
                 return
         yield from self._make(runtime, arranger.finish())

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any, TypeAlias, dataclass_transform
 
+from feedline_protocol.courses import News
 from feedline_protocol.hashing import Indices
 from feedline_protocol.layout import Column
 from feedline_protocol.plan_codec import Skeleton
@@ -66,11 +67,24 @@ class Open(Message):
     plan: Skeleton
     epoch: int
     environment: Environment
+    position: int = 0  # to resume at, with a checkpoint's marks
+    marks: dict[str, Any] = field(default_factory=dict)
+    #: If the next epoch is likely to be read too: how long after this one's last task to start on it.
+    run_on: float | None = None
 
 
 class Opened(Message):
     job: int
     token: bytes
+
+
+class Join(Message):
+    """Also its own reply, then with the first reader's seeds."""
+
+    name: str
+    signature: str
+    seeds: tuple[Any, ...]
+    parcel: int  # the name is taken for as long as the client holds this
 
 
 class FetchFile(Message):
@@ -151,6 +165,7 @@ class Delivery(Message):
     block: int | None
     size: int
     allowance: int  # bytes that the trainer may keep without copying
+    news: News
 
 
 class Printed(Message):
@@ -164,6 +179,11 @@ class Warned(Message):
 
 class End(Message):
     facts: dict[str, Any]
+    news: News
+
+
+class Lapsed(Message):
+    """The job fell too far behind a computation that it shared. The trainer resumes in a new one."""
 
 
 # From the coordinator to a worker, on ZeroMQ.
@@ -198,9 +218,11 @@ class Task(Message):
     reading: tuple[int, int] = (0, 0)
     cursor: int = 0  # names the input that is left open if the task stops among its outputs
     skip: int = 0  # outputs of the first input that earlier tasks have stored
+    #: For inputs that had begun before a resume: the input's number, and the fields of a Wanted.
+    parts: tuple[tuple[int, Indices, int, int | None], ...] = ()
     block: File | None = None  # sized from recent results
     careful: bool = False
-    poisoned: tuple[tuple[int, int, str], ...] = ()  # calls that killed workers: node, key, how
+    poisoned: tuple[tuple[int, int, str, bool], ...] = ()  # calls that killed workers: node, key, verdict
 
 
 class Forget(Message):
@@ -235,7 +257,8 @@ class Done(Message):
     inline: bytes = b""
     appetite: int = 1  # inputs that it takes to keep the worker's threads busy
     seconds: float = 0.0
-    measures: tuple[Any, ...] = ()  # of each row; for EXPAND, the number of rows from each input
+    measures: tuple[Any, ...] = ()  # of each row
+    counts: Indices | None = None  # for EXPAND, the number of rows from each input
     kept: Indices | None = (
         None  # instead of a piece: the rows are these of the input, which is stored already
     )

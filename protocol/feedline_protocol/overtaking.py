@@ -1,14 +1,19 @@
 """Where `deterministic=False` may change the order: only where nothing later depends on it."""
 
+from typing import Any
+
 from feedline_protocol.kinds import Parallel
 from feedline_protocol.operators.expanding import FlatMap, Interleave
 from feedline_protocol.operators.ordering import Slice
+from feedline_protocol.operators.trainers import Distribute, Share
 from feedline_protocol.operators.tuning import options_of
 from feedline_protocol.plan import Node
 
 
 def overtaking(plan: Node) -> list[Node]:
     """The operators whose finished work may overtake slower work that comes earlier, root first."""
+    if any(isinstance(node, Distribute | Share) for node in plan.walk()):
+        return []  # a reader that falls behind the others must be able to resume
     spine = [plan]
     while _passes_on_any_order(spine[-1]):
         spine.append(spine[-1].input)
@@ -21,6 +26,11 @@ def overtaking(plan: Node) -> list[Node]:
 
 def delivers_as_finished(plan: Node) -> bool:
     return any(not isinstance(node, Interleave) for node in overtaking(plan))
+
+
+def first_relaxed(plan: Node, options: dict[str, Any]) -> Node | None:
+    """The first operator that the user has allowed to overtake, whether or not it can."""
+    return next((node for node in plan.walk() if _is_relaxed(node, options.get("deterministic", True))), None)
 
 
 def _passes_on_any_order(node: Node) -> bool:

@@ -24,6 +24,8 @@ MAX_NODES = 20_000
 
 #: Marks a field that is worked out from the others or from the world, and is no part of a fingerprint.
 DERIVED = {"derived": True}
+#: Marks a derived field that is not sent with the plan, and so need not be a plain value.
+LOCAL = {"derived": True, "local": True}
 
 OPERATORS: dict[str, type[Node]] = {}
 
@@ -97,6 +99,11 @@ class Node:
         """Whether its elements are made and stored by a stage of their own, before others can use them."""
         return False
 
+    @property
+    def keeps_positions(self) -> bool:
+        """Whether each element is made from the input's at the same position, and from nothing else."""
+        return False
+
     def fused(self) -> Iterator[Node]:
         """Yield the operators that a task runs to make this one's elements from stored rows."""
         if not self.ends_stage:
@@ -128,6 +135,10 @@ class Node:
 
     def sketch(self, inputs: list[Sketch]) -> Sketch:
         return inputs[0]
+
+    def seed_for_inputs(self, seed: int | None) -> int | None:
+        """What stands for `Options.seed` before this operator."""
+        return seed
 
     def describe(self, record: int) -> str:
         """Name one of a source's records."""
@@ -195,8 +206,9 @@ class _Binder:
     def visit(self, node: Node) -> tuple[Node, int | None]:
         """Return the bound node, and the seed that it lends to those after it."""
         binder = _Binder(self.seed, self.fallback_seed, self.nodes) if node.isolates_input else self
+        own_seed, binder.seed = self.seed, node.seed_for_inputs(self.seed)
         visited = [binder.visit(child) for child in node.inputs]
-        self.nodes = binder.nodes
+        self.seed, self.nodes = own_seed, binder.nodes
         upstream = next((lent for _, lent in visited if lent is not None), None)
         changes: dict[str, Any] = {"inputs": tuple(child for child, _ in visited), "id": self.nodes}
         self.nodes += 1

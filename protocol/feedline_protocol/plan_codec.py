@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import fields
+from functools import cache
 from typing import Any, TypeAlias
 
 import feedline_protocol.operators  # noqa: F401  (fills OPERATORS)
@@ -18,10 +19,19 @@ def encode_plan(plan: Node, parcel_of: Callable[[Node], int]) -> Skeleton:
             type(node).__name__,
             len(node.inputs),
             parcel_of(node) if node.payload else None,
-            {f.name: getattr(node, f.name) for f in fields(node) if f.name not in ("inputs", "payload")},
+            {name: getattr(node, name) for name in _plain_fields(type(node).__name__)},
         )
         for node in plan.walk()
     )
+
+
+@cache
+def _plain_fields(operator: str) -> list[str]:
+    return [
+        f.name
+        for f in fields(OPERATORS[operator])
+        if f.name not in ("inputs", "payload") and not f.metadata.get("local")
+    ]
 
 
 def decode_plan(skeleton: Skeleton, payload_of: Callable[[int], Payload] = Payload) -> Node:

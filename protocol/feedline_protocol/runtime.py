@@ -2,19 +2,26 @@
 
 import random
 import sys
-from collections.abc import Callable, Iterator, Mapping
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from itertools import repeat
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from feedline_protocol.columns import Values
-from feedline_protocol.failure import ELEMENT_ERRORS, Failure
+from feedline_protocol.columns import Values, take
+from feedline_protocol.courses import News
+from feedline_protocol.failure import ELEMENT_ERRORS, Failure, may_pass
 from feedline_protocol.hashing import Hashes, Indices, mix
 from feedline_protocol.plan import Node
+from feedline_protocol.wanted import Wanted
+
+Verdict: TypeAlias = tuple[str, bool]  # the reason, and whether the fault may pass
+
+_RETRY_PAUSES = (0.02, 0.1, 0.5)
 
 # The settings of fl.Variable, by name, while a pipeline's function may be running.
 _variables: ContextVar[Mapping[str, Any] | None] = ContextVar("variables", default=None)
@@ -70,6 +77,23 @@ class Items:
     def __iter__(self) -> Iterator[Item]:
         return map(Item, self.values, self.keys.tolist(), repeat(self.source), self.records.tolist())
 
+    def __getitem__(self, rows: Indices | slice) -> "Items":
+        values = take(self.values, np.arange(len(self.keys))[rows])
+        return Items(values, self.keys[rows], self.source, self.records[rows])
+
+
+def pick_outputs(outputs: Iterable[Item | Items], wanted: Wanted) -> Iterator[Item | Items]:
+    seen, start, held = 0, wanted.start, set(wanted.held.tolist())
+    for found in outputs:
+        size = 1 if isinstance(found, Item) else len(found.keys)
+        if (seen >= start and wanted.stop is None) or (size == 1 and seen in held):
+            yield found
+        elif isinstance(found, Items):
+            yield found[wanted.rows_in(seen, size)]
+        seen += size
+        if wanted.stop is not None and seen >= wanted.stop:
+            return
+
 
 class Runtime:
     """The setting in which one bound plan runs."""
@@ -78,20 +102,28 @@ class Runtime:
         self.nodes = nodes
         self.seed = seed  # for global generators and nested datasets
         self.seed_globals = seed_globals
-        #: Told of each call before it is made. It may answer with a reason to fail the call instead.
-        self.watch: Callable[[Node, int], str | None] | None = None
+        #: Told of each call before it is made. It may answer with a verdict that fails the call instead.
+        self.watch: Callable[[Node, int], Verdict | None] | None = None
         self.variables: Mapping[str, Any] = {}
         #: What ignore_errors has dropped, and whether to warn of it. Whoever runs the plan empties this.
         self.skipped: list[tuple[str, bool]] = []
         self.states: dict[int, Any] = {}  # of each scan
+        #: What a checkpoint must know of the run so far. Whoever runs the plan empties this too.
+        self.news: News = []
+        #: Operators with lower ids come before `distribute`, and must give the same elements on every machine.
+        self.agreed_below = 0
         self._outer: tuple[Runtime, Node, Item] | None = None
 
     def nest_in(self, outer: "Runtime", node: Node, item: Item) -> None:
         """This runs the dataset that `node` has made from `item`."""
         self._outer, self.skipped = (outer, node, item), outer.skipped
         self.seed, self.seed_globals = outer.seed, outer.seed_globals or self.seed_globals
+        self.agreed_below = len(self.nodes) if outer.must_agree(node) else 0
         if outer.watch:
             self.watch = lambda inner, key: outer.watch(node, mix(key, inner.id)) if outer.watch else None
+
+    def must_agree(self, node: Node) -> bool:
+        return node.id < self.agreed_below
 
     def skip(self, summary: str, warn: bool) -> None:
         self.skipped.append((summary, warn))
@@ -101,18 +133,37 @@ class Runtime:
         """Whether every call must go through `call`, rather than a faster loop."""
         return self.seed_globals or self.watch is not None
 
-    def call(self, node: Node, item: Item, fn: Callable[..., Any], *arguments: Any) -> Any:
-        """Return `fn(*arguments)`, or the Failure that it or the item already is."""
+    def call(
+        self, node: Node, item: Item, fn: Callable[..., Any], *arguments: Any, once: bool = False
+    ) -> Any:
+        """Return `fn(*arguments)`, or the Failure that it or the item already is. `once` rules out retries."""
         if type(item.value) is Failure:
             return item.value
-        if self.watch and (reason := self.watch(node, item.key)):
-            return Failure(node.label, self.origin(item), reason)
+        if self.watch and (verdict := self.watch(node, item.key)):
+            return Failure(node.label, self.origin(item), verdict[0], passing=verdict[1])
+        try:
+            return self._seeded(node, item, fn, arguments) if self.seed_globals else fn(*arguments)
+        except ELEMENT_ERRORS as error:
+            if once:
+                return self.failure(node, item, error)
+            return self.recover(node, item, error, lambda: self._seeded(node, item, fn, arguments))
+
+    def _seeded(self, node: Node, item: Item, fn: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
         if self.seed_globals:
             seed_global_generators(mix(mix(self.seed, node.call_number), item.key))
-        try:
-            return fn(*arguments)
-        except ELEMENT_ERRORS as error:
-            return self.failure(node, item, error)
+        return fn(*arguments)
+
+    def recover(self, node: Node, item: Item, error: BaseException, again: Callable[[], Any]) -> Any:
+        """Return the failure, or before `distribute` the result of another try if the fault may pass."""
+        for pause in _RETRY_PAUSES if self.must_agree(node) else ():
+            if not may_pass(error):
+                break
+            time.sleep(pause)
+            try:
+                return again()
+            except ELEMENT_ERRORS as later:
+                error = later
+        return self.failure(node, item, error)
 
     def failure(self, node: Node, item: Item, error: BaseException) -> Failure:
         return Failure.of(error, node.label, self.origin(item))

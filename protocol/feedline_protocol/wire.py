@@ -12,7 +12,7 @@ from feedline_protocol.hashing import Pass
 from feedline_protocol.messages import MESSAGES, Message, Refused
 from feedline_protocol.refs import KINDS, Refs
 
-VERSION = 1
+VERSION = 2
 MAX_MESSAGE = 1 << 28
 MAX_SOCKET_PATH = 107
 _DATA_SUFFIX = ".z"

@@ -144,7 +144,9 @@ class CloseFile:
 
 @dataclass(slots=True)
 class Wake:
-    """Asks for Woken as soon as other events have had their turn."""
+    """Asks for Woken after so many seconds, once other events have had their turn."""
+
+    after: float = 0.0
 
 
 @dataclass(slots=True)

@@ -6,11 +6,19 @@ from feedline.dataset.results import ResultMethods
 from feedline.dataset.selection import SelectionMethods
 from feedline.dataset.sequences import SequenceMethods
 from feedline.dataset.storage import StorageMethods
+from feedline.dataset.trainers import TrainerMethods
 from feedline.dataset.tuning import TuningMethods
 
 
 class Dataset(
-    StorageMethods, JoinMethods, OrderMethods, SelectionMethods, SequenceMethods, TuningMethods, ResultMethods
+    StorageMethods,
+    JoinMethods,
+    OrderMethods,
+    SelectionMethods,
+    SequenceMethods,
+    TrainerMethods,
+    TuningMethods,
+    ResultMethods,
 ):
     """An immutable pipeline with tf.data's methods. Nothing runs until it is iterated.
 

@@ -2,30 +2,31 @@
 
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
 from typing import Any, Self, TypeVar
 
 from feedline import checks, variable
-from feedline.debug import LocalJob, runs_in_place
+from feedline.checkpoints.states import checked
+from feedline.distributing import check_follower, with_rank
+from feedline.epoch import Epoch, Origin
 from feedline.feed import Feed
 from feedline.file_order import follow_files, with_indexes
 from feedline.iterator import Iterator
+from feedline.iterator_forms import HasSpec
+from feedline.lineage import Lineage
 from feedline.preparing import prepare, prepare_nested
 from feedline.rewrites import Rewriter
-from feedline.session.connection import connection_to
-from feedline.session.job import RemoteJob
-from feedline.sources.memory import Items, Owned
+from feedline.sources.memory import Items
 from feedline_protocol.errors import PipelineError
 from feedline_protocol.explain import explain
 from feedline_protocol.operators.mapping import Map
 from feedline_protocol.operators.reading import Read, ReadSplits
+from feedline_protocol.operators.trainers import Share
 from feedline_protocol.plan import INFINITE, UNKNOWN, HasPlan, Node, Payload, check_size, sketch_of, transform
 from feedline_protocol.runtime import inside_pipeline
-from feedline_protocol.structure import map_leaves
 
 Result = TypeVar("Result")
 
@@ -35,18 +36,12 @@ _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 stated_site: ContextVar[str | None] = ContextVar("stated_site", default=None)
 
 
-@dataclass(eq=False)
-class _Epochs:
-    upcoming: int = 0
-
-
-class DatasetBase(HasPlan):
+class DatasetBase(HasPlan, HasSpec):
     def __init__(self, plan: Node, parents: Sequence["DatasetBase"] = ()) -> None:
         check_size(plan)
         self._plan = plan
-        # Datasets that come from one source count their epochs together.
-        self._epochs: tuple[_Epochs, ...] = tuple({e: None for p in parents for e in p._epochs}) or (
-            _Epochs(),
+        self._lineages: tuple[Lineage, ...] = tuple({e: None for p in parents for e in p._lineages}) or (
+            Lineage(),
         )
         self._address: str | None = next((p._address for p in parents if p._address), None)
         #: The name of each label. Datasets made from this one inherit it.
@@ -66,7 +61,9 @@ class DatasetBase(HasPlan):
         if name is not None and not isinstance(name, str):
             raise PipelineError(f"the name of {title} must be a string, not {name!r:.80}.")
         inputs = tuple(parent._plan for parent in parents)
-        return cls(kind(inputs=inputs, title=title, name=name, site=_call_site(), **fields), parents)
+        node = kind(inputs=inputs, title=title, name=name, site=_call_site(), **fields)
+        check_follower(node)
+        return cls(node, parents)
 
     def _then(self, kind: type[Node], title: str, name: str | None, **fields: Any) -> Self:
         return self._make(kind, [self], title, name, **fields)
@@ -96,32 +93,46 @@ class DatasetBase(HasPlan):
     def as_numpy_iterator(self) -> Iterator:
         return self.iterator()
 
-    def iterator(self, epoch: int | None = None) -> Iterator:
-        """Start the next epoch, or the given one, which leaves the count alone."""
-        return Iterator(self)._start(self, None if epoch is None else checks.integer(epoch, "epoch", 0))
+    def iterator(
+        self, epoch: int | None = None, state: Mapping[str, Any] | None = None, strict: bool = True
+    ) -> Iterator:
+        """Start the next epoch; or the given one, which leaves the count alone; or go on from a state.
 
-    def _open(self, epoch: int | None) -> tuple[Feed, int]:
-        number, plan = self._upcoming_epoch if epoch is None else epoch, self._bound()
-        # A window's elements are here already.
-        windows_only = all(isinstance(node.user, Owned) for node in plan.walk() if not node.inputs)
-        in_place = runs_in_place() or windows_only
-        feed = LocalJob(plan, number) if in_place else RemoteJob(connection_to(self._address), plan, number)
-        if epoch is None:
-            self.set_epoch(number + 1)
-        return feed, number
+        Without `strict`, a mixture's weights may have changed since the state, and datasets been added to it.
+        """
+        number = None if epoch is None else checks.integer(epoch, "epoch", 0)
+        return Iterator(self)._start(self, number, None if state is None else checked(state), strict)
+
+    def _begin(self, epoch: int | None, state: Any, strict: bool) -> tuple[Epoch, Feed]:
+        if state and epoch not in (None, state["epoch"]):
+            raise PipelineError(
+                f"the state is of epoch {state['epoch']}, not {epoch}. Give only one of the two."
+            )
+        number = state["epoch"] if state else self._upcoming_epoch if epoch is None else epoch
+        counted = epoch is None or state is not None
+        begun = Epoch(
+            Origin(self._plan, self._lineages, self._address, self._map_all), number, counted, state, strict
+        )
+        feed = begun.open(begun.start)
+        for lineage in self._lineages if counted else ():
+            lineage.upcoming, lineage.started = number + 1, lineage.started + 1
+        return begun, feed
 
     @property
     def _upcoming_epoch(self) -> int:
-        return max(epochs.upcoming for epochs in self._epochs)
+        return max(lineage.upcoming for lineage in self._lineages)
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next `iter` read this epoch."""
-        for epochs in self._epochs:
-            epochs.upcoming = checks.integer(epoch, "epoch", 0)
+        for lineage in self._lineages:
+            lineage.upcoming = checks.integer(epoch, "epoch", 0)
 
     def peek(self, n: int = 1) -> list[Any]:
-        """Return the first `n` elements of the next epoch, without starting it."""
-        with self.iterator(self._upcoming_epoch) as iterator:
+        """Return the first `n` elements of the next epoch, without starting it or joining a share."""
+        alone = self._with_plan(
+            transform(self._plan, lambda node: node.input if isinstance(node, Share) else node)
+        )
+        with alone.iterator(self._upcoming_epoch) as iterator:
             return list(islice(iterator, checks.integer(n, "peek's n", 0)))
 
     def apply(self, transformation_func: Callable[[Self], Result]) -> Result:
@@ -132,7 +143,7 @@ class DatasetBase(HasPlan):
 
         For files that need an index to tell, this makes one.
         """
-        plan = transform(self._plan, follow_files)
+        plan = transform(transform(self._plan, follow_files), with_rank)
         return with_indexes(plan, self._map_all, lambda other: other.cardinality != UNKNOWN).cardinality
 
     def __len__(self) -> int:
@@ -157,18 +168,10 @@ class DatasetBase(HasPlan):
     def structure(self) -> Any:
         return self.element_spec
 
-    @property
-    def output_types(self) -> Any:
-        return map_leaves(lambda spec: getattr(spec, "dtype", spec), self.element_spec)
-
-    @property
-    def output_shapes(self) -> Any:
-        return map_leaves(lambda spec: getattr(spec, "shape", ()), self.element_spec)
-
     def explain(self) -> str:
         """Describe the stages that the daemon runs, and the operators that are fused in each, and the rewrites."""
         rewriter = Rewriter(self._plan)
-        lines = explain(prepare(self._plan, self._map_all, rewriter))
+        lines = explain(prepare(self._plan, self._map_all, rewriter=rewriter))
         rewrites = [f"  {name:<32} {', '.join(labels)}" for name, labels in rewriter.applied.items()]
         return "\n".join([*lines, "Rewrites:" if rewrites else "Rewrites: none", *rewrites])
 

@@ -78,6 +78,7 @@ class JoinMethods(StartMethods, ElementMethods):
         fields = {
             "weights": tuple(shares[shares > 0].tolist()),
             "stop_on_empty": checks.flag(stop_on_empty_dataset, "stop_on_empty_dataset"),
+            "resting": tuple(inputs[n]._plan for n in np.flatnonzero(shares == 0)),
             **checks.rerandomizing(seed, rerandomize_each_iteration, where),
         }
         return cls._make(Mix, [inputs[n] for n in np.flatnonzero(shares)], where, name, **fields)

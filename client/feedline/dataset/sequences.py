@@ -107,10 +107,7 @@ class SequenceMethods(DatasetBase):
         "split" carries what does not fit into the next sequence. With "truncate", "drop" or "error" a
         document stays in one sequence, and the word says what happens to one that is longer than `length`.
         """
-        if overflow not in OVERFLOWS:
-            raise PipelineError(
-                f"pack's overflow must be one of {', '.join(OVERFLOWS)}, not {overflow!r:.80}."
-            )
+        checks.choice(overflow, "pack's overflow", OVERFLOWS)
         size = checks.integer(length, "pack's length", 1)
         return self._then(
             Pack, f"pack({size})", name, payload=Payload((eos, pad)), length=size, overflow=overflow

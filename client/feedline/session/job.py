@@ -10,9 +10,11 @@ from typing import Any
 
 import zmq
 
+from feedline.feed import FellBehind
 from feedline.session.connection import Connection
 from feedline.session.environment import current_environment
 from feedline_protocol import wire
+from feedline_protocol.courses import News
 from feedline_protocol.errors import DaemonError
 from feedline_protocol.layout_reading import read_column
 from feedline_protocol.messages import (
@@ -21,6 +23,7 @@ from feedline_protocol.messages import (
     Delivery,
     End,
     Inspect,
+    Lapsed,
     Open,
     Opened,
     Printed,
@@ -58,10 +61,20 @@ class _Channel:
 
 
 class RemoteJob:
-    def __init__(self, connection: Connection, plan: Node, epoch: int) -> None:
+    def __init__(
+        self,
+        connection: Connection,
+        plan: Node,
+        epoch: int,
+        position: int,
+        marks: dict[str, Any],
+        run_on: float | None,
+    ) -> None:
         self._connection, self._plan = connection, plan  # the plan's payloads must outlive the job
         environment = current_environment(options_of(plan).get("worker_env", {}))
-        opened = connection.control.ask(Open(connection.shipper.ship(plan), epoch, environment), Opened)
+        request = Open(connection.shipper.ship(plan), epoch, environment, position, marks, run_on)
+        opened = connection.control.ask(request, Opened)
+        self.news: News = []
         self._channel = _Channel(connection, opened)
         self._finalizer = weakref.finalize(self, self._channel.close)
         self._finalizer.atexit = (
@@ -93,6 +106,7 @@ class RemoteJob:
                     buffer = self._connection.loans.open(message)
                     channel.taken += 1
                     channel.socket.send(wire.encode(Credit(channel.taken, waited)))
+                    self.news += message.news
                     runs = [read_column(column, buffer, count) for count, column in message.tables]
                     return sum(count for count, _ in message.tables), chain.from_iterable(runs)
                 case Printed():
@@ -106,7 +120,10 @@ class RemoteJob:
                     logging.getLogger("feedline").warning("%s", message.text)
                 case End():
                     self._last_facts = message.facts
+                    self.news += message.news
                     return None
+                case Lapsed():
+                    raise FellBehind
                 case Refused():
                     self._fault = message
         raise wire.error_of(self._fault)

@@ -37,7 +37,7 @@ class Shipper:
 
         def parcel_of(node: Node) -> int:
             if node.payload not in shipped:
-                shipped[node.payload] = self._ship(node)
+                shipped[node.payload] = self.parcel_of(node)
             return shipped[node.payload]
 
         return encode_plan(plan, parcel_of)
@@ -56,7 +56,7 @@ class Shipper:
         self._shipments[payload] = shipment
         return payload
 
-    def _ship(self, node: Node) -> int:
+    def parcel_of(self, node: Node) -> int:
         assert node.payload
         last = self._shipments.get(node.payload)
         if last and last.parts is None:

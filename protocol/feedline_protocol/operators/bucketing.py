@@ -3,13 +3,15 @@
 import operator as builtin_operator
 from bisect import bisect_right
 from collections.abc import Callable
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
 
+from feedline_protocol.arrangers import Arranger, Group, InOrder
 from feedline_protocol.collate import Allocate, as_array, stack
 from feedline_protocol.hashing import Pass
-from feedline_protocol.kinds import Arranger, Arranging, Group, InOrder
+from feedline_protocol.kinds import Arranging
 from feedline_protocol.operators.batching import batched_spec, padded_spec, trial_groups
 from feedline_protocol.padding import pad
 from feedline_protocol.plan import operator
@@ -34,6 +36,13 @@ class _ByKey(Arranger):
     def finish(self) -> list[Group]:
         keys = sorted(self._open, key=lambda key: (type(key).__name__, key))
         return [] if self._drop_remainder else list(map(self._close, keys))
+
+    def save(self) -> tuple[list[Any], list[Any]]:
+        return list(chain(*self._open.values())), [[key, len(rows)] for key, rows in self._open.items()]
+
+    def restore(self, rows: list[Any], notes: list[Any]) -> None:
+        remaining = iter(rows)
+        self._open = {key: list(islice(remaining, count)) for key, count in notes}
 
     def _close(self, key: Any) -> Group:
         return self._open.pop(key), key if type(key) is int else 0
@@ -174,6 +183,12 @@ class _ByTokens(InOrder):
         rows, self._rows, self._longest = self._rows, [], 0
         return [(rows, 0)] if rows else []
 
+    def save(self) -> tuple[list[Any], list[Any]]:
+        return self._rows, [self._longest]
+
+    def restore(self, rows: list[Any], notes: list[Any]) -> None:
+        self._rows, (self._longest,) = rows, notes
+
 
 @operator
 class BatchInTurn(Arranging):
@@ -209,3 +224,11 @@ class _InTurn(_ByKey):
         groups = self.add(row, (0, self._sizes[self._turn % len(self._sizes)]))
         self._turn += len(groups)
         return groups
+
+    def save(self) -> tuple[list[Any], list[Any]]:
+        rows, notes = super().save()
+        return rows, [self._turn, notes]
+
+    def restore(self, rows: list[Any], notes: list[Any]) -> None:
+        self._turn = notes[0]
+        super().restore(rows, notes[1])

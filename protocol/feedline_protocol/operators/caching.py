@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from itertools import count, groupby, islice
+from itertools import count, groupby
 from time import monotonic
 from typing import Any
 
@@ -11,11 +11,13 @@ from feedline_protocol.errors import FeedlineError
 from feedline_protocol.evaluator import read_in_order
 from feedline_protocol.failure import Failure
 from feedline_protocol.hashing import Indices, Pass, mix
+from feedline_protocol.operators.picking import picked
 from feedline_protocol.plan import DERIVED, Node, operator
 from feedline_protocol.refs import Records, Refs
 from feedline_protocol.runtime import Item, Runtime
 from feedline_protocol.sketch import private_copy
 from feedline_protocol.structure import rough_size
+from feedline_protocol.wanted import Wanted
 
 FIRST_EPOCH = Pass.of_epoch(0)
 _CHUNK_ELEMENTS, _CHUNK_BYTES, _CHUNK_SECONDS = 4096, 8 << 20, 10.0
@@ -107,13 +109,13 @@ class Shelve(Keeping):
     def iterate(self, runtime: Runtime, reading: Pass) -> Iterator[Item]:
         total = self.stored if self.whole else self.user.total()
         start = self.user.stored() if total is None else total
-        yield from read_in_order(self, runtime, reading, start)
+        yield from read_in_order(self, runtime, reading, Wanted.onward(0, stop=start))
         if total is not None:
             return
         chunk: list[Any] = []
         nbytes, due = 0, monotonic() + _CHUNK_SECONDS
         try:
-            for item in skip_ahead(self.input, runtime, start):
+            for item in picked(self.input, Wanted.onward(start)).iterate(runtime, FIRST_EPOCH):
                 chunk.append(private_copy(item.value))
                 nbytes += rough_size(item.value)
                 yield self.item(item.value, start + len(chunk) - 1, reading)
@@ -148,9 +150,3 @@ class Shelve(Keeping):
                 f"{self.label} cannot write to {self.folder}: {error}. What it has written is kept: "
                 "make room there and run again, or choose another folder."
             ) from error
-
-
-def skip_ahead(node: Node, runtime: Runtime, start: int) -> Iterator[Item]:
-    if node.indexed and start:
-        return read_in_order(node, runtime, FIRST_EPOCH, first=start)
-    return islice(node.iterate(runtime, FIRST_EPOCH), start, None)

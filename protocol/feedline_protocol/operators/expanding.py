@@ -8,17 +8,20 @@ from typing import Any
 import numpy as np
 
 from feedline_protocol.columns import Columns, Values
+from feedline_protocol.courses import InterleaveCourse
 from feedline_protocol.errors import PipelineError
 from feedline_protocol.failure import ELEMENT_ERRORS, Failure
 from feedline_protocol.hashing import Indices, Pass, mix
 from feedline_protocol.kinds import Expanding
 from feedline_protocol.operators.mapping import run_batched
+from feedline_protocol.operators.picking import picked
 from feedline_protocol.operators.tuning import runtime_for
 from feedline_protocol.plan import DERIVED, UNKNOWN, HasPlan, Node, Seeded, operator, sketch_of
 from feedline_protocol.runtime import Item, Items, Runtime
 from feedline_protocol.sketch import REAL_EXAMPLES, Sketch, private_copy, try_each
 from feedline_protocol.specs import conform
 from feedline_protocol.structure import call
+from feedline_protocol.wanted import EVERYTHING, Wanted
 
 
 @operator
@@ -66,14 +69,19 @@ class FlatMap(Expanding, Seeded):
     calls_user = True
     order_blind = True
 
-    def expand(self, runtime: Runtime, item: Item, reading: Pass) -> Iterator[Item | Items]:
+    def expand(self, runtime: Runtime, item: Item, reading: Pass) -> Iterable[Item | Items]:
+        return self.expand_part(runtime, item, reading, EVERYTHING)
+
+    def expand_part(
+        self, runtime: Runtime, item: Item, reading: Pass, part: Wanted
+    ) -> Iterable[Item | Items]:
         plan = runtime.call(self, item, self._inner_plan, item.value)
         if type(plan) is Failure:
-            yield item.holding(plan)
+            yield from part.pick([item.holding(plan)])
             return
         inner = runtime_for(plan)
         inner.nest_in(runtime, self, item)
-        for found in plan.iterate(inner, Pass(item.key, item.key)):
+        for found in picked(plan, part).iterate(inner, Pass(item.key, item.key)):
             yield Item(found.value, found.key, item.source, item.record)
 
     def _inner_plan(self, value: Any) -> Node:
@@ -103,21 +111,35 @@ class Interleave(FlatMap):
         return False
 
     def iterate(self, runtime: Runtime, reading: Pass) -> Iterator[Item]:
-        inputs = self.input.iterate(runtime, reading)
+        inputs = enumerate(self.input.iterate(runtime, reading))
+        lanes = (self._lane(runtime, item, reading, number) for number, item in inputs)
         cycle: list[Iterator[Item] | None] = [None] * self.cycle_length
+        slot = given = 0
+        if isinstance(course := self.course, InterleaveCourse):
+            begun = list(islice(lanes, len(course.parts)))
+            for number in course.lanes:
+                yield from islice(begun[number], 1)
+            cycle = [None if number is None else begun[number] for number in course.cycle]
+            slot, given = course.slot, course.given
         more_inputs = True
         while more_inputs or any(cycle):
-            for slot in range(self.cycle_length):
-                if cycle[slot] is None and more_inputs:
-                    item = next(inputs, None)
-                    more_inputs = item is not None
-                    cycle[slot] = None if item is None else self.each(runtime, item, reading)
-                given = 0
-                for found in islice(cycle[slot] or (), self.block_length):
-                    given += 1
-                    yield found
-                if given < self.block_length:
-                    cycle[slot] = None
+            if cycle[slot] is None and more_inputs:
+                cycle[slot] = next(lanes, None)
+                more_inputs = cycle[slot] is not None
+            for found in islice(cycle[slot] or (), self.block_length - given):
+                given += 1
+                yield found
+            if given < self.block_length:
+                cycle[slot] = None
+            slot, given = (slot + 1) % self.cycle_length, 0
+
+    def _lane(self, runtime: Runtime, item: Item, reading: Pass, number: int) -> Iterator[Item]:
+        made = 0
+        for found in self.each(runtime, item, reading, number):
+            made += 1
+            yield found
+        if isinstance(self.course, InterleaveCourse):
+            self.course.report_length(runtime.news, number, made)
 
 
 @operator
@@ -131,7 +153,7 @@ class Generate(Expanding):
         values = self._values()
         for index in count():
             found = Item(None, mix(item.key, index), self.id, index)
-            found.value = runtime.call(self, found, next, values, _END)
+            found.value = runtime.call(self, found, next, values, _END, once=True)
             if found.value is _END:
                 return
             ended = type(found.value) is Failure

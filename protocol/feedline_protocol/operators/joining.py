@@ -1,20 +1,24 @@
 """Operators with several inputs."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import accumulate, count
+from itertools import accumulate, count, islice
 from typing import Any
 
 import numpy as np
 
+from feedline_protocol.courses import TurnCourse
+from feedline_protocol.errors import PipelineError
 from feedline_protocol.failure import first_failure
 from feedline_protocol.hashing import Indices, Pass, mix, mix_all
 from feedline_protocol.kinds import Measuring
-from feedline_protocol.plan import INFINITE, UNKNOWN, Node, Seeded, operator
+from feedline_protocol.plan import INFINITE, LOCAL, UNKNOWN, Node, Seeded, operator
 from feedline_protocol.refs import Merged, Refs, Zipped
 from feedline_protocol.runtime import Item, Runtime
 from feedline_protocol.sketch import Sketch
 from feedline_protocol.structure import fill
+from feedline_protocol.wanted import NONE
 
 
 @operator
@@ -92,49 +96,110 @@ class Choose(Measuring):
     def iterate(self, runtime: Runtime, reading: Pass) -> Iterator[Item]:
         *branches, choices = (node.iterate(runtime, reading.within(n)) for n, node in enumerate(self.inputs))
         exhausted: set[int] = set()
-        for choice in choices:
-            branch = self.measured(runtime, choice)
+        for choice, branch in self.with_measures(runtime, choices):
             if item := choice if branch is None else next(branches[branch], None):
                 yield item
                 continue
             exhausted.add(branch)
-            if self.stop_on_empty or len(exhausted) == len(branches):
+            if self.ends_with(exhausted):
                 return
+
+    def ends_with(self, exhausted: set[int]) -> bool:
+        return self.stop_on_empty or len(exhausted) == len(self.inputs) - 1
 
     def sketch(self, inputs: list[Sketch]) -> Sketch:
         return Sketch.merged(inputs[:-1], 3)
 
 
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class TakingTurns(Node):
+    """Each turn names the input that gives the next element, whatever the values are."""
+
+    course: TurnCourse | None = field(default=None, metadata=LOCAL)
+
+    def draws(self, turns: Indices, exhausted: set[int], reading: Pass) -> Indices:
+        raise NotImplementedError
+
+    def ends_with(self, exhausted: set[int]) -> bool:
+        raise NotImplementedError
+
+    def iterate(self, runtime: Runtime, reading: Pass) -> Iterator[Item]:
+        branches = [node.iterate(runtime, reading.within(n)) for n, node in enumerate(self.inputs)]
+        course = self.course or FIRST_TURN
+        for branch in course.lead.tolist():
+            yield from islice(branches[branch], 1)
+        exhausted = set(course.exhausted)
+        for turn in count(course.turn, course.step):
+            if self.ends_with(exhausted):
+                return
+            (branch,) = self.draws(np.array([turn]), exhausted, reading).tolist()
+            if item := next(branches[branch], None):
+                yield item
+            else:
+                exhausted.add(branch)
+
+    def sketch(self, inputs: list[Sketch]) -> Sketch:
+        return Sketch.merged(inputs, 3)
+
+
+FIRST_TURN = TurnCourse(NONE, 0, 1, frozenset())
+
+
 @operator
-class Mix(Seeded):
+class Mix(Seeded, TakingTurns):
     """Each turn draws one of the inputs that are not yet found to be exhausted."""
 
     weights: tuple[float, ...]
     stop_on_empty: bool
     rerandomize: bool
+    #: Datasets that were given a weight of 0. A checkpoint from before may still need them.
+    resting: tuple[Node, ...] = field(default=(), metadata=LOCAL)
 
     def draws(self, turns: Indices, exhausted: set[int], reading: Pass) -> Indices:
         edges = np.cumsum([0.0 if n in exhausted else weight for n, weight in enumerate(self.weights)])
         hashes = mix_all(mix(self.salt, reading.order if self.rerandomize else 0), turns)
         return np.searchsorted(edges / edges[-1], (hashes >> 11) * 2.0**-53, "right")
 
-    def iterate(self, runtime: Runtime, reading: Pass) -> Iterator[Item]:
-        branches = [node.iterate(runtime, reading.within(n)) for n, node in enumerate(self.inputs)]
-        exhausted: set[int] = set()
-        for turn in count():
-            (branch,) = self.draws(np.array([turn]), exhausted, reading).tolist()
-            if item := next(branches[branch], None):
-                yield item
-                continue
-            exhausted.add(branch)
-            if self.stop_on_empty or len(exhausted) == len(branches):
-                return
+    def ends_with(self, exhausted: set[int]) -> bool:
+        if self.stop_on_empty:
+            return bool(exhausted)
+        return all(n in exhausted or not weight for n, weight in enumerate(self.weights))
 
     def count(self) -> int:
         counts = [node.cardinality for node in self.inputs]
+        if not all(self.weights):
+            return UNKNOWN
         if self.stop_on_empty:
             return INFINITE if set(counts) == {INFINITE} else UNKNOWN
         return INFINITE if INFINITE in counts else UNKNOWN if UNKNOWN in counts else sum(counts)
 
-    def sketch(self, inputs: list[Sketch]) -> Sketch:
-        return Sketch.merged(inputs, 3)
+
+@operator
+class Streams(TakingTurns):
+    """Endless inputs, one element from each in turn."""
+
+    def draws(self, turns: Indices, exhausted: set[int], reading: Pass) -> Indices:
+        return turns % len(self.inputs)
+
+    def ends_with(self, exhausted: set[int]) -> bool:
+        for branch in exhausted:
+            raise PipelineError(
+                f"{self.label} needs endless datasets, but number {branch} has ended. "
+                "End each with repeat(), and see that none is empty."
+            )
+        return False
+
+    def count(self) -> int:
+        return INFINITE
+
+    def chain(self) -> str:
+        return self.short_label
+
+    def can_locate(self) -> bool:
+        return True
+
+    def locate(self, positions: Indices, reading: Pass) -> Refs:
+        rounds, which = np.divmod(positions, len(self.inputs))
+        return Merged.of(
+            which, lambda n, chosen: self.inputs[n].locate(rounds[chosen], reading.take(chosen).within(n))
+        )

@@ -1,14 +1,16 @@
 """Operators that choose and reorder elements without looking at them."""
 
 from collections.abc import Iterator
+from dataclasses import field
 from itertools import count, islice
 
 import numpy as np
 
+from feedline_protocol.courses import RepeatCourse, ShuffleCourse
 from feedline_protocol.evaluator import read_in_order
 from feedline_protocol.hashing import Indices, Pass, Salt, mix, mix_any
 from feedline_protocol.permutation import permute
-from feedline_protocol.plan import INFINITE, UNKNOWN, Node, Seeded, operator
+from feedline_protocol.plan import INFINITE, LOCAL, UNKNOWN, Node, Seeded, operator
 from feedline_protocol.refs import Refs
 from feedline_protocol.runtime import Item, Runtime
 
@@ -48,17 +50,25 @@ class Slice(Node):
 class Repeat(Node):
     times: int | None  # None is for ever
 
+    course: RepeatCourse | None = field(default=None, metadata=LOCAL)
+
     order_blind = True
 
-    def passes(self) -> Iterator[int]:
-        return count() if self.times is None else iter(range(self.times))
+    def passes(self) -> Iterator[tuple[int, Node, bool]]:
+        """Yield each pass's number and plan, and whether its being empty ends the repeat."""
+        course = self.course or RepeatCourse(0, {}, lambda _: self.input)
+        for number in islice(
+            count(course.first), None if self.times is None else max(0, self.times - course.first)
+        ):
+            begun = course.begun.get(number)
+            yield number, begun or course.fresh(number), self.times is None and not begun
 
     def iterate(self, runtime: Runtime, reading: Pass) -> Iterator[Item]:
-        for number in self.passes():
+        for number, plan, must_give in self.passes():
             item = None
-            for item in self.input.iterate(runtime, reading.within(number)):
+            for item in plan.iterate(runtime, reading.within(number)):
                 yield item
-            if item is None and self.times is None:
+            if item is None and must_give:
                 return
 
     def count(self) -> int:
@@ -90,6 +100,7 @@ class Shuffle(Seeded):
 
     buffer_size: int | None  # None holds everything
     reshuffle: bool = True
+    course: ShuffleCourse | None = field(default=None, metadata=LOCAL)
 
     lends_seed = True
     order_blind = True
@@ -103,8 +114,13 @@ class Shuffle(Seeded):
             return
         salt = int(self.order_salt(reading))
         items = self.input.iterate(runtime, reading)
-        buffer = list(islice(items, self.buffer_size))
-        for turn, item in enumerate(items):
+        course = self.course
+        buffer = list(islice(items, len(course.order) if course else self.buffer_size))
+        if course:
+            buffer = [buffer[number] for number in course.order.tolist()]
+            yield from buffer[: course.lead]
+            del buffer[: course.lead]
+        for turn, item in enumerate(items, course.turn if course else 0):
             slot = mix(salt, turn) % len(buffer)
             yield buffer[slot]
             buffer[slot] = item

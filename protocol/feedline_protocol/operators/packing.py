@@ -6,9 +6,10 @@ from typing import Any, Literal, TypeAlias, get_args
 import numpy as np
 from numpy.typing import NDArray
 
+from feedline_protocol.arrangers import Arranger, Group, InOrder
 from feedline_protocol.collate import Allocate, as_array, like_inputs
 from feedline_protocol.hashing import Pass
-from feedline_protocol.kinds import Arranger, Arranging, Group, InOrder
+from feedline_protocol.kinds import Arranging
 from feedline_protocol.operators.batching import trial_groups
 from feedline_protocol.padding import check_filler, shared_dtype
 from feedline_protocol.plan import operator
@@ -144,3 +145,9 @@ class _Packer(InOrder):
     def finish(self) -> list[Group]:
         rows, self._rows, self._used = self._rows, [], 0
         return [(rows, self._start)] if rows else []
+
+    def save(self) -> tuple[list[Any], list[Any]]:
+        return self._rows, [self._start, self._used]
+
+    def restore(self, rows: list[Any], notes: list[Any]) -> None:
+        self._rows, (self._start, self._used) = rows, notes

@@ -1,7 +1,7 @@
 """Operators that start a pipeline."""
 
-from collections.abc import Iterator
-from itertools import count
+from collections.abc import Iterable, Iterator
+from itertools import count, islice
 from typing import Any
 
 import numpy as np
@@ -13,8 +13,10 @@ from feedline_protocol.kinds import Expanding
 from feedline_protocol.operators.expanding import Interleave
 from feedline_protocol.plan import INFINITE, UNKNOWN, Node, operator
 from feedline_protocol.refs import Records, Refs, Relabelled
-from feedline_protocol.runtime import Item, Items, Runtime
+from feedline_protocol.runtime import Item, Items, Runtime, pick_outputs
 from feedline_protocol.sketch import REAL_EXAMPLES, Sketch, try_each
+from feedline_protocol.source import SplitSource
+from feedline_protocol.wanted import Wanted
 
 _READ_SINGLY = 3  # records, up to which reading them together costs more than it saves
 
@@ -70,6 +72,21 @@ class ReadIndexed(Read):
         )
 
 
+class _OpenSplit:
+    """After an error, the next call reads the split again up to the same place."""
+
+    def __init__(self, source: SplitSource, split: int) -> None:
+        self._source, self._split, self._given = source, split, 0
+        self._parts: Iterator[Any] | None = None
+
+    def next_part(self) -> Any:
+        parts, self._parts = self._parts, None
+        parts = parts or islice(self._source.read_split(self._split), self._given, None)
+        part = next(parts, None)
+        self._parts, self._given = parts, self._given + 1
+        return part
+
+
 @operator
 class ReadSplits(Expanding):
     """The records of a SplitSource, which is the payload. The input gives the splits' numbers."""
@@ -80,10 +97,10 @@ class ReadSplits(Expanding):
 
     def expand(self, runtime: Runtime, item: Item, reading: Pass) -> Iterator[Item | Items]:
         split = int(item.value)
-        parts = self._parts(split)
+        parts = _OpenSplit(self.user, split)
         for number in count():
             step = Item(None, mix(item.key, number), self.id, ~split)
-            part = runtime.call(self, step, next, parts, None)
+            part = runtime.call(self, step, parts.next_part)
             if part is None:
                 return
             if type(part) is Failure:
@@ -101,9 +118,6 @@ class ReadSplits(Expanding):
                 ]
             yield Items(values, mix_all(reading.keys, records), self.id, records)
 
-    def _parts(self, split: int) -> Iterator[Any]:
-        yield from self.user.read_split(split)
-
     def count(self) -> int:
         return self.length
 
@@ -114,7 +128,9 @@ class ReadSplits(Expanding):
         return str(self.user.describe_split(~record) if record < 0 else self.user.describe(record))
 
     def sketch(self, inputs: list[Sketch]) -> Sketch:
-        parts = (values for split in range(self.user.split_count()) for _, values in self._parts(split))
+        parts = (
+            values for split in range(self.user.split_count()) for _, values in self.user.read_split(split)
+        )
         sound = (value for values in parts for value in values if not isinstance(value, Exception))
         examples, _ = try_each(lambda _: next(sound), range(REAL_EXAMPLES))
         declared = self.user.spec()
@@ -126,3 +142,8 @@ class InterleaveSplits(ReadSplits, Interleave):
     """The same, a record from each of several splits in turn."""
 
     calls_user = False
+
+    def expand_part(
+        self, runtime: Runtime, item: Item, reading: Pass, part: Wanted
+    ) -> Iterable[Item | Items]:
+        return pick_outputs(self.expand(runtime, item, reading), part)

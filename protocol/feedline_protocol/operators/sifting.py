@@ -2,16 +2,17 @@
 
 import hashlib
 from collections.abc import Callable, Mapping
-from dataclasses import replace
+from dataclasses import field, replace
 from typing import Any
 
 import numpy as np
 
+from feedline_protocol.arrangers import Arranger, Group
 from feedline_protocol.collate import Allocate, as_array
 from feedline_protocol.failure import Failure
 from feedline_protocol.hashing import Pass, mix
-from feedline_protocol.kinds import Arranger, Arranging, Group
-from feedline_protocol.plan import UNKNOWN, Seeded, operator
+from feedline_protocol.kinds import Arranging
+from feedline_protocol.plan import DERIVED, LOCAL, UNKNOWN, Seeded, operator
 from feedline_protocol.runtime import Item, Runtime
 from feedline_protocol.sketch import Sketch
 from feedline_protocol.specs import TensorSpec
@@ -46,6 +47,8 @@ class _UntilFalse(Arranger):
 
 @operator
 class Unique(Sifting):
+    saves_arranger = False
+
     def measure(self, value: Any) -> int | bytes:
         content = int(value) if isinstance(value, int | np.integer) else _content(value)
         if type(content) is int and abs(content) < 1 << 63:
@@ -93,9 +96,15 @@ class IgnoreErrors(Sifting):
     warn: bool = False
     limit: int | None = None
     replaces: bool = False
+    #: After `distribute` one rank's checkpoint serves all, so nothing may depend on how many this rank has skipped.
+    per_rank: bool = field(default=False, metadata=DERIVED)
+    #: Such a one is resumed a little early, to find a substitute: its first position, and the first that is new.
+    looking_back: tuple[int, int] = field(default=(0, 0), metadata=LOCAL)
 
-    def measured(self, runtime: Runtime, item: Item) -> str | bool:
-        return item.value.summary if type(item.value) is Failure else True
+    def measured(self, runtime: Runtime, item: Item) -> str | bool | None:
+        if type(item.value) is not Failure:
+            return True
+        return None if item.value.passing and runtime.must_agree(self) else item.value.summary
 
     def arranger(self, reading: Pass, skip: Callable[[str, bool], None]) -> Arranger:
         return _Skipper(self, skip)
@@ -111,11 +120,12 @@ class IgnoreErrors(Sifting):
         (value,) = members
         if type(value) is not Failure:
             return value
-        why = (
-            f"has already skipped its limit of {self.limit}"
-            if number
-            else "found no element to put in its place"
-        )
+        if value.passing and runtime.must_agree(self):
+            why = "skips no time-out or I/O error before distribute, as the ranks would then disagree"
+        elif number:
+            why = f"has already skipped its limit of {self.limit}"
+        else:
+            why = "found no element to put in its place"
         return replace(value, reason=f"{value.reason} ({self.label} {why})")
 
     def count(self) -> int:
@@ -128,25 +138,37 @@ class _Skipper(Arranger):
     def __init__(self, node: IgnoreErrors, skip: Callable[[str, bool], None]) -> None:
         self._node, self._skip = node, skip
         self._skipped = 0
+        self._position, self._new_from = node.looking_back
         self._sound: list[Any] = []
         self._owed: list[Any] = []
 
     def add(self, row: Any, measure: str | bool) -> list[Group]:
+        self._position += 1
         if isinstance(measure, str):
             if self._skipped == self._node.limit:
                 return [([row], 1)]
-            self._skipped += 1
-            self._skip(measure, self._node.warn)
+            if self._position > self._new_from:
+                self._skipped += 1
+                self._skip(measure, self._node.warn)
             if self._node.replaces and not self._sound:
                 self._owed.append(row)
-            return [(self._sound, self._skipped)] if self._sound else []
+            number = self._position if self._node.per_rank else self._skipped
+            return [(self._sound, number)] if self._sound else []
         if not self._node.replaces:
             return [([row], 0)]
         owed, self._owed, self._sound = len(self._owed), [], [row]
         return [([row], number) for number in range(owed, -1, -1)]
 
     def finish(self) -> list[Group]:
-        return [([row], 0) for row in self._owed]
+        owed, self._owed = self._owed, []
+        return [([row], 0) for row in owed]
+
+    def save(self) -> tuple[list[Any], list[Any]]:
+        return self._sound + self._owed, [self._skipped, len(self._sound)]
+
+    def restore(self, rows: list[Any], notes: list[Any]) -> None:
+        self._skipped, sound = notes
+        self._sound, self._owed = rows[:sound], rows[sound:]
 
 
 @operator
@@ -194,3 +216,9 @@ class _Rejecter(Arranger):
         self._counts[measure] += 1
         self._turn += 1
         return [([row], measure)] if mix(self._salt, self._turn) < self._chances[measure] else []
+
+    def save(self) -> tuple[list[Any], list[Any]]:
+        return [], [self._turn, self._counts, self._chances]
+
+    def restore(self, rows: list[Any], notes: list[Any]) -> None:
+        self._turn, self._counts, self._chances = notes[0], list(notes[1]), list(notes[2])

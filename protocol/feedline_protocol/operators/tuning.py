@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from feedline_protocol.hashing import Indices, Pass, mix
+from feedline_protocol.operators.trainers import distribution_of
 from feedline_protocol.plan import Node, Seeded, operator
 from feedline_protocol.refs import Refs
 from feedline_protocol.runtime import Item, Runtime
@@ -11,6 +12,10 @@ from feedline_protocol.runtime import Item, Runtime
 
 class PassThrough(Node):
     order_blind = True
+
+    @property
+    def keeps_positions(self) -> bool:
+        return True
 
     def iterate(self, runtime: Runtime, reading: Pass) -> Iterator[Item]:
         return self.input.iterate(runtime, reading)
@@ -77,4 +82,6 @@ def runtime_for(plan: Node) -> Runtime:
     runtime = Runtime(nodes, mix(seed, 0), options.get("seed_globals", False))
     if isinstance(plan, WithVariables):
         runtime.variables = plan.user
+    if distribute := distribution_of(plan):
+        runtime.agreed_below = distribute.id
     return runtime

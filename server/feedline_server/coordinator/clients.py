@@ -10,10 +10,13 @@ from feedline_protocol.errors import PipelineError, ProtocolError
 from feedline_protocol.parcels import file_size
 from feedline_protocol.plan_codec import decode_plan, parcels_of
 from feedline_server.commands import Command, Exit
-from feedline_server.coordinator.job import Job, Services
+from feedline_server.coordinator.job import Services
 from feedline_server.coordinator.parcels import Parcels
 from feedline_server.coordinator.pools import Pool, Pools
+from feedline_server.coordinator.running_on import RunningOn
 from feedline_server.coordinator.scheduler import Scheduler
+from feedline_server.coordinator.sharing import Sharing
+from feedline_server.coordinator.trainer_job import TrainerJob
 from feedline_server.memory.blocks import Block, State
 from feedline_server.memory.budget import Memory
 
@@ -25,7 +28,7 @@ class Client:
     id: int
     pid: int
     parcels: Counter[int] = field(default_factory=Counter)
-    jobs: dict[int, Job] = field(default_factory=dict)
+    jobs: dict[int, TrainerJob] = field(default_factory=dict)
     pools: list[Pool] = field(default_factory=list)  # the latest first
 
 
@@ -35,6 +38,8 @@ class Clients:
     memory: Memory
     parcels: Parcels
     scheduler: Scheduler
+    sharing: Sharing
+    running_on: RunningOn
     new_id: Callable[[], int]
     emit: Callable[[Command], None]
     about: dict[str, Any]  # the daemon's pid, address and version
@@ -57,7 +62,13 @@ class Clients:
             case m.Drop(parcel):
                 self._check_held(client, {parcel})
                 client.parcels -= Counter([parcel])
+                if parcel not in client.parcels:
+                    self.running_on.forget(lambda job: job.client == number and parcel in job.parcels)
+                    self.sharing.release(number, parcel)
                 self.parcels.release([parcel])
+            case m.Join():
+                self._check_held(client, {message.parcel})
+                return self.sharing.join(number, message)
             case m.Upload(parcel):
                 return self._upload(client, parcel, file)
             case m.Open():
@@ -84,6 +95,8 @@ class Clients:
         if client:
             for job in client.jobs.values():
                 self.scheduler.remove(job)
+            self.running_on.forget(lambda job: job.client == number)
+            self.sharing.release(number)
             for pool in client.pools:
                 self.pools.release(pool)
             self.parcels.release(client.parcels.elements())
@@ -100,35 +113,41 @@ class Clients:
 
     def _open(self, client: Client, message: m.Open) -> m.Opened:
         self._check_held(client, parcels_of(message.plan))
-        scheduler = self.scheduler
-        services = Services(
-            self.pools.size,
-            self.parcels.caches,
-            scheduler.memory_share,
-            self.new_id,
-            scheduler.nudge,
-            self.emit,
-        )
-        job = Job(self.new_id(), client.id, message, services)
-        job.pool = self.pools.pool_for(message.environment, client.pools)
+        pool = self._pool_for(client, message.environment)
+        if not (job := self.running_on.adopt(client.id, message, pool)):
+            job = TrainerJob(client.id, message, pool, self._services())
+            self.scheduler.add(job)
         client.jobs[job.id] = job
-        self.scheduler.add(job)
-        if job.pool in client.pools:
-            client.pools.remove(job.pool)
-        else:
-            job.pool.users += 1
-        client.pools.insert(0, job.pool)
-        if len(client.pools) > _POOLS_KEPT:
-            self.pools.release(client.pools.pop())
         return m.Opened(job.id, job.token)
 
-    def _close(self, client: Client, job: Job, taken: int) -> None:
+    def _pool_for(self, client: Client, environment: m.Environment) -> Pool:
+        pool = self.pools.pool_for(environment, client.pools)
+        if pool in client.pools:
+            client.pools.remove(pool)
+        else:
+            pool.users += 1
+        client.pools.insert(0, pool)
+        if len(client.pools) > _POOLS_KEPT:
+            self.pools.release(client.pools.pop())
+        return pool
+
+    def _services(self) -> Services:
+        return Services(
+            self.pools.size,
+            self.parcels.caches,
+            self.scheduler.memory_share,
+            self.new_id,
+            self.scheduler.nudge,
+            self.sharing.open,
+            self.running_on.note_nearly_done,
+            self.emit,
+        )
+
+    def _close(self, client: Client, job: TrainerJob, taken: int) -> None:
         job.credit(taken)
         del client.jobs[job.id]
-        for run in job.output.sent:  # the trainer will never read these
-            if run.block:
-                self.scheduler.free(run.block)
-        job.output.sent.clear()
+        for block in job.untaken_blocks():
+            self.scheduler.free(block)
         self.scheduler.remove(job)
 
     def _lent_block(self, client: Client, number: int) -> Block:

@@ -22,20 +22,20 @@ def describe_exit(status: int) -> str:
 class CrashLog:
     def __init__(self) -> None:
         self._deaths: Counter[Call | None] = Counter()
-        self._given_up: dict[Call, str] = {}
+        self._given_up: dict[Call, tuple[str, bool]] = {}
 
     @property
-    def poisoned(self) -> tuple[tuple[int, int, str], ...]:
-        return tuple((*call, reason) for call, reason in self._given_up.items())
+    def poisoned(self) -> tuple[tuple[int, int, str, bool], ...]:
+        return tuple((*call, *verdict) for call, verdict in self._given_up.items())
 
     @property
     def hopeless(self) -> bool:
         return self._deaths[None] >= _DEATHS_OUTSIDE_CALLS
 
-    def record_death(self, call: Call | None, careful: bool, how: str) -> None:
+    def record_death(self, call: Call | None, careful: bool, how: str, passing: bool) -> None:
         self._deaths[call] += careful
         if call and self._deaths[call] >= _DEATHS_IN_ONE_CALL:
-            self._given_up[call] = f"each worker that tried it died. The last one {how}"
+            self._given_up[call] = f"each worker that tried it died. The last one {how}", passing
 
     def record_success(self) -> None:
         self._deaths.pop(None, None)

@@ -1,11 +1,25 @@
 """Giving tasks to workers, fairly between jobs and within the budgets, and taking in their results."""
 
 import logging
+import signal
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from feedline_protocol.errors import PipelineError
 from feedline_protocol.layout import INLINE
-from feedline_protocol.messages import Abandoned, Action, Done, File, Forget, Load, Message, Refused, Task
+from feedline_protocol.messages import (
+    Abandoned,
+    Action,
+    Done,
+    File,
+    Forget,
+    Lapsed,
+    Load,
+    Message,
+    Refused,
+    Task,
+)
+from feedline_protocol.wire import refusal
 from feedline_server.autotune.sizing import TASK_SECONDS
 from feedline_server.commands import Command, Kill, Send, Wake
 from feedline_server.coordinator.crashes import Call, describe_exit
@@ -14,6 +28,7 @@ from feedline_server.coordinator.parcels import Parcels
 from feedline_server.coordinator.pools import Pools, Worker
 from feedline_server.memory.blocks import Block, State
 from feedline_server.memory.budget import Memory
+from feedline_server.planner.output import OutputStage
 from feedline_server.planner.stage import Run
 
 log = logging.getLogger("feedline")
@@ -57,7 +72,7 @@ class Scheduler:
         self.wake(job)
 
     def wake(self, job: Job) -> None:
-        job.settle()
+        self._settle(job)
         if not job.over:
             job.used_seconds = max(job.used_seconds, self._turn - _MOST_CREDIT)
             self._hungry.add(job)
@@ -67,9 +82,9 @@ class Scheduler:
         if number in self.jobs and not self.jobs[number].over:
             self._nudged.add(self.jobs[number])
 
-    def fail(self, job: Job, fault: Refused) -> None:
+    def fail(self, job: Job, fault: Refused | Lapsed) -> None:
         if not job.over:
-            job.send(fault)
+            job.report_fault(fault)
             self._stop(job)
 
     def remove(self, job: Job) -> None:
@@ -92,8 +107,9 @@ class Scheduler:
 
     def dispatch(self) -> None:
         postponed = set()
-        self._hungry |= {job for job in self._nudged if not job.over}
-        self._nudged.clear()
+        nudged, self._nudged = self._nudged, set()
+        for job in nudged:
+            self.wake(job)
         while self._running < self._pools.size and (able := [job for job in self._hungry if job.pool.idle]):
             job = min(able, key=lambda job: (job.used_seconds + job.running * TASK_SECONDS, job.id))
             if run := self._next_run(job):
@@ -115,7 +131,7 @@ class Scheduler:
         job, run, memory = worker.assignment.job, worker.assignment.run, self._memory
         if run.stage.closed:
             return Refused("", "")
-        if run.stage.action != Action.DELIVER:
+        if not isinstance(run.stage, OutputStage):
             run.piece = memory.store(nbytes)
             return File(run.piece.heap.file, run.piece.size, run.piece.offset)
         if nbytes > memory.budget and run.refs is not None and len(run.refs) > 1:
@@ -129,10 +145,10 @@ class Scheduler:
             )
         if run.block and run.block.size >= nbytes:
             return File(run.block.id, run.block.size)
-        first = job.output.runs[0]
+        first = run.stage.runs[0]
         # The oldest task will need as much, and it has no block if it started before sizes were known.
         spare = nbytes if first is not run and not first.block and not first.done else 0
-        if nbytes + spare - (run.block.size if run.block else 0) > memory.room and not job.output.is_awaited(
+        if nbytes + spare - (run.block.size if run.block else 0) > memory.room and not run.stage.is_awaited(
             run
         ):
             run.least_bytes = nbytes
@@ -170,7 +186,9 @@ class Scheduler:
             if not run.stage.closed:
                 log.warning("Worker %s %s; its task will run again.", worker.pid, how)
                 report = f"{how}.\n{worker.last_words.partition(_AFTER_STACK)[0]}".rstrip()
-                job.crashes.record_death(assignment.call, assignment.careful, report)
+                job.crashes.record_death(
+                    assignment.call, assignment.careful, report, status == -signal.SIGKILL
+                )
                 if job.crashes.hopeless:
                     self.fail(
                         job,
@@ -191,12 +209,20 @@ class Scheduler:
     def _next_run(self, job: Job) -> Run | None:
         try:
             run = job.next_run(job.pool.idle, self._memory.room)
+        except PipelineError as error:
+            self.fail(job, refusal(error))
+            return None
         except Exception as error:  # one job's plan must not bring down the others
             log.exception("Job %s failed.", job.id)
             self.fail(job, Refused("DaemonError", f"the daemon cannot run this pipeline: {error!r}"))
             return None
+        self._settle(job)
+        return None if job.over else run
+
+    def _settle(self, job: Job) -> None:
         job.settle()
-        return run
+        if job.scope.fault:
+            self.fail(job, job.scope.fault)
 
     def _start(self, job: Job, run: Run) -> None:
         assert run.refs is not None
@@ -224,8 +250,9 @@ class Scheduler:
             stage.reading,
             run.cursor,
             run.skip,
+            stage.parts_of(run),
         )
-        if stage is job.output and run.nbytes > INLINE:
+        if stage.action == Action.DELIVER and run.nbytes > INLINE:
             task.block = self._provide(worker, min(run.nbytes, self._memory.budget))
         if worker.assignment.careful:
             task.careful, task.poisoned = True, job.crashes.poisoned

@@ -11,10 +11,13 @@ from feedline_protocol.heap_layout import SPILL_HEAP
 from feedline_server import commands as c
 from feedline_server.coordinator.clients import Clients
 from feedline_server.coordinator.crashes import describe_exit
-from feedline_server.coordinator.job import Job
 from feedline_server.coordinator.parcels import Parcels
 from feedline_server.coordinator.pools import Pools, Worker
+from feedline_server.coordinator.running_on import RunningOn
 from feedline_server.coordinator.scheduler import Scheduler
+from feedline_server.coordinator.shared_job import NO_CLIENT
+from feedline_server.coordinator.sharing import Sharing
+from feedline_server.coordinator.trainer_job import TrainerJob
 from feedline_server.memory.budget import Memory
 
 log = logging.getLogger("feedline")
@@ -33,8 +36,18 @@ class Coordinator:
         self.pools = Pools(workers, self.new_id, emit)
         self.parcels = Parcels(self.pools, emit)
         self.scheduler = Scheduler(self.pools, self.memory, self.parcels, emit)
+        self.sharing = Sharing(self.pools, self.memory, self.scheduler)
+        self.running_on = RunningOn(self.scheduler, emit)
         self.clients = Clients(
-            self.pools, self.memory, self.parcels, self.scheduler, self.new_id, emit, about
+            self.pools,
+            self.memory,
+            self.parcels,
+            self.scheduler,
+            self.sharing,
+            self.running_on,
+            self.new_id,
+            emit,
+            about,
         )
         self._linger = linger
         self._exit_at: float | None = None
@@ -60,6 +73,8 @@ class Coordinator:
                 self.pools.mark_stale(event.paths)
             case c.Tick():
                 self._tick(now)
+        self.running_on.start_due()
+        self.sharing.tidy()
         if self.memory.collect():
             self.scheduler.memory_freed()
         self.scheduler.dispatch()
@@ -71,7 +86,7 @@ class Coordinator:
         match event:
             case c.FromWorker(message=m.Done() | m.Abandoned() as outcome) if worker.assignment:
                 job = worker.assignment.job
-                trainers = len({job.client for job in self.scheduler.jobs.values()})
+                trainers = len({job.client for job in self.scheduler.jobs.values()} - {NO_CLIENT})
                 self.scheduler.finish(worker, outcome, self.memory.loan_allowance(max(1, trainers)))
                 self._drop_if_gone(job.client)
             case c.FromWorker(message=m.Reserve(nbytes)):
@@ -95,8 +110,8 @@ class Coordinator:
             worker.last_words = (worker.last_words + text)[-_LAST_WORDS:]
         if worker.assignment is None:
             log.info("Worker %s: %r", worker.pid, text)
-        elif not worker.assignment.job.over and worker.assignment.job.may_print(text):
-            worker.assignment.job.send(m.Printed(stream, text))
+        elif not worker.assignment.job.over:
+            worker.assignment.job.show(m.Printed(stream, text))
 
     def _worker_lost(self, worker: Worker, status: int) -> None:
         owner = worker.assignment.job.client if worker.assignment else None
@@ -114,11 +129,12 @@ class Coordinator:
                     )
 
     def _drop_if_gone(self, client: int) -> None:
-        if client not in self.clients.by_id:
+        if client not in self.clients.by_id and client != NO_CLIENT:
             self.memory.blocks.drop_owner(client)
 
-    def job_of(self, token: bytes) -> Job | None:
-        return self.scheduler.jobs.get(int(token[1:])) if token[1:].isdigit() else None
+    def job_of(self, token: bytes) -> TrainerJob | None:
+        job = self.scheduler.jobs.get(int(token[1:])) if token[1:].isdigit() else None
+        return job if isinstance(job, TrainerJob) else None
 
     def _from_iterator(self, event: c.FromIterator) -> None:
         job = self.job_of(event.token)
@@ -127,6 +143,8 @@ class Coordinator:
             job.credit(credit.taken)
             if credit.taken > 1:  # every trainer waits for its first delivery
                 job.scope.depth.record_taken(credit.waited)
+            if job.output.portion:
+                job.output.portion.record_taken(self.scheduler.now)
             self.scheduler.wake(job)
 
     def _from_client(self, event: c.FromClient) -> None:
@@ -157,6 +175,7 @@ class Coordinator:
 
     def _tick(self, now: float) -> None:
         self.scheduler.kill_orphans()
+        self.running_on.expire()
         self.memory.trim(now, idle=not self.scheduler.jobs)
         if self._linger is not None and not self.clients.by_id and self._exit_at and now >= self._exit_at:
             self._emit(c.Exit())

@@ -7,48 +7,60 @@ import numpy as np
 from feedline_protocol.hashing import Pass
 from feedline_protocol.kinds import Elementwise
 from feedline_protocol.operators.batching import Batch
-from feedline_protocol.operators.ordering import Repeat, Slice
-from feedline_protocol.plan import INFINITE, Node
+from feedline_protocol.operators.ordering import Repeat
+from feedline_protocol.operators.picking import Counted
+from feedline_protocol.plan import Node
 from feedline_protocol.refs import Applied, Grouped, Positions, Refs
+from feedline_protocol.wanted import EVERYTHING, Wanted
 from feedline_server.planner.scope import Scope
-from feedline_server.planner.stream import STRIDE, Backlog, Stream
+from feedline_server.planner.stream import STRIDE, Backlog, OneForOne, Stream
 
 
 class PositionStream(Stream):
     """An indexed node. Workers do its arithmetic, so a task costs the coordinator the same at any size."""
 
-    def __init__(self, node: Node, reading: Pass, total: int) -> None:
+    def __init__(self, node: Node, reading: Pass, wanted: Wanted = EVERYTHING) -> None:
         super().__init__()
-        self._node, self._reading, self._total, self._position = node, reading, total, 0
-        self.ended = total == 0
+        self._node, self._reading, self._given = node, reading, 0
+        self._wanted = wanted.before(node.cardinality) if node.cardinality >= 0 else wanted
+        self._total = self._wanted.count
+        self.ended = self._total == 0
 
     def remaining(self) -> int | None:
-        return None if self._total == INFINITE else self._total - self._position
+        return None if self._total is None else self._total - self._given
 
     def pull(self, limit: int) -> Refs | None:
         if self.ended:
             return None
-        start = self._position
-        self._position += min(limit, self.remaining() or limit)
+        first = self._given
+        self._given += min(limit, self.remaining() or limit)
         self.ended = self.remaining() == 0
-        return Positions(self._node.id, range(start, self._position), self._reading)
+        return Positions(self._node.id, self._wanted.run(first, self._given), self._reading)
 
 
-class AppliedStream(Stream):
+class AppliedStream(OneForOne):
     def __init__(self, node: Elementwise, source: Stream) -> None:
         super().__init__(source)
-        self._node, self._source, self._position = node, source, 0
+        self._node = node
 
-    def remaining(self) -> int | None:
-        return self._source.remaining()
+    def made_of(self, refs: Refs, first: int) -> Refs:
+        node = self._node
+        numbers = node.numbering.at(np.arange(first, first + len(refs))) if node.numbered else None
+        return Applied(node.id, refs, numbers)
+
+
+class CountedStream(OneForOne):
+    def __init__(self, node: Counted, source: Stream, scope: Scope) -> None:
+        super().__init__(source)
+        self._node, self._scope = node, scope
 
     def pull(self, limit: int) -> Refs | None:
-        refs = self._source.pull(limit)
-        self.ended = self._source.ended
-        if refs is None:
+        if self.ended:
             return None
-        start, self._position = self._position, self._position + len(refs)
-        return Applied(self._node.id, refs, np.arange(start, self._position) if self._node.numbered else None)
+        refs = super().pull(limit)
+        if self.ended:
+            self._node.report(self._scope.news, self.given)
+        return refs
 
 
 class BatchStream(Stream):
@@ -73,34 +85,30 @@ class BatchStream(Stream):
         return Grouped(self._node.id, members, np.append(np.arange(0, count, size), count))
 
 
-class SliceStream(Stream):
-    def __init__(self, node: Slice, source: Stream, scope: Scope) -> None:
+class PickStream(Stream):
+    def __init__(self, wanted: Wanted, source: Stream, scope: Scope) -> None:
         super().__init__(source)
-        self._node, self._source, self._scope = node, source, scope
-        self._seen, self._wanted = 0, node.start  # the input's position, and the next one to keep
+        self._wanted, self._source, self._scope = wanted, source, scope
+        self._seen = self._given = 0
         self._check_end()
 
     def remaining(self) -> int | None:
         left = self._source.remaining()
-        stops = [
-            stop
-            for stop in (self._node.stop, None if left is None else self._seen + left)
-            if stop is not None
-        ]
-        return len(range(self._wanted, min(stops), self._node.step)) if stops else None
+        total = self._wanted.count if left is None else self._wanted.count_before(self._seen + left)
+        return None if total is None else total - self._given
 
     def pull(self, limit: int) -> Refs | None:
         if self.ended:
             return None
-        step, limit = self._node.step, min(limit, self.remaining() or limit)
-        refs = self._source.pull(min(STRIDE, self._wanted - self._seen + (limit - 1) * step + 1))
+        last = self._wanted.nth(self._given + min(limit, self.remaining() or limit) - 1)
+        refs = self._source.pull(min(STRIDE, last + 1 - self._seen))
         kept = None
         if refs is not None:
-            first = self._wanted - self._seen
+            rows = self._wanted.rows_in(self._seen, len(refs))
             self._seen += len(refs)
-            if first < len(refs):
-                kept = refs[first:] if step == 1 else refs[np.arange(first, len(refs), step)]
-                self._wanted += len(kept) * step
+            if isinstance(rows, slice) or len(rows):
+                kept = refs[rows]
+                self._given += len(kept)
             else:
                 self._scope.unfinished = True
         self._check_end()
@@ -112,9 +120,9 @@ class SliceStream(Stream):
 
 
 class RepeatStream(Stream):
-    def __init__(self, node: Repeat, open_pass: Callable[[int], Stream], scope: Scope) -> None:
+    def __init__(self, node: Repeat, open_pass: Callable[[Node, int], Stream], scope: Scope) -> None:
         super().__init__()
-        self._node, self._open_pass, self._scope = node, open_pass, scope
+        self._open_pass, self._scope = open_pass, scope
         self._passes = node.passes()
         self._pass_was_empty = False
         self._next_pass()
@@ -131,9 +139,8 @@ class RepeatStream(Stream):
         return refs
 
     def _next_pass(self) -> None:
-        number = next(self._passes, None)
-        if number is None or (self._pass_was_empty and self._node.times is None):
+        if self._pass_was_empty or (upcoming := next(self._passes, None)) is None:
             self.ended = True
         else:
-            self.inputs.append(self._open_pass(number))
-            self._pass_was_empty = True
+            number, plan, self._pass_was_empty = upcoming
+            self.inputs.append(self._open_pass(plan, number))

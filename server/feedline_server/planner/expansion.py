@@ -1,5 +1,7 @@
 """Stages in which each input gives any number of rows."""
 
+from typing import Any
+
 from feedline_protocol.hashing import Pass
 from feedline_protocol.kinds import Expanding
 from feedline_protocol.messages import Action, Done
@@ -22,7 +24,8 @@ class ExpandingStage(StoringStage):
     def __init__(self, scope: Scope, node: Expanding, source: Stream, reading: Pass) -> None:
         super().__init__(scope, node, source)
         self.reading = reading
-        self._sequential = node.sequential
+        self._sequential, self._course = node.sequential, node.course
+        self._rows_given = 0
         self._open_cursors: dict[int, int] = {}  # each one's worker
 
     def made_nodes(self) -> list[Node]:
@@ -32,6 +35,19 @@ class ExpandingStage(StoringStage):
         run = super().new_run(refs, position)
         run.cursor = self.scope.new_cursor()
         run.worker = self.scope.homes.get(self.node.id)
+        return run
+
+    def parts_of(self, run: Run) -> tuple[Any, ...]:
+        assert run.refs is not None
+        parts = self._course.parts if self._course else {}
+        numbers = range(run.position, min(len(parts), run.position + len(run.refs)))
+        return tuple((n - run.position, parts[n].held, parts[n].start, parts[n].stop) for n in numbers)
+
+    def pop_finished(self) -> Run | None:
+        run = super().pop_finished()
+        if run and run.done and run.done.counts is not None and self._course:
+            self._course.report_counts(self.scope.news, run.position, run.done.counts, self._rows_given)
+            self._rows_given += run.done.produced
         return run
 
     def start(self, run: Run, worker: int) -> None:
@@ -46,10 +62,10 @@ class ExpandingStage(StoringStage):
         if not done.parked:
             del self._open_cursors[run.cursor]
             return super().unfinished(run, done)
-        assert run.refs is not None
+        assert run.refs is not None and done.counts is not None
         at = done.consumed
         going_on = Run(self, run.refs[at : at + 1], run.position + at, self._open_cursors[run.cursor])
-        going_on.cursor, going_on.skip = run.cursor, run.skip + done.measures[-1]
+        going_on.cursor, going_on.skip = run.cursor, run.skip + int(done.counts[-1])
         rest = [self.new_run(run.refs[at + 1 :], run.position + at + 1)] if at + 1 < len(run.refs) else []
         return [going_on, *rest]
 

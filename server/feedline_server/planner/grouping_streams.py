@@ -4,9 +4,10 @@ from itertools import chain
 
 import numpy as np
 
+from feedline_protocol.arrangers import Group
 from feedline_protocol.collate import objects
 from feedline_protocol.hashing import Pass
-from feedline_protocol.kinds import Arranging, Group
+from feedline_protocol.kinds import Arranging
 from feedline_protocol.operators.windowing import Window
 from feedline_protocol.refs import Grouped, Refs, Stored
 from feedline_server.planner.scope import Scope
@@ -21,7 +22,7 @@ class ArrangedStream(Stream):
     def __init__(self, node: Arranging, measured: Stream, reading: Pass, scope: Scope) -> None:
         super().__init__(measured)
         self._node, self._source, self._scope = node, measured, scope
-        self._arranger = node.arranger(reading, scope.skip)
+        self._arranger = node.arranger_on_course(reading, scope.skip)
         self._ready = Backlog()
 
     def pull(self, limit: int) -> Refs | None:

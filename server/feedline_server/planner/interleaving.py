@@ -1,10 +1,11 @@
 """Interleave: workers read many inner datasets at once, and the coordinator takes their rows in turn."""
 
-from collections import defaultdict
+from collections import defaultdict, deque
 from dataclasses import dataclass, field
 
 import numpy as np
 
+from feedline_protocol.courses import InterleaveCourse
 from feedline_protocol.hashing import Pass
 from feedline_protocol.messages import Done
 from feedline_protocol.operators.expanding import Interleave
@@ -25,13 +26,14 @@ class Lane:
     rows: Backlog = field(default_factory=Backlog)
     whole: bool = False
     last_chunk: int = 0
+    made: int = 0
 
 
 class LaneStage(ExpandingStage):
     def __init__(self, scope: Scope, node: Interleave, source: Stream, reading: Pass) -> None:
         super().__init__(scope, node, source, reading)
         self.lanes: defaultdict[int, Lane] = defaultdict(Lane)  # by the input's position
-        self.opened = 0  # inputs that have entered the cycle
+        self.opened = len(node.course.parts) if node.course else 0  # inputs that have entered the cycle
         self._block_length, self._cycle_length = node.block_length, node.cycle_length
 
     def may_grow(self) -> bool:
@@ -51,11 +53,14 @@ class LaneStage(ExpandingStage):
         self.runs.remove(run)
         self.held_bytes -= run.nbytes
         rows, start = rows_of(run), 0
-        for number, count in enumerate(done.measures):
+        assert done.counts is not None
+        for number, count in enumerate(done.counts.tolist()):
             lane = self.lanes[run.position + number]
             lane.rows.add(rows[start : start + count])
             lane.whole, lane.last_chunk = number < done.consumed, count
-            start += count
+            start, lane.made = start + count, lane.made + count
+            if lane.whole and isinstance(self._course, InterleaveCourse):
+                self._course.report_length(self.scope.news, run.position + number, lane.made)
 
 
 class InterleavedStream(Stream):
@@ -66,6 +71,10 @@ class InterleavedStream(Stream):
         self._slot = self._given = 0  # whose turn it is, and how much of its block it has given
         self._overtakes = node.id in scope.overtaking
         self._ready = Backlog()
+        self._lead: deque[int] = deque()  # the lanes of elements that a buffer held at a checkpoint
+        if isinstance(course := node.course, InterleaveCourse):
+            self._lead, self._cycle = deque(course.lanes), list(course.cycle)
+            self._slot, self._given = course.slot, course.given
 
     def pull(self, limit: int) -> Refs | None:
         stuck = 0
@@ -76,7 +85,11 @@ class InterleavedStream(Stream):
                 or stuck > (len(self._cycle) if self._overtakes else 0)
             ):
                 break
-            if self._whole_rounds(limit - len(self._ready)) or self._turn():
+            if (
+                self._lead_on()
+                if self._lead
+                else self._whole_rounds(limit - len(self._ready)) or self._turn()
+            ):
                 stuck = 0
             else:
                 stuck += 1
@@ -95,10 +108,21 @@ class InterleavedStream(Stream):
         self._stage.close()
 
     def _inputs_are_used(self) -> bool:
-        return self._stage.source.ended and self._stage.opened == self._stage.position
+        return self._stage.source.ended and self._stage.opened >= self._stage.position
 
     def _is_over(self) -> bool:
-        return self._inputs_are_used() and all(position is None for position in self._cycle)
+        return (
+            not self._lead and self._inputs_are_used() and all(position is None for position in self._cycle)
+        )
+
+    def _lead_on(self) -> bool:
+        lane = self._stage.lanes[self._lead[0]]
+        if (row := lane.rows.take(1)) is not None:
+            self._ready.add(row)
+        elif not lane.whole:
+            return False
+        self._lead.popleft()
+        return True
 
     def _turn(self) -> bool:
         """Take from the current slot. Return False if that must wait for a worker."""
@@ -107,7 +131,7 @@ class InterleavedStream(Stream):
             if self._inputs_are_used() and not self._overtakes:
                 self._next_slot()
                 return True
-            if stage.opened == stage.position:
+            if stage.opened >= stage.position:
                 return False
             position = self._cycle[self._slot] = stage.opened
             stage.opened += 1

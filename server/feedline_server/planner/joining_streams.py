@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from feedline_protocol.hashing import Indices, Pass
-from feedline_protocol.operators.joining import Choose, Mix, Zip
+from feedline_protocol.operators.joining import FIRST_TURN, Choose, TakingTurns, Zip
 from feedline_protocol.refs import Merged, Refs, Stored, Zipped, places
 from feedline_server.planner.scope import Scope
 from feedline_server.planner.stream import Backlog, Stream
@@ -64,9 +64,9 @@ class ChainStream(Stream):
 class _ChoiceStream(Stream):
     """Takes each element from the branch that a sequence of choices names."""
 
-    def __init__(self, branches: list[Stream], stop_on_empty: bool, scope: Scope) -> None:
+    def __init__(self, node: Choose | TakingTurns, branches: list[Stream], scope: Scope) -> None:
         super().__init__(*branches)
-        self._stop_on_empty, self._scope = stop_on_empty, scope
+        self._ends_with, self._scope = node.ends_with, scope
         self._branches, self._waiting = branches, [Backlog() for _ in branches]
         self._exhausted: set[int] = set()
         self._reach = _LEAST_REACH  # choices to look at: not many more than the branches have been serving
@@ -104,27 +104,37 @@ class _ChoiceStream(Stream):
         refs = Merged.of(choices[kept], part) if len(kept) else None
         if found_empty and blocked is not None:
             self._exhausted.add(blocked)
-            if self._stop_on_empty or len(self._exhausted) == len(self._branches):
+            if self._ends_with(self._exhausted):
                 self.close()
         self._scope.unfinished |= served > 0 or found_empty
         return refs
 
 
-class MixStream(_ChoiceStream):
-    def __init__(self, node: Mix, branches: list[Stream], reading: Pass, scope: Scope) -> None:
-        super().__init__(branches, node.stop_on_empty, scope)
-        self._node, self._reading, self._turn = node, reading, 0
+class TurnStream(_ChoiceStream):
+    def __init__(self, node: TakingTurns, branches: list[Stream], reading: Pass, scope: Scope) -> None:
+        super().__init__(node, branches, scope)
+        self._node, self._reading, self._course = node, reading, node.course or FIRST_TURN
+        self._lead, self._turn = self._course.lead, self._course.turn
 
-    def _peek(self, limit: int) -> Indices:
-        return self._node.draws(np.arange(self._turn, self._turn + limit), self._exhausted, self._reading)
+    def _peek(self, limit: int) -> Indices | None:
+        if len(self._lead):
+            return self._lead[:limit]
+        self._exhausted |= self._course.exhausted
+        if self._ends_with(self._exhausted):
+            return None
+        turns = self._turn + self._course.step * np.arange(limit)
+        return self._node.draws(turns, self._exhausted, self._reading)
 
     def _advance(self, count: int) -> None:
-        self._turn += count
+        if len(self._lead):
+            self._lead = self._lead[count:]
+        else:
+            self._turn += self._course.step * count
 
 
 class ChooseStream(_ChoiceStream):
     def __init__(self, node: Choose, branches: list[Stream], measured: Stream, scope: Scope) -> None:
-        super().__init__(branches, node.stop_on_empty, scope)
+        super().__init__(node, branches, scope)
         self.inputs.append(measured)
         self._measured, self._choices = measured, Backlog()
 

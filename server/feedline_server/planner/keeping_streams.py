@@ -13,28 +13,20 @@ from feedline_server.autotune.sizing import TASK_BYTES
 from feedline_server.planner.scope import Scope
 from feedline_server.planner.stage import Run
 from feedline_server.planner.storing import StoringStage
-from feedline_server.planner.stream import STRIDE, Backlog, Stream
+from feedline_server.planner.stream import STRIDE, Backlog, OneForOne, Stream
 
 _CHUNK_SECONDS = 0.2  # each task makes a file and waits for the disk, so they are longer than others
 
 
-class RenumberedStream(Stream):
+class RenumberedStream(OneForOne):
     """Rows as the records of `node`, from number `start`."""
 
     def __init__(self, node: Node, source: Stream, reading: Pass, start: int = 0) -> None:
         super().__init__(source)
-        self._node, self._source, self._reading, self._position = node, source, reading, start
+        self._node, self._reading, self._start = node, reading, start
 
-    def remaining(self) -> int | None:
-        return self._source.remaining()
-
-    def pull(self, limit: int) -> Refs | None:
-        refs = self._source.pull(limit)
-        self.ended = self._source.ended
-        if refs is None:
-            return None
-        records = np.arange(self._position, self._position + len(refs))
-        self._position += len(refs)
+    def made_of(self, refs: Refs, first: int) -> Refs:
+        records = np.arange(len(refs)) + (self._start + first)
         return Relabelled(refs, mix_all(self._reading.keys, records), self._node.id, records)
 
 

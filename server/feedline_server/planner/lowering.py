@@ -1,34 +1,41 @@
 """From a bound plan to the stream that gives the same elements as its `iterate`."""
 
+from functools import partial
+
 from feedline_protocol.hashing import Pass
 from feedline_protocol.kinds import Arranging, Elementwise, Expanding, Parallel
 from feedline_protocol.operators.batching import Batch
 from feedline_protocol.operators.caching import FIRST_EPOCH, Cache, Shelve
 from feedline_protocol.operators.expanding import Interleave
-from feedline_protocol.operators.joining import Choose, Concatenate, Mix, Zip
+from feedline_protocol.operators.joining import Choose, Concatenate, TakingTurns, Zip
 from feedline_protocol.operators.ordering import Repeat, Shuffle, Slice
+from feedline_protocol.operators.picking import Counted, Pick
 from feedline_protocol.operators.sampling import Sample
+from feedline_protocol.operators.trainers import AMONG_RANKS, Distribute, Share
 from feedline_protocol.operators.tuning import Materialize, PassThrough
 from feedline_protocol.operators.windowing import Window, is_located
 from feedline_protocol.plan import Node
+from feedline_protocol.wanted import Wanted
 from feedline_server.planner.basic_streams import (
     AppliedStream,
     BatchStream,
+    CountedStream,
+    PickStream,
     PositionStream,
     RepeatStream,
-    SliceStream,
 )
 from feedline_server.planner.caches import CacheStream
 from feedline_server.planner.cursor import CursorStage
 from feedline_server.planner.expansion import ExpandingStage
 from feedline_server.planner.grouping_streams import ArrangedStream, WindowStream
 from feedline_server.planner.interleaving import InterleavedStream, LaneStage
-from feedline_server.planner.joining_streams import ChainStream, ChooseStream, MixStream, ZipStream
+from feedline_server.planner.joining_streams import ChainStream, ChooseStream, TurnStream, ZipStream
 from feedline_server.planner.keeping_streams import RenumberedStream, SampleStream, ShelvingStage
+from feedline_server.planner.rank_stream import RankStream
 from feedline_server.planner.scope import Scope
 from feedline_server.planner.shuffle_stream import ShuffleStream
 from feedline_server.planner.storing import MeasuringStage, StoredStream, StoringStage
-from feedline_server.planner.stream import Stream
+from feedline_server.planner.stream import Nothing, Stream
 
 
 def lower(node: Node, reading: Pass, scope: Scope) -> Stream:
@@ -40,7 +47,16 @@ def lower(node: Node, reading: Pass, scope: Scope) -> Stream:
 
     match node:
         case _ if is_located(node):
-            return PositionStream(node, reading, node.cardinality)
+            return PositionStream(node, reading)
+        case Counted():
+            return CountedStream(node, source(), scope)
+        case Pick():
+            return _picked(node.input, node.wanted, reading, scope)
+        case Distribute():
+            return RankStream(node, lambda plan: lower(plan, reading, scope))
+        case Share():
+            make = lower if node.mode == AMONG_RANKS else _stored
+            return scope.share(node, reading, partial(make, node.input, reading))
         case Interleave():
             return InterleavedStream(node, LaneStage(scope, node, source(), reading), scope)
         case Expanding():
@@ -56,11 +72,11 @@ def lower(node: Node, reading: Pass, scope: Scope) -> Stream:
         case PassThrough():
             return source()
         case Repeat():
-            return RepeatStream(node, lambda number: lower(node.input, reading.within(number), scope), scope)
+            return RepeatStream(node, lambda plan, number: lower(plan, reading.within(number), scope), scope)
         case Slice():
-            return SliceStream(node, source(), scope)
+            return _picked(node.input, Wanted.onward(node.start, node.step, node.stop), reading, scope)
         case Shuffle():
-            return ShuffleStream(node.buffer_size, int(node.order_salt(reading)), source(), scope)
+            return ShuffleStream(node, reading, source(), scope)
         case Sample():
             return SampleStream(node, source(), reading, scope)
         case Window():
@@ -70,8 +86,8 @@ def lower(node: Node, reading: Pass, scope: Scope) -> Stream:
             return ZipStream(node, [lower(child, reading, scope) for child in node.inputs])
         case Concatenate():
             return ChainStream(len(node.inputs), branch, scope)
-        case Mix():
-            return MixStream(node, list(map(branch, range(len(node.inputs)))), reading, scope)
+        case TakingTurns():
+            return TurnStream(node, list(map(branch, range(len(node.inputs)))), reading, scope)
         case Choose():
             *branches, choices = map(branch, range(len(node.inputs)))
             return ChooseStream(node, branches, StoredStream(MeasuringStage(scope, node, choices)), scope)
@@ -97,8 +113,16 @@ def _stored(node: Node, reading: Pass, scope: Scope) -> Stream:
     return stream if node.ends_stage else StoredStream(StoringStage(scope, node, stream))
 
 
+def _picked(node: Node, wanted: Wanted, reading: Pass, scope: Scope) -> Stream:
+    if wanted.count == 0:
+        return Nothing()
+    if is_located(node):
+        return PositionStream(node, reading, wanted)
+    return PickStream(wanted, lower(node, reading, scope), scope)
+
+
 def _first_epoch_from(start: int, node: Node, scope: Scope) -> Stream:
-    return SliceStream(Slice(start=start), lower(node, FIRST_EPOCH, scope), scope)
+    return _picked(node, Wanted.onward(start), FIRST_EPOCH, scope)
 
 
 def _cached(node: Cache, reading: Pass, scope: Scope) -> Stream:
@@ -116,7 +140,9 @@ def _shelved(node: Shelve, reading: Pass, scope: Scope) -> Stream:
 
     def part(number: int) -> Stream:
         if number == 0:
-            return PositionStream(node, reading, node.stored if total is None else total)
+            return PositionStream(
+                node, reading, Wanted.onward(0, stop=node.stored if total is None else total)
+            )
         stage = ShelvingStage(scope, node, _first_epoch_from(node.stored, node.input, scope), node.stored)
         return RenumberedStream(node, StoredStream(stage), reading, node.stored)
 

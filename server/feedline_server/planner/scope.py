@@ -7,8 +7,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+from feedline_protocol.courses import News
+from feedline_protocol.hashing import Pass
+from feedline_protocol.messages import Lapsed, Printed, Refused, Warned
+from feedline_protocol.operators.trainers import Share
 from feedline_server.autotune.depth import PrefetchDepth
 from feedline_server.autotune.sizing import TaskSizer
+from feedline_server.planner.stream import Stream
 
 if TYPE_CHECKING:
     from feedline_server.planner.caches import Caches
@@ -24,6 +29,8 @@ class Scope:
     new_cursor: Callable[[], int]
     #: Asks for the job to be looked at again, when another job has changed something for it.
     wake: Callable[[], None]
+    #: Opens a reader of a shared computation, given how to start that in a scope of its own.
+    share: Callable[[Share, Pass, Callable[[Scope], Stream]], Stream]
     #: The nodes whose finished work may overtake slower work.
     overtaking: set[int]
     #: The open stages that store rows, in the order in which they were made: upstream first.
@@ -39,6 +46,12 @@ class Scope:
     #: For the job to pass on: cursors with their workers, and dropped elements with whether to warn of each.
     abandoned_cursors: list[tuple[int, int]] = field(default_factory=list)
     skipped: list[tuple[str, bool]] = field(default_factory=list)
+    news: News = field(default_factory=list)
+    #: Likewise from a shared computation: what it printed, and why the job cannot go on.
+    printed: list[Printed | Warned] = field(default_factory=list)
+    fault: Refused | Lapsed | None = None
+    made_bytes: int = 0
+    operator_seconds: defaultdict[int, float] = field(default_factory=lambda: defaultdict(float))
 
     def skip(self, summary: str, warn: bool) -> None:
         self.skipped.append((summary, warn))

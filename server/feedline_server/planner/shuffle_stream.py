@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from feedline_protocol.hashing import mix_all
+from feedline_protocol.hashing import Pass, mix_all
+from feedline_protocol.operators.ordering import Shuffle
 from feedline_protocol.permutation import permute
 from feedline_protocol.refs import Refs, join
 from feedline_server.planner.scope import Scope
@@ -12,12 +13,14 @@ _STEPS_PER_TURNOVER = 16  # a step copies the whole buffer, so it waits for this
 
 
 class ShuffleStream(Stream):
-    def __init__(self, size: int | None, salt: int, source: Stream, scope: Scope) -> None:
+    def __init__(self, node: Shuffle, reading: Pass, source: Stream, scope: Scope) -> None:
         super().__init__(source)
-        self._size, self._salt, self._source, self._scope = size, salt, source, scope
+        self._salt, self._source, self._scope = int(node.order_salt(reading)), source, scope
+        self._course = node.course
+        self._size = len(node.course.order) if node.course else node.buffer_size
         self._buffer: Refs | None = None
         self._arrived, self._ready = Backlog(), Backlog()
-        self._turn = 0
+        self._turn = node.course.turn if node.course else 0
         self._drained = False
 
     def remaining(self) -> int | None:
@@ -55,6 +58,10 @@ class ShuffleStream(Stream):
         self._arrived.fill(self._source, min(goal, self._size or goal))
         if len(self._arrived) == self._size or self._source.ended:
             self._buffer = self._arrived.take(len(self._arrived))
+            if self._buffer is not None and (course := self._course):
+                lead, slots = course.order[: course.lead], course.order[course.lead :]
+                self._ready.add(self._buffer[lead])
+                self._buffer, self._drained = (self._buffer[slots], False) if len(slots) else (None, True)
         elif len(self._arrived) == goal:
             self._scope.unfinished = True
 

@@ -4,6 +4,7 @@ from bisect import insort
 from collections import deque
 from collections.abc import Callable, Container
 from dataclasses import dataclass
+from typing import Any
 
 from feedline_protocol.hashing import Pass
 from feedline_protocol.kinds import Parallel
@@ -14,7 +15,7 @@ from feedline_server.autotune.sizing import TASK_BYTES
 from feedline_server.memory.blocks import Block
 from feedline_server.memory.heap import Piece
 from feedline_server.planner.scope import Scope
-from feedline_server.planner.stream import Stream
+from feedline_server.planner.stream import Nothing, Stream
 
 _DIVISIONS = 16
 
@@ -91,6 +92,9 @@ class Stage:
         run = self.enqueue(refs)
         return self._sized(run) if run.worker is None or run.worker in idle else None
 
+    def may_take_memory(self, run: Run, room: int) -> bool:
+        return True
+
     def enqueue(self, refs: Refs) -> Run:
         run = self.new_run(refs, self.position)
         self.position += len(refs)
@@ -142,6 +146,7 @@ class Stage:
         if inputs := done.consumed + done.parked:
             self.sizer.record(inputs, done.seconds, done.size, self.task_bytes, done.appetite)
         run.done, run.nbytes = done, done.size
+        self.scope.made_bytes += done.size
         self.held_bytes += run.nbytes
         for later in reversed(self.unfinished(run, done)):
             self._insert_after(run, later)
@@ -167,6 +172,10 @@ class Stage:
         if self.on_progress:
             self.on_progress()
 
+    def parts_of(self, run: Run) -> tuple[Any, ...]:
+        """The task's `parts`."""
+        return ()
+
     def record_crash(self, run: Run) -> None:
         run.careful = True
 
@@ -181,8 +190,7 @@ class Stage:
         self.runs.clear()
         self.waiting.clear()
         self.source.close()
-        self.source = Stream()  # so that the rows that it held are freed now
-        self.source.ended = True
+        self.source = Nothing()  # so that the rows that it held are freed now
 
     def _stop(self, run: Run) -> None:
         self.running -= 1

@@ -6,6 +6,7 @@ import numpy as np
 
 from feedline_protocol.collate import objects
 from feedline_protocol.heap_layout import address_of
+from feedline_protocol.kinds import Measuring
 from feedline_protocol.messages import Action
 from feedline_protocol.plan import Node
 from feedline_protocol.refs import Refs, Stored
@@ -45,9 +46,16 @@ class MeasuringStage(StoringStage):
 
     action = Action.MEASURE
 
-    def __init__(self, scope: Scope, node: Node, source: Stream) -> None:
+    def __init__(self, scope: Scope, node: Measuring, source: Stream) -> None:
         super().__init__(scope, node, source)
         self.overtakes &= node.order_blind  # these rows are the node's input
+        self._course = node.course
+
+    def pop_finished(self) -> Run | None:
+        run = super().pop_finished()
+        if run and run.done and self._course:
+            self._course.report_measures(self.scope.news, run.position, run.done.measures)
+        return run
 
     def made_nodes(self) -> list[Node]:
         return list(self.node.inputs[-1].fused())

@@ -29,6 +29,35 @@ class Stream:
             self.inputs.pop().close()
 
 
+class OneForOne(Stream):
+    """A reference for each of its source's."""
+
+    def __init__(self, source: Stream) -> None:
+        super().__init__(source)
+        self._source, self.given = source, 0
+
+    def made_of(self, refs: Refs, first: int) -> Refs:
+        return refs
+
+    def remaining(self) -> int | None:
+        return self._source.remaining()
+
+    def pull(self, limit: int) -> Refs | None:
+        refs = self._source.pull(limit)
+        self.ended = self._source.ended
+        if refs is None:
+            return None
+        self.given += len(refs)
+        return self.made_of(refs, self.given - len(refs))
+
+
+class Nothing(Stream):
+    ended = True
+
+    def pull(self, limit: int) -> None:
+        return None
+
+
 class Backlog:
     """References that wait in order."""
 

@@ -23,6 +23,7 @@ from feedline_server.shell.process import WorkerProcess
 log = logging.getLogger("feedline")
 
 _TICK_SECONDS = 0.5
+_TIMER_SLACK = 0.002  # uvloop rounds its timers to milliseconds
 _MESSAGES_PER_TURN = 64
 _EVENTS, _POLLIN, _SNDMORE = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.SNDMORE)  # enums are slow
 
@@ -98,6 +99,8 @@ class Shell:
                 self._workers[worker].kill()
             case c.Disconnect(client) if client in self._clients:
                 self._clients.pop(client).close()
+            case c.Wake(after) if after:
+                self._loop.call_later(after + _TIMER_SLACK, self.report, c.Woken())
             case c.Wake() if not self._will_wake:
                 self._will_wake = True
                 self._loop.call_soon(self._wake)

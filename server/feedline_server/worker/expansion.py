@@ -5,14 +5,15 @@ from time import perf_counter
 
 import numpy as np
 
-from feedline_protocol.columns import Columns, Values, concatenate, rough_bytes, take
+from feedline_protocol.columns import Values, concatenate, rough_bytes, take
 from feedline_protocol.evaluator import Evaluator, Trace
 from feedline_protocol.hashing import Indices, Pass
 from feedline_protocol.kinds import Expanding
 from feedline_protocol.messages import Done, Task
 from feedline_protocol.refs import Refs, Stored
-from feedline_protocol.runtime import Item, Items
+from feedline_protocol.runtime import Item, Items, pick_outputs
 from feedline_protocol.structure import rough_size
+from feedline_protocol.wanted import Wanted
 from feedline_server.autotune.sizing import TASK_SECONDS
 from feedline_server.worker.storage import Storage
 from feedline_server.worker.tasks import store_rows
@@ -76,7 +77,7 @@ class Expander:
         refs, parked = evaluator.resolve(task.refs), False
         for outputs in self._outputs(task, node, evaluator, refs, rows, counts):
             before = rows.count
-            if isinstance(outputs, tuple | list):
+            if not node.fans_out or isinstance(outputs, tuple | list):
                 for found in outputs:
                     rows.add(found)
             elif parked := _drain(cursor := iter(outputs), rows, task, node):
@@ -86,7 +87,9 @@ class Expander:
                 break
         evaluator.seconds[node.id] = perf_counter() - began - sum(evaluator.seconds.values())
         done = Done(len(counts) - parked, rows.count, parked=parked, appetite=evaluator.appetite(refs))
-        done.measures = tuple(counts) if node.fans_out else ()
+        done.counts = np.array(counts, np.int32)
+        for kept in rows.chosen:
+            done.counts[kept] = 1
         # Pointing at a few of its rows would hold on to a whole piece.
         mostly_kept = sum(map(len, rows.chosen)) == rows.count and 2 * rows.count > len(counts)
         if isinstance(refs, Stored) and mostly_kept:
@@ -103,6 +106,7 @@ class Expander:
             yield self._cursors.pop(task.cursor)
             return
         deadline, runtime, reading = perf_counter() + task.seconds, evaluator.runtime, Pass(*task.reading)
+        parts = {number: Wanted(held, start, 1, stop) for number, held, start, stop in task.parts}
         for part, values in evaluator.made_slices(refs, (task.node, task.action)):
             if not runtime.careful and (kept := node.kept_rows(values)) is not None:
                 keys, sources, records = evaluator.trace(part)
@@ -111,8 +115,12 @@ class Expander:
                 counts += [0] * len(part)
             else:
                 for item in evaluator.items(part, values):
-                    outputs = node.expand(runtime, item, reading)
-                    yield _after(outputs, task.skip) if task.skip else outputs
+                    if wanted := parts.get(len(counts)):
+                        outputs = node.expand_part(runtime, item, reading, wanted)
+                    else:
+                        outputs = node.expand(runtime, item, reading)
+                    # After its worker's death, a cursor is replayed up to where it was.
+                    yield pick_outputs(outputs, Wanted.onward(task.skip)) if task.skip else outputs
             if perf_counter() > deadline or rows.nbytes > task.nbytes:
                 return
 
@@ -126,20 +134,3 @@ def _drain(cursor: Cursor, rows: _Rows, task: Task, node: Expanding) -> bool:
         if rows.count == most or rows.nbytes > room or perf_counter() > deadline:
             return True
     return False
-
-
-def _after(outputs: Iterable[Item | Items], skip: int) -> Cursor:
-    """Replay a cursor whose worker died, up to where it was."""
-    for found in outputs:
-        size = 1 if isinstance(found, Item) else len(found.values)
-        if skip <= 0:
-            yield found
-        elif isinstance(found, Items) and skip < size:
-            values = found.values
-            rest = (
-                Columns(size - skip, values.between(skip, size))
-                if isinstance(values, Columns)
-                else values[skip:]
-            )
-            yield Items(rest, found.keys[skip:], found.source, found.records[skip:])
-        skip -= size

@@ -3,6 +3,7 @@
 import resource
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from time import perf_counter, process_time
 from typing import Any
 
@@ -73,7 +74,7 @@ class ThreadedEvaluator(Evaluator):
         for future in [self._pool.submit(work) for _ in range(min(threads, len(inputs)))]:
             future.result()
         for row, error in errors.items():
-            results[row] = self.fail(node, refs, row, error)
+            results[row] = self.recover(node, refs, row, error, partial(fn, inputs[row]))
         return results
 
 

@@ -12,7 +12,7 @@ from feedline_protocol import wire
 from feedline_protocol.control import Control
 from feedline_protocol.errors import DaemonError, FeedlineError
 from feedline_protocol.plan import Node
-from feedline_protocol.runtime import enter_worker, seed_global_generators
+from feedline_protocol.runtime import Verdict, enter_worker, seed_global_generators
 from feedline_protocol.stamps import imported_sources
 from feedline_server.worker.expansion import Expander
 from feedline_server.worker.plans import Plans
@@ -66,9 +66,9 @@ class Worker:
     def _run(self, task: m.Task) -> m.Done:
         evaluator = self._plans.evaluator(task.job)
         sources = self._note_imports()
-        poisoned = {(node, key): reason for node, key, reason in task.poisoned}
+        poisoned = {(node, key): (reason, passing) for node, key, reason, passing in task.poisoned}
 
-        def announce(node: Node, key: int) -> str | None:
+        def announce(node: Node, key: int) -> Verdict | None:
             self._control.notify(m.Calling(node.id, key))
             return poisoned.get((node.id, key))
 

@@ -1,0 +1,56 @@
+"""The seeds that a state carries, so that a new process draws as the old one did."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from feedline_protocol.operators.trainers import distribution_of
+from feedline_protocol.operators.tuning import WithOptions
+from feedline_protocol.plan import Node, Seeded, transform
+from feedline_protocol.resuming.tracing import is_transparent
+
+
+def with_drawn(plan: Node, replacements: dict[int, int]) -> Node:
+    def swap(node: Node) -> Node:
+        if isinstance(node, Seeded | WithOptions) and node.drawn in replacements:
+            return replace(node, drawn=replacements[node.drawn])
+        return node
+
+    return transform(plan, swap) if replacements else plan
+
+
+def loose_drawn(plan: Node) -> list[int]:
+    """Those that an outline leaves out: of options, and of the operators after `distribute`."""
+    distribute, nodes = distribution_of(plan), list(plan.walk())
+    after = nodes[distribute.extent :] if distribute else []
+    options = [node.drawn for node in nodes if isinstance(node, WithOptions)]
+    return [options[0] if options else 0, *(node.drawn for node in after if isinstance(node, Seeded))]
+
+
+def salts_of(plan: Node) -> dict[str, str]:
+    """The salts of a bound plan, by places that stay the same when a mixture gains an input."""
+    salts: dict[str, str] = {}
+
+    def note(node: Seeded, place: str) -> Node:
+        salts[place] = f"{node.salt:x}"
+        return node
+
+    _visit(distribution_of(plan) or plan, "", note)
+    return salts
+
+
+def with_salts(plan: Node, salts: dict[str, str]) -> Node:
+    def restore(node: Seeded, place: str) -> Node:
+        return replace(node, salt=int(salts[place], 16)) if place in salts else node
+
+    if not (distribute := distribution_of(plan)):
+        return _visit(plan, "", restore)
+    return transform(plan, lambda node: _visit(node, "", restore) if node is distribute else node)
+
+
+def _visit(node: Node, place: str, change: Callable[[Seeded, str], Node]) -> Node:
+    inputs = tuple(
+        _visit(each, place if is_transparent(node) else f"{place}/{n}", change)
+        for n, each in enumerate(node.inputs)
+    )
+    node = node if inputs == node.inputs else replace(node, inputs=inputs)
+    return change(node, place) if isinstance(node, Seeded) else node

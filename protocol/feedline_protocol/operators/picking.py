@@ -1,0 +1,54 @@
+"""Steps that resuming puts into a plan. They only order references, so workers never hear of them."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from feedline_protocol.courses import Address, News
+from feedline_protocol.evaluator import read_in_order
+from feedline_protocol.hashing import Pass
+from feedline_protocol.plan import Node
+from feedline_protocol.runtime import Item, Runtime
+from feedline_protocol.wanted import Wanted
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class _Step(Node):
+    wanted: Wanted
+
+    @property
+    def ends_stage(self) -> bool:
+        return self.input.ends_stage
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class Pick(_Step):
+    def iterate(self, runtime: Runtime, reading: Pass) -> Iterator[Item]:
+        if self.input.indexed:
+            return read_in_order(self.input, runtime, reading, self.wanted)
+        return self.wanted.pick(self.input.iterate(runtime, reading))
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class Counted(_Step):
+    """Reports the length of an operator, of whose elements its input gives those that are wanted."""
+
+    address: Address
+
+    def report(self, news: News, given: int) -> None:
+        news.append((self.address, self.wanted.nth(max(given, len(self.wanted.held)))))
+
+    def iterate(self, runtime: Runtime, reading: Pass) -> Iterator[Item]:
+        given = 0
+        for item in self.input.iterate(runtime, reading):
+            given += 1
+            yield item
+        self.report(runtime.news, given)
+
+
+def picked(node: Node, wanted: Wanted) -> Node:
+    """Return a plan of just the wanted elements. Its last maps are not called on the others."""
+    if wanted.is_everything:
+        return node
+    if node.keeps_positions and not node.indexed:
+        return replace(node, inputs=(picked(node.input, wanted),))
+    return Pick(inputs=(node,), id=node.id, wanted=wanted)

@@ -1,0 +1,164 @@
+"""Operators that feed several trainers."""
+
+from collections.abc import Iterator
+from dataclasses import field
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from feedline_protocol.courses import RankCourse, ShareCourse
+from feedline_protocol.evaluator import read_in_order
+from feedline_protocol.hashing import Indices, Pass
+from feedline_protocol.kinds import Elementwise, Measuring
+from feedline_protocol.operators.joining import Streams
+from feedline_protocol.operators.picking import picked
+from feedline_protocol.plan import DERIVED, LOCAL, UNKNOWN, Node, operator
+from feedline_protocol.refs import Applied, Refs
+from feedline_protocol.runtime import Item, Runtime
+from feedline_protocol.sketch import Sketch, private_copy
+from feedline_protocol.specs import TensorSpec
+from feedline_protocol.wanted import Wanted
+
+REMAINDERS = ("drop", "pad", "mask")
+MODES = ("broadcast", "split")
+AMONG_RANKS = "ranks"  # the mode of the Share that `distribute` puts before itself
+
+
+@operator
+class Distribute(Elementwise):
+    """The input goes round by round, an element to each of `parts`. With a mask, an element's number is its flag."""
+
+    rank: int | None
+    world_size: int | None
+    remainder: str
+    replicas: int
+    #: Settled as each iteration starts.
+    part: int = field(default=0, metadata=DERIVED)
+    parts: int = field(default=1, metadata=DERIVED)
+    #: Whether this epoch began with other ranks or batches, so that its rounds need not start at 0.
+    regrouped: bool = field(default=False, metadata=DERIVED)
+    course: RankCourse | None = field(default=None, metadata=LOCAL)
+
+    numbered = True
+    order_blind = False
+
+    def apply(self, value: Any, key: int, number: int) -> Any:
+        return value, np.bool_(number)
+
+    def flagged(self, refs: Refs, valid: Any) -> Refs:
+        return (
+            Applied(self.id, refs, np.full(len(refs), valid, np.int64)) if self.remainder == "mask" else refs
+        )
+
+    @property
+    def divides_streams(self) -> bool:
+        """Whether this rank's elements all come from streams that no other rank reads."""
+        below = self.input
+        while below.keeps_positions:
+            below = below.input
+        return isinstance(below, Streams) and len(below.inputs) % self.parts == 0
+
+    def padding(self, total: int, left: int) -> int | None:
+        """The position of this rank's element in a last round that has only `left` of the input's `total`."""
+        if not left or self.remainder == "drop":
+            return None
+        return total - left + self.part if self.part < left else (self.part - left) % total
+
+    def iterate(self, runtime: Runtime, reading: Pass) -> Iterator[Item]:
+        if self.indexed:
+            yield from read_in_order(self, runtime, reading)
+            return
+        for item, valid in self._own(runtime, reading):
+            masked = self.remainder == "mask"
+            yield item.holding(self.process(runtime, item, valid)) if masked else item
+
+    def _own(self, runtime: Runtime, reading: Pass) -> Iterator[tuple[Item, bool]]:
+        course = self.course or RankCourse(0, self.input)
+        items, seen = self.input.iterate(runtime, reading), course.first
+        early: list[Item] = []
+        while len(dealt := list(islice(items, self.parts))) == self.parts:
+            if not seen and self.remainder != "drop":
+                early = [item.holding(private_copy(item.value)) for item in dealt]
+            seen += self.parts
+            yield dealt[self.part], True
+        if (position := self.padding(seen + len(dealt), len(dealt))) is None:
+            return
+        if self.part < len(dealt):
+            yield dealt[self.part], True
+        elif not course.first:
+            yield (early or dealt)[position], False
+        else:
+            again = picked(course.whole_input, Wanted.only(np.array([position])))
+            yield next(again.iterate(runtime, reading)), False
+
+    def count(self) -> int:
+        total = self.input.cardinality
+        if self.regrouped or total < 0:
+            return UNKNOWN if self.regrouped else total
+        return total // self.parts if self.remainder == "drop" else -(-total // self.parts)
+
+    def can_locate(self) -> bool:
+        return not self.regrouped
+
+    def locate(self, positions: Indices, reading: Pass) -> Refs:
+        own, total = positions * self.parts + self.part, self.input.cardinality
+        if total < 0:
+            return self.flagged(self.input.locate(own, reading), True)
+        return self.flagged(self.input.locate(own % total, reading), own < total)
+
+    def sketch(self, inputs: list[Sketch]) -> Sketch:
+        if self.remainder != "mask":
+            return Sketch(inputs[0].spec, inputs[0].examples)
+        examples = [self.apply(value, 0, 1) for value in inputs[0].examples]
+        return Sketch((inputs[0].spec, TensorSpec((), np.bool_)), examples)
+
+
+@operator
+class Share(Node):
+    """On a daemon, one job computes the input for all its readers. The payload only marks a reader's interest."""
+
+    group: str
+    mode: str
+    consumers: int | None = None
+    timeout: float = 0.0
+    #: Settled as each iteration starts: readers with equal keys read alike, and a seat is one of them.
+    key: str = field(default="", metadata=DERIVED)
+    seat: int = field(default=0, metadata=DERIVED)
+    #: The first reader's `Options.seed`, in a tuple, once that is known.
+    first_seed: tuple[int | None, ...] = field(default=(), metadata=DERIVED)
+    course: ShareCourse | None = field(default=None, metadata=LOCAL)
+
+    payload_is_derived = True
+
+    @property
+    def ends_stage(self) -> bool:
+        return self.mode != AMONG_RANKS
+
+    def seed_for_inputs(self, seed: int | None) -> int | None:
+        return self.first_seed[0] if self.first_seed else seed
+
+    def iterate(self, runtime: Runtime, reading: Pass) -> Iterator[Item]:
+        return self.input.iterate(runtime, reading)
+
+    def count(self) -> int:
+        return UNKNOWN if self.mode == "split" else self.input.cardinality
+
+    def chain(self) -> str:
+        return self.input.chain() if self.mode == AMONG_RANKS else super().chain()
+
+
+def distribution_of(plan: Node) -> Distribute | None:
+    """Only operators with one input may follow `distribute`."""
+    while not isinstance(plan, Distribute):
+        if len(plan.inputs) != 1:
+            return None
+        plan = plan.input
+    return plan
+
+
+def has_stages(plan: Node) -> bool:
+    """Whether values must be made to know the order of its elements."""
+    return not plan.indexed and (
+        plan.ends_stage or isinstance(plan, Measuring) or any(map(has_stages, plan.inputs))
+    )

@@ -1,0 +1,87 @@
+"""One epoch's marks, from the position that it was started or resumed at."""
+
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+
+from feedline_protocol.courses import News
+from feedline_protocol.errors import PipelineError
+from feedline_protocol.hashing import Pass
+from feedline_protocol.operators.trainers import distribution_of
+from feedline_protocol.plan import Node
+from feedline_protocol.resuming.marks import Mark, Misfit, Place
+from feedline_protocol.resuming.regrouping import progress
+from feedline_protocol.resuming.tracing import trace
+from feedline_protocol.wanted import Wanted
+
+# News is digested when there is this much, counting a row of an array as 1, so that the trainer never pauses long.
+_MOST_UNREAD = 1 << 17
+_WEIGHT_OF_AN_OBJECT = 32
+_UNREAD_FOR_A_SECOND = (
+    4_000_000  # less than a walk digests in that time, or each would be longer than the last
+)
+_WALKS_APART = 20
+_LONGEST_APART = 30.0  # seconds; a mixture brings no news, but its turns must be counted
+
+
+class Journal:
+    def __init__(
+        self, plan: Node, epoch: int, position: int = 0, marks: dict[str, Any] | None = None
+    ) -> None:
+        self._plan, self._reading = plan, Pass.of_epoch(epoch)
+        self._unread, began = 0, perf_counter()
+        try:
+            self._root = Mark.load(marks or {})
+            #: The plan that gives the elements from `position` on, and news of them.
+            self.rest = self._walk(position, opening=True)
+        except (Misfit, LookupError, TypeError, ValueError, AttributeError, OverflowError) as error:
+            raise PipelineError(
+                f"the state is damaged: {error}. Give it as state_dict() returned it, or through JSON."
+            ) from error
+        self._walked = perf_counter()
+        self._last_walk = self._walked - began
+
+    def add(self, news: News, position: int) -> None:
+        """Take in news, when the trainer has received `position` elements."""
+        for address, piece in news:
+            mark = self._root
+            for step in address:
+                mark = mark.into(step)
+            if type(piece) is int:
+                mark.total = piece
+            else:
+                mark.news.append(piece)
+            self._unread += _weight(piece)
+        rested = perf_counter() - self._walked
+        # A long walk, as behind a large shuffle buffer, waits for more news to be worth its while.
+        enough = max(_MOST_UNREAD, self._last_walk * _UNREAD_FOR_A_SECOND)
+        if self._unread > enough or rested > max(_LONGEST_APART, _WALKS_APART * self._last_walk):
+            began = perf_counter()
+            self._walk(position)
+            self._walked, self._unread = perf_counter(), 0
+            self._last_walk = self._walked - began
+
+    def marks(self, position: int) -> dict[str, Any]:
+        self._walk(position)
+        return self._root.save()
+
+    def is_over(self, position: int) -> bool:
+        total = self._place().total(self._plan)
+        return total is not None and position >= total
+
+    def progress(self, position: int) -> dict[str, Any] | None:
+        """After `marks`, the same for any number of ranks."""
+        return progress(self._plan, position, self._place()) if distribution_of(self._plan) else None
+
+    def _walk(self, position: int, opening: bool = False) -> Node:
+        return self._place(opening).resume(self._plan, Wanted.onward(position))
+
+    def _place(self, opening: bool = False) -> Place:
+        return Place(self._root, (), self._reading, opening, trace)
+
+
+def _weight(piece: Any) -> int:
+    if isinstance(piece, list | tuple) and isinstance(piece[0], np.ndarray):
+        return _WEIGHT_OF_AN_OBJECT + len(piece[0])
+    return _WEIGHT_OF_AN_OBJECT * (len(piece) if isinstance(piece, list | tuple) else 1)

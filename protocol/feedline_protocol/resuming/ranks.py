@@ -1,0 +1,42 @@
+"""Resuming `distribute`. Nothing that it records depends on the rank, so one rank's marks serve all."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from feedline_protocol.courses import RankCourse
+from feedline_protocol.operators.picking import picked
+from feedline_protocol.operators.sifting import IgnoreErrors
+from feedline_protocol.operators.trainers import AMONG_RANKS, Distribute, Share
+from feedline_protocol.plan import Node
+from feedline_protocol.resuming.marks import Place
+from feedline_protocol.wanted import Wanted
+
+_LOOK_BACK = 32  # elements among which the last sound one is sought
+
+
+def distribute(node: Distribute, wanted: Wanted, place: Place) -> Node:
+    """Rounds start at `origin`. Its input has been read up to `reached`, which a former grouping may have passed."""
+    facts, inner = place.mark.facts, place.into()
+    origin = facts.get("origin", 0)
+    first = origin + wanted.first * node.parts
+    reached = max(facts.get("reached", 0), origin + wanted.start * node.parts)
+    if reached:
+        facts["reached"] = reached
+    if node.divides_streams:
+        held = np.arange(first + node.part, reached, node.parts)
+        own = Wanted(held, first + node.part + len(held) * node.parts, node.parts)
+        resumed = replace(node, inputs=(inner.resume(node.input, own),), part=0, parts=1)
+    else:
+        source = inner.resume(node.input, Wanted.spanning(first, reached))
+        shared = isinstance(node.input, Share) and node.input.mode == AMONG_RANKS
+        resumed = replace(
+            node, inputs=(source,), course=RankCourse(first, node.input.input if shared else node.input)
+        )
+    return picked(resumed, wanted.after(wanted.first))
+
+
+def substitutes(node: IgnoreErrors, wanted: Wanted, place: Place) -> Node:
+    first = max(0, wanted.first - _LOOK_BACK)
+    source = place.into().resume(node.input, Wanted.spanning(first, wanted.start))
+    return picked(replace(node, inputs=(source,), looking_back=(first, wanted.start)), wanted.after(first))

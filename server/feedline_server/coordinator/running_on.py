@@ -1,0 +1,74 @@
+"""Prefetching into the next epoch: a job for it starts unasked, and waits for the trainer to open the same."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+
+from feedline_protocol.messages import Open
+from feedline_server.commands import Command, Wake
+from feedline_server.coordinator.pools import Pool
+from feedline_server.coordinator.scheduler import Scheduler
+from feedline_server.coordinator.trainer_job import TrainerJob
+
+_MOST_FOR_A_CLIENT = 4
+_KEPT_SECONDS = 1800.0  # a validation between epochs may be long
+
+
+@dataclass
+class RunningOn:
+    scheduler: Scheduler
+    emit: Callable[[Command], None]
+    _due: dict[TrainerJob, float] = field(default_factory=dict)  # jobs that have cut their last task
+    _started: dict[TrainerJob, float] = field(default_factory=dict)  # their successors
+
+    def note_nearly_done(self, job: TrainerJob) -> None:
+        assert job.request.run_on is not None
+        self._due[job] = self.scheduler.now + job.request.run_on
+        self.emit(Wake(job.request.run_on))
+
+    def start_due(self) -> None:
+        for job in [job for job, due in self._due.items() if due <= self.scheduler.now]:
+            del self._due[job]
+            if job.failed or not job.pool.users:
+                continue
+            request = replace(job.request, epoch=job.request.epoch + 1, position=0, marks={}, run_on=None)
+            job.successor = successor = TrainerJob(job.client, request, job.pool, job.services)
+            successor.scope.sizers |= job.scope.sizers
+            successor.output.sizer, successor.scope.depth = job.output.sizer, job.scope.depth
+            successor.output.speculative = True
+            successor.output.before = job.output if job.id in self.scheduler.jobs else None
+            self._started[successor] = self.scheduler.now
+            self.scheduler.add(successor)
+            for oldest in [other for other in self._started if other.client == job.client][
+                :-_MOST_FOR_A_CLIENT
+            ]:
+                self._discard(oldest)
+
+    def adopt(self, client: int, request: Open, pool: Pool) -> TrainerJob | None:
+        """Return the job that has begun what is asked for. Any other for the same plan was a wrong guess."""
+        if request.run_on is None:
+            return None
+        for job in self._started:
+            guessed = replace(job.request, environment=request.environment, run_on=request.run_on)
+            if job.client == client and job.pool is pool and guessed == request and not job.failed:
+                del self._started[job]
+                job.request, job.output.speculative, job.output.before = request, False, None
+                self.scheduler.wake(job)
+                return job
+        self.forget(lambda job: job.client == client and job.skeleton == request.plan)
+        return None
+
+    def forget(self, needless: Callable[[TrainerJob], bool]) -> None:
+        self._due = {job: due for job, due in self._due.items() if not needless(job)}
+        for job in list(filter(needless, self._started)):
+            self._discard(job)
+
+    def expire(self) -> None:
+        self.forget(
+            lambda job: self.scheduler.now - self._started.get(job, self.scheduler.now) > _KEPT_SECONDS
+        )
+
+    def _discard(self, job: TrainerJob) -> None:
+        del self._started[job]
+        for block in job.untaken_blocks():
+            self.scheduler.free(block)
+        self.scheduler.remove(job)
