@@ -3,9 +3,12 @@
 import doctest
 from pathlib import Path
 
+import pytest
 
-def test_examples(mode):
-    page = Path(__file__).parents[1] / "docs" / "operators.md"
+
+@pytest.mark.parametrize("name", ["operators.md", "distributed.md"])
+def test_examples(mode, name):
+    page = Path(__file__).parents[1] / "docs" / name
     failed, attempted = doctest.testfile(
         str(page), module_relative=False, optionflags=doctest.ELLIPSIS, encoding="utf-8"
     )
