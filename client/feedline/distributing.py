@@ -16,6 +16,8 @@ from feedline_protocol.operators.tuning import PassThrough
 from feedline_protocol.overtaking import first_relaxed
 from feedline_protocol.plan import Node, Seeded, bind
 
+_SEED_OF_REPLICAS = 1  # stands in for a drawn seed, which each replica would draw differently
+
 
 def check_follower(node: Node) -> None:
     """Refuse a new operator that could give the ranks of its input different numbers of elements."""
@@ -39,6 +41,8 @@ def check_follower(node: Node) -> None:
 def with_rank(node: Node) -> Node:
     if isinstance(node, IgnoreErrors) and distribution_of(node):
         return replace(node, per_rank=True)
+    if isinstance(node, Seeded) and (before := distribution_of(node)) and before.replicas > 1:
+        return replace(node, drawn=_SEED_OF_REPLICAS)
     if not isinstance(node, Distribute):
         return node
     rank, size = (

@@ -1,6 +1,7 @@
 """A failed element is a value, so that it keeps its place in the stream."""
 
 import contextlib
+import errno
 import pickle
 import traceback
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from feedline_protocol.errors import ElementError
 # sys.exit() in a function fails its element rather than its worker.
 ELEMENT_ERRORS = (Exception, SystemExit)
 _DECODERS = ("PIL", "gzip", "bz2", "imageio", "tifffile")
+_MOST_CAUSES = 8  # a chain may loop
 _OWN_FOLDER = str(Path(__file__).parent)
 
 
@@ -60,14 +62,25 @@ def _revive(
 
 
 def may_pass(error: BaseException) -> bool:
-    """Time-outs and I/O errors. Decoders also raise OSError, with no errno, for content that is simply bad."""
+    """Time-outs and I/O errors, also those that a client library has wrapped with `raise ... from`."""
+    for _ in range(_MOST_CAUSES):
+        if _is_io_error(error):
+            return True
+        if error.__cause__ is None:
+            break
+        error = error.__cause__
+    return False
+
+
+def _is_io_error(error: BaseException) -> bool:
+    """For bad content, decoders also raise OSError: with no errno, or from a seek to an absurd offset."""
     if isinstance(error, TimeoutError | ConnectionError | MemoryError):
         return True
     if not isinstance(error, OSError):
         return False
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     raiser = str(frames[-1].f_globals.get("__name__")) if frames else ""
-    return error.errno is not None or raiser.partition(".")[0] not in _DECODERS
+    return error.errno not in (None, errno.EINVAL) or raiser.partition(".")[0] not in _DECODERS
 
 
 def first_failure(values: Any) -> Failure | None:

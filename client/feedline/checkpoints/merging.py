@@ -17,6 +17,11 @@ def merge_states(states: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
     for number, other in enumerate(others, 1):
         if bare(other["pipeline"]) != bare(first["pipeline"]) or other["salts"] != first["salts"]:
             raise PipelineError(f"merge_states: states 0 and {number} are of different pipelines.")
+        if other.get("ranks", {}).get("grouping") != first.get("ranks", {}).get("grouping"):
+            raise PipelineError(
+                f"merge_states: states 0 and {number} are of different numbers of ranks, or of different "
+                "operators after distribute. Take them all at one step of one run."
+            )
         if any(other.get(name) != first.get(name) for name in ("epoch", "position", "ranks")):
             raise PipelineError(
                 f"merge_states: state 0 is at step {first['position']} of epoch {first['epoch']}, and state {number} "
