@@ -57,10 +57,13 @@ class Welcome(Message):
 
 class Upload(Message):
     parcel: Parcel
+    #: Of a large parcel that never changes. If the daemon has one with the same, it offers that instead.
+    digest: bytes = b""
 
 
 class Uploaded(Message):
     parcel: int
+    earlier: bool = False  # it is another with the same digest, which the client must compare with its own
 
 
 class Open(Message):

@@ -1,5 +1,6 @@
 """Payloads as they travel. Large ones lie in one file in shared memory, which every worker maps."""
 
+import hashlib
 import pickle
 from typing import Any
 
@@ -9,6 +10,7 @@ from feedline_protocol.mapping import COPY_ON_WRITE, Mapping, create_memory_file
 from feedline_protocol.messages import Parcel
 
 _INLINE = 1 << 16
+_SAMPLED = 1 << 14  # bytes of each part
 
 
 def pickle_parts(value: Any) -> list[memoryview]:
@@ -34,6 +36,14 @@ def pack(parts: list[memoryview]) -> tuple[Parcel, int | None]:
         spans.append((offset, len(part)))
         offset = aligned(offset + len(part))
     return Parcel(b"", tuple(spans)), descriptor
+
+
+def sampled_digest(parts: list[memoryview]) -> bytes:
+    """Equal for equal parts, and seldom for others. It reads little, so a lone trainer starts no later."""
+    digest = hashlib.sha256(repr([len(part) for part in parts]).encode())
+    for part in parts:
+        digest.update(part[:: len(part) // _SAMPLED | 1].tobytes())
+    return digest.digest()
 
 
 def file_size(parcel: Parcel) -> int:

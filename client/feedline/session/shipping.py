@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from feedline.sources.memory import Factory
 from feedline_protocol import parcels
 from feedline_protocol.control import Control
 from feedline_protocol.errors import PipelineError
@@ -44,13 +45,7 @@ class Shipper:
 
     def receive(self, number: int, parcel: Parcel) -> Payload:
         """Load a published payload. Jobs then use the daemon's copy of it."""
-        parts: list[Any] = [parcel.data]
-        if parcel.spans:
-            _, descriptor = self._control.ask_for_file(FetchFile(number))
-            try:
-                parts = parcels.map_parts(parcel, descriptor)
-            finally:
-                os.close(descriptor)
+        parts = self._mapped(number, parcel) if parcel.spans else [parcel.data]
         shipment = _Shipment(self._control, number, None)
         payload = Payload(parcels.unpickle(parts))
         self._shipments[payload] = shipment
@@ -71,16 +66,35 @@ class Shipper:
         if last and last.parts and len(last.parts) == len(parts) and all(map(_same, last.parts, parts)):
             return last.number
         parcel, descriptor = parcels.pack(parts)
+        frozen = getattr(node.user, "frozen", False) is True
+        # Workers load a parcel once for all who hold it, and what a factory made must not reach a later dataset.
+        common = frozen and descriptor is not None and not isinstance(node.user, Factory)
         try:
-            number = self._control.ask(Upload(parcel), Uploaded, descriptor).parcel
+            number = self._upload(parcel, descriptor, parts if common else None)
             sent: list[Any] | None = None
-            if getattr(node.user, "frozen", False) is not True:
+            if not frozen:
                 sent = [parcel.data] if descriptor is None else parcels.map_parts(parcel, descriptor)
         finally:
             if descriptor is not None:
                 os.close(descriptor)
         self._shipments[node.payload] = _Shipment(self._control, number, sent)
         return number
+
+    def _upload(self, parcel: Parcel, descriptor: int | None, parts: list[memoryview] | None) -> int:
+        """Given its `parts`, use an equal parcel if the daemon has one, so that all ranks hold one copy."""
+        digest = parcels.sampled_digest(parts) if parts else b""
+        reply = self._control.ask(Upload(parcel, digest), Uploaded, descriptor)
+        if parts and reply.earlier and not all(map(_same, self._mapped(reply.parcel, parcel), parts)):
+            self._control.notify(Drop(reply.parcel))
+            return self._upload(parcel, descriptor, None)
+        return reply.parcel
+
+    def _mapped(self, number: int, parcel: Parcel) -> list[Any]:
+        _, descriptor = self._control.ask_for_file(FetchFile(number))
+        try:
+            return parcels.map_parts(parcel, descriptor)
+        finally:
+            os.close(descriptor)
 
 
 def _same(sent: Any, current: memoryview) -> bool:

@@ -69,8 +69,8 @@ class Clients:
             case m.Join():
                 self._check_held(client, {message.parcel})
                 return self.sharing.join(number, message)
-            case m.Upload(parcel):
-                return self._upload(client, parcel, file)
+            case m.Upload():
+                return self._upload(client, message, file)
             case m.Open():
                 return self._open(client, message)
             case m.FetchFile(wanted) if wanted in client.parcels:
@@ -103,13 +103,13 @@ class Clients:
             self.memory.blocks.drop_owner(number)
             self.scheduler.memory_freed()
 
-    def _upload(self, client: Client, parcel: m.Parcel, file: int | None) -> m.Uploaded:
-        if bool(parcel.spans) != (file is not None):
+    def _upload(self, client: Client, message: m.Upload, file: int | None) -> m.Uploaded:
+        if bool(message.parcel.spans) != (file is not None):
             raise ProtocolError("a parcel must come with a file if, and only if, it has spans")
         number = self.new_id() if file is None else file
-        self.parcels.by_id[number] = parcel
-        self._hold(client, {number})
-        return m.Uploaded(number)
+        kept = self.parcels.add(number, message.parcel, message.digest)
+        self._hold(client, {kept})
+        return m.Uploaded(kept, kept != number)
 
     def _open(self, client: Client, message: m.Open) -> m.Opened:
         self._check_held(client, parcels_of(message.plan))

@@ -16,10 +16,22 @@ class Parcels:
         self.by_id: dict[int, Parcel] = {}
         self.caches = Caches()  # each lives as long as a parcel of a dataset that uses it
         self._holds: Counter[int] = Counter()
+        self._by_digest: dict[bytes, int] = {}
+        self._digests: dict[int, bytes] = {}
 
     @property
     def nbytes(self) -> int:
         return sum(len(parcel.data) + file_size(parcel) for parcel in self.by_id.values())
+
+    def add(self, number: int, parcel: Parcel, digest: bytes) -> int:
+        """Return `number`, or instead that of an earlier parcel with the same digest."""
+        earlier = self._by_digest.get(digest)
+        if earlier is not None and self.by_id[earlier].spans == parcel.spans:
+            return earlier
+        if digest and earlier is None:
+            self._by_digest[digest], self._digests[number] = number, digest
+        self.by_id[number] = parcel
+        return number
 
     def hold(self, numbers: Iterable[int]) -> None:
         self._holds.update(numbers)
@@ -33,6 +45,8 @@ class Parcels:
     def _discard(self, number: int) -> None:
         del self._holds[number]
         self.caches.release(number)
+        if number in self._digests:
+            del self._by_digest[self._digests.pop(number)]
         if self.by_id.pop(number).spans:
             self._emit(CloseFile(number))
         for worker in self._pools.workers.values():
