@@ -30,6 +30,8 @@ class _Name:
     gathered: bool = False
     #: So that a reader which comes after the others does not get their elements again.
     dealt: dict[Hashable, SharedRows] = field(default_factory=dict)
+    #: With `consumers`, the pass that each seat has joined last.
+    latest: dict[tuple[int, int], SharedRows] = field(default_factory=dict)
 
 
 @dataclass(eq=False)
@@ -41,6 +43,7 @@ class _Window:
     seats: int | None  # how many readers there can be
     opened: float
     last_read: float
+    before: SharedRows | None = None  # with `consumers`, the pass whose readers are expected in this one
 
 
 @dataclass
@@ -71,6 +74,8 @@ class Sharing:
             name.holders = {
                 held for held in name.holders if held[0] != client or parcel not in (None, held[1])
             }
+            clients = {holder for holder, _ in name.holders}
+            name.latest = {seat: rows for seat, rows in name.latest.items() if seat[0] in clients}
             if not name.holders:
                 self._dissolve(name)
 
@@ -87,7 +92,13 @@ class Sharing:
         candidates = [window.job.rows for window in reversed(self._windows) if window.key == key]
         candidates += [name.dealt[key]] if name and key in name.dealt else []
         rows = next((rows for rows in candidates if _admits(rows, seat)), None)
-        stream = SharedStream(rows or self._start(key, name, job, node, pool, start), node, job.scope, seat)
+        if not rows:
+            window = self._start(key, name, job, node, pool, start)
+            rows, window.before = window.job.rows, name.latest.get(seat) if name else None
+            rows.expects = window.before is not None
+        if name and rows.in_step and not rows.splits:
+            name.latest[seat] = rows
+        stream = SharedStream(rows, node, job.scope, seat)
         self._gather(name)
         return stream
 
@@ -96,6 +107,8 @@ class Sharing:
         now = self.scheduler.now
         for window in list(self._windows):
             rows, node = window.job.rows, window.node
+            if rows.expects:
+                self._review_expected(window)
             if rows.waits:
                 self._gather(window.name)
             elif rows.joinable and not rows.splits:
@@ -109,12 +122,27 @@ class Sharing:
             if not rows.readers and not self._is_worth_keeping(window):
                 self._close(window)
 
+    def _review_expected(self, window: _Window) -> None:
+        """Readers stay in step while one is between epochs, unless it has closed, died or stays away."""
+        rows, node, before = window.job.rows, window.node, window.before
+        assert window.name and before
+        absent = {seat for seat, last in window.name.latest.items() if last is before} - before.quitters
+        if absent and rows.joinable:
+            if self.scheduler.now - window.opened < node.timeout:
+                return
+            text = f"A reader of {node.label} has not come to this epoch in {node.timeout:g} s."
+            for reader in rows.readers:
+                reader.scope.printed.append(Warned(f"{text} Going on without it."))
+        rows.expects, window.before = False, None
+        rows.wake_readers()
+
     def _is_worth_keeping(self, window: _Window) -> bool:
         rows, name = window.job.rows, window.name
         if rows.splits:
             latest = next(other for other in reversed(self._windows) if other.name is name)
             return name is not None and bool(name.holders) and latest is window and not rows.is_dealt
-        return rows.ended and rows.joinable and self.scheduler.now - window.last_read < _LINGERING_SECONDS
+        recent = self.scheduler.now - window.last_read < _LINGERING_SECONDS
+        return rows.ended and rows.joinable and (recent or rows.expects)
 
     def _start(
         self,
@@ -124,7 +152,7 @@ class Sharing:
         node: Share,
         pool: Pool,
         start: Callable[[Scope], Stream],
-    ) -> SharedRows:
+    ) -> _Window:
         job = SharedJob(opener, node, pool, self._window_bytes)
         job.rows.source = start(job.scope)
         job.rows.waits = bool(name and node.consumers and not name.gathered)
@@ -132,7 +160,7 @@ class Sharing:
         seats = ranks.parts * ranks.replicas if ranks else node.consumers
         self._windows.append(_Window(key, node, name, job, seats, self.scheduler.now, self.scheduler.now))
         self.scheduler.add(job)
-        return job.rows
+        return self._windows[-1]
 
     def _window_bytes(self) -> int:
         return min(_MOST_WINDOW_BYTES, self.memory.budget // max(_WINDOW_SHARE, 2 * len(self._windows)))

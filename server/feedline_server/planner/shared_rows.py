@@ -38,6 +38,8 @@ class SharedRows:
         self._depth = len(node.course.address) if node.course else 0
         self.readers: list[SharedStream] = []
         self.seats: set[Hashable] = set()  # of all who have joined
+        self.quitters: set[Hashable] = set()  # those who left before the end
+        self.expects = False  # a reader that is in step but yet to come, and so counts as being at the start
         self.waits = False  # for more readers, before it gives anything
         self.ended = self.failed = False
         self._chunks: list[_Chunk] = []
@@ -103,7 +105,7 @@ class SharedRows:
     def _holds_back(self, position: int) -> bool:
         if self.splits or not self.in_step:
             return False
-        slowest = min(reader.position for reader in self.readers)
+        slowest = 0 if self.expects else min(reader.position for reader in self.readers)
         ahead = [
             chunk for chunk in self._chunks[-_CHUNKS_IN_STEP:] if chunk.start + len(chunk.refs) > slowest
         ]
@@ -158,7 +160,7 @@ class SharedRows:
 class SharedStream(Stream):
     def __init__(self, rows: SharedRows, node: Share, scope: Scope, seat: Hashable) -> None:
         super().__init__()
-        self._rows, self.scope, self.position = rows, scope, 0
+        self._rows, self._seat, self.scope, self.position = rows, seat, scope, 0
         self._address: Address = node.course.address if node.course else ()
         rows.admit(self, seat)
 
@@ -176,6 +178,8 @@ class SharedStream(Stream):
         return refs
 
     def close(self) -> None:
+        if not self.ended:
+            self._rows.quitters.add(self._seat)
         super().close()
         self._rows.leave(self)
         self._rows.wake_readers()
