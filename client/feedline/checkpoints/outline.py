@@ -6,6 +6,7 @@ from functools import cache
 from typing import Any, TypeAlias
 from weakref import WeakKeyDictionary
 
+from feedline.checkpoints import seeds
 from feedline_protocol.errors import PipelineError
 from feedline_protocol.operators.joining import Mix
 from feedline_protocol.operators.reading import Read, ReadSplits
@@ -99,13 +100,13 @@ class Fitter:
             return replace(node, inputs=(self.fit(node.input, saved, replayed_by),))
         self._compare(node, saved)
         if isinstance(node, Seeded) and node.drawn and "drawn" in saved:
-            self.drawn[node.drawn] = int(saved["drawn"], 16)
+            self.drawn[node.drawn] = seeds.parsed(saved["drawn"])
         if isinstance(node, ReadSplits):
             return node
         if isinstance(node, Mix):
             return self._fit_mixture(node, saved, replayed_by)
         if len(node.inputs) != len(saved.get("inputs", ())):
-            raise _misfit(
+            raise misfit(
                 f"{node.label} has {len(node.inputs)} inputs, and had {len(saved.get('inputs', ()))}"
             )
         replayer = node if node.inputs and is_replayed(node) else replayed_by
@@ -114,11 +115,11 @@ class Fitter:
 
     def _compare(self, node: Node, saved: Outline) -> None:
         if saved["op"] != type(node).__name__:
-            raise _misfit(f"this one has {node.label} where that had {saved['title']}")
+            raise misfit(f"this one has {node.label} where that had {saved['title']}")
         settings = settings_of(node)
         for name in {**saved["settings"], **settings}:
             if (was := saved["settings"].get(name)) != (now := settings.get(name)):
-                raise _misfit(f"{node.label} has {name}={now!r:.80}, and had {was!r:.80}")
+                raise misfit(f"{node.label} has {name}={now!r:.80}, and had {was!r:.80}")
         is_source = isinstance(node, Read | ReadSplits)
         holds_code = not is_source or getattr(node, "foreign", False)
         if not saved.get("content") or (
@@ -126,7 +127,7 @@ class Fitter:
         ):  # bytecode differs between Pythons
             return
         if set(saved["content"]).isdisjoint(_likenesses(node)):
-            raise _misfit(
+            raise misfit(
                 f"the {'files or data' if is_source else 'function or values'} of {node.label} have changed",
                 "If the change leaves the number and order of elements as they were, delete that operator's "
                 '"content" in state["pipeline"]. Otherwise undo it, or start the epoch anew.',
@@ -141,22 +142,22 @@ class Fitter:
         wanted = list(map(_name_of, saved["inputs"]))
         by_name = len(set(wanted)) == len(wanted) and all(name and names.count(name) == 1 for name in wanted)
         if not by_name and not self.strict and any(name and name not in names for name in wanted):
-            raise _misfit(
+            raise misfit(
                 f"{node.label} has no dataset named {next(name for name in wanted if name and name not in names)!r}",
                 "To stop reading one, keep it and give it a weight of 0.",
             )
         if len(offered) < len(wanted):
-            raise _misfit(f"{node.label} has {len(offered)} datasets, and had {len(wanted)}")
+            raise misfit(f"{node.label} has {len(offered)} datasets, and had {len(wanted)}")
         chosen = [names.index(name) for name in wanted] if by_name else list(range(len(wanted)))
         order = chosen + [n for n in range(len(node.inputs)) if n not in chosen]
         if [offered[n][1] for n in order] != saved["weights"]:
             if self.strict:
-                raise _misfit(
+                raise misfit(
                     f"{node.label} has the weights {[offered[n][1] for n in order]}, and had {saved['weights']}",
                     "Pass strict=False to go on with the new ones.",
                 )
             if replayed_by:
-                raise _misfit(
+                raise misfit(
                     f"{node.label} has changed, but {replayed_by.label} resumes by reading it again from its start",
                     "Move that operator before the mixture.",
                 )
@@ -170,5 +171,5 @@ def _name_of(described: Outline) -> str | None:
     return next(filter(None, map(_name_of, described.get("inputs", ()))), None) or described.get("name")
 
 
-def _misfit(how: str, advice: str = "Undo the change, or start the epoch anew.") -> PipelineError:
+def misfit(how: str, advice: str = "Undo the change, or start the epoch anew.") -> PipelineError:
     return PipelineError(f"the state is of another pipeline: {how}. {advice}")

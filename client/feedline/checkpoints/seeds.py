@@ -9,6 +9,12 @@ from feedline_protocol.plan import Node, Seeded, transform
 from feedline_protocol.resuming.tracing import is_transparent
 
 
+def parsed(text: str) -> int:
+    if not 0 <= (seed := int(text, 16)) < 1 << 64:
+        raise ValueError(f"{text!r:.40} is no seed")
+    return seed
+
+
 def with_drawn(plan: Node, replacements: dict[int, int]) -> Node:
     def swap(node: Node) -> Node:
         if isinstance(node, Seeded | WithOptions) and node.drawn in replacements:
@@ -40,7 +46,7 @@ def salts_of(plan: Node) -> dict[str, str]:
 
 def with_salts(plan: Node, salts: dict[str, str]) -> Node:
     def restore(node: Seeded, place: str) -> Node:
-        return replace(node, salt=int(salts[place], 16)) if place in salts else node
+        return replace(node, salt=parsed(salts[place])) if place in salts else node
 
     if not (distribute := distribution_of(plan)):
         return _visit(plan, "", restore)

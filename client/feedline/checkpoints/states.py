@@ -14,7 +14,9 @@ _FIELDS = {
     "over": bool,
     "marks": dict,
     "pipeline": dict,
+    "options": dict,
     "python": str,
+    "drawn": list,
     "salts": dict,
     "variables": dict,
 }

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from itertools import chain
+from numbers import Real
 
 import numpy as np
 
@@ -14,6 +15,8 @@ from feedline_protocol.wanted import Wanted
 
 def arrange(node: Arranging, wanted: Wanted, place: Place) -> Node:
     facts, held = place.mark.facts, set(wanted.held.tolist())
+    if place.opening and "notes" in facts:
+        _check_notes(node, place)
     if wanted.start > facts.get("made", 0):
         _advance(node, wanted.start, held, place)
     groups = [group for group in facts.pop("groups", ()) if group[0] >= wanted.start or group[0] in held]
@@ -31,6 +34,15 @@ def arrange(node: Arranging, wanted: Wanted, place: Place) -> Node:
     )
     source = place.into().resume(node.input, Wanted(np.array(needed, np.int64), facts.get("offered", 0)))
     return replace(node, inputs=(source,), course=course)
+
+
+def _check_notes(node: Arranging, place: Place) -> None:
+    """Otherwise the daemon would be the first to read them."""
+    facts, arranger = place.mark.facts, node.arranger(place.reading, lambda *_: None)
+    pairs = zip(arranger.save()[1], facts["notes"], strict=False)
+    if any(isinstance(fresh, Real) and not isinstance(saved, Real) for fresh, saved in pairs):
+        raise Misfit(f"the notes of {node.label} are {facts['notes']!r:.80}")
+    arranger.restore(list(facts["waiting"]), facts["notes"])
 
 
 def _advance(node: Arranging, goal: int, held: set[int], place: Place) -> None:

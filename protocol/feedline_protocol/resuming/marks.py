@@ -41,6 +41,9 @@ class Mark:
     @classmethod
     def load(cls, saved: dict[str, Any]) -> Mark:
         facts = {name: from_plain(value) for name, value in saved.items() if not name.isdigit()}
+        for name, value in facts.items():
+            if name != "notes" and not _is_whole(value, gaps=name == "cycle"):
+                raise Misfit(f"its {name!r} is {value!r:.80}")
         below = {int(name): cls.load(part) for name, part in saved.items() if name.isdigit()}
         return cls(facts, below, total=facts.get("total"))
 
@@ -78,6 +81,13 @@ class Place:
         if node.indexed:
             return node.cardinality if node.cardinality >= 0 else None
         return self.mark.total
+
+
+def _is_whole(value: Any, gaps: bool) -> bool:
+    """Whether it is made of whole numbers. Checked at once, as some facts are first used in the daemon."""
+    if isinstance(value, list | tuple):
+        return all(type(part) is int or _is_whole(part, gaps) for part in value)
+    return isinstance(value, int | np.integer) or (gaps and value is None)
 
 
 def held_between(wanted: Wanted, first: int, last: int) -> Indices:

@@ -1,0 +1,83 @@
+"""Reading a state, in two steps: before a plan is prepared, and after. Neither changes the dataset."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+from feedline.checkpoints import seeds, states
+from feedline.checkpoints.outline import PYTHON, Fitter, misfit
+from feedline.checkpoints.recording import grouping, refuse_stateless, seed_options
+from feedline_protocol.errors import PipelineError
+from feedline_protocol.operators.trainers import Distribute, distribution_of
+from feedline_protocol.plain import from_plain
+from feedline_protocol.plan import Node, transform
+from feedline_protocol.resuming.regrouping import regroup
+
+
+@dataclass(frozen=True)
+class Fit:
+    plan: Node
+    drawn: dict[int, int]  # for each seed that was drawn in this process, the state's
+    variables: dict[str, Any]
+
+
+@contextmanager
+def _reading() -> Iterator[None]:
+    try:
+        yield
+    except PipelineError:
+        raise
+    except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
+        raise states.damaged(repr(error)) from error
+
+
+def fitted(plan: Node, state: dict[str, Any], strict: bool) -> Fit:
+    """Check that the state is of this pipeline, and take its seeds and Variables."""
+    refuse_stateless(plan)
+    distribute = distribution_of(plan)
+    if bool(distribute) != ("ranks" in state):
+        which = "this one has distribute, and that had none" if distribute else "that had distribute"
+        raise misfit(which, "Start the epoch anew.")
+    if (options := seed_options(plan)) != state["options"]:
+        raise misfit(f"it had the options {state['options']}, not {options}")
+    with _reading():
+        fitter = Fitter(strict, state["python"] == PYTHON)
+        head = fitter.fit(distribute.input if distribute else plan, state["pipeline"])
+        loose = zip(seeds.loose_drawn(plan), map(seeds.parsed, state["drawn"]), strict=False)
+        drawn = fitter.drawn | {own: saved for own, saved in loose if own and saved}
+        return Fit(_with_head(plan, head) if distribute else head, drawn, _variables(state["variables"]))
+
+
+def placed(prepared: Node, state: dict[str, Any]) -> tuple[Node, int, dict[str, Any]]:
+    """Return the plan to run, the position in it to start at, and the marks there."""
+    with _reading():
+        plan, position, marks = seeds.with_salts(prepared, state["salts"]), state["position"], state["marks"]
+        if "ranks" not in state:
+            return plan, position, marks
+        ranks = state["ranks"]
+        changed = ranks["grouping"] != grouping(plan)
+        if changed or ranks["regrouped"]:
+            plan = transform(
+                plan, lambda node: replace(node, regrouped=True) if isinstance(node, Distribute) else node
+            )
+        return (plan, 0, regroup(plan, marks, ranks["progress"])) if changed else (plan, position, marks)
+
+
+def _variables(saved: dict[str, Any]) -> dict[str, Any]:
+    values = {}
+    for name, plain in saved.items():
+        if isinstance(plain, dict) and "unsaved" in plain:
+            logging.getLogger("feedline").warning(
+                "The state could not hold the %s of Variable(%r), so it has its present value.",
+                plain["unsaved"],
+                name,
+            )
+        else:
+            values[name] = from_plain(plain)
+    return values
+
+
+def _with_head(plan: Node, head: Node) -> Node:
+    return replace(plan, inputs=(head if isinstance(plan, Distribute) else _with_head(plan.input, head),))
