@@ -18,9 +18,7 @@ from feedline_protocol.wanted import Wanted
 # News is digested when there is this much, counting a row of an array as 1, so that the trainer never pauses long.
 _MOST_UNREAD = 1 << 17
 _WEIGHT_OF_AN_OBJECT = 32
-_UNREAD_FOR_A_SECOND = (
-    4_000_000  # less than a walk digests in that time, or each would be longer than the last
-)
+_UNREAD_FOR_EACH_HELD = 2
 _WALKS_APART = 20
 _LONGEST_APART = 30.0  # seconds; a mixture brings no news, but its turns must be counted
 
@@ -30,7 +28,7 @@ class Journal:
         self, plan: Node, epoch: int, position: int = 0, marks: dict[str, Any] | None = None
     ) -> None:
         self._plan, self._reading = plan, Pass.of_epoch(epoch)
-        self._unread, began = 0, perf_counter()
+        self._unread, self._held, began = 0, 0, perf_counter()
         try:
             self._root = Mark.load(marks or {})
             #: The plan that gives the elements from `position` on, and news of them.
@@ -55,7 +53,8 @@ class Journal:
             self._unread += _weight(piece)
         rested = perf_counter() - self._walked
         # A long walk, as behind a large shuffle buffer, waits for more news to be worth its while.
-        enough = max(_MOST_UNREAD, self._last_walk * _UNREAD_FOR_A_SECOND)
+        # Its time is no measure of that: more news would make it longer, and so the next wait too.
+        enough = max(_MOST_UNREAD, self._held * _UNREAD_FOR_EACH_HELD)
         if self._unread > enough or rested > max(_LONGEST_APART, _WALKS_APART * self._last_walk):
             began = perf_counter()
             self._walk(position)
@@ -75,10 +74,20 @@ class Journal:
         return progress(self._plan, position, self._place()) if distribution_of(self._plan) else None
 
     def _walk(self, position: int, opening: bool = False) -> Node:
-        return self._place(opening).resume(self._plan, Wanted.onward(position))
+        held = 0
 
-    def _place(self, opening: bool = False) -> Place:
-        return Place(self._root, (), self._reading, opening, trace)
+        def counting(node: Node, wanted: Wanted, place: Place) -> Node:
+            nonlocal held
+            held += len(wanted.held)
+            return trace(node, wanted, place)
+
+        root = Place(self._root, (), self._reading, opening, counting)
+        rest = root.resume(self._plan, Wanted.onward(position))
+        self._held = held
+        return rest
+
+    def _place(self) -> Place:
+        return Place(self._root, (), self._reading, False, trace)
 
 
 def _weight(piece: Any) -> int:
