@@ -307,19 +307,17 @@ def test_an_io_error_is_retried(mode, tmp_path, error):
     assert calls.seen()[2] == 2
 
 
-@pytest.mark.parametrize("replace", [False, True])
-def test_a_lasting_io_error_is_raised_in_its_place(mode, tmp_path, replace):
+def test_a_lasting_io_error_is_raised_in_its_place(mode, tmp_path):
     calls = Calls(tmp_path / "calls")
     dataset = Dataset.range(6).map(failing(calls, OSError(errno.EIO, "disk"), 99))
-    with dataset.ignore_errors(replace=replace).distribute(0, 2).iterator(0) as iterator:
+    with dataset.distribute(0, 2).iterator(0) as iterator:
         assert next(iterator) == 0
-        with pytest.raises(fl.ElementError, match=r"disk.*ranks would then disagree"):
+        with pytest.raises(fl.ElementError, match="disk"):
             next(iterator)
-        assert list(iterator) == [4] and iterator.stats()["skipped"] == []
-    assert calls.seen()[2] > 1
+        assert list(iterator) == [4]
+    assert calls.seen()[2] == 4
 
 
-@pytest.mark.xfail(strict=True, reason="only the rank that is dealt the failed element raises")
 @pytest.mark.parametrize(
     "follow",
     [
@@ -333,8 +331,9 @@ def test_an_io_error_that_moves_later_elements_is_raised_on_every_rank(mode, tmp
     """A rank that went on would read other elements than the ranks on a machine that had no fault."""
     dataset = Dataset.range(8).map(failing(Calls(tmp_path / "calls"), OSError(errno.EIO, "disk"), 99))
     for rank in range(2):
-        with pytest.raises(fl.FeedlineError, match="disk"):
+        with pytest.raises(fl.ElementError, match=r"disk.*ranks would otherwise disagree") as caught:
             read(follow(dataset).distribute(rank, 2))
+        assert caught.value.__cause__.errno == errno.EIO
 
 
 def test_an_element_that_kills_its_workers_is_skipped_on_every_rank(start_daemon):

@@ -4,6 +4,8 @@ import os
 import signal
 import socket
 import struct
+import subprocess
+import sys
 import threading
 import time
 
@@ -196,7 +198,7 @@ def test_another_protocol_version_is_refused_clearly(daemon):
         link.connect(daemon.address)
         link.sendall(framed)
         reply, _ = wire.take_frame(bytearray(link.recv(4096)))
-    assert "speaks protocol version 999, and this side version 1" in reply.text
+    assert "speaks protocol version 999, and this side version 2" in reply.text
     assert daemon.status()["pid"] == daemon.pid
 
 
@@ -229,3 +231,17 @@ def test_a_scripts_memoised_functions_travel_and_its_classes_come_home_unchanged
         print(*(sample.scaled for sample in samples))
     """
     assert run_trainer(script) == "10 10 20 60\n"
+
+
+def test_a_spawned_trainers_script_needs_no_import(daemon, tmp_path):
+    script = tmp_path / "spawning.py"
+    script.write_text(
+        "import multiprocessing, feedline as fl\n"
+        "def double(x): return 2 * x\n"
+        "def train(): print(*fl.Dataset.range(3).map(double).cache().filter(bool).distribute(0, 1))\n"
+        "if __name__ == '__main__':\n"
+        "    child = multiprocessing.get_context('spawn').Process(target=train)\n"
+        "    child.start()\n"
+        "    child.join()\n"
+    )
+    assert subprocess.check_output([sys.executable, script], text=True, timeout=60) == "2 4\n"

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import nullcontext
 from typing import Any
 
+from feedline_protocol.failure import Disagreement, Failure
 from feedline_protocol.hashing import Pass
 from feedline_protocol.operators.tuning import runtime_for
 from feedline_protocol.plan import Node
@@ -29,6 +30,7 @@ class LocalJob:
         """`rest` is the part of `plan` that is left to run, if any is."""
         self._runtime = runtime_for(plan)
         self._skipped: list[str] = []
+        self._fault: Failure | None = None
         self.news = self._runtime.news
         self._items = rest.iterate(self._runtime, Pass.of_epoch(epoch)) if rest else iter(())
 
@@ -36,7 +38,12 @@ class LocalJob:
         # Seeding for the pipeline's functions must not reach the trainer's own draws.
         shield = global_generators_kept() if self._runtime.seed_globals else nullcontext()
         with shield, inside_pipeline(self._runtime.variables):
-            item = next(self._items, None)
+            try:
+                item = next(self._items, None)
+            except Disagreement as fault:
+                self._fault = fault.failure
+        if self._fault:
+            raise self._fault.error()
         for summary, warn in self._runtime.skipped:
             self._skipped.append(summary)
             if warn:

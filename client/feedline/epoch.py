@@ -116,7 +116,7 @@ class Epoch:
             claims = isinstance(node, Share) and (node.mode == "split" or node.consumers)
             if claims or isinstance(node, Generate) or (isinstance(node, Shelve) and not node.whole):
                 return None
-        if not self._counted:
+        if not self._counted or self.start or self._marks:
             return None
         return 0.0 if self._origin.lineages[0].started else _FIRST_RUN_ON_SECONDS
 

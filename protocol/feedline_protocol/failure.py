@@ -4,7 +4,7 @@ import contextlib
 import errno
 import pickle
 import traceback
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -50,6 +50,17 @@ class Failure:
         with contextlib.suppress(Exception):  # the text says enough if the exception cannot travel
             cause = pickling.dumps(self.cause)
         return _revive, (self.operator, self.element, self.reason, self.traceback, cause, self.passing)
+
+
+class Disagreement(BaseException):
+    """A fault that may pass, where it would move later elements on this machine only. It ends the iteration.
+
+    This is no Exception, so that it never passes for one element's failure.
+    """
+
+    def __init__(self, failure: Failure) -> None:
+        why = "This ends the iteration, as the ranks would otherwise disagree on the order. Resume once it is mended."
+        self.failure = replace(failure, reason=f"{failure.reason} ({why})")
 
 
 def _revive(

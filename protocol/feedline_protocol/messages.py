@@ -135,6 +135,7 @@ class Accepted(Message):
 class Refused(Message):
     error: str  # a class in feedline_protocol.errors
     text: str
+    failure: bytes = b""  # for an ElementError, pickled
 
 
 # A trainer's notices, on the control socket. They get no reply.

@@ -3,6 +3,7 @@
 import io
 import marshal
 import pickle
+import sys
 from collections.abc import Callable
 from functools import cached_property, lru_cache
 from types import CodeType
@@ -13,6 +14,9 @@ import cloudpickle
 import numpy as np
 
 from feedline_protocol import tensors
+
+#: A script's module has the second name in a process that `multiprocessing` has spawned.
+SCRIPTS = ("__main__", "__mp_main__")
 
 _UNSHARED_MARSHAL = 2  # later versions write bytes that depend on reference counts
 _MEMOISED = type(lru_cache(len))
@@ -44,7 +48,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 def _is_in_no_module(fn: Any) -> bool:
-    return fn.__module__ == "__main__" or "<" in getattr(fn, "__qualname__", "<")
+    return fn.__module__ in SCRIPTS or "<" in getattr(fn, "__qualname__", "<")
 
 
 def _memoise(fn: Callable[..., Any], parameters: dict[str, Any]) -> Any:
@@ -65,6 +69,8 @@ def fill_class(kind: type, filling: tuple[Callable[[type, Any], Any], Any]) -> N
 def dumps(value: Any, in_band: Callable[[pickle.PickleBuffer], bool] | None = None) -> bytes:
     """Pickle `value`. Buffers for which `in_band` is false stay out of the result."""
     file = io.BytesIO()
+    if getattr(script := sys.modules.get(SCRIPTS[1]), "__name__", None) == SCRIPTS[1]:
+        cloudpickle.register_pickle_by_value(script)
     # Protocol 5 would bring read-only arrays back read-only.
     _Pickler(file, protocol=5 if in_band else 4, buffer_callback=in_band).dump(value)
     return file.getvalue()

@@ -14,7 +14,7 @@ import numpy as np
 
 from feedline_protocol.columns import Values, take
 from feedline_protocol.courses import News
-from feedline_protocol.failure import ELEMENT_ERRORS, Failure, may_pass
+from feedline_protocol.failure import ELEMENT_ERRORS, Disagreement, Failure, may_pass
 from feedline_protocol.hashing import Hashes, Indices, mix
 from feedline_protocol.plan import Node
 from feedline_protocol.wanted import Wanted
@@ -112,13 +112,14 @@ class Runtime:
         self.news: News = []
         #: Operators with lower ids come before `distribute`, and must give the same elements on every machine.
         self.agreed_below = 0
+        self.ordering_below = 0  # likewise, those of them whose values decide the order
         self._outer: tuple[Runtime, Node, Item] | None = None
 
     def nest_in(self, outer: "Runtime", node: Node, item: Item) -> None:
         """This runs the dataset that `node` has made from `item`."""
         self._outer, self.skipped = (outer, node, item), outer.skipped
         self.seed, self.seed_globals = outer.seed, outer.seed_globals or self.seed_globals
-        self.agreed_below = len(self.nodes) if outer.must_agree(node) else 0
+        self.agreed_below = self.ordering_below = len(self.nodes) if outer.must_agree(node) else 0
         if outer.watch:
             self.watch = lambda inner, key: outer.watch(node, mix(key, inner.id)) if outer.watch else None
 
@@ -140,7 +141,7 @@ class Runtime:
         if type(item.value) is Failure:
             return item.value
         if self.watch and (verdict := self.watch(node, item.key)):
-            return Failure(node.label, self.origin(item), verdict[0], passing=verdict[1])
+            return self.keep(node, Failure(node.label, self.origin(item), verdict[0], passing=verdict[1]))
         try:
             return self._seeded(node, item, fn, arguments) if self.seed_globals else fn(*arguments)
         except ELEMENT_ERRORS as error:
@@ -166,7 +167,13 @@ class Runtime:
         return self.failure(node, item, error)
 
     def failure(self, node: Node, item: Item, error: BaseException) -> Failure:
-        return Failure.of(error, node.label, self.origin(item))
+        return self.keep(node, Failure.of(error, node.label, self.origin(item)))
+
+    def keep(self, node: Node, failure: Failure) -> Failure:
+        """Return a failure, if it may keep its place in the stream."""
+        if failure.passing and node.id < self.ordering_below:
+            raise Disagreement(failure)
+        return failure
 
     def origin(self, item: Item) -> str:
         own = self.nodes[item.source].describe(item.record)

@@ -6,6 +6,7 @@ import sysconfig
 from typing import Any
 
 from feedline_protocol.messages import Stamps
+from feedline_protocol.pickling import SCRIPTS
 
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _seen: dict[str, tuple[Any, Stamps]] = {}  # by module: its spec, which a reload replaces, and its stamp
@@ -32,7 +33,7 @@ def imported_sources() -> Stamps:
         spec = _spec_of(module)
         known = _seen.get(name)
         if known is None or known[0] is not spec:
-            path = spec.origin if name != "__main__" and getattr(spec, "has_location", False) else None
+            path = spec.origin if name not in SCRIPTS and getattr(spec, "has_location", False) else None
             known = _seen[name] = spec, {path: stamp(path)} if path and is_users_file(path) else {}
         if known[1]:
             stamps |= known[1]

@@ -1,5 +1,6 @@
 """Messages as bytes, and frames of them on a stream."""
 
+import pickle
 import struct
 from typing import Any
 
@@ -112,4 +113,6 @@ def refusal(error: FeedlineError) -> Refused:
 
 
 def error_of(refused: Refused) -> FeedlineError:
+    if refused.failure:
+        return pickle.loads(refused.failure).error()  # type: ignore[no-any-return]
     return getattr(errors, refused.error, errors.DaemonError)(refused.text)

@@ -20,9 +20,10 @@ from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from typing import Any
 
+from feedline_protocol.pickling import SCRIPTS
 from feedline_protocol.stamps import is_users_file
 
-SCRIPTS = ("__main__", "__mp_main__")
+
 _RESULTS_VERSION = 1  # rises only when a release corrects a result, since it voids every cache
 OURS = ("feedline", "feedline_protocol", "feedline_server")  # installed, even when run from a checkout
 # The package that stands for a pipeline file's folder. Its name holds the folder's path.

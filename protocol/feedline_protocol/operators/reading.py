@@ -111,7 +111,7 @@ class ReadSplits(Expanding):
                 issubclass(kind, Exception) for kind in set(map(type, values))
             ):
                 values = [
-                    Failure.of(value, self.label, self.describe(record))
+                    runtime.keep(self, Failure.of(value, self.label, self.describe(record)))
                     if isinstance(value, Exception)
                     else value
                     for record, value in zip(records.tolist(), values, strict=True)

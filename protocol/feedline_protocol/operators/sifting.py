@@ -101,10 +101,8 @@ class IgnoreErrors(Sifting):
     #: Such a one is resumed a little early, to find a substitute: its first position, and the first that is new.
     looking_back: tuple[int, int] = field(default=(0, 0), metadata=LOCAL)
 
-    def measured(self, runtime: Runtime, item: Item) -> str | bool | None:
-        if type(item.value) is not Failure:
-            return True
-        return None if item.value.passing and runtime.must_agree(self) else item.value.summary
+    def measured(self, runtime: Runtime, item: Item) -> str | bool:
+        return item.value.summary if type(item.value) is Failure else True
 
     def arranger(self, reading: Pass, skip: Callable[[str, bool], None]) -> Arranger:
         return _Skipper(self, skip)
@@ -120,9 +118,7 @@ class IgnoreErrors(Sifting):
         (value,) = members
         if type(value) is not Failure:
             return value
-        if value.passing and runtime.must_agree(self):
-            why = "skips no time-out or I/O error before distribute, as the ranks would then disagree"
-        elif number:
+        if number:
             why = f"has already skipped its limit of {self.limit}"
         else:
             why = "found no element to put in its place"

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from feedline_protocol.hashing import Indices, Pass, mix
+from feedline_protocol.kinds import Expanding, Measuring
 from feedline_protocol.operators.trainers import distribution_of
 from feedline_protocol.plan import Node, Seeded, operator
 from feedline_protocol.refs import Refs
@@ -84,4 +85,6 @@ def runtime_for(plan: Node) -> Runtime:
         runtime.variables = plan.user
     if distribute := distribution_of(plan):
         runtime.agreed_below = distribute.id
+        ordering = (node.id + 1 for node in distribute.walk() if isinstance(node, Expanding | Measuring))
+        runtime.ordering_below = max(ordering, default=0)
     return runtime

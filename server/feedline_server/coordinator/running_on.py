@@ -10,7 +10,8 @@ from feedline_server.coordinator.scheduler import Scheduler
 from feedline_server.coordinator.trainer_job import TrainerJob
 
 _MOST_FOR_A_CLIENT = 4
-_KEPT_SECONDS = 1800.0  # a validation between epochs may be long
+# How long a guess is kept while its trainer reads nothing. After a first epoch, nothing says that more will follow.
+_KEPT_SECONDS, _FIRST_KEPT_SECONDS = 60.0, 3.0
 
 
 @dataclass
@@ -18,7 +19,12 @@ class RunningOn:
     scheduler: Scheduler
     emit: Callable[[Command], None]
     _due: dict[TrainerJob, float] = field(default_factory=dict)  # jobs that have cut their last task
-    _started: dict[TrainerJob, float] = field(default_factory=dict)  # their successors
+    _started: dict[TrainerJob, float] = field(
+        default_factory=dict
+    )  # their successors, and how long each is kept
+    _active: dict[int, float] = field(
+        default_factory=dict
+    )  # when each one's client last had a job of its own
 
     def note_nearly_done(self, job: TrainerJob) -> None:
         assert job.request.run_on is not None
@@ -36,7 +42,7 @@ class RunningOn:
             successor.output.sizer, successor.scope.depth = job.output.sizer, job.scope.depth
             successor.output.speculative = True
             successor.output.before = job.output if job.id in self.scheduler.jobs else None
-            self._started[successor] = self.scheduler.now
+            self._started[successor] = _FIRST_KEPT_SECONDS if job.request.run_on else _KEPT_SECONDS
             self.scheduler.add(successor)
             for oldest in [other for other in self._started if other.client == job.client][
                 :-_MOST_FOR_A_CLIENT
@@ -63,9 +69,12 @@ class RunningOn:
             self._discard(job)
 
     def expire(self) -> None:
-        self.forget(
-            lambda job: self.scheduler.now - self._started.get(job, self.scheduler.now) > _KEPT_SECONDS
+        now, started = self.scheduler.now, self._started
+        reading = {job.client for job in self.scheduler.jobs.values() if job not in started}
+        self._active = {job.client: self._active.get(job.client, now) for job in started} | dict.fromkeys(
+            reading, now
         )
+        self.forget(lambda job: job in started and now - self._active[job.client] > started[job])
 
     def _discard(self, job: TrainerJob) -> None:
         del self._started[job]

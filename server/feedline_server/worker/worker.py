@@ -1,6 +1,7 @@
 """What a worker does with each message."""
 
 import os
+import pickle
 import secrets
 import sys
 import traceback
@@ -11,6 +12,7 @@ from feedline_protocol import messages as m
 from feedline_protocol import wire
 from feedline_protocol.control import Control
 from feedline_protocol.errors import DaemonError, FeedlineError
+from feedline_protocol.failure import Disagreement
 from feedline_protocol.plan import Node
 from feedline_protocol.runtime import Verdict, enter_worker, seed_global_generators
 from feedline_protocol.stamps import imported_sources
@@ -54,6 +56,8 @@ class Worker:
             return self._run(task)
         except NoRoom as refusal:
             return m.Abandoned(m.Refused("DaemonError", str(refusal)) if str(refusal) else None)
+        except Disagreement as fault:
+            return m.Abandoned(m.Refused("ElementError", fault.failure.summary, pickle.dumps(fault.failure)))
         except FeedlineError as error:
             return m.Abandoned(wire.refusal(error))
         except Exception:
