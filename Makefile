@@ -18,7 +18,7 @@ demo: $(VENV)/.feedline-demo
 	@"$(BIN)/python" examples/demo.py $(if $(IMAGES),--images "$(IMAGES)") $(ARGS)
 
 test: $(VENV)/.feedline-torch $(VENV)/.feedline-dev
-	@$(RUN) "$(BIN)/python" -m pytest $(ARGS)
+	@$(RUN) "$(BIN)/python" -m pytest $(or $(ARGS),--numprocesses 3 --dist worksteal)
 
 lint: $(VENV)/.feedline-dev
 	"$(BIN)/ruff" check .

@@ -1,25 +1,30 @@
 """One epoch of a dataset: the plan that it runs, and how far it has come. It may outlive several jobs."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
 
 from feedline import variable
+from feedline.addresses import chosen_address, user_address
 from feedline.checkpoints import recording, restoring, seeds
 from feedline.debug import LocalJob, runs_in_place
 from feedline.feed import Feed
 from feedline.file_order import follow_files
 from feedline.lineage import Lineage
 from feedline.preparing import prepare
-from feedline.session.connection import connection_to
+from feedline.session.connection import Connection, connection_to
 from feedline.session.job import RemoteJob
+from feedline.session.reconnecting import patiently
 from feedline.sharing import seated
 from feedline.sources.memory import Owned
 from feedline_protocol.courses import News
+from feedline_protocol.errors import DaemonGone
 from feedline_protocol.messages import Join
 from feedline_protocol.operators.caching import Shelve
 from feedline_protocol.operators.expanding import Generate
 from feedline_protocol.operators.trainers import Share
+from feedline_protocol.operators.tuning import options_of
 from feedline_protocol.overtaking import overtaking
 from feedline_protocol.plain import to_plain
 from feedline_protocol.plan import Node, Payload, transform
@@ -56,6 +61,7 @@ class Epoch:
         sources = (node for node in origin.plan.walk() if not node.inputs)
         is_window = all(isinstance(node.user, Owned) for node in sources)
         self._in_place = runs_in_place() or is_window
+        self._names: list[tuple[Node, str, tuple[Any, ...]]] = []  # that it has joined, to join them again
         plan = transform(origin.plan, follow_files)
         fit = restoring.fitted(plan, state, strict) if state else restoring.Fit(plan, {}, {})
         self._variables = variable.snapshot() | fit.variables
@@ -80,8 +86,28 @@ class Epoch:
         self._opened = True
         if self._in_place:
             return LocalJob(self.plan, self.number, self._journal.rest if self._journal else self.plan)
-        connection = connection_to(self._origin.address)
-        return RemoteJob(connection, self.plan, self.number, position, self._marks, self._run_on())
+        return RemoteJob(self._connection(), self.plan, self.number, position, self._marks, self._run_on())
+
+    def reconnect(self, lost: DaemonGone, position: int, given_up: Callable[[], bool]) -> Feed:
+        """Go on once a daemon is back, if the options allow that and the pipeline has a state."""
+        splits = any(isinstance(node, Share) and node.mode == "split" for node in self.plan.walk())
+        if not (seconds := options_of(self.plan).get("reconnect")) or not self._journal or splits:
+            raise lost
+
+        def attempt() -> Feed:
+            for name in self._names.copy():
+                self._join(*name)
+            return self.open(position)
+
+        return patiently(seconds, attempt, given_up)
+
+    def _connection(self) -> Connection:
+        lineage = self._origin.lineages[0]
+        connection = connection_to(self._origin.address or chosen_address() or lineage.awaited_address)
+        # While the user's own daemon restarts, another must not start by itself.
+        if connection.address == user_address() and options_of(self._origin.plan).get("reconnect"):
+            lineage.awaited_address = connection.address
+        return connection
 
     def hear(self, news: News, position: int) -> None:
         if self._journal:
@@ -106,9 +132,11 @@ class Epoch:
 
     def _join(self, node: Node, signature: str, own_seeds: tuple[Any, ...]) -> tuple[Any, ...]:
         assert isinstance(node, Share)
-        connection = connection_to(self._origin.address)
+        connection = self._connection()
         request = Join(node.group, signature, own_seeds, connection.shipper.parcel_of(node))
-        return connection.control.ask(request, Join).seeds
+        first_seeds = connection.control.ask(request, Join).seeds
+        self._names = [*(name for name in self._names if name[0] is not node), (node, signature, first_seeds)]
+        return first_seeds
 
     def _run_on(self) -> float | None:
         """Generators may be live, a cache on disk changes the plan, and some readers must not claim ahead."""

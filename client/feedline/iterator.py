@@ -11,7 +11,7 @@ from feedline.checkpoints.states import checked
 from feedline.epoch import Epoch
 from feedline.feed import Feed, FellBehind
 from feedline.iterator_forms import HasSpec, Optional, check_fits, spec_from
-from feedline_protocol.errors import PipelineError
+from feedline_protocol.errors import DaemonGone, PipelineError
 from feedline_protocol.failure import Failure
 
 _NOTHING: Any = object()
@@ -48,7 +48,7 @@ class Iterator(HasSpec):
     def _reset(self) -> None:
         self._run: collections.abc.Iterator[Any] = _NOTHING
         self._left = self._received = 0  # of the current run, and of all runs
-        self._open = True
+        self._open, self._closing = True, False
         self._first_arrival = self._last_arrival = self._waited = 0.0
 
     def _start(
@@ -121,6 +121,9 @@ class Iterator(HasSpec):
             except FellBehind:
                 self._feed.close()
                 self._feed = self._epoch.open(position)
+            except DaemonGone as lost:
+                self._feed, dead = self._epoch.reconnect(lost, position, lambda: self._closing), self._feed
+                dead.close()
         self._epoch.hear(self._feed.news, position)
         self._feed.news.clear()
         if run is None:
@@ -149,6 +152,7 @@ class Iterator(HasSpec):
 
     def close(self) -> None:
         """End the job. Elements that were received stay valid."""
+        self._closing = True
         if self._feed:
             self._feed.interrupt()
         with self._lock:

@@ -15,3 +15,4 @@ class Lineage:
     #: The latest values of the Variables. One payload, so that they are sent again only when they change.
     variables: Payload = field(default_factory=lambda: Payload({}))
     seat: int = field(default_factory=lambda: secrets.randbits(63))  # among the readers of a share
+    awaited_address: str | None = None  # with `reconnect`

@@ -19,6 +19,12 @@ def _positive(value: Any, what: str) -> int:
     return checks.integer(value, what, 1)
 
 
+def _some_seconds(value: Any, what: str) -> float:
+    if not (seconds := checks.seconds(value, what)):
+        raise PipelineError(f"{what} must be more than 0 seconds. None turns it off.")
+    return seconds
+
+
 class _Group:
     """Named settings that remember which of them were set, so that later Options override only those."""
 
@@ -69,6 +75,9 @@ class Options(_Group):
     deterministic: False lets finished work overtake slow work.
     seed: the seed of every random operator that has none.
     seed_globals: seed `random`, `np.random` and torch for each call of a function.
+    element_timeout: seconds after which a call is ended, and tried once more before its element fails.
+    hang_warning: seconds after which a call that is still running is logged, with its stack.
+    reconnect: seconds to wait for a lost daemon to come back, and then go on unseen.
     worker_env: environment variables for the workers.
     autotune.enabled: False fixes prefetch depth at one task for each worker.
     autotune.cpu_budget: the most workers that the pipeline keeps busy.
@@ -76,11 +85,22 @@ class Options(_Group):
     experimental_optimization.NAME: turn a rewrite on or off; `apply_default_optimizations` is for all.
     """
 
-    FIELDS: ClassVar = {"deterministic": True, "seed": None, "seed_globals": False, "worker_env": None}
+    FIELDS: ClassVar = {
+        "deterministic": True,
+        "seed": None,
+        "seed_globals": False,
+        "element_timeout": None,
+        "hang_warning": 60.0,
+        "reconnect": None,
+        "worker_env": None,
+    }
     _CHECKS: ClassVar = {
         "deterministic": checks.flag,
         "seed": checks.seed,
         "seed_globals": checks.flag,
+        "element_timeout": _some_seconds,
+        "hang_warning": _some_seconds,
+        "reconnect": checks.seconds,
         "worker_env": _variables,
     }
     GROUPS: ClassVar[dict[str, type[_Group]]] = {

@@ -12,7 +12,7 @@ from itertools import count
 from typing import TypeVar
 
 from feedline_protocol import wire
-from feedline_protocol.errors import DaemonError, ProtocolError
+from feedline_protocol.errors import DaemonError, DaemonGone, ProtocolError
 from feedline_protocol.messages import File, Message, Refused
 
 Reply = TypeVar("Reply", bound=Message)
@@ -44,8 +44,9 @@ class Control:
         return not poller.poll(0)
 
     def lost(self) -> DaemonError:
-        return DaemonError(
-            f"lost {self._peer}: it was stopped or killed. Start it again, then make a new iterator."
+        return DaemonGone(
+            f"lost {self._peer}: it was stopped or killed. Start it again and resume from the iterator's "
+            "state_dict(), or set Options(reconnect=seconds) to wait for it."
         )
 
     def close(self) -> None:

@@ -17,5 +17,9 @@ class DaemonError(FeedlineError):
     """The daemon is absent, lost, incompatible or out of memory."""
 
 
+class DaemonGone(DaemonError):
+    """No daemon is at the address, though one may come."""
+
+
 class ProtocolError(DaemonError):
     """A peer sent something that the protocol does not allow."""

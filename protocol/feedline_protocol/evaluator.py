@@ -2,10 +2,11 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from itertools import chain, count, islice, pairwise, repeat
+from threading import get_ident
 from time import perf_counter
 from typing import Any, Protocol, TypeAlias, TypeVar
 
@@ -171,27 +172,41 @@ class Evaluator:
     def items(self, refs: Refs, values: Any) -> list[Item]:
         return list(map(Item, values, *(array.tolist() for array in self.trace(refs))))
 
+    @contextmanager
+    def calling(self, node: Node, refs: Refs, row: Callable[[], int]) -> Iterator[None]:
+        """Note that this thread calls `node` on each of `refs`. `row` says which, whenever it is asked."""
+        under_way, thread = self.runtime.under_way, get_ident()
+        under_way[thread] = self.runtime, node, row, partial(self.item, refs)
+        try:
+            yield
+        finally:
+            under_way[thread] = None
+
+    def item(self, refs: Refs, row: int) -> Item:
+        return self.items(refs[row : row + 1], [None])[0]
+
     def fail(self, node: Node, refs: Refs, row: int, error: BaseException) -> Failure:
-        return self.runtime.failure(node, self.items(refs[row : row + 1], [None])[0], error)
+        return self.runtime.failure(node, self.item(refs, row), error)
 
     def recover(
         self, node: Node, refs: Refs, row: int, error: BaseException, again: Callable[[], Any]
     ) -> Any:
-        return self.runtime.recover(node, self.items(refs[row : row + 1], [None])[0], error, again)
+        return self.runtime.recover(node, self.item(refs, row), error, again)
 
     def call_all(
         self, node: Elementwise, fn: Callable[[Any], Any], inputs: list[Any], refs: Refs
     ) -> list[Any]:
         results: list[Any] = []
         remaining, began = iter(inputs), perf_counter()
-        while len(results) < len(inputs):
-            if results and not node.sequential:
-                self._watch_growth(results, len(inputs), began)
-            try:
-                for value in islice(remaining, _UNWATCHED_CALLS):
-                    results.append(fn(value))
-            except ELEMENT_ERRORS as error:
-                results.append(self.recover(node, refs, len(results), error, partial(fn, value)))
+        with self.calling(node, refs, results.__len__):
+            while len(results) < len(inputs):
+                if results and not node.sequential:
+                    self._watch_growth(results, len(inputs), began)
+                try:
+                    for value in islice(remaining, _UNWATCHED_CALLS):
+                        results.append(fn(value))
+                except ELEMENT_ERRORS as error:
+                    results.append(self.recover(node, refs, len(results), error, partial(fn, value)))
         return results
 
     def _watch_growth(self, made: list[Any], total: int, began: float) -> None:
@@ -206,12 +221,23 @@ class Evaluator:
 
     def _read(self, refs: Records, allocate: Allocate) -> Values:
         node, began = self.runtime.nodes[refs.node], perf_counter()
+        values = [] if self.runtime.careful else self._read_together(node, refs, allocate)
+        if isinstance(values, list) and len(values) < len(
+            refs
+        ):  # one at a time, so that only the culprit fails
+            for item in self.items(refs[len(values) :], [None] * len(refs)):
+                values.append(self.runtime.call(node, item, read_one, node, item.record))
+        self.seconds[node.id] += perf_counter() - began
+        return values
+
+    def _read_together(self, node: Node, refs: Records, allocate: Allocate) -> Values:
+        """Return the records up to the first that fails."""
         values: list[Any] = []
-        if not self.runtime.careful:
-            try:
+        began = perf_counter()
+        try:
+            with self.calling(node, refs, values.__len__):
                 read = node.user.read_into(refs.indices, allocate)
                 if isinstance(read, Columns | list) and len(read) == len(refs):
-                    self.seconds[node.id] += perf_counter() - began
                     return read
                 remaining = iter(read)
                 for expected in count(_UNWATCHED_CALLS, _UNWATCHED_CALLS):
@@ -219,15 +245,9 @@ class Evaluator:
                     if len(values) < expected:
                         break
                     self._watch_growth(values, len(refs), began)
-            except ELEMENT_ERRORS as error:
-                if len(refs) == 1:
-                    values.append(
-                        self.recover(node, refs, 0, error, partial(read_one, node, refs.indices[0]))
-                    )
-        if len(values) < len(refs):  # one at a time, so that only the culprit fails
-            for item in self.items(refs[len(values) :], [None] * len(refs)):
-                values.append(self.runtime.call(node, item, read_one, node, item.record))
-        self.seconds[node.id] += perf_counter() - began
+        except ELEMENT_ERRORS as error:
+            if len(refs) == 1:
+                values.append(self.recover(node, refs, 0, error, partial(read_one, node, refs.indices[0])))
         return values
 
     def _apply(self, refs: Applied) -> Values:

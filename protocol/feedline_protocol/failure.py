@@ -72,6 +72,12 @@ def _revive(
     return Failure(operator, element, reason, trace, cause, passing)
 
 
+def users_frames(stack: list[traceback.FrameSummary]) -> list[traceback.FrameSummary]:
+    """The end of a stack, from the last of this package's frames."""
+    own = [n for n, frame in enumerate(stack) if frame.filename.startswith(_OWN_FOLDER)]
+    return stack[own[-1] + 1 :] or stack[-1:] if own else stack
+
+
 def may_pass(error: BaseException) -> bool:
     """Time-outs and I/O errors, also those that a client library has wrapped with `raise ... from`."""
     for _ in range(_MOST_CAUSES):

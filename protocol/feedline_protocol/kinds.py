@@ -1,8 +1,9 @@
 """The kinds of operator that the evaluator and the planner know. A new one of a kind needs no change there."""
 
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
 
@@ -17,6 +18,9 @@ from feedline_protocol.refs import Applied, Refs
 from feedline_protocol.runtime import Item, Items, Runtime, pick_outputs
 from feedline_protocol.sketch import private_copy
 from feedline_protocol.wanted import EVERYTHING, Wanted
+
+#: `Evaluator.calling`, for one operator and slice.
+Calling: TypeAlias = Callable[[Callable[[], int]], AbstractContextManager[None]]
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -137,7 +141,7 @@ class Expanding(Parallel):
     def expand(self, runtime: Runtime, item: Item, reading: Pass) -> Iterable[Item | Items]:
         raise NotImplementedError
 
-    def kept_rows(self, values: Values) -> Indices | None:
+    def kept_rows(self, values: Values, calling: Calling) -> Indices | None:
         """If `expand` only keeps or drops, and there is a way to tell for all rows at once, those that it keeps."""
         return None
 

@@ -253,6 +253,17 @@ class Calling(Message):
     key: int
 
 
+class Alive(Message):
+    """Sent regularly in a long task. Without it, native code holds the interpreter, or the process is stopped."""
+
+    loading: bool = False  # imports may hold it for long
+
+
+class Stuck(Message):
+    text: str  # the operator, the element and the stack
+    timed_out: bool
+
+
 class Done(Message):
     consumed: int  # inputs that are finished with
     produced: int
@@ -270,6 +281,7 @@ class Done(Message):
     skipped: tuple[tuple[str, bool], ...] = ()
     operator_seconds: dict[int, float] = field(default_factory=dict)
     sources: Stamps = field(default_factory=dict)
+    leaked: int = 0  # bytes by which the worker has grown, beyond what its first calls took
 
 
 class Abandoned(Message):

@@ -8,7 +8,8 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from itertools import repeat
-from typing import Any, TypeAlias
+from threading import get_ident
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -95,6 +96,15 @@ def pick_outputs(outputs: Iterable[Item | Items], wanted: Wanted) -> Iterator[It
             return
 
 
+class Calls(NamedTuple):
+    """What a thread is calling an operator on, so that a hang can be named. A loop notes this once for all its rows."""
+
+    runtime: "Runtime"
+    node: Node
+    row: Callable[[], int]
+    item: Callable[[int], Item] | Item
+
+
 class Runtime:
     """The setting in which one bound plan runs."""
 
@@ -113,12 +123,14 @@ class Runtime:
         #: Operators with lower ids come before `distribute`, and must give the same elements on every machine.
         self.agreed_below = 0
         self.ordering_below = 0  # likewise, those of them whose values decide the order
+        self.under_way: dict[int, tuple[Any, ...] | None] = {}  # the fields of Calls, by thread
         self._outer: tuple[Runtime, Node, Item] | None = None
 
     def nest_in(self, outer: "Runtime", node: Node, item: Item) -> None:
         """This runs the dataset that `node` has made from `item`."""
         self._outer, self.skipped = (outer, node, item), outer.skipped
         self.seed, self.seed_globals = outer.seed, outer.seed_globals or self.seed_globals
+        self.under_way = outer.under_way
         self.agreed_below = self.ordering_below = len(self.nodes) if outer.must_agree(node) else 0
         if outer.watch:
             self.watch = lambda inner, key: outer.watch(node, mix(key, inner.id)) if outer.watch else None
@@ -142,12 +154,16 @@ class Runtime:
             return item.value
         if self.watch and (verdict := self.watch(node, item.key)):
             return self.keep(node, Failure(node.label, self.origin(item), verdict[0], passing=verdict[1]))
+        under_way, thread = self.under_way, get_ident()
+        outer, under_way[thread] = under_way.get(thread), (self, node, int, item)
         try:
             return self._seeded(node, item, fn, arguments) if self.seed_globals else fn(*arguments)
         except ELEMENT_ERRORS as error:
             if once:
                 return self.failure(node, item, error)
             return self.recover(node, item, error, lambda: self._seeded(node, item, fn, arguments))
+        finally:
+            under_way[thread] = outer
 
     def _seeded(self, node: Node, item: Item, fn: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
         if self.seed_globals:

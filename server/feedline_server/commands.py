@@ -123,6 +123,13 @@ class Kill:
 
 
 @dataclass(slots=True)
+class DumpStack:
+    """Makes a worker write its Python stack to its stderr."""
+
+    worker: int
+
+
+@dataclass(slots=True)
 class ResizeFile:
     """Creates the file if it is new."""
 
@@ -155,7 +162,7 @@ class Exit:
 
 
 Command: TypeAlias = (
-    Send | Reply | Disconnect | Spawn | Kill | ResizeFile | DiscardPages | CloseFile | Wake | Exit
+    Send | Reply | Disconnect | Spawn | Kill | DumpStack | ResizeFile | DiscardPages | CloseFile | Wake | Exit
 )
 
 

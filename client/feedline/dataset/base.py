@@ -19,12 +19,14 @@ from feedline.iterator_forms import HasSpec
 from feedline.lineage import Lineage
 from feedline.preparing import prepare, prepare_nested
 from feedline.rewrites import Rewriter
+from feedline.session.reconnecting import patiently
 from feedline.sources.memory import Items
 from feedline_protocol.errors import PipelineError
 from feedline_protocol.explain import explain
 from feedline_protocol.operators.mapping import Map
 from feedline_protocol.operators.reading import Read, ReadSplits
 from feedline_protocol.operators.trainers import Share
+from feedline_protocol.operators.tuning import options_of
 from feedline_protocol.plan import INFINITE, UNKNOWN, HasPlan, Node, Payload, check_size, sketch_of, transform
 from feedline_protocol.runtime import inside_pipeline
 
@@ -110,13 +112,16 @@ class DatasetBase(HasPlan, HasSpec):
             )
         number = state["epoch"] if state else self._upcoming_epoch if epoch is None else epoch
         counted = epoch is None or state is not None
-        begun = Epoch(
-            Origin(self._plan, self._lineages, self._address, self._map_all), number, counted, state, strict
-        )
-        feed = begun.open(begun.start)
+        origin = Origin(self._plan, self._lineages, self._address, self._map_all)
+
+        def attempt() -> tuple[Epoch, Feed]:
+            begun = Epoch(origin, number, counted, state, strict)
+            return begun, begun.open(begun.start)
+
+        started = patiently(options_of(self._plan).get("reconnect", 0), attempt)
         for lineage in self._lineages if counted else ():
             lineage.upcoming, lineage.started = number + 1, lineage.started + 1
-        return begun, feed
+        return started
 
     @property
     def _upcoming_epoch(self) -> int:

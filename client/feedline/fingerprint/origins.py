@@ -4,7 +4,8 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-from feedline.fingerprint.modules import FOLDER, OURS, SCRIPTS
+from feedline.fingerprint.modules import FOLDER, OURS
+from feedline_protocol.pickling import SCRIPTS
 from feedline_protocol.stamps import is_users_file
 
 _NUMPY_PARTS = frozenset({"char", "fft", "linalg", "ma", "polynomial", "random", "strings"})

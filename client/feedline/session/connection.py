@@ -10,7 +10,7 @@ from feedline.launch import start_daemon
 from feedline.session.loans import Loans
 from feedline.session.shipping import Shipper
 from feedline_protocol.control import Control, check_folder, peer_uid
-from feedline_protocol.errors import DaemonError
+from feedline_protocol.errors import DaemonError, DaemonGone
 from feedline_protocol.messages import Hello, Welcome
 
 _REPLY_PATIENCE = 60.0
@@ -70,7 +70,7 @@ def _existing(address: str) -> Connection | None:
 
 
 def _absent(address: str) -> Connection:
-    raise DaemonError(
+    raise DaemonGone(
         f"no daemon answers at {address}. Start one with `feedline serve`, or correct "
         f"--address or {addresses.ADDRESS_VARIABLE}."
     )

@@ -5,6 +5,7 @@ import os
 import sys
 import weakref
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import chain
 from typing import Any
 
@@ -15,7 +16,7 @@ from feedline.session.connection import Connection
 from feedline.session.environment import current_environment
 from feedline_protocol import wire
 from feedline_protocol.courses import News
-from feedline_protocol.errors import DaemonError
+from feedline_protocol.errors import DaemonError, DaemonGone
 from feedline_protocol.layout_reading import read_column
 from feedline_protocol.messages import (
     Close,
@@ -133,7 +134,8 @@ class RemoteJob:
 
     def facts(self) -> dict[str, Any]:
         if self._finalizer.alive and not self._last_facts and self._channel.control.alive:
-            return self._channel.control.ask(Inspect(self._channel.job), Report).facts
+            with suppress(DaemonGone):
+                return self._channel.control.ask(Inspect(self._channel.job), Report).facts
         return self._last_facts
 
     def close(self) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import field
 from itertools import count, islice
+from operator import length_hint
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from feedline_protocol.courses import InterleaveCourse
 from feedline_protocol.errors import PipelineError
 from feedline_protocol.failure import ELEMENT_ERRORS, Failure
 from feedline_protocol.hashing import Indices, Pass, mix
-from feedline_protocol.kinds import Expanding
+from feedline_protocol.kinds import Calling, Expanding
 from feedline_protocol.operators.mapping import run_batched
 from feedline_protocol.operators.picking import picked
 from feedline_protocol.operators.tuning import runtime_for
@@ -38,7 +39,7 @@ class Filter(Expanding):
             return (item.holding(keep),)
         return (item,) if keep else ()
 
-    def kept_rows(self, values: Values) -> Indices | None:
+    def kept_rows(self, values: Values, calling: Calling) -> Indices | None:
         mask = run_batched(self.user, values) if self.vectorized and isinstance(values, Columns) else None
         if (
             mask
@@ -50,8 +51,10 @@ class Filter(Expanding):
         if Failure in (kinds := set(map(type, rows))):
             return None
         keeps = self._keeps if tuple in kinds else self.user
+        remaining = iter(rows)
         try:
-            return np.array([row for row, value in enumerate(rows) if keeps(value)], np.int64)
+            with calling(lambda: len(rows) - length_hint(remaining) - 1):
+                return np.array([row for row, value in enumerate(remaining) if keeps(value)], np.int64)
         except ELEMENT_ERRORS:
             return None
 

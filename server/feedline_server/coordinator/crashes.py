@@ -1,15 +1,34 @@
 """Finding the element that kills workers.
 
-After a death the job runs carefully: workers announce each call. A call that then kills two is given up.
+After a death the job runs carefully: workers announce each call. A call that goes on killing them is given up.
 """
 
 import signal
 from collections import Counter
+from typing import NamedTuple
 
 Call = tuple[int, int]  # a node, and an element's key
 
-_DEATHS_IN_ONE_CALL = 2
+_STRIKES_FOR_A_CALL = 6
 _DEATHS_OUTSIDE_CALLS = 8  # in a row, with no task finishing in between
+
+
+class Death(NamedTuple):
+    report: str
+    #: Whether the cause may lie in the machine or the moment rather than in the element.
+    passing: bool
+    strikes: int
+
+    @classmethod
+    def of(cls, status: int, last_words: str, time_out: str | None) -> "Death":
+        """A time-out has happened once before its call is known. SIGKILL may have come from outside, by chance."""
+        if time_out:
+            return cls(time_out, True, _STRIKES_FOR_A_CALL)
+        stack = last_words.partition("\nExtension modules:")[0]
+        killed = status == -signal.SIGKILL
+        return cls(
+            f"{describe_exit(status)}.\n{stack}".rstrip(), killed, _STRIKES_FOR_A_CALL // (3 if killed else 2)
+        )
 
 
 def describe_exit(status: int) -> str:
@@ -21,7 +40,8 @@ def describe_exit(status: int) -> str:
 
 class CrashLog:
     def __init__(self) -> None:
-        self._deaths: Counter[Call | None] = Counter()
+        self._strikes: Counter[Call] = Counter()
+        self._deaths_outside = 0
         self._given_up: dict[Call, tuple[str, bool]] = {}
 
     @property
@@ -30,12 +50,18 @@ class CrashLog:
 
     @property
     def hopeless(self) -> bool:
-        return self._deaths[None] >= _DEATHS_OUTSIDE_CALLS
+        return self._deaths_outside >= _DEATHS_OUTSIDE_CALLS
 
-    def record_death(self, call: Call | None, careful: bool, how: str, passing: bool) -> None:
-        self._deaths[call] += careful
-        if call and self._deaths[call] >= _DEATHS_IN_ONE_CALL:
-            self._given_up[call] = f"each worker that tried it died. The last one {how}", passing
+    def record_death(self, call: Call | None, careful: bool, death: Death) -> None:
+        if call is None:
+            self._deaths_outside += careful
+            return
+        self._strikes[call] += death.strikes
+        if self._strikes[call] >= _STRIKES_FOR_A_CALL:
+            self._given_up[call] = (
+                f"each worker that tried it died. The last one {death.report}",
+                death.passing,
+            )
 
     def record_success(self) -> None:
-        self._deaths.pop(None, None)
+        self._deaths_outside = 0

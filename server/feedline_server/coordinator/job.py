@@ -18,6 +18,7 @@ from feedline_server.autotune.depth import PrefetchDepth
 from feedline_server.commands import Command, Send, worker_routing_id
 from feedline_server.coordinator.crashes import CrashLog
 from feedline_server.memory.blocks import Block
+from feedline_server.patience import Patience
 from feedline_server.planner.caches import Caches
 from feedline_server.planner.scope import Scope
 from feedline_server.planner.stage import Run, Stage
@@ -63,7 +64,7 @@ class Job:
         self.over = False  # it will start no more tasks
         self.starved = False  # its next delivery waits for memory
         self.used_seconds = 0.0  # of workers, for fair turns
-        self.crashes = CrashLog()
+        self.crashes, self.patience = CrashLog(), Patience.of(options)
 
     def next_run(self, idle: Container[int], room: int) -> Run | None:
         """`room` is the memory that a delivery may take."""
@@ -84,6 +85,10 @@ class Job:
     def awaits_a_worker(self) -> bool:
         """Whether it has a task that only one worker, now busy, may run."""
         return any(run.worker is not None for stage in self.scope.stages for run in stage.waiting)
+
+    def needs(self, worker: int) -> bool:
+        """Whether a cursor, or a function's state, is in that worker."""
+        return worker in self.scope.homes.values() or any(stage.needs(worker) for stage in self.scope.stages)
 
     def choose_worker(self, idle: Reversible[int]) -> int:
         """The worker that rested last, unless a cursor needs it: that would hold up the work for all others."""

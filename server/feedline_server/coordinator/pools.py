@@ -26,6 +26,8 @@ class Worker:
     jobs: set[int] = field(default_factory=set)  # that it has loaded
     parcels: set[int] = field(default_factory=set)
     last_words: str = ""
+    first_seen: float | None = None
+    hung_at_start: bool = False
 
     @property
     def routing_id(self) -> bytes:
@@ -89,7 +91,7 @@ class Pools:
         pool.idle.pop(worker.id, None)
         if not worker.ready:
             pool.failed_starts += 1
-            if status >= 0 or pool.failed_starts > _MOST_FAILED_STARTS * self.size:
+            if status >= 0 or worker.hung_at_start or pool.failed_starts > _MOST_FAILED_STARTS * self.size:
                 return False
         if pool in self.pools:
             self._spawn(pool)

@@ -1,7 +1,6 @@
 """Giving tasks to workers, fairly between jobs and within the budgets, and taking in their results."""
 
 import logging
-import signal
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -18,11 +17,12 @@ from feedline_protocol.messages import (
     Message,
     Refused,
     Task,
+    Warned,
 )
 from feedline_protocol.wire import refusal
 from feedline_server.autotune.sizing import TASK_SECONDS
-from feedline_server.commands import Command, Kill, Send, Wake
-from feedline_server.coordinator.crashes import Call, describe_exit
+from feedline_server.commands import Command, Send, Wake
+from feedline_server.coordinator.crashes import Call, Death
 from feedline_server.coordinator.job import Job
 from feedline_server.coordinator.parcels import Parcels
 from feedline_server.coordinator.pools import Pools, Worker
@@ -34,8 +34,6 @@ from feedline_server.planner.stage import Run
 log = logging.getLogger("feedline")
 
 _OVERRUN = 4  # times its planned seconds or bytes, at which a task hands the rest back
-_ORPHAN_SECONDS = 1.0  # that a task may go on after its job has closed
-_AFTER_STACK = "\nExtension modules:"  # where the useful part of a crash report ends
 _MOST_CREDIT = 0.1  # seconds of turns that a job can save up while it rests
 
 
@@ -44,7 +42,11 @@ class Assignment:
     job: Job
     run: Run
     careful: bool
+    heard: float  # when the worker last gave a sign of life
     call: Call | None = None
+    loading: bool = False
+    stack_asked: bool = False
+    time_out: str | None = None  # the report, once it is being killed for one
     orphaned_at: float | None = None
 
 
@@ -178,33 +180,32 @@ class Scheduler:
         self.wake(job)
 
     def worker_lost(self, worker: Worker, status: int) -> None:
-        assignment, how = worker.assignment, describe_exit(status)
-        if assignment:
+        if assignment := worker.assignment:
             job, run = self._unassign(worker)
             run.stage.record_crash(run)
             self._put_back(run)
             if not run.stage.closed:
-                log.warning("Worker %s %s; its task will run again.", worker.pid, how)
-                report = f"{how}.\n{worker.last_words.partition(_AFTER_STACK)[0]}".rstrip()
-                job.crashes.record_death(
-                    assignment.call, assignment.careful, report, status == -signal.SIGKILL
+                self._record_death(
+                    worker, assignment, Death.of(status, worker.last_words, assignment.time_out)
                 )
-                if job.crashes.hopeless:
-                    self.fail(
-                        job,
-                        Refused("DaemonError", f"workers keep dying on this pipeline. The last one {report}"),
-                    )
+            self.memory_freed()
         for job in list(self.jobs.values()):
             job.worker_lost(worker.id)
             self.wake(job)
 
-    def kill_orphans(self) -> None:
-        for worker in self._pools.workers.values():
-            assignment = worker.assignment
-            if assignment and assignment.run.stage.closed:
-                assignment.orphaned_at = assignment.orphaned_at or self.now
-                if self.now - assignment.orphaned_at >= _ORPHAN_SECONDS:
-                    self._emit(Kill(worker.id))
+    def _record_death(self, worker: Worker, assignment: Assignment, death: Death) -> None:
+        job, line = (
+            assignment.job,
+            f"Worker {worker.pid} {death.report.splitlines()[0]} Its task will run again.",
+        )
+        log.warning("%s", line if line.isprintable() else repr(line))
+        job.show(Warned(line))
+        job.crashes.record_death(assignment.call, assignment.careful, death)
+        if job.crashes.hopeless:
+            self.fail(
+                job,
+                Refused("DaemonError", f"workers keep dying on this pipeline. The last one {death.report}"),
+            )
 
     def _next_run(self, job: Job) -> Run | None:
         try:
@@ -228,7 +229,7 @@ class Scheduler:
         assert run.refs is not None
         idle, stage = job.pool.idle, run.stage
         worker = idle.pop(job.choose_worker(idle) if run.worker is None else run.worker)
-        worker.assignment = Assignment(job, run, stage.is_careful(run))
+        worker.assignment = Assignment(job, run, stage.is_careful(run), self.now)
         worker.last_words = ""
         self._running += 1
         job.running += 1

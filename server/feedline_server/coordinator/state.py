@@ -11,6 +11,7 @@ from feedline_protocol.heap_layout import SPILL_HEAP
 from feedline_server import commands as c
 from feedline_server.coordinator.clients import Clients
 from feedline_server.coordinator.crashes import describe_exit
+from feedline_server.coordinator.health import Health
 from feedline_server.coordinator.parcels import Parcels
 from feedline_server.coordinator.pools import Pools, Worker
 from feedline_server.coordinator.running_on import RunningOn
@@ -36,6 +37,7 @@ class Coordinator:
         self.pools = Pools(workers, self.new_id, emit)
         self.parcels = Parcels(self.pools, emit)
         self.scheduler = Scheduler(self.pools, self.memory, self.parcels, emit)
+        self.health = Health(self.pools, self.scheduler, budget, emit)
         self.sharing = Sharing(self.pools, self.memory, self.scheduler)
         self.running_on = RunningOn(self.scheduler, emit)
         self.clients = Clients(
@@ -89,13 +91,17 @@ class Coordinator:
                 trainers = len({job.client for job in self.scheduler.jobs.values()} - {NO_CLIENT})
                 self.scheduler.finish(worker, outcome, self.memory.loan_allowance(max(1, trainers)))
                 self._drop_if_gone(job.client)
-            case c.FromWorker(message=m.Reserve(nbytes)):
+                if isinstance(outcome, m.Done):
+                    self.health.after_task(worker, outcome.leaked)
+            case c.FromWorker(message=m.Alive() | m.Stuck() as sign) if worker.assignment:
+                self.health.hear(worker, worker.assignment, sign)
+            case c.FromWorker(message=m.Reserve(nbytes)) if worker.assignment:
                 self._reply(worker.id, event.request, self.scheduler.reserve(worker, nbytes))
             case c.FromWorker(message=m.FetchFile(file)):
                 known = file <= SPILL_HEAP or file in self.parcels.by_id
                 self._reply(worker.id, event.request, m.File(file, 0) if known else m.Refused("", ""))
             case c.FromWorker(message=m.Calling(node, key)) if worker.assignment:
-                worker.assignment.call = node, key
+                worker.assignment.call, worker.assignment.heard = (node, key), self.scheduler.now
             case c.FromWorker(message=m.Ready()):
                 self.pools.ready(worker)
             case c.WorkerStarted():
@@ -174,7 +180,7 @@ class Coordinator:
         self._emit(c.Reply(peer, request, message, message.file if isinstance(message, m.File) else None))
 
     def _tick(self, now: float) -> None:
-        self.scheduler.kill_orphans()
+        self.health.tick()
         self.running_on.expire()
         self.memory.trim(now, idle=not self.scheduler.jobs)
         if self._linger is not None and not self.clients.by_id and self._exit_at and now >= self._exit_at:

@@ -176,6 +176,9 @@ class Stage:
         """The task's `parts`."""
         return ()
 
+    def needs(self, worker: int) -> bool:
+        return any(run.worker == worker for run in self.waiting)
+
     def record_crash(self, run: Run) -> None:
         run.careful = True
 

@@ -61,6 +61,9 @@ class WorkerProcess:
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(self.pid, signal.SIGKILL)  # with whatever a user's function started
 
+    def dump_stack(self) -> None:
+        self._process.send_signal(signal.SIGUSR1)
+
     def reap(self) -> None:
         self._process.wait()
 

@@ -97,6 +97,8 @@ class Shell:
                 self._spawn(worker, launch)
             case c.Kill(worker) if worker in self._workers:
                 self._workers[worker].kill()
+            case c.DumpStack(worker) if worker in self._workers:
+                self._workers[worker].dump_stack()
             case c.Disconnect(client) if client in self._clients:
                 self._clients.pop(client).close()
             case c.Wake(after) if after:

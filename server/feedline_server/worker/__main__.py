@@ -26,6 +26,9 @@ def main(number: int, descriptor: int, parent: int, endpoint: str) -> None:
     if sys.platform == "linux":  # dies with the daemon even in the middle of a task
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     faulthandler.enable()
+    faulthandler.register(
+        signal.SIGUSR1
+    )  # the coordinator asks for the stack of a worker that has gone silent
     enter_worker({})
     for stream in (sys.stdout, sys.stderr):
         assert isinstance(stream, io.TextIOWrapper)

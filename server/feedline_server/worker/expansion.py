@@ -1,6 +1,7 @@
 """Tasks whose inputs give any number of rows. One that gives many is left open, as a cursor."""
 
 from collections.abc import Iterable, Iterator
+from functools import partial
 from time import perf_counter
 
 import numpy as np
@@ -108,7 +109,8 @@ class Expander:
         deadline, runtime, reading = perf_counter() + task.seconds, evaluator.runtime, Pass(*task.reading)
         parts = {number: Wanted(held, start, 1, stop) for number, held, start, stop in task.parts}
         for part, values in evaluator.made_slices(refs, (task.node, task.action)):
-            if not runtime.careful and (kept := node.kept_rows(values)) is not None:
+            calling = partial(evaluator.calling, node, part)
+            if not runtime.careful and (kept := node.kept_rows(values, calling)) is not None:
                 keys, sources, records = evaluator.trace(part)
                 rows.add_part(take(values, kept), (keys[kept], sources[kept], records[kept]))
                 rows.chosen.append(kept + len(counts))

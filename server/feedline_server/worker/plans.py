@@ -10,9 +10,10 @@ from feedline_protocol.control import Control
 from feedline_protocol.errors import PipelineError
 from feedline_protocol.kinds import Parallel
 from feedline_protocol.messages import FetchFile, Forget, Load, Parcel
-from feedline_protocol.operators.tuning import runtime_for
+from feedline_protocol.operators.tuning import options_of, runtime_for
 from feedline_protocol.plan import Node, Payload
-from feedline_protocol.plan_codec import Skeleton, decode_plan
+from feedline_protocol.plan_codec import decode_plan, parcels_of
+from feedline_server.patience import Patience
 from feedline_server.worker.storage import Storage, ask_for_file
 from feedline_server.worker.threads import ThreadedEvaluator
 
@@ -20,24 +21,31 @@ from feedline_server.worker.threads import ThreadedEvaluator
 class Plans:
     def __init__(self, control: Control, storage: Storage) -> None:
         self._control, self._storage = control, storage
-        self._skeletons: dict[int, Skeleton] = {}
+        self._skeletons: dict[int, Node] = {}
         self._evaluators: dict[int, ThreadedEvaluator] = {}
+        self.patience: dict[int, Patience] = {}
+        self.kinds: dict[int, frozenset[int]] = {}  # equal for the epochs of one pipeline
         self._parcels: dict[int, Parcel] = {}
         self._payloads: dict[int, Payload] = {}  # they outlive jobs, so each is unpickled once
 
     def add(self, load: Load) -> None:
-        self._skeletons[load.job] = load.plan
+        plan = self._skeletons[load.job] = decode_plan(load.plan)
+        self.patience[load.job] = Patience.of(options_of(plan))
+        self.kinds[load.job] = frozenset(parcels_of(load.plan))
         self._parcels |= load.parcels
+
+    def is_loaded(self, job: int) -> bool:
+        return job in self._evaluators
 
     def evaluator(self, job: int) -> ThreadedEvaluator:
         if job not in self._evaluators:
-            plan = self._attach(decode_plan(self._skeletons[job]))
+            plan = self._attach(self._skeletons[job])
             self._evaluators[job] = ThreadedEvaluator(runtime_for(plan), self._storage)
         return self._evaluators[job]
 
     def forget(self, message: Forget) -> None:
         for job in message.jobs:
-            del self._skeletons[job]
+            del self._skeletons[job], self.patience[job], self.kinds[job]
             if evaluator := self._evaluators.pop(job, None):
                 evaluator.close()
         for number in message.files:

@@ -65,11 +65,13 @@ class ThreadedEvaluator(Evaluator):
         rows = iter(range(len(inputs)))
 
         def work() -> None:
-            for row in rows:
-                try:
-                    results[row] = fn(inputs[row])
-                except ELEMENT_ERRORS as error:
-                    errors[row] = error
+            row = 0
+            with self.calling(node, refs, lambda: row):
+                for row in rows:
+                    try:
+                        results[row] = fn(inputs[row])
+                    except ELEMENT_ERRORS as error:
+                        errors[row] = error
 
         for future in [self._pool.submit(work) for _ in range(min(threads, len(inputs)))]:
             future.result()

@@ -6,20 +6,24 @@ import secrets
 import sys
 import traceback
 from contextlib import suppress
+from math import inf
 from time import perf_counter
 
 from feedline_protocol import messages as m
 from feedline_protocol import wire
 from feedline_protocol.control import Control
 from feedline_protocol.errors import DaemonError, FeedlineError
+from feedline_protocol.evaluator import Evaluator
 from feedline_protocol.failure import Disagreement
 from feedline_protocol.plan import Node
 from feedline_protocol.runtime import Verdict, enter_worker, seed_global_generators
 from feedline_protocol.stamps import imported_sources
 from feedline_server.worker.expansion import Expander
+from feedline_server.worker.growth import Growth
 from feedline_server.worker.plans import Plans
 from feedline_server.worker.storage import NoRoom, Storage
 from feedline_server.worker.tasks import deliver, store
+from feedline_server.worker.watchdog import Watchdog
 
 
 class Worker:
@@ -28,6 +32,7 @@ class Worker:
         self._storage = Storage(control)
         self._plans = Plans(control, self._storage)
         self._expander = Expander(self._storage)
+        self._watchdog, self._growth = Watchdog(control), Growth()
         self._module_count = 0
 
     def handle(self, message: m.Message) -> m.Message | None:
@@ -53,7 +58,12 @@ class Worker:
 
     def _answer(self, task: m.Task) -> m.Message:
         try:
-            return self._run(task)
+            with self._watchdog.watching(self._plans.patience[task.job]) as watch:
+                evaluator = self._load(task.job)
+                watch.runtime = evaluator.runtime
+                done = self._run(task, evaluator)
+            done.leaked = self._growth.after_task((self._plans.kinds[task.job], task.node))
+            return done
         except NoRoom as refusal:
             return m.Abandoned(m.Refused("DaemonError", str(refusal)) if str(refusal) else None)
         except Disagreement as fault:
@@ -67,8 +77,15 @@ class Worker:
             sys.stdout.flush()
             sys.stderr.flush()
 
-    def _run(self, task: m.Task) -> m.Done:
-        evaluator = self._plans.evaluator(task.job)
+    def _load(self, job: int) -> Evaluator:
+        if self._plans.is_loaded(job) or self._plans.patience[job].timeout == inf:
+            return self._plans.evaluator(job)
+        self._control.notify(m.Alive(loading=True))
+        evaluator = self._plans.evaluator(job)
+        self._control.notify(m.Alive())
+        return evaluator
+
+    def _run(self, task: m.Task, evaluator: Evaluator) -> m.Done:
         sources = self._note_imports()
         poisoned = {(node, key): (reason, passing) for node, key, reason, passing in task.poisoned}
 

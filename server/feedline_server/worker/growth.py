@@ -1,0 +1,39 @@
+"""How much a worker's own memory has grown, beyond what loading and first calls took."""
+
+import ctypes
+import gc
+from collections.abc import Hashable
+from time import monotonic
+
+import psutil
+
+_LOOK_SECONDS = 0.05
+_TIDY_STEP = 64 << 20  # bytes of growth, after which garbage is cleared before it is believed
+
+
+class Growth:
+    def __init__(self) -> None:
+        self._process = psutil.Process()
+        self._allowed = self._last = self._private_bytes()
+        self._tidied = self._allowed
+        self._looked = 0.0
+        self._known: set[Hashable] = set()
+
+    def after_task(self, kind: Hashable) -> int:
+        """The first task of a `kind` may import libraries and load models, and is not held to account."""
+        first = kind not in self._known
+        if first or monotonic() - self._looked > _LOOK_SECONDS:
+            now = self._private_bytes()
+            if first:
+                self._known.add(kind)
+                self._allowed += max(0, now - self._last)
+            elif now > self._tidied + _TIDY_STEP:
+                gc.collect()
+                getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
+                self._tidied = now = self._private_bytes()
+            self._last, self._looked = now, monotonic()
+        return max(0, self._last - self._allowed)
+
+    def _private_bytes(self) -> int:
+        memory = self._process.memory_info()
+        return int(memory.rss - getattr(memory, "shared", 0))

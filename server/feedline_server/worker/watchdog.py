@@ -1,0 +1,86 @@
+"""A thread that watches a worker's calls, and names one that does not return."""
+
+import sys
+import threading
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from time import monotonic, sleep
+from typing import Any
+
+from feedline_protocol.control import Control
+from feedline_protocol.failure import users_frames
+from feedline_protocol.messages import Alive, Stuck
+from feedline_protocol.runtime import Calls, Item, Runtime
+from feedline_server.patience import BEAT_SECONDS, Patience
+
+_LOOK_SECONDS = 0.2
+
+
+@dataclass
+class _Sighting:
+    calls: tuple[Any, ...] | None  # None between calls
+    row: int
+    since: float
+
+
+@dataclass
+class _Watch:
+    patience: Patience
+    last_beat: float
+    runtime: Runtime | None = None  # until the plan is loaded
+    sightings: dict[int, _Sighting] = field(default_factory=dict)
+    warned: bool = False
+
+
+class Watchdog:
+    def __init__(self, control: Control) -> None:
+        self._control, self._main = control, threading.get_ident()
+        self._watch: _Watch | None = None
+        threading.Thread(target=self._run, name="feedline-watchdog", daemon=True).start()
+
+    @contextmanager
+    def watching(self, patience: Patience) -> Iterator[_Watch]:
+        self._watch = _Watch(patience, monotonic())
+        try:
+            yield self._watch
+        finally:
+            self._watch = None
+
+    def _run(self) -> None:
+        while True:
+            sleep(_LOOK_SECONDS)
+            if watch := self._watch:
+                self._look(watch, monotonic())
+
+    def _look(self, watch: _Watch, now: float) -> None:
+        if now - watch.last_beat >= BEAT_SECONDS:
+            watch.last_beat = now
+            self._control.notify(Alive(loading=watch.runtime is None))
+        busy: dict[int, Any] = {
+            thread: calls
+            for thread, calls in (watch.runtime.under_way.copy() if watch.runtime else {}).items()
+            if calls
+        }
+        earlier, watch.sightings = watch.sightings, {}
+        for thread, calls in (busy or {self._main: None}).items():
+            row, seen = Calls(*calls).row() if calls else 0, earlier.get(thread)
+            if seen is None or seen.calls is not calls or seen.row != row:
+                seen = _Sighting(calls, row, now)
+            watch.sightings[thread] = seen
+            timed_out = calls is not None and now - seen.since >= watch.patience.timeout
+            if timed_out or (now - seen.since >= watch.patience.warning and not watch.warned):
+                watch.warned = True
+                self._control.notify(Stuck(self._report(thread, seen, now - seen.since), timed_out))
+
+    def _report(self, thread: int, seen: _Sighting, seconds: float) -> str:
+        what = f"A worker has been busy outside any element's call for {seconds:.0f} s"
+        if seen.calls:
+            runtime, node, _, item = Calls(*seen.calls)
+            element = "an element"
+            with suppress(Exception):  # the call may have returned just now
+                element = runtime.origin(item if isinstance(item, Item) else item(seen.row))
+            what = f"{node.label} has been running on {element} for {seconds:.3g} s"
+        frame = sys._current_frames().get(thread)
+        return f"{what}, here:\n{''.join(traceback.format_list(users_frames(traceback.extract_stack(frame))))}".rstrip()
