@@ -3,7 +3,7 @@
 #   VENV=path           an existing environment to install into and use instead
 #   IMAGES=folder       for demo: a folder with a sub-folder of images for each class
 #   PHOTOS=folder       for bench: a folder of JPEGs
-#   ARGS="..."          passed to pytest, the demo or benchmarks/compare.py (which then runs alone)
+#   ARGS="..."          passed to pytest, the demo, the soak or benchmarks/compare.py (which then runs alone)
 
 PYTHON ?= python3
 VENV ?= .venv
@@ -11,7 +11,7 @@ BIN := $(VENV)/bin
 INSTALL := "$(BIN)/python" -m pip install --quiet --disable-pip-version-check
 RUN := PATH="$$(cd "$(BIN)" && pwd):$$PATH"
 
-.PHONY: demo test lint bench bench-readers clean
+.PHONY: demo test lint bench bench-readers soak clean
 .NOTPARALLEL:
 
 demo: $(VENV)/.feedline-demo
@@ -33,6 +33,9 @@ bench: $(VENV)/.feedline-torch $(VENV)/.feedline-demo
 
 bench-readers: $(VENV)/.feedline-dev
 	@for format in parquet tar tfrecord; do "$(BIN)/python" benchmarks/readers/$$format.py || exit; done
+
+soak: $(VENV)/.feedline-demo
+	@"$(BIN)/python" benchmarks/soak.py $(ARGS)
 
 clean:
 	rm -rf .venv build dist .hypothesis .import_linter_cache .mypy_cache .pytest_cache .ruff_cache
