@@ -34,7 +34,10 @@ class Failure:
         while frames and frames.tb_frame.f_code.co_filename.startswith(_OWN_FOLDER):
             frames = frames.tb_next
         trace = "".join(traceback.format_exception(type(error), error, frames)) if frames else ""
-        return cls(operator, element, f"{type(error).__name__}: {error}", trace, error, may_pass(error))
+        reason = type(error).__name__
+        with contextlib.suppress(Exception):  # its __str__ is the user's code too
+            reason += f": {error}"
+        return cls(operator, element, reason, trace, error, may_pass(error))
 
     @property
     def summary(self) -> str:

@@ -3,8 +3,10 @@
 A column is a tuple of plain values that says where its buffers are. It travels as msgpack.
 """
 
+import pickle
 from collections.abc import Sequence
 from typing import Any, TypeAlias
+from weakref import WeakSet
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,6 +24,8 @@ ALIGNMENT = 64
 INLINE = 1 << 15  # bytes up to which a delivery travels in its message
 _MOST_PARTS = 64  # a longer list of plain values is data rather than structure
 _PLAIN_KINDS = "biufcmM"
+
+_known_to_load: WeakSet[type] = WeakSet()
 
 
 def aligned(offset: int) -> int:
@@ -176,11 +180,25 @@ def _write_strings(kind: str, strings: list[bytes], sink: Gathered) -> Column:
     return kind, data, _bounds(sizes, sink)
 
 
+def _loadable_pickle(value: Any) -> bytes:
+    """Try loading one value of each type, while its element can still be named."""
+    data = pickling.dumps(value)
+    if type(value) not in _known_to_load:
+        try:
+            pickle.loads(data)
+        except Exception as error:
+            raise pickle.PicklingError(
+                f"{type(value).__name__!r} object can be pickled but not unpickled ({error!r})"
+            ) from error
+        _known_to_load.add(type(value))
+    return data
+
+
 def _write_pickles(values: list[Any], sink: Gathered) -> Column:
     pickles, errors = [], {}
     for row, value in enumerate(values):
         try:
-            pickles.append(pickling.dumps(value))
+            pickles.append(_loadable_pickle(value))
         except Exception as error:
             errors[row] = error
     if errors:

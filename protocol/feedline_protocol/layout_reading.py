@@ -2,6 +2,7 @@
 
 import pickle
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from functools import lru_cache
 from itertools import accumulate, repeat
 from math import prod
@@ -13,6 +14,7 @@ from numpy.typing import NDArray
 from feedline_protocol import tensors
 from feedline_protocol.collate import objects
 from feedline_protocol.columns import join_rows
+from feedline_protocol.failure import Failure, first_failure
 from feedline_protocol.hashing import Indices
 from feedline_protocol.layout import Buffer, Column
 from feedline_protocol.ragged import Ragged
@@ -33,6 +35,9 @@ def read_column(
             return array.copy() if copy else array
         case "nest", template, parts:
             read = [read_column(part, buffer, count, rows, copy) for part in parts]
+            if any(map(_holds_pickles, parts)):  # a part that cannot be loaded fails its whole element
+                shape = _load_template(template)
+                return (first_failure(row) or rebuild(shape, list(row)) for row in zip(*read, strict=True))
             return join_rows(_load_template(template), read, count if rows is None else len(rows))
         case "apart", dtype, shapes, offsets:
             chosen = range(count) if rows is None else rows.tolist()
@@ -61,7 +66,7 @@ def read_column(
             pieces = map(_view(values, buffer).data.__getitem__, _slices(bounds, buffer, rows))
             if kind == "str":
                 return map(str, pieces, repeat("utf-8"), repeat("surrogatepass"))
-            return map(bytes if kind == "bytes" else pickle.loads, pieces)
+            return map(bytes if kind == "bytes" else _unpickle, pieces)
     raise ValueError(f"unknown column {column!r:.100}")
 
 
@@ -82,7 +87,24 @@ def read_stacked(column: Column, buffer: Buffer, count: int, rows: Indices | sli
             column, buffer, count, np.arange(*rows.indices(count)) if isinstance(rows, slice) else rows
         )
     )
+    if failure := first_failure(read):
+        raise failure.error()
     return np.array(read) if isinstance(read[0], np.ndarray | np.void) else objects(read)
+
+
+def _holds_pickles(column: Column) -> bool:
+    return column[0] == "pickle" or (column[0] == "nest" and any(map(_holds_pickles, column[2])))
+
+
+def _unpickle(data: memoryview) -> Any:
+    try:
+        return pickle.loads(data)
+    except Exception as error:
+        advice = (
+            f"it was pickled, but cannot be loaded in this process: {error!r}. Return arrays or other plain "
+            "data, and keep handles inside the function or behind Dataset.from_factory."
+        )
+        return replace(Failure.of(error, "unpickling", "a function's result"), reason=advice)
 
 
 def _read_texts(

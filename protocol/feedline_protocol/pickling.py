@@ -1,12 +1,15 @@
 """Pickling of users' functions and values."""
 
+import inspect
 import io
 import marshal
 import pickle
 import sys
-from collections.abc import Callable
-from functools import cached_property, lru_cache
-from types import CodeType
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import cached_property, lru_cache, partial
+from itertools import islice
+from types import CodeType, FunctionType, MethodType
 from typing import Any
 from weakref import WeakSet
 
@@ -19,6 +22,7 @@ from feedline_protocol import tensors
 SCRIPTS = ("__main__", "__mp_main__")
 
 _UNSHARED_MARSHAL = 2  # later versions write bytes that depend on reference counts
+_MOST_SEARCHED = 1000  # parts of one container
 _MEMOISED = type(lru_cache(len))
 
 # Classes of scripts and notebooks travel by value.
@@ -74,3 +78,55 @@ def dumps(value: Any, in_band: Callable[[pickle.PickleBuffer], bool] | None = No
     # Protocol 5 would bring read-only arrays back read-only.
     _Pickler(file, protocol=5 if in_band else 4, buffer_callback=in_band).dump(value)
     return file.getvalue()
+
+
+def path_to_unpicklable(value: Any) -> str:
+    """Name the variable that keeps `value` from being pickled, such as `reader.lock`. Empty if none is found."""
+    path, seen = "", {id(value): value}
+    while True:
+        for step, part in islice(_parts(value), _MOST_SEARCHED):
+            if id(part) not in seen and not _can_pickle(part):
+                if step[:1] == "." and not path[:1].isidentifier():  # no variable holds it: use its class
+                    path = "" if type(value).__module__.startswith("feedline") else type(value).__name__
+                value = seen[id(part)] = part
+                path = step if step.isidentifier() else path + step
+                break
+        else:
+            return path if path[:1].isidentifier() else ""
+
+
+def _can_pickle(value: Any) -> bool:
+    try:
+        dumps(value, lambda _: False)
+    except Exception:
+        return False
+    return True
+
+
+def _parts(value: Any) -> Iterator[tuple[str, Any]]:
+    """What `value` holds, each with a variable's name or with the text that reaches it from `value`."""
+    if isinstance(value, FunctionType):
+        code = value.__code__
+        for name, cell in zip(code.co_freevars, value.__closure__ or (), strict=True):
+            with suppress(ValueError):  # not yet assigned
+                yield name, cell.cell_contents
+        yield from ((name, value.__globals__[name]) for name in _names(code) if name in value.__globals__)
+        yield from ((name, given.default) for name, given in inspect.signature(value).parameters.items())
+    elif isinstance(value, MethodType):
+        yield from (("self", value.__self__), ("", value.__func__))
+    elif isinstance(value, partial):
+        yield from (("", value.func), ("args", value.args), *value.keywords.items())
+    elif isinstance(value, dict):
+        yield from ((f"[{key!r}]", part) for key, part in value.items())
+    elif isinstance(value, list | tuple):
+        yield from ((f"[{index}]", part) for index, part in enumerate(value))
+    else:
+        yield from ((f".{name}", part) for name, part in getattr(value, "__dict__", {}).items())
+        yield "", type(value)
+
+
+def _names(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _names(constant)

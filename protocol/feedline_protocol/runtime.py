@@ -96,6 +96,12 @@ def pick_outputs(outputs: Iterable[Item | Items], wanted: Wanted) -> Iterator[It
             return
 
 
+def users_operators(last: Node) -> list[Node]:
+    """Those that call a user's code in a task of `last`, the latest first."""
+    fused = [last, *(node for before in last.inputs for node in before.fused())]
+    return [node for node in fused if node.calls_user]
+
+
 class Calls(NamedTuple):
     """What a thread is calling an operator on, so that a hang can be named. A loop notes this once for all its rows."""
 

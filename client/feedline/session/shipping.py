@@ -12,6 +12,7 @@ from feedline_protocol import parcels
 from feedline_protocol.control import Control
 from feedline_protocol.errors import PipelineError
 from feedline_protocol.messages import Drop, FetchFile, Parcel, Upload, Uploaded
+from feedline_protocol.pickling import path_to_unpicklable
 from feedline_protocol.plan import Node, Payload
 from feedline_protocol.plan_codec import Skeleton, encode_plan
 
@@ -59,8 +60,9 @@ class Shipper:
         try:
             parts = parcels.pickle_parts(node.user)
         except Exception as error:
+            held = f", because it holds `{path}`" if (path := path_to_unpicklable(node.user)) else ""
             raise PipelineError(
-                f"{node.label} cannot be sent to the workers: {error}. Open files, locks and connections "
+                f"{node.label} cannot be sent to the workers{held}: {error}. Open files, locks and connections "
                 "inside the function, or in the function given to Dataset.from_factory."
             ) from error
         if last and last.parts and len(last.parts) == len(parts) and all(map(_same, last.parts, parts)):

@@ -3,6 +3,7 @@
 After a death the job runs carefully: workers announce each call. A call that goes on killing them is given up.
 """
 
+import re
 import signal
 from collections import Counter
 from typing import NamedTuple
@@ -11,6 +12,12 @@ Call = tuple[int, int]  # a node, and an element's key
 
 _STRIKES_FOR_A_CALL = 6
 _DEATHS_OUTSIDE_CALLS = 8  # in a row, with no task finishing in between
+_FROM_OUTSIDE = (-signal.SIGKILL, -signal.SIGTERM, -signal.SIGHUP)
+# One thread in what faulthandler writes.
+_THREAD = re.compile(
+    r"^(Current thread|Thread|Stack)\b.*\(most recent call first\):\n((?:  .*\n)*)", re.MULTILINE
+)
+_OWN_FRAME = re.compile(r'File ".*/feedline_(protocol|server)/')
 
 
 class Death(NamedTuple):
@@ -21,14 +28,28 @@ class Death(NamedTuple):
 
     @classmethod
     def of(cls, status: int, last_words: str, time_out: str | None) -> "Death":
-        """A time-out has happened once before its call is known. SIGKILL may have come from outside, by chance."""
+        """A time-out has happened once before its call is known. A kill may have come from outside, by chance."""
         if time_out:
             return cls(time_out, True, _STRIKES_FOR_A_CALL)
-        stack = last_words.partition("\nExtension modules:")[0]
-        killed = status == -signal.SIGKILL
-        return cls(
-            f"{describe_exit(status)}.\n{stack}".rstrip(), killed, _STRIKES_FOR_A_CALL // (3 if killed else 2)
-        )
+        said = _THREAD.sub("", last_words.partition("\nExtension modules:")[0]).strip()
+        report = "\n".join(filter(None, [f"{describe_exit(status)}.", said, users_stack(last_words)]))
+        killed = status in _FROM_OUTSIDE
+        return cls(report, killed, _STRIKES_FOR_A_CALL // (3 if killed else 2))
+
+
+def users_stack(dump: str) -> str:
+    """The user's frames in faulthandler's output: those of the crashed thread, else of each that is in a call."""
+    stacks: list[tuple[str, str]] = []
+    for title, text in _THREAD.findall(dump):
+        frames = text.splitlines()
+        # Frames above ours are the user's only if an operator made the call.
+        callers = [n for n, frame in enumerate(frames) if "/feedline_protocol/" in frame]
+        if callers or title == "Stack" or (title == "Current thread" and "Fatal Python error" in dump):
+            called = frames[: callers[0]] if callers else frames
+            shown = [frame for frame in called if not _OWN_FRAME.search(frame)] or frames[:1]
+            stacks.append((title if "Fatal Python error" in dump else "", "\n".join(reversed(shown))))
+    crashed = [stack for title, stack in stacks if title == "Current thread"]
+    return "\n  In another thread:\n".join(crashed or dict.fromkeys(stack for _, stack in stacks))
 
 
 def describe_exit(status: int) -> str:
@@ -59,7 +80,7 @@ class CrashLog:
         self._strikes[call] += death.strikes
         if self._strikes[call] >= _STRIKES_FOR_A_CALL:
             self._given_up[call] = (
-                f"each worker that tried it died. The last one {death.report}",
+                f"no worker that tried it came through. The last one {death.report}",
                 death.passing,
             )
 

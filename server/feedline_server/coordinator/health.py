@@ -2,10 +2,15 @@
 
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from math import inf
+from weakref import WeakKeyDictionary
 
 from feedline_protocol.messages import Alive, Stuck, Warned
+from feedline_protocol.runtime import users_operators
 from feedline_server.commands import Command, DumpStack, Kill
+from feedline_server.coordinator.crashes import users_stack
+from feedline_server.coordinator.job import Job
 from feedline_server.coordinator.pools import Pools, Worker
 from feedline_server.coordinator.scheduler import Assignment, Scheduler
 from feedline_server.patience import BEAT_SECONDS
@@ -15,7 +20,9 @@ log = logging.getLogger("feedline")
 _ORPHAN_SECONDS = 1.0  # that a task may go on after its job has closed
 _START_SECONDS = 120.0
 _SILENCE_GRACE = 3 * BEAT_SECONDS
+_ANSWER_SECONDS = 1.0  # for a signalled worker to name its call
 _LEAST_LEAK, _MOST_LEAK = 128 << 20, 512 << 20
+_REPLAY_FACTOR = 4  # times the limit, for a worker whose cursors must be replayed
 
 
 @dataclass
@@ -24,6 +31,8 @@ class Health:
     scheduler: Scheduler
     budget: int
     emit: Callable[[Command], None]
+    _asked_at: WeakKeyDictionary[Assignment, float] = field(default_factory=WeakKeyDictionary)
+    _replays: WeakKeyDictionary[Job, int] = field(default_factory=WeakKeyDictionary)
 
     def hear(self, worker: Worker, assignment: Assignment, message: Alive | Stuck) -> None:
         assignment.heard = self.scheduler.now
@@ -32,19 +41,29 @@ class Health:
         elif message.timed_out:
             self._time_out(worker, assignment, message.text)
         else:
-            self._warn(
-                assignment, f"{message.text}\nOptions(element_timeout=seconds) makes such a call an error."
-            )
+            self._warn(assignment, message.text)
 
     def after_task(self, worker: Worker, leaked: int) -> None:
-        """Replace a worker that has grown, unless that would lose a cursor's place."""
+        """Replace a worker that has grown.
+
+        Its cursors must then be replayed, so one that holds any may grow more. That allowance doubles each
+        time: the growth may be a cursor's own state, which the replay brings back.
+        """
         limit = min(max(self.budget // self.pools.size, _LEAST_LEAK), _MOST_LEAK)
-        if leaked > limit and not any(job.needs(worker.id) for job in self.scheduler.jobs.values()):
-            log.warning(
-                "Worker %s has grown by %d MB and is replaced. A function may leak.", worker.pid, leaked >> 20
-            )
-            worker.pool.idle.pop(worker.id, None)
-            self.emit(Kill(worker.id))
+        if leaked <= limit:
+            return
+        jobs = [job for job in self.scheduler.jobs.values() if job.id in worker.jobs and not job.over]
+        tied = [job for job in jobs if job.needs(worker.id)]
+        if any(leaked <= limit * _REPLAY_FACTOR << self._replays.get(job, 0) for job in tied):
+            return
+        for job in tied:
+            self._replays[job] = self._replays.get(job, 0) + 1
+        text = f"Worker {worker.pid} has grown by {leaked >> 20} MB and is replaced. A function may leak."
+        log.warning("%s", text)
+        for job in jobs:
+            job.show(Warned(text))
+        worker.pool.idle.pop(worker.id, None)
+        self.emit(Kill(worker.id))
 
     def tick(self) -> None:
         now = self.scheduler.now
@@ -65,23 +84,39 @@ class Health:
                 self._check_silence(worker, assignment, now - assignment.heard)
 
     def _check_silence(self, worker: Worker, assignment: Assignment, silence: float) -> None:
-        patience, operator = assignment.job.patience, assignment.run.stage.node.label
-        text = (
-            f"{operator} has kept its worker from answering for {silence:.0f} s: in native code, or stopped."
-        )
+        patience, now, asked = assignment.job.patience, self.scheduler.now, self._asked_at.get(assignment)
         overdue = silence > patience.timeout + _SILENCE_GRACE and not assignment.loading
-        if overdue and assignment.stack_asked:
-            self._time_out(worker, assignment, f"{text}\n{worker.last_words}")
-        elif overdue or (silence > patience.warning + _SILENCE_GRACE and not assignment.stack_asked):
-            assignment.stack_asked = True
+        if asked is not None and assignment.stack_asked:
+            if now - asked < _ANSWER_SECONDS:
+                return
+            assignment.stack_asked = False
+            if assignment.heard < asked:  # else its watchdog has named the call
+                text = _describe_silence(worker, assignment, silence)
+                if overdue:
+                    self._time_out(worker, assignment, text)
+                else:
+                    self._warn(assignment, text)
+        elif overdue or (asked is None and silence > patience.warning + _SILENCE_GRACE):
+            assignment.stack_asked, self._asked_at[assignment], worker.last_words = True, now, ""
             self.emit(DumpStack(worker.id))
-            self._warn(assignment, f"{text} Its stack follows on stderr.")
 
     def _time_out(self, worker: Worker, assignment: Assignment, text: str) -> None:
-        limit = assignment.job.patience.timeout
-        assignment.time_out = f"timed out: it was ended past element_timeout={limit:g}. {text}".rstrip()
+        if assignment.time_out is None:
+            limit = assignment.job.patience.timeout
+            assignment.time_out = f"timed out, past element_timeout={limit:g}.\n{text}"
         self.emit(Kill(worker.id))
 
     def _warn(self, assignment: Assignment, text: str) -> None:
+        if assignment.job.patience.timeout == inf and not assignment.loading:
+            text += "\nOptions(element_timeout=seconds) makes such a call an error."
         log.warning("%r", text)
         assignment.job.show(Warned(text))
+
+
+def _describe_silence(worker: Worker, assignment: Assignment, silence: float) -> str:
+    last = assignment.run.stage.node
+    suspects = " or ".join(node.label for node in users_operators(last) or [last])
+    text = f"{suspects} has kept its worker from answering for {silence:.0f} s"
+    if stack := users_stack(worker.last_words):
+        return f"{text}, in native code, here:\n{stack}"
+    return f"{text}, or the worker is stopped."

@@ -7,6 +7,7 @@ import os
 import signal
 import socket
 import sys
+from typing import NoReturn
 
 import zmq
 
@@ -22,13 +23,23 @@ _PR_SET_PDEATHSIG = 1
 _LIVENESS_MILLISECONDS = 2000
 
 
+def _show_stack_at_exit() -> None:
+    """os._exit raises no signal, so faulthandler would not say who called it."""
+    leave, worker = os._exit, os.getpid()
+
+    def _exit(status: int) -> NoReturn:
+        if os.getpid() == worker:  # a forked child ends this way by rights
+            faulthandler.dump_traceback(2, all_threads=False)
+        leave(status)
+
+    os._exit = _exit
+
+
 def main(number: int, descriptor: int, parent: int, endpoint: str) -> None:
     if sys.platform == "linux":  # dies with the daemon even in the middle of a task
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     faulthandler.enable()
-    faulthandler.register(
-        signal.SIGUSR1
-    )  # the coordinator asks for the stack of a worker that has gone silent
+    _show_stack_at_exit()
     enter_worker({})
     for stream in (sys.stdout, sys.stderr):
         assert isinstance(stream, io.TextIOWrapper)

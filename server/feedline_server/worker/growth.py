@@ -17,6 +17,7 @@ class Growth:
         self._allowed = self._last = self._private_bytes()
         self._tidied = self._allowed
         self._looked = 0.0
+        self._largest_step = 0  # one jump is something being loaded, however late
         self._known: set[Hashable] = set()
 
     def after_task(self, kind: Hashable) -> int:
@@ -31,8 +32,10 @@ class Growth:
                 gc.collect()
                 getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
                 self._tidied = now = self._private_bytes()
+            if not first:
+                self._largest_step = max(self._largest_step, now - self._last)
             self._last, self._looked = now, monotonic()
-        return max(0, self._last - self._allowed)
+        return max(0, self._last - self._allowed - self._largest_step)
 
     def _private_bytes(self) -> int:
         memory = self._process.memory_info()

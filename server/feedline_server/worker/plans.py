@@ -77,5 +77,6 @@ class Plans:
         except (Exception, SystemExit) as error:
             raise PipelineError(
                 f"a worker cannot load {node.label}: {error!r}. It must be able to import each module that the "
-                f"function comes from.\n\n{traceback.format_exc()}"
+                "function comes from, and to unpickle what it captures. Make handles inside the function, or in "
+                f"the function given to Dataset.from_factory.\n\n{traceback.format_exc()}"
             ) from None

@@ -13,7 +13,7 @@ from feedline_protocol.kinds import Measuring
 from feedline_protocol.layout import UnpicklableRows, write_column
 from feedline_protocol.messages import Action, Done, Task
 from feedline_protocol.operators.caching import Shelve
-from feedline_protocol.runtime import Item
+from feedline_protocol.runtime import Item, users_operators
 from feedline_server.worker.storage import BlockWriter, Storage
 
 Written = TypeVar("Written")
@@ -88,9 +88,12 @@ def _write(
             return write(values), values
         except UnpicklableRows as unpicklable:
             values, runtime, traced = list(values), evaluator.runtime, trace()
+            last = runtime.nodes[task.node]
+            maker = next(iter(users_operators(last)), last)
             for row, error in unpicklable.errors.items():
                 advice = PipelineError(
-                    f"its result cannot be sent on: {error}. Return arrays or other plain data."
+                    f"its result cannot be sent on: {error}. Return arrays or other plain data, and keep "
+                    "handles inside the function or behind Dataset.from_factory."
                 )
                 item = Item(None, *(int(array[row]) for array in traced))
-                values[row] = runtime.failure(runtime.nodes[task.node], item, advice)
+                values[row] = runtime.failure(maker, item, advice)

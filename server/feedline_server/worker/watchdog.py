@@ -1,11 +1,15 @@
 """A thread that watches a worker's calls, and names one that does not return."""
 
+import faulthandler
+import signal
 import sys
 import threading
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from itertools import takewhile
+from math import inf
 from time import monotonic, sleep
 from typing import Any
 
@@ -29,6 +33,8 @@ class _Sighting:
 class _Watch:
     patience: Patience
     last_beat: float
+    last_look: float
+    held_since: float = inf  # when the watchdog was last kept from looking
     runtime: Runtime | None = None  # until the plan is loaded
     sightings: dict[int, _Sighting] = field(default_factory=dict)
     warned: bool = False
@@ -38,11 +44,16 @@ class Watchdog:
     def __init__(self, control: Control) -> None:
         self._control, self._main = control, threading.get_ident()
         self._watch: _Watch | None = None
+        self._looking = threading.RLock()
+        # The coordinator signals a silent worker. Some native code, such as `re`, runs handlers while it
+        # holds the interpreter. For the rest there is only faulthandler's dump.
+        signal.signal(signal.SIGUSR1, self._interrupted)
+        faulthandler.register(signal.SIGUSR1, chain=True)
         threading.Thread(target=self._run, name="feedline-watchdog", daemon=True).start()
 
     @contextmanager
     def watching(self, patience: Patience) -> Iterator[_Watch]:
-        self._watch = _Watch(patience, monotonic())
+        self._watch = _Watch(patience, monotonic(), monotonic())
         try:
             yield self._watch
         finally:
@@ -52,9 +63,18 @@ class Watchdog:
         while True:
             sleep(_LOOK_SECONDS)
             if watch := self._watch:
-                self._look(watch, monotonic())
+                with self._looking:
+                    self._look(watch, monotonic())
 
-    def _look(self, watch: _Watch, now: float) -> None:
+    def _interrupted(self, *_: object) -> None:
+        if watch := self._watch:
+            with self._looking:
+                self._look(watch, monotonic(), interrupted=True)
+
+    def _look(self, watch: _Watch, now: float, interrupted: bool = False) -> None:
+        if now - watch.last_look > 2 * BEAT_SECONDS:
+            watch.held_since = watch.last_look + _LOOK_SECONDS
+        watch.last_look = now
         if now - watch.last_beat >= BEAT_SECONDS:
             watch.last_beat = now
             self._control.notify(Alive(loading=watch.runtime is None))
@@ -68,6 +88,8 @@ class Watchdog:
             row, seen = Calls(*calls).row() if calls else 0, earlier.get(thread)
             if seen is None or seen.calls is not calls or seen.row != row:
                 seen = _Sighting(calls, row, now)
+            if interrupted and thread == self._main:  # its call may have begun after the last look
+                seen.since, watch.held_since = min(seen.since, watch.held_since), inf
             watch.sightings[thread] = seen
             timed_out = calls is not None and now - seen.since >= watch.patience.timeout
             if timed_out or (now - seen.since >= watch.patience.warning and not watch.warned):
@@ -75,12 +97,13 @@ class Watchdog:
                 self._control.notify(Stuck(self._report(thread, seen, now - seen.since), timed_out))
 
     def _report(self, thread: int, seen: _Sighting, seconds: float) -> str:
-        what = f"A worker has been busy outside any element's call for {seconds:.0f} s"
+        what = f"A worker has been loading a pipeline or moving its data for {seconds:.0f} s"
         if seen.calls:
             runtime, node, _, item = Calls(*seen.calls)
             element = "an element"
             with suppress(Exception):  # the call may have returned just now
                 element = runtime.origin(item if isinstance(item, Item) else item(seen.row))
-            what = f"{node.label} has been running on {element} for {seconds:.3g} s"
-        frame = sys._current_frames().get(thread)
-        return f"{what}, here:\n{''.join(traceback.format_list(users_frames(traceback.extract_stack(frame))))}".rstrip()
+            what = f"{node.label} has been running on {element} for {seconds:.1f} s"
+        stack = users_frames(traceback.extract_stack(sys._current_frames().get(thread)))
+        shown = takewhile(lambda frame: frame.filename != __file__, stack)  # not the signal's handler
+        return f"{what}, here:\n{''.join(traceback.format_list(list(shown)))}".rstrip()
