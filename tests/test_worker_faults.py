@@ -126,6 +126,14 @@ def test_a_hang_is_named_in_a_warning_and_may_still_end(daemon, gate, caplog):
     assert received == list(range(8))
 
 
+def test_a_hang_in_a_thread_shows_only_the_users_frames(daemon, caplog):
+    dataset = Dataset.range(300).map(waiting(lambda n: sleep_on() if n == 250 else n), fl.AUTOTUNE)
+    options = fl.Options(element_timeout=0.8, hang_warning=0.3)
+    assert len(list(dataset.ignore_errors().with_options(options).iterator(0))) == 299
+    assert re.search(r"index 250 for .* here:\n +File .*test_worker_faults", caplog.text)
+    assert "threading.py" not in caplog.text
+
+
 def sleep_on():
     time.sleep(600)
 
@@ -164,6 +172,17 @@ def test_a_slow_batch_and_a_slow_load_are_not_timed_out(daemon, caplog):
     slow = SlowToLoad()
     dataset = Dataset.range(30).map(lambda n: slow or time.sleep(0.05) or n).batch(30)
     assert plain(dataset.with_options(fl.Options(element_timeout=0.8)).iterator(0)) == [list(range(30))]
+    assert not caplog.text
+
+
+def test_a_slow_import_inside_a_call_is_not_timed_out(daemon, tmp_path, caplog):
+    (tmp_path / "sluggish.py").write_text("import time\ntime.sleep(1.5)\nANSWER = 42")
+
+    def answer(_):
+        sys.path.append(str(tmp_path))
+        return __import__("sluggish").ANSWER
+
+    assert Dataset.range(1).map(answer).with_options(fl.Options(element_timeout=0.8)).peek() == [42]
     assert not caplog.text
 
 

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from itertools import takewhile
 from math import inf
 from time import monotonic, sleep
+from types import FrameType
 from typing import Any
 
 from feedline_protocol.control import Control
@@ -18,8 +19,10 @@ from feedline_protocol.failure import users_frames
 from feedline_protocol.messages import Alive, Stuck
 from feedline_protocol.runtime import Calls, Item, Runtime
 from feedline_server.patience import BEAT_SECONDS, Patience
+from feedline_server.worker import threads
 
 _LOOK_SECONDS = 0.2
+_IMPORTER = "<frozen importlib."
 
 
 @dataclass
@@ -27,6 +30,7 @@ class _Sighting:
     calls: tuple[Any, ...] | None  # None between calls
     row: int
     since: float
+    imported: float = -inf  # when it was last seen importing, which is not timed
 
 
 @dataclass
@@ -75,9 +79,11 @@ class Watchdog:
         if now - watch.last_look > 2 * BEAT_SECONDS:
             watch.held_since = watch.last_look + _LOOK_SECONDS
         watch.last_look = now
+        importing = {thread for thread, frame in sys._current_frames().items() if _is_importing(frame)}
+        loading = watch.runtime is None or self._main in importing
         if now - watch.last_beat >= BEAT_SECONDS:
             watch.last_beat = now
-            self._control.notify(Alive(loading=watch.runtime is None))
+            self._control.notify(Alive(loading))
         busy: dict[int, Any] = {
             thread: calls
             for thread, calls in (watch.runtime.under_way.copy() if watch.runtime else {}).items()
@@ -91,13 +97,15 @@ class Watchdog:
             if interrupted and thread == self._main:  # its call may have begun after the last look
                 seen.since, watch.held_since = min(seen.since, watch.held_since), inf
             watch.sightings[thread] = seen
-            timed_out = calls is not None and now - seen.since >= watch.patience.timeout
+            if thread in importing:
+                seen.imported = now
+            timed_out = calls is not None and now - max(seen.since, seen.imported) >= watch.patience.timeout
             if timed_out or (now - seen.since >= watch.patience.warning and not watch.warned):
                 watch.warned = True
                 self._control.notify(Stuck(self._report(thread, seen, now - seen.since), timed_out))
 
     def _report(self, thread: int, seen: _Sighting, seconds: float) -> str:
-        what = f"A worker has been loading a pipeline or moving its data for {seconds:.0f} s"
+        what = f"A worker has been loading a pipeline or moving its data for {seconds:.1f} s"
         if seen.calls:
             runtime, node, _, item = Calls(*seen.calls)
             element = "an element"
@@ -105,5 +113,15 @@ class Watchdog:
                 element = runtime.origin(item if isinstance(item, Item) else item(seen.row))
             what = f"{node.label} has been running on {element} for {seconds:.1f} s"
         stack = users_frames(traceback.extract_stack(sys._current_frames().get(thread)))
-        shown = takewhile(lambda frame: frame.filename != __file__, stack)  # not the signal's handler
-        return f"{what}, here:\n{''.join(traceback.format_list(list(shown)))}".rstrip()
+        called = takewhile(lambda frame: frame.filename != __file__, stack)  # not the signal's handler
+        shown: list[traceback.FrameSummary] = []
+        for frame in called:
+            if frame.filename == threads.__file__:  # all before it is the pool's
+                shown.clear()
+            elif not frame.filename.startswith(_IMPORTER):
+                shown.append(frame)
+        return f"{what}, here:\n{''.join(traceback.format_list(shown))}".rstrip()
+
+
+def _is_importing(innermost: FrameType) -> bool:
+    return any(frame.f_code.co_filename.startswith(_IMPORTER) for frame, _ in traceback.walk_stack(innermost))
