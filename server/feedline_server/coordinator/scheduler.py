@@ -110,7 +110,7 @@ class Scheduler:
     def dispatch(self) -> None:
         postponed = set()
         nudged, self._nudged = self._nudged, set()
-        for job in nudged:
+        for job in sorted(nudged, key=lambda job: job.id):  # so that the same events give the same commands
             self.wake(job)
         while self._running < self._pools.size and (able := [job for job in self._hungry if job.pool.idle]):
             job = min(able, key=lambda job: (job.used_seconds + job.running * TASK_SECONDS, job.id))
