@@ -141,11 +141,14 @@ class Calls:
         return Counter(map(int, self.path.read_text().split()))
 
 
-def start_trainer(script, **options):
+def start_trainer(script, prefix=(), **options):
     prelude = "import os, sys\nimport numpy as np\nimport feedline as fl\n"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     return subprocess.Popen(
-        [sys.executable, "-u", "-c", prelude + textwrap.dedent(script)], text=True, **pipes, **options
+        [*prefix, sys.executable, "-u", "-c", prelude + textwrap.dedent(script)],
+        text=True,
+        **pipes,
+        **options,
     )
 
 

@@ -16,6 +16,7 @@ from feedline_protocol.failure import Failure
 
 _NOTHING: Any = object()
 _NOT_STARTED = "this iterator has not started. Call its initializer first."
+_MOST_LOSSES = 5  # of daemons, with no element between: this pipeline may be what ends them
 _STARVED_SHARE = 0.1  # of its time that a trainer must spend waiting for the pipeline to be the bottleneck
 
 
@@ -114,6 +115,7 @@ class Iterator(HasSpec):
         if not self._open:
             raise StopIteration
         began, position = perf_counter(), self._epoch.start + self._received
+        losses = 0
         while True:
             try:
                 run = self._feed.next_run()
@@ -122,7 +124,16 @@ class Iterator(HasSpec):
                 self._feed.close()
                 self._feed = self._epoch.open(position)
             except DaemonGone as lost:
-                self._feed, dead = self._epoch.reconnect(lost, position, lambda: self._closing), self._feed
+                losses += 1
+                if losses > _MOST_LOSSES:
+                    raise
+                try:
+                    feed = self._epoch.reconnect(lost, position, lambda: self._closing)
+                except DaemonGone:
+                    if self._closing:  # by another thread
+                        raise StopIteration from None
+                    raise
+                self._feed, dead = feed, self._feed
                 dead.close()
         self._epoch.hear(self._feed.news, position)
         self._feed.news.clear()

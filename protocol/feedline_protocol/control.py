@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import resource
 import select
 import socket
 import stat
@@ -22,6 +23,14 @@ def peer_uid(link: socket.socket) -> int:
     if hasattr(socket, "SO_PEERCRED"):
         return int(struct.unpack("3I", link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[1])
     return int(struct.unpack_from("2I", link.getsockopt(0, socket.LOCAL_PEERCRED, 76))[1])  # type: ignore[attr-defined]
+
+
+def no_descriptors() -> DaemonError:
+    limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    return DaemonError(
+        f"this process has used all {limit} of its file descriptors. Each open iterator needs two: "
+        "close some, or raise `ulimit -n`."
+    )
 
 
 class Control:
@@ -111,7 +120,7 @@ class Control:
                 raise self.lost()
             if flags & socket.MSG_CTRUNC:
                 self.close()
-                raise DaemonError("this process has no file descriptors left. Raise `ulimit -n`.")
+                raise no_descriptors()
             self._received += data
             self._descriptors += descriptors
         return framed

@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 
 import feedline_protocol.operators  # noqa: F401  (fills OPERATORS)
 from feedline_protocol.errors import ProtocolError
+from feedline_protocol.field_types import check_fields
 from feedline_protocol.plan import OPERATORS, Node, Payload, check_size
 
 # For each node, after its inputs: (operator, number of inputs, parcel or None, other fields).
@@ -46,6 +47,18 @@ def decode_plan(skeleton: Skeleton, payload_of: Callable[[int], Payload] = Paylo
         check_size(stack[-1])
     (plan,) = stack
     return plan
+
+
+def check_plan(skeleton: Skeleton) -> Node:
+    """Decode a plan that a client sent, refusing fields that its operators do not have or cannot hold."""
+    for name, _, _, values in skeleton:
+        if name in OPERATORS:
+            if unknown := values.keys() - _plain_fields(name):
+                raise ProtocolError(
+                    f"{name} has no field {min(unknown)!r:.80}. Run one Feedline version on both sides."
+                )
+            check_fields(OPERATORS[name], values.items())
+    return decode_plan(skeleton)
 
 
 def parcels_of(skeleton: Skeleton) -> set[int]:

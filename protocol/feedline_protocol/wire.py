@@ -2,6 +2,7 @@
 
 import pickle
 import struct
+from functools import partial
 from typing import Any
 
 import msgpack
@@ -19,6 +20,7 @@ MAX_SOCKET_PATH = 107
 _DATA_SUFFIX = ".z"
 
 _FRAME = struct.Struct("<II")  # the message's length, and the number of the request that it is or answers
+_SHALLOW = 8  # extensions within extensions
 _MESSAGE, _REFS, _ARRAY, _RANGE, _PASS = range(5)
 
 
@@ -38,7 +40,7 @@ def decode(data: bytes) -> Message:
     except Exception as error:
         raise ProtocolError(f"malformed message: {error!r:.200}") from error
     if not isinstance(message, Message):
-        raise ProtocolError(f"malformed message: {message!r:.100}")
+        raise ProtocolError(f"malformed message: it is a {type(message).__name__}")
     return message
 
 
@@ -47,10 +49,24 @@ def _pack(value: Any) -> bytes:
     return msgpack.packb(value, default=_extend, unicode_errors="surrogatepass", buf_size=512)  # type: ignore[no-any-return]
 
 
-def _unpack(data: Any) -> Any:
-    return msgpack.unpackb(
-        data, use_list=False, strict_map_key=False, ext_hook=_restore, unicode_errors="surrogatepass"
+def _unpack(data: Any, depth: int = 0) -> Any:
+    hook = partial(_restore, depth + 1)
+    if depth < _SHALLOW:
+        return msgpack.unpackb(
+            data, use_list=False, strict_map_key=False, ext_hook=hook, unicode_errors="surrogatepass"
+        )
+    if depth * len(data) > _SHALLOW * MAX_MESSAGE:  # each level holds a copy
+        raise ValueError("it is nested too deeply for its size")
+    # `unpackb` takes 40 kB of the C stack for each level, and would overflow it. This takes the heap.
+    unpacker = msgpack.Unpacker(
+        use_list=False,
+        strict_map_key=False,
+        ext_hook=hook,
+        unicode_errors="surrogatepass",
+        max_buffer_size=len(data),
     )
+    unpacker.feed(data)
+    return unpacker.unpack()
 
 
 def _extend(value: Any) -> Any:
@@ -66,8 +82,8 @@ def _extend(value: Any) -> Any:
     raise TypeError(f"a message cannot hold {value!r:.100}")
 
 
-def _restore(code: int, data: bytes) -> Any:
-    first, second = _unpack(data)
+def _restore(depth: int, code: int, data: bytes) -> Any:
+    first, second = _unpack(data, depth)
     if code == _MESSAGE:
         return MESSAGES[first](**second)
     if code == _REFS:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 _CGROUPS = Path("/sys/fs/cgroup")
+_MEMBERSHIP = Path("/proc/self/cgroup")
 _MEMORY_SHARE = 4  # the default budget is this part of the memory
 
 
@@ -20,7 +21,8 @@ class Settings:
 
     def worker_count(self) -> int:
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        quotas = [math.ceil(int(quota) / int(period)) for quota, period in _limits("cpu.max")]
+        limits = [*_limits("cpu.max"), *_limits("cpu.cfs_quota_us", "cpu.cfs_period_us")]
+        quotas = [math.ceil(int(quota) / int(period)) for quota, period in limits]
         return self.workers or min([cores, *quotas])
 
     def memory_budget(self) -> int:
@@ -31,15 +33,16 @@ class Settings:
         return self.memory or min([physical, *limits]) // _MEMORY_SHARE
 
 
-def _limits(name: str) -> Iterator[list[str]]:
-    """Yield the words of each file `name` that sets a limit, in this process's cgroups and those above."""
+def _limits(*names: str) -> Iterator[list[str]]:
+    """Yield the words of the files `names` wherever they set a limit, in this process's cgroups and those above."""
     lines: list[str] = []
     with suppress(OSError):
-        lines = Path("/proc/self/cgroup").read_text().splitlines()
+        lines = _MEMBERSHIP.read_text().splitlines()
     for line in lines:
         _, controller, path = line.split(":", 2)
         for group in (Path(path), *Path(path).parents):
             with suppress(OSError):
-                words = Path(f"{_CGROUPS / controller}{group}", name).read_text().split()
-                if words[0] != "max":
+                folder = Path(f"{_CGROUPS / controller}{group}")
+                words = [word for name in names for word in (folder / name).read_text().split()]
+                if words and words[0] not in ("max", "-1"):
                     yield words

@@ -1,5 +1,6 @@
 """Finding a daemon, and this process's one connection to it."""
 
+import errno
 import os
 import socket
 import threading
@@ -9,7 +10,7 @@ from feedline import addresses
 from feedline.launch import start_daemon
 from feedline.session.loans import Loans
 from feedline.session.shipping import Shipper
-from feedline_protocol.control import Control, check_folder, peer_uid
+from feedline_protocol.control import Control, check_folder, no_descriptors, peer_uid
 from feedline_protocol.errors import DaemonError, DaemonGone
 from feedline_protocol.messages import Hello, Welcome
 
@@ -64,7 +65,13 @@ def _existing(address: str) -> Connection | None:
         del _connections[address]
     try:
         _connections[address] = Connection(address)
-    except OSError:
+    except PermissionError:
+        raise DaemonError(
+            f"this user may not open {address}: it is another user's. Start your own daemon: `feedline serve`."
+        ) from None
+    except OSError as error:
+        if error.errno in (errno.EMFILE, errno.ENFILE):
+            raise no_descriptors() from None
         return None
     return _connections[address]
 

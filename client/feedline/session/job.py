@@ -5,7 +5,7 @@ import os
 import sys
 import weakref
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from itertools import chain
 from typing import Any
 
@@ -15,6 +15,7 @@ from feedline.feed import FellBehind
 from feedline.session.connection import Connection
 from feedline.session.environment import current_environment
 from feedline_protocol import wire
+from feedline_protocol.control import no_descriptors
 from feedline_protocol.courses import News
 from feedline_protocol.errors import DaemonError, DaemonGone
 from feedline_protocol.layout_reading import read_column
@@ -36,6 +37,14 @@ from feedline_protocol.operators.tuning import options_of
 from feedline_protocol.plan import Node
 
 _LIVENESS_MILLISECONDS = 200
+_SPARE_DESCRIPTORS = 8
+
+
+def _check_descriptors() -> None:
+    """Without any, ZeroMQ would abort the process as it starts, or try to connect for ever."""
+    with ExitStack() as stack:
+        for _ in range(_SPARE_DESCRIPTORS):
+            stack.callback(os.close, os.open(os.devnull, os.O_RDONLY))
 
 
 class _Channel:
@@ -44,7 +53,12 @@ class _Channel:
     def __init__(self, connection: Connection, opened: Opened) -> None:
         self.control, self.job, self.pid = connection.control, opened.job, os.getpid()
         self.taken = 0
-        self.socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.DEALER)
+        try:
+            _check_descriptors()
+            self.socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.DEALER)
+        except (OSError, zmq.ZMQError) as error:
+            self.control.notify(Close(self.job, 0))
+            raise no_descriptors() from error
         # Credits bound the traffic, so there is no high-water mark.
         for option, value in {
             zmq.LINGER: 0,

@@ -7,9 +7,11 @@ from typing import Any
 
 from feedline_protocol import messages as m
 from feedline_protocol.errors import PipelineError, ProtocolError
+from feedline_protocol.field_types import check_fields
 from feedline_protocol.parcels import file_size
-from feedline_protocol.plan_codec import decode_plan, parcels_of
+from feedline_protocol.plan_codec import check_plan, parcels_of
 from feedline_server.commands import Command, Exit
+from feedline_server.coordinator.admission import admit
 from feedline_server.coordinator.job import Services
 from feedline_server.coordinator.parcels import Parcels
 from feedline_server.coordinator.pools import Pool, Pools
@@ -48,6 +50,7 @@ class Clients:
 
     def handle(self, number: int, message: m.Message, file: int | None) -> m.Message | None:
         """Return the reply, if the message needs one. A ProtocolError ends the connection."""
+        check_fields(type(message), vars(message).items())
         client = self.by_id.get(number)
         if client is None:
             if not isinstance(message, m.Hello):
@@ -58,7 +61,7 @@ class Clients:
             case m.Release(block, retire):
                 self._release(self._lent_block(client, block), retire)
             case m.Close(job, taken):
-                self._close(client, client.jobs[job], taken)
+                self._close(client, self._own_job(client, job), taken)
             case m.Drop(parcel):
                 self._check_held(client, {parcel})
                 client.parcels -= Counter([parcel])
@@ -82,7 +85,7 @@ class Clients:
             case m.Lookup(name):
                 return self._look_up(client, name)
             case m.Inspect(job):
-                return m.Report(self._status() if job is None else client.jobs[job].facts())
+                return m.Report(self._status() if job is None else self._own_job(client, job).facts())
             case m.Stop():
                 self.emit(Exit())
                 return m.Accepted()
@@ -113,6 +116,7 @@ class Clients:
 
     def _open(self, client: Client, message: m.Open) -> m.Opened:
         self._check_held(client, parcels_of(message.plan))
+        admit(message)
         pool = self._pool_for(client, message.environment)
         if not (job := self.running_on.adopt(client.id, message, pool)):
             job = TrainerJob(client.id, message, pool, self._services())
@@ -150,6 +154,11 @@ class Clients:
             self.scheduler.free(block)
         self.scheduler.remove(job)
 
+    def _own_job(self, client: Client, number: int) -> TrainerJob:
+        if number not in client.jobs:
+            raise ProtocolError(f"job {number} is not this client's")
+        return client.jobs[number]
+
     def _lent_block(self, client: Client, number: int) -> Block:
         block = self.memory.blocks.by_id.get(number)
         if block is None or block.owner != client.id or block.state is not State.LENT:
@@ -166,7 +175,7 @@ class Clients:
             self.scheduler.free(block)
 
     def _publish(self, client: Client, message: m.Publish) -> m.Accepted:
-        decode_plan(message.plan)
+        check_plan(message.plan)
         self._check_held(client, parcels_of(message.plan))
         self.parcels.hold(parcels_of(message.plan))
         if replaced := self.published.get(message.name):

@@ -15,6 +15,7 @@ class Parcels:
         self._pools, self._emit = pools, emit
         self.by_id: dict[int, Parcel] = {}
         self.caches = Caches()  # each lives as long as a parcel of a dataset that uses it
+        self.file_count = 0
         self._holds: Counter[int] = Counter()
         self._by_digest: dict[bytes, int] = {}
         self._digests: dict[int, bytes] = {}
@@ -31,6 +32,7 @@ class Parcels:
         if digest and earlier is None:
             self._by_digest[digest], self._digests[number] = number, digest
         self.by_id[number] = parcel
+        self.file_count += bool(parcel.spans)
         return number
 
     def hold(self, numbers: Iterable[int]) -> None:
@@ -48,6 +50,7 @@ class Parcels:
         if number in self._digests:
             del self._by_digest[self._digests.pop(number)]
         if self.by_id.pop(number).spans:
+            self.file_count -= 1
             self._emit(CloseFile(number))
         for worker in self._pools.workers.values():
             if number in worker.parcels:

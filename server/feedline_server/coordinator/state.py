@@ -25,15 +25,25 @@ log = logging.getLogger("feedline")
 
 _LAST_WORDS = 1 << 14  # characters of a worker's stderr that explain its death
 _FIRST_CLIENT_SECONDS = 4.0
+_SPARE_DESCRIPTORS = 64  # the daemon's own, and for clients and workers that are yet to come
+_DESCRIPTORS_OF_A_WORKER = 4
 
 
 class Coordinator:
-    def __init__(self, workers: int, budget: int, about: dict[str, Any], linger: float | None = None) -> None:
+    def __init__(
+        self,
+        workers: int,
+        budget: int,
+        about: dict[str, Any],
+        linger: float | None = None,
+        descriptors: int = 1 << 20,
+    ) -> None:
+        self._descriptors = descriptors
         self._commands: list[c.Command] = []
         emit = self._emit = self._commands.append
         #: Clients, workers, jobs and files are numbered from one series.
         self.new_id = count(SPILL_HEAP + 1).__next__
-        self.memory = Memory(budget, self.new_id, emit)
+        self.memory = Memory(budget, self.new_id, emit, self._most_blocks)
         self.pools = Pools(workers, self.new_id, emit)
         self.parcels = Parcels(self.pools, emit)
         self.scheduler = Scheduler(self.pools, self.memory, self.parcels, emit)
@@ -83,6 +93,12 @@ class Coordinator:
         commands = self._commands.copy()
         self._commands.clear()
         return commands
+
+    def _most_blocks(self) -> int:
+        """Each block is an open file. They may have the descriptors that nothing else needs."""
+        peers = len(self.clients.by_id) + len(self.scheduler.jobs)
+        peers += _DESCRIPTORS_OF_A_WORKER * len(self.pools.workers)
+        return self._descriptors - _SPARE_DESCRIPTORS - peers - self.parcels.file_count
 
     def _from_worker(self, worker: Worker, event: c.Event) -> None:
         match event:
@@ -145,7 +161,12 @@ class Coordinator:
     def _from_iterator(self, event: c.FromIterator) -> None:
         job = self.job_of(event.token)
         credit = event.message
-        if job and isinstance(credit, m.Credit) and isinstance(credit.taken, int):
+        if (
+            job
+            and isinstance(credit, m.Credit)
+            and isinstance(credit.taken, int)
+            and isinstance(credit.waited, bool)
+        ):
             job.credit(credit.taken)
             if credit.taken > 1:  # every trainer waits for its first delivery
                 job.scope.depth.record_taken(credit.waited)

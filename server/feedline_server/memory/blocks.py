@@ -47,7 +47,11 @@ class Blocks:
         self._new_id, self._emit = new_id, emit
         self.by_id: dict[int, Block] = {}
         self._free: defaultdict[int, dict[int, Block]] = defaultdict(dict)  # by owner, oldest first
-        self.total_bytes = self.free_bytes = 0
+        self.total_bytes = self.free_bytes = self.free_count = 0
+
+    @property
+    def in_use(self) -> int:
+        return len(self.by_id) - self.free_count
 
     def take(self, owner: int, size: int) -> Block:
         """Return a block to write, which may still need to grow. Fresh pages are dear, so warm ones go first."""
@@ -72,6 +76,7 @@ class Blocks:
         block.freed_at = now
         self._free[block.owner][block.id] = block
         self.free_bytes += block.size
+        self.free_count += 1
 
     def oldest_free(self) -> Block | None:
         oldest = (next(iter(blocks.values())) for blocks in self._free.values() if blocks)
@@ -98,3 +103,4 @@ class Blocks:
     def _leave_free_list(self, block: Block) -> None:
         del self._free[block.owner][block.id]
         self.free_bytes -= block.size
+        self.free_count -= 1

@@ -13,8 +13,14 @@ _IDLE_SECONDS = 10.0
 
 
 class Memory:
-    def __init__(self, budget: int, new_id: Callable[[], int], emit: Callable[[Command], None]) -> None:
-        self.budget = budget
+    def __init__(
+        self,
+        budget: int,
+        new_id: Callable[[], int],
+        emit: Callable[[Command], None],
+        most_blocks: Callable[[], int],
+    ) -> None:
+        self.budget, self._most_blocks = budget, most_blocks
         self.blocks = Blocks(new_id, emit)
         self.heap, self.spill = Heap(MEMORY_HEAP, emit), Heap(SPILL_HEAP, emit)
 
@@ -24,17 +30,24 @@ class Memory:
 
     @property
     def room(self) -> int:
+        """The bytes that read-ahead may take."""
+        return self._spare if self.blocks.in_use < self._most_blocks() else 0
+
+    @property
+    def _spare(self) -> int:
         needed = self.blocks.total_bytes - self.blocks.free_bytes + self.heap.live_bytes
         return self.budget - needed
 
     def loan_allowance(self, trainers: int) -> int:
+        if 2 * self.blocks.in_use > self._most_blocks():
+            return 0  # trainers copy, since each batch that they kept would hold a descriptor
         return (self.budget - self.heap.live_bytes) // (2 * trainers)
 
     def provide(self, owner: int, block: Block | None, nbytes: int) -> Block:
         """Return `block`, or a new one, with at least `nbytes`."""
         block = block or self.blocks.take(owner, nbytes)
         if block.size < nbytes:
-            size = max(nbytes, min(size_class(nbytes), block.size + self.room))
+            size = max(nbytes, min(size_class(nbytes), block.size + self._spare))
             self._make_room(size - block.size)
             self.blocks.grow(block, size)
         return block
@@ -47,7 +60,7 @@ class Memory:
     def store(self, nbytes: int) -> Piece:
         """Rows between stages never wait for memory: past their share of it, they go to disk."""
         size = size_class(nbytes)
-        if self.heap.live_bytes + size > _HEAP_SHARE * self.budget or size > self.room:
+        if self.heap.live_bytes + size > _HEAP_SHARE * self.budget or size > self._spare:
             return self.spill.allocate(size)
         if not self.heap.warm_size(size):
             self._make_room(size)
@@ -68,5 +81,8 @@ class Memory:
     def _make_room(self, nbytes: int) -> None:
         if self.used + nbytes > self.budget:
             self.heap.cool(self.used + nbytes - self.budget)
-        while self.used + nbytes > self.budget and (block := self.blocks.oldest_free()):
+        most = self._most_blocks()
+        while (self.used + nbytes > self.budget or len(self.blocks.by_id) > most) and (
+            block := self.blocks.oldest_free()
+        ):
             self.blocks.destroy(block)

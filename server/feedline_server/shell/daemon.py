@@ -43,7 +43,10 @@ async def _serve(
     settings: Settings, startup: Sequence[str] | None, on_ready: Callable[[], object] | None
 ) -> int:
     about = {"pid": os.getpid(), "address": settings.address, "version": __version__}
-    coordinator = Coordinator(settings.worker_count(), settings.memory_budget(), about, settings.linger)
+    descriptors, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    coordinator = Coordinator(
+        settings.worker_count(), settings.memory_budget(), about, settings.linger, descriptors
+    )
     loop = asyncio.get_running_loop()
     with listen(settings.address) as (listener, router):
         shell = Shell(coordinator, listener, router)

@@ -12,19 +12,32 @@ from feedline_protocol.mapping import create_memory_file, create_unnamed_file
 class Files:
     def __init__(self) -> None:
         self.descriptors: dict[int, int] = {}
-        #: Why a file could not be made or grown. Whoever asks for it is told.
-        self.faults: dict[int, str] = {}
+        self._short: set[int] = set()  # files that are smaller than the coordinator thinks
 
     def resize(self, file: int, size: int) -> None:
         try:
             if file not in self.descriptors:
                 self.descriptors[file] = _create(file)
             os.ftruncate(self.descriptors[file], size)
-            self.faults.pop(file, None)
+            self._short.discard(file)
+        except OSError:
+            self._short.add(file)
+
+    def fault(self, file: int, size: int) -> str | None:
+        """Say why a file cannot have its first `size` bytes. What failed earlier is tried again."""
+        if file not in self._short:
+            return None
+        try:
+            if file not in self.descriptors:
+                self.descriptors[file] = _create(file)
+            if os.fstat(self.descriptors[file]).st_size < size:
+                os.ftruncate(self.descriptors[file], size)
         except OSError as error:
-            self.faults[file] = (
-                f"the daemon cannot make a file of {size:,} bytes: {error}. Check `ulimit -n` and `ulimit -f`."
-            )
+            advice = "Check `ulimit -n` and `ulimit -f`"
+            if file == SPILL_HEAP:
+                advice += ", and the cache folder, where rows past the memory budget go (XDG_CACHE_HOME)"
+            return f"the daemon cannot make a file of {size:,} bytes: {error}. {advice}."
+        return None
 
     def discard_pages(self, file: int, offset: int, size: int) -> None:
         # Where the file system cannot punch holes, the pages just stay until they are reused.
@@ -35,7 +48,7 @@ class Files:
             pages.madvise(mmap.MADV_REMOVE)
 
     def close(self, file: int) -> None:
-        self.faults.pop(file, None)
+        self._short.discard(file)
         if file in self.descriptors:
             os.close(self.descriptors.pop(file))
 

@@ -18,12 +18,15 @@ _EXIT_POLLS = 200
 
 
 class WorkerProcess:
-    def __init__(self, number: int, launch: Launch, endpoint: str, report: Callable[[Event], None]) -> None:
+    def __init__(
+        self, number: int, alias: int, launch: Launch, endpoint: str, report: Callable[[Event], None]
+    ) -> None:
+        """`alias` is the number that the worker goes by on the data socket."""
         self._number, self._report = number, report
         self._loop = asyncio.get_running_loop()
         ours, theirs = socket.socketpair()
         with theirs:
-            arguments = map(str, (number, theirs.fileno(), os.getpid(), endpoint))
+            arguments = map(str, (alias, theirs.fileno(), os.getpid(), endpoint))
             self._process = subprocess.Popen(
                 [launch.python, "-P", "-m", "feedline_server.worker", *arguments],
                 env=dict(launch.variables),

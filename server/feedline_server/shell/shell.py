@@ -5,6 +5,7 @@ import logging
 import os
 import socket
 from collections import deque
+from dataclasses import replace
 from time import monotonic
 
 import zmq
@@ -19,6 +20,7 @@ from feedline_server.coordinator.state import Coordinator
 from feedline_server.shell.files import Files
 from feedline_server.shell.link import Link
 from feedline_server.shell.process import WorkerProcess
+from feedline_server.shell.tokens import Tokens
 
 log = logging.getLogger("feedline")
 
@@ -34,7 +36,7 @@ class Shell:
     ) -> None:
         self._coordinator, self._listener, self._router = coordinator, listener, router
         self._loop = asyncio.get_running_loop()
-        self._files = Files()
+        self._files, self._tokens = Files(), Tokens()
         self._clients: dict[int, Link] = {}
         self._workers: dict[int, WorkerProcess] = {}
         self._commands: deque[c.Command] = deque()
@@ -82,7 +84,7 @@ class Shell:
     def _execute(self, command: c.Command) -> None:
         match command:
             case c.Send(routing_id, message):
-                self._router.send(routing_id, _SNDMORE)
+                self._router.send(self._tokens.seal(routing_id), _SNDMORE)
                 self._router.send(wire.encode(message))
                 self._receive_soon()  # sending can swallow the edge that signals a new message
             case c.Reply():
@@ -113,15 +115,22 @@ class Shell:
         link = (
             self._workers[reply.peer].link if reply.peer in self._workers else self._clients.get(reply.peer)
         )
-        if link and reply.file in self._files.faults:
-            link.send(m.Refused("DaemonError", self._files.faults[reply.file]), reply.request)
-        elif link:
-            link.send(reply.message, reply.request, self._files.descriptors.get(reply.file or 0))
+        message, descriptor = reply.message, None
+        if isinstance(message, m.Opened):
+            message = replace(message, token=self._tokens.seal(message.token))
+        elif isinstance(message, m.File):
+            if fault := self._files.fault(message.file, message.offset + message.size):
+                message = m.Refused("DaemonError", fault)
+            else:
+                descriptor = self._files.descriptors.get(message.file)
+        if link:
+            link.send(message, reply.request, descriptor)
 
     def _spawn(self, number: int, launch: c.Launch) -> None:
         endpoint = wire.data_endpoint(self._listener.getsockname())
+        alias = int(self._tokens.seal(c.worker_routing_id(number))[1:])
         try:
-            self._workers[number] = WorkerProcess(number, launch, endpoint, self.report)
+            self._workers[number] = WorkerProcess(number, alias, launch, endpoint, self.report)
         except (OSError, ValueError) as error:
             self.report(c.WorkerWrote(number, 2, str(error)))
             self.report(c.WorkerLost(number, 1))
@@ -139,9 +148,10 @@ class Shell:
             if self.finished.done() or not int(self._router.getsockopt(_EVENTS)) & _POLLIN:
                 self._will_receive = False
                 return
-            routing_id, data, *_ = self._router.recv_multipart()
+            sealed, data, *_ = self._router.recv_multipart()
             try:
-                self._route(routing_id, wire.decode(data))
+                if routing_id := self._tokens.unseal(sealed):  # a stranger's bytes are never decoded
+                    self._route(routing_id, wire.decode(data))
             except ProtocolError as error:
                 log.warning("Ignored a message: %r", str(error))
         self._loop.call_soon(self._receive)
@@ -153,7 +163,7 @@ class Shell:
             if job and job.client in self._clients:
                 self._clients[job.client].read()
             self.report(c.FromIterator(routing_id, message))
-        elif routing_id[1:].isdigit() and (worker := self._workers.get(number := int(routing_id[1:]))):
+        elif worker := self._workers.get(number := int(routing_id[1:])):
             # What it printed or announced during a task comes before the task's end.
             worker.catch_up()
             self.report(c.FromWorker(number, message))
