@@ -55,10 +55,10 @@ def _test_of(annotation: Any) -> Test:
             and all(test(part) for test, part in zip(tests, value, strict=True))
         )
     if is_dataclass(annotation):
-        holder = cast(Any, annotation)
+        holder = cast(type, annotation)
+        tests_by_name = {field.name: _test_of_field(holder, field.name) for field in fields(annotation)}
         return lambda value: (
-            type(value) is holder
-            and all(_test_of_field(holder, name)(part) for name, part in vars(value).items())
+            type(value) is holder and all(tests_by_name[name](part) for name, part in vars(value).items())
         )
     accepted = _ACCEPTED.get(annotation, annotation)
     return lambda value: isinstance(value, accepted)
