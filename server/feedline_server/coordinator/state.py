@@ -132,7 +132,7 @@ class Coordinator:
             worker.last_words = (worker.last_words + text)[-_LAST_WORDS:]
         if worker.assignment is None:
             log.info("Worker %s: %r", worker.pid, text)
-        elif not worker.assignment.job.over:
+        elif not worker.assignment.job.over and not (stream == 2 and worker.assignment.stack_asked):
             worker.assignment.job.show(m.Printed(stream, text))
 
     def _worker_lost(self, worker: Worker, status: int) -> None:
