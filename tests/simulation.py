@@ -402,12 +402,14 @@ class Trainer:
         self.world.seen["ran on"] += opened.job in running
         self.job = Reading(opened, self.world.inboxes.setdefault(opened.token, deque()))
         self.world.tokens[opened.job] = opened.token
-        self.data.send(c.FromIterator(opened.token, m.Credit(0, False)))
+        self.data.send(c.FromIterator(opened.token, m.Credit(0)))
 
     def _take(self, delivery):
         self.got += [value for _, values in delivery.tables for value in values]
         self.job.taken += 1
-        self.data.send(c.FromIterator(self.job.opened.token, m.Credit(self.job.taken, self.waited)))
+        self.data.send(
+            c.FromIterator(self.job.opened.token, m.Credit(self.job.taken, 0.01 * self.waited, 0.01))
+        )
         self.waited = False
         if delivery.block:
             assert self.world.contents[delivery.block] is delivery.tables, "a block was overwritten"

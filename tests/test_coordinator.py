@@ -35,7 +35,7 @@ class Bench:
         plan = encode_plan(dataset._bound(), lambda _: uploaded.message.parcel)
         sent = self.handle(c.FromClient(client, m.Open(plan, 0, ENVIRONMENT)))
         (opened,) = (command.message for command in sent if isinstance(command.message, m.Opened))
-        self.handle(c.FromIterator(opened.token, m.Credit(0, False)))
+        self.handle(c.FromIterator(opened.token, m.Credit(0)))
         return client, opened, [command for command in sent if isinstance(command.message, m.Task)]
 
     def finish(self, task, kind, size=0):
@@ -70,7 +70,7 @@ def test_a_trainer_that_takes_nothing_gets_only_its_window():
         tasks += bench.finish(tasks.pop(0), m.Task)
         finished += 1
     assert finished == 4
-    assert len(bench.handle(c.FromIterator(opened.token, m.Credit(1, False)), m.Task)) == 1
+    assert len(bench.handle(c.FromIterator(opened.token, m.Credit(1)), m.Task)) == 1
 
 
 def test_a_block_that_is_written_as_its_client_dies_is_freed_afterwards():
@@ -87,7 +87,7 @@ def test_a_lent_block_is_never_truncated_when_its_client_is_lost():
     bench = Bench(workers=1)
     client, _, (task,) = bench.open(Dataset.range(1))
     (delivery,) = bench.finish(task, m.Delivery, size=1 << 20)
-    bench.handle(c.FromIterator(delivery.routing_id, m.Credit(1, False)))
+    bench.handle(c.FromIterator(delivery.routing_id, m.Credit(1)))
     bench.handle(c.ClientLost(client))
     assert c.CloseFile(delivery.message.block) in bench.commands
     assert not any(isinstance(command, c.ResizeFile) for command in bench.commands)

@@ -194,7 +194,7 @@ def test_a_stranger_on_the_data_socket_is_neither_a_worker_nor_an_iterator(guard
     gate.wait_for_holder()
     job = max(job["id"] for job in guarded.status()["jobs"])
     names = [b"j%d" % job, b"j", b"w" + b"9" * 200, *(b"w%d" % number for number in range(3, 6))]
-    forged = [wire.encode(message) for message in (m.Credit(99, False), m.Done(1, 1), m.Ready(), m.Stop())]
+    forged = [wire.encode(message) for message in (m.Credit(99), m.Done(1, 1), m.Ready(), m.Stop())]
     with zmq.Context() as context:  # leaving it waits until all is sent
         for name in names:
             with context.socket(zmq.DEALER) as stranger:
@@ -213,7 +213,7 @@ def test_an_iterator_that_sends_nonsense_hurts_nobody(guarded):
         channel.rcvtimeo, channel.linger = 20_000, 0
         channel.connect(wire.data_endpoint(guarded.address))
         channel.send_multipart([b"\x02\x00" + nested_extensions(2000), b"more"])
-        for message in (m.Credit("1", 0), m.Credit(2, np.arange(2)), m.Done(1, 1), m.Credit(2**63, False)):
+        for message in (m.Credit("1", 0), m.Credit(2, np.arange(2)), m.Done(1, 1), m.Credit(2**63)):
             channel.send(wire.encode(message))
         assert isinstance(wire.decode(channel.recv()), m.Delivery)
     wait_until(lambda: len(guarded.status()["jobs"]) == 1)

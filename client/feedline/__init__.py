@@ -18,6 +18,7 @@ from feedline.sources.tf_datasets import FixedLengthRecordDataset, TextLineDatas
 from feedline.sources.tfrecord import read_tfrecord
 from feedline.sources.webdataset import read_webdataset
 from feedline.variable import Variable
+from feedline_protocol.algorithms import AutotuneAlgorithm
 from feedline_protocol.columns import Columns
 from feedline_protocol.errors import DaemonError, ElementError, FeedlineError, PipelineError
 from feedline_protocol.plan import AUTOTUNE
@@ -35,6 +36,7 @@ __all__ = [
     "AUTOTUNE",
     "INFINITE_CARDINALITY",
     "UNKNOWN_CARDINALITY",
+    "AutotuneAlgorithm",
     "Client",
     "Columns",
     "DaemonError",

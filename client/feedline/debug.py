@@ -11,6 +11,7 @@ from feedline_protocol.operators.tuning import runtime_for
 from feedline_protocol.plan import Node
 from feedline_protocol.runtime import global_generators_kept, inside_pipeline, is_inside_pipeline
 from feedline_protocol.sketch import private_copy
+from feedline_protocol.statistics import operator_facts
 
 _enabled = False
 
@@ -28,7 +29,8 @@ def runs_in_place() -> bool:
 class LocalJob:
     def __init__(self, plan: Node, epoch: int, rest: Node | None) -> None:
         """`rest` is the part of `plan` that is left to run, if any is."""
-        self._runtime = runtime_for(plan)
+        self._plan, self._runtime = plan, runtime_for(plan)
+        self._runtime.meters_calls = True
         self._skipped: list[str] = []
         self._fault: Failure | None = None
         self.news = self._runtime.news
@@ -52,7 +54,7 @@ class LocalJob:
         return None if item is None else (1, iter([private_copy(item.value)]))
 
     def facts(self) -> dict[str, Any]:
-        return {"skipped": self._skipped}
+        return {"skipped": self._skipped, "operators": operator_facts(self._plan, self._runtime.meter, 1, {})}
 
     def interrupt(self) -> None:
         """A function that is running in place cannot be stopped."""

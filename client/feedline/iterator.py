@@ -13,11 +13,11 @@ from feedline.feed import Feed, FellBehind
 from feedline.iterator_forms import HasSpec, Optional, check_fits, spec_from
 from feedline_protocol.errors import DaemonGone, PipelineError
 from feedline_protocol.failure import Failure
+from feedline_protocol.verdict import judge
 
 _NOTHING: Any = object()
 _NOT_STARTED = "this iterator has not started. Call its initializer first."
 _MOST_LOSSES = 5  # of daemons, with no element between: this pipeline may be what ends them
-_STARVED_SHARE = 0.1  # of its time that a trainer must spend waiting for the pipeline to be the bottleneck
 
 
 class Readable(Protocol):
@@ -50,7 +50,7 @@ class Iterator(HasSpec):
         self._run: collections.abc.Iterator[Any] = _NOTHING
         self._left = self._received = 0  # of the current run, and of all runs
         self._open, self._closing = True, False
-        self._first_arrival = self._last_arrival = self._waited = 0.0
+        self._first_arrival = self._first_wait = self._waited = self._ended = 0.0
 
     def _start(
         self, dataset: Readable, epoch: int | None = None, state: Any = None, strict: bool = True
@@ -138,14 +138,15 @@ class Iterator(HasSpec):
         self._epoch.hear(self._feed.news, position)
         self._feed.news.clear()
         if run is None:
+            self._waited += perf_counter() - began if self._received else 0
             self.close()
             raise StopIteration
         self._left, self._run = run
-        self._last_arrival = perf_counter()
         if self._received:
-            self._waited += self._last_arrival - began
+            self._waited += perf_counter() - began
         else:
-            self._first_arrival = self._last_arrival
+            self._first_arrival = perf_counter()
+            self._first_wait = self._first_arrival - began
         self._received += self._left
 
     def state_dict(self) -> dict[str, Any]:
@@ -168,6 +169,7 @@ class Iterator(HasSpec):
             self._feed.interrupt()
         with self._lock:
             self._received -= self._left
+            self._ended = self._ended or perf_counter()
             self._open, self._left, self._run = False, 0, _NOTHING
             if self._feed:
                 self._feed.close()
@@ -181,16 +183,18 @@ class Iterator(HasSpec):
     def stats(self) -> dict[str, Any]:
         """Say where the time went. `bottleneck` is an operator's name, or "consumer"."""
         facts = self._feed.facts() if self._feed else {}
+        elapsed = (self._ended or perf_counter()) - self._first_arrival if self._first_arrival else 0.0
         operators = [dict(entry) for entry in facts.get("operators", ())]
-        elapsed = (perf_counter() if self._open else self._last_arrival) - self._first_arrival
-        starved = operators and self._waited >= _STARVED_SHARE * elapsed
-        return {
-            "bottleneck": max(operators, key=lambda entry: entry["seconds"])["name"]
-            if starved
-            else "consumer",
+        # The first wait includes starting up, so only as much of it counts as the operators explain.
+        first = min(self._first_wait, sum(entry["seconds"] for entry in operators) / max(1, self._received))
+        wait_share = (self._waited + first) / (elapsed + first or 1)
+        return judge(facts, wait_share) | {
             "prefetch": facts.get("prefetch", 0),
             "skipped": list(facts.get("skipped", ())),
             "elements": self._received - self._left,
             "wait_seconds": self._waited,
+            "wait_share": wait_share,
             "operators": operators,
+            "stages": list(facts.get("stages", ())),
+            "choices": list(facts.get("choices", ())),
         }

@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 
 from feedline import checks
 from feedline.rewrites import NEEDLESS, PREFIX, REWRITES
+from feedline_protocol.algorithms import AutotuneAlgorithm
 from feedline_protocol.errors import PipelineError
 
 
@@ -23,6 +24,13 @@ def _some_seconds(value: Any, what: str) -> float:
     if not (seconds := checks.seconds(value, what)):
         raise PipelineError(f"{what} must be more than 0 seconds. None turns it off.")
     return seconds
+
+
+def _algorithm(value: Any, what: str) -> AutotuneAlgorithm:
+    if isinstance(value, int) and not isinstance(value, bool) and value in list(AutotuneAlgorithm):
+        return AutotuneAlgorithm(value)
+    name = value.upper() if isinstance(value, str) else value
+    return AutotuneAlgorithm[checks.choice(name, what, tuple(AutotuneAlgorithm.__members__))]
 
 
 class _Group:
@@ -58,8 +66,18 @@ class _Group:
 
 
 class _Autotune(_Group):
-    FIELDS: ClassVar = {"enabled": True, "cpu_budget": None, "ram_budget": None}
-    _CHECKS: ClassVar = {"enabled": checks.flag, "cpu_budget": _positive, "ram_budget": _positive}
+    FIELDS: ClassVar = {
+        "enabled": True,
+        "cpu_budget": None,
+        "ram_budget": None,
+        "autotune_algorithm": AutotuneAlgorithm.DEFAULT,
+    }
+    _CHECKS: ClassVar = {
+        "enabled": checks.flag,
+        "cpu_budget": _positive,
+        "ram_budget": _positive,
+        "autotune_algorithm": _algorithm,
+    }
     _PREFIX = "autotune."
 
 
@@ -82,6 +100,7 @@ class Options(_Group):
     autotune.enabled: False fixes prefetch depth at one task for each worker.
     autotune.cpu_budget: the most workers that the pipeline keeps busy.
     autotune.ram_budget: the most bytes that it reads ahead.
+    autotune.autotune_algorithm: an fl.AutotuneAlgorithm.
     experimental_optimization.NAME: turn a rewrite on or off; `apply_default_optimizations` is for all.
     """
 

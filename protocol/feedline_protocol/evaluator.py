@@ -1,6 +1,5 @@
 """Turning references into values, an operator at a time over a slice of elements."""
 
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -60,7 +59,6 @@ class Evaluator:
     def __init__(self, runtime: Runtime, store: Store | None = None) -> None:
         self.runtime = runtime
         self.store = store
-        self.seconds: defaultdict[int, float] = defaultdict(float)  # by node
         self._slice_lengths: dict[object, int] = {}
         self._made_bytes = 0
         self._divisible = False  # whether the slice that is being made can be cut again
@@ -121,9 +119,16 @@ class Evaluator:
 
     def values(self, refs: Refs, allocate: Allocate = np.empty, copy: bool = True) -> Values:
         """Make the elements of resolved `refs`. Without `copy` the caller only reads them, and soon."""
-        values = self._make(refs, allocate, copy)
-        if type(refs) is not Grouped:
+        if not isinstance(refs, Records | Applied | Grouped | Zipped):
+            values = self._make(refs, allocate, copy)
             self._made_bytes += max(rough_bytes(values), _LEAST_ROW_BYTES * len(values))
+            return values
+        with self.runtime.meter.timing(refs.node) as cost:
+            values = self._make(refs, allocate, copy)
+        nbytes = rough_bytes(values)
+        cost.bytes, cost.elements = cost.bytes + nbytes, cost.elements + len(values)
+        if type(refs) is not Grouped:
+            self._made_bytes += max(nbytes, _LEAST_ROW_BYTES * len(values))
         return values
 
     def _make(self, refs: Refs, allocate: Allocate, copy: bool) -> Values:
@@ -138,6 +143,8 @@ class Evaluator:
                 return self._zip(refs, copy)
             case Merged():
                 branches = places(refs.which)
+                if refs.node >= 0:
+                    self.runtime.meter.turns.update({(refs.node, n): len(chosen) for n, chosen in branches})
                 parts = [self.values(refs.parts[branch], copy=copy) for branch, _ in branches]
                 return scatter(parts, [chosen for _, chosen in branches])
             case Relabelled():
@@ -220,14 +227,13 @@ class Evaluator:
         return node
 
     def _read(self, refs: Records, allocate: Allocate) -> Values:
-        node, began = self.runtime.nodes[refs.node], perf_counter()
+        node = self.runtime.nodes[refs.node]
         values = [] if self.runtime.careful else self._read_together(node, refs, allocate)
         if isinstance(values, list) and len(values) < len(
             refs
         ):  # one at a time, so that only the culprit fails
             for item in self.items(refs[len(values) :], [None] * len(refs)):
                 values.append(self.runtime.call(node, item, read_one, node, item.record))
-        self.seconds[node.id] += perf_counter() - began
         return values
 
     def _read_together(self, node: Node, refs: Records, allocate: Allocate) -> Values:
@@ -253,9 +259,7 @@ class Evaluator:
     def _apply(self, refs: Applied) -> Values:
         node = self._node(refs.node, Elementwise)
         given = self.values(refs.input)
-        began = perf_counter()
         if not self.runtime.careful and (columns := node.apply_to_all(given)):
-            self.seconds[node.id] += perf_counter() - began
             return columns
         inputs = given if isinstance(given, list) else list(given)
         kinds = set(map(type, inputs))
@@ -266,7 +270,6 @@ class Evaluator:
             results = self.call_all(node, lambda pair: node.process(self.runtime, *pair), inputs, refs)
         else:
             results = self.call_all(node, fn, inputs, refs)
-        self.seconds[node.id] += perf_counter() - began
         return results
 
     def _zip(self, refs: Zipped, copy: bool) -> Values:
@@ -278,14 +281,12 @@ class Evaluator:
 
     def _group(self, refs: Grouped, allocate: Allocate, copy: bool) -> Values:
         node = self._node(refs.node, Grouping)
-        began, others = perf_counter(), sum(self.seconds.values())
         if node.stacks and len(refs) == 1:
             groups: Values = [self._stack_as_made(node, refs, allocate)]
         else:
             groups = self._group_all(
                 node, refs, allocate, copy if node.passes_members else node.keeps_members
             )
-        self.seconds[node.id] += perf_counter() - began - (sum(self.seconds.values()) - others)
         return groups
 
     def _stack_as_made(self, node: Grouping, refs: Grouped, allocate: Allocate) -> Any:

@@ -7,6 +7,7 @@ from typing import Any, TypeAlias, dataclass_transform
 from feedline_protocol.courses import News
 from feedline_protocol.hashing import Indices
 from feedline_protocol.layout import Column
+from feedline_protocol.meter import Readings
 from feedline_protocol.plan_codec import Skeleton
 from feedline_protocol.refs import Refs
 
@@ -160,7 +161,9 @@ class Drop(Message):
 
 class Credit(Message):
     taken: int
-    waited: bool
+    waited: float = 0.0  # seconds, for the latest delivery
+    worked: float = 0.0  # and on the one before
+    waiting: bool = False  # sent only under `prefetch(n)`: the trainer has run out
 
 
 class Delivery(Message):
@@ -225,6 +228,7 @@ class Task(Message):
     #: For inputs that had begun before a resume: the input's number, and the fields of a Wanted.
     parts: tuple[tuple[int, Indices, int, int | None], ...] = ()
     block: File | None = None  # sized from recent results
+    threads: dict[int, int] = field(default_factory=dict)  # to start with, as other workers have found
     careful: bool = False
     poisoned: tuple[tuple[int, int, str, bool], ...] = ()  # calls that killed workers: node, key, verdict
 
@@ -279,7 +283,8 @@ class Done(Message):
     )
     parked: bool = False  # whether the input after the consumed ones is begun, and left open
     skipped: tuple[tuple[str, bool], ...] = ()
-    operator_seconds: dict[int, float] = field(default_factory=dict)
+    readings: Readings = field(default_factory=lambda: ({}, {}))
+    threads: dict[int, int] = field(default_factory=dict)  # by node
     sources: Stamps = field(default_factory=dict)
     leaked: int = 0  # bytes by which the worker has grown, beyond what its first calls took
 

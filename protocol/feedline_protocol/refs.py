@@ -244,27 +244,32 @@ class Merged(Refs):
     which: Indices
     within: Indices
     parts: dict[int, Refs]
+    node: int = -1  # the mixture, if its turns are to be counted
 
     @classmethod
-    def of(cls, which: Indices, part: Callable[[int, Indices], Refs]) -> Merged:
+    def of(cls, which: Indices, part: Callable[[int, Indices], Refs], node: int = -1) -> Merged:
         """`part` gets a branch and the elements that come from it, and returns their references."""
         within, parts = np.empty(len(which), np.int64), {}
         for branch, chosen in places(which):
             within[chosen] = np.arange(len(chosen))
             parts[branch] = part(branch, chosen)
-        return cls(which, within, parts)
+        return cls(which, within, parts, node)
 
     def __len__(self) -> int:
         return len(self.which)
 
     def __getitem__(self, chosen: Chosen) -> Merged:
         within = self.within[chosen]
-        return Merged.of(self.which[chosen], lambda branch, rows: self.parts[branch][within[rows]])
+        return Merged.of(self.which[chosen], lambda branch, rows: self.parts[branch][within[rows]], self.node)
 
     @classmethod
     def _join(cls, parts: Sequence[Merged]) -> Merged:
         which = np.concatenate([part.which for part in parts])
-        return cls.of(which, lambda branch, _: join([p.parts[branch] for p in parts if branch in p.parts]))
+        return cls.of(
+            which,
+            lambda branch, _: join([p.parts[branch] for p in parts if branch in p.parts]),
+            parts[0].node,
+        )
 
 
 @dataclass(slots=True)

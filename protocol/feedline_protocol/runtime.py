@@ -17,6 +17,7 @@ from feedline_protocol.columns import Values, take
 from feedline_protocol.courses import News
 from feedline_protocol.failure import ELEMENT_ERRORS, Disagreement, Failure, may_pass
 from feedline_protocol.hashing import Hashes, Indices, mix
+from feedline_protocol.meter import Meter
 from feedline_protocol.plan import Node
 from feedline_protocol.wanted import Wanted
 
@@ -130,6 +131,8 @@ class Runtime:
         self.agreed_below = 0
         self.ordering_below = 0  # likewise, those of them whose values decide the order
         self.under_way: dict[int, tuple[Any, ...] | None] = {}  # the fields of Calls, by thread
+        self.meter = Meter()
+        self.meters_calls = False  # where no evaluator times them by the slice
         self._outer: tuple[Runtime, Node, Item] | None = None
 
     def nest_in(self, outer: "Runtime", node: Node, item: Item) -> None:
@@ -163,6 +166,9 @@ class Runtime:
         under_way, thread = self.under_way, get_ident()
         outer, under_way[thread] = under_way.get(thread), (self, node, int, item)
         try:
+            if self.meters_calls:
+                with self.meter.timing(node.id):
+                    return self._seeded(node, item, fn, arguments)
             return self._seeded(node, item, fn, arguments) if self.seed_globals else fn(*arguments)
         except ELEMENT_ERRORS as error:
             if once:

@@ -71,7 +71,7 @@ class Tick:
 
 @dataclass(slots=True)
 class Woken:
-    pass
+    job: int | None = None
 
 
 Event: TypeAlias = (
@@ -154,6 +154,7 @@ class Wake:
     """Asks for Woken after so many seconds, once other events have had their turn."""
 
     after: float = 0.0
+    job: int | None = None  # to be looked at then
 
 
 @dataclass(slots=True)

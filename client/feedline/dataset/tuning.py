@@ -8,20 +8,29 @@ from feedline import checks
 from feedline.dataset.base import DatasetBase
 from feedline.options import Options
 from feedline.rewrites import NEEDLESS, REWRITES, Rewriter
+from feedline_protocol.algorithms import AutotuneAlgorithm
 from feedline_protocol.errors import PipelineError
 from feedline_protocol.operators.tuning import Prefetch, WithOptions, options_of
 from feedline_protocol.plan import AUTOTUNE, transform
 
 
 class TuningMethods(DatasetBase):
-    def prefetch(self, buffer_size: int | None = AUTOTUNE, *, name: str | None = None) -> Self:
-        """Every pipeline prefetches. At its end, a number bounds the finished elements that wait."""
+    def prefetch(
+        self, buffer_size: int | None = AUTOTUNE, slack_period: int | None = None, *, name: str | None = None
+    ) -> Self:
+        """Every pipeline prefetches. At its end, a number bounds the elements that are begun ahead of the trainer.
+
+        With `slack_period`, every so many refills wait until a fifth of the trainer's step has passed.
+        """
+        period = None if slack_period is None else checks.integer(slack_period, "prefetch's slack_period", 0)
         size = (
             AUTOTUNE
             if buffer_size is None
             else checks.integer(buffer_size, "prefetch's buffer_size", AUTOTUNE)
         )
-        return self._then(Prefetch, f"prefetch({'' if size == AUTOTUNE else size})", name, size=size)
+        return self._then(
+            Prefetch, f"prefetch({'' if size == AUTOTUNE else size})", name, size=size, slack_period=period
+        )
 
     def with_options(self, options: Options, name: str | None = None) -> Self:
         """Apply the options that were set to the whole pipeline. Later ones win."""
@@ -30,6 +39,21 @@ class TuningMethods(DatasetBase):
         return self._then(
             WithOptions, "with_options", name, values=dict(options._values), drawn=secrets.randbits(63)
         )
+
+    def model(
+        self,
+        algorithm: AutotuneAlgorithm | None = None,
+        cpu_budget: int | None = None,
+        ram_budget: int | None = None,
+        name: str | None = None,
+    ) -> Self:
+        """Choose how the pipeline tunes itself, and within how many workers and bytes. As in tf.data, 0 is no limit."""
+        settings = {
+            "autotune_algorithm": algorithm,
+            "cpu_budget": cpu_budget or None,
+            "ram_budget": ram_budget or None,
+        }
+        return self.with_options(Options(autotune={"enabled": True, **settings}), name)
 
     def options(self) -> Options:
         """Return a copy of the options in force."""

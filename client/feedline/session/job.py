@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from itertools import chain
+from time import perf_counter
 from typing import Any
 
 import zmq
@@ -33,7 +34,7 @@ from feedline_protocol.messages import (
     Report,
     Warned,
 )
-from feedline_protocol.operators.tuning import options_of
+from feedline_protocol.operators.tuning import options_of, prefetch_bound
 from feedline_protocol.plan import Node
 
 _LIVENESS_MILLISECONDS = 200
@@ -95,17 +96,18 @@ class RemoteJob:
         self._finalizer.atexit = (
             False  # a daemon thread may be using the socket, and exiting closes it anyway
         )
-        self._channel.socket.send(wire.encode(Credit(0, False)))
+        self._channel.socket.send(wire.encode(Credit(0)))
         self._last_facts: dict[str, Any] = {}
         self._fault: Refused | None = None
         self._interrupted = False
+        self._bounded, self._last_run = prefetch_bound(plan) is not None, perf_counter()
 
     def next_run(self) -> tuple[int, Iterator[Any]] | None:
         channel = self._channel
         if channel.pid != os.getpid():
             raise DaemonError("this iterator was made before a fork. Make a new one in the child process.")
         self._connection.loans.give_back_ended()
-        waited = False
+        began, waited = perf_counter(), False
         while not self._fault:
             try:
                 message = wire.decode(channel.socket.recv(0 if waited else zmq.NOBLOCK))
@@ -114,13 +116,17 @@ class RemoteJob:
                     return None
                 if waited and not channel.control.alive:
                     raise channel.control.lost() from None
+                if self._bounded and not waited:
+                    channel.socket.send(wire.encode(Credit(channel.taken, waiting=True)))
                 waited = True
                 continue
             match message:
                 case Delivery():
                     buffer = self._connection.loans.open(message)
                     channel.taken += 1
-                    channel.socket.send(wire.encode(Credit(channel.taken, waited)))
+                    worked, self._last_run = began - self._last_run, perf_counter()
+                    credit = Credit(channel.taken, self._last_run - began if waited else 0.0, worked)
+                    channel.socket.send(wire.encode(credit))
                     self.news += message.news
                     runs = [read_column(column, buffer, count) for count, column in message.tables]
                     return sum(count for count, _ in message.tables), chain.from_iterable(runs)

@@ -134,6 +134,7 @@ class TakingTurns(Node):
                 return
             (branch,) = self.draws(np.array([turn]), exhausted, reading).tolist()
             if item := next(branches[branch], None):
+                runtime.meter.turns[self.id, branch] += 1
                 yield item
             else:
                 exhausted.add(branch)
@@ -201,5 +202,7 @@ class Streams(TakingTurns):
     def locate(self, positions: Indices, reading: Pass) -> Refs:
         rounds, which = np.divmod(positions, len(self.inputs))
         return Merged.of(
-            which, lambda n, chosen: self.inputs[n].locate(rounds[chosen], reading.take(chosen).within(n))
+            which,
+            lambda n, chosen: self.inputs[n].locate(rounds[chosen], reading.take(chosen).within(n)),
+            self.id,
         )

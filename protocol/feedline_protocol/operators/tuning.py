@@ -6,7 +6,7 @@ from typing import Any
 from feedline_protocol.hashing import Indices, Pass, mix
 from feedline_protocol.kinds import Expanding, Measuring
 from feedline_protocol.operators.trainers import distribution_of
-from feedline_protocol.plan import Node, Seeded, operator
+from feedline_protocol.plan import AUTOTUNE, Node, Seeded, operator
 from feedline_protocol.refs import Refs
 from feedline_protocol.runtime import Item, Runtime
 
@@ -34,6 +34,7 @@ class PassThrough(Node):
 @operator
 class Prefetch(PassThrough):
     size: int
+    slack_period: int | None = None
 
 
 @operator
@@ -63,6 +64,18 @@ class Materialize(PassThrough):
 
     def chain(self) -> str:
         return self.input.chain()
+
+
+def last_prefetch(plan: Node) -> Prefetch | None:
+    """Only a `prefetch` at the end says anything: there is no buffer at any other."""
+    while isinstance(plan, PassThrough) and not isinstance(plan, Prefetch):
+        plan = plan.input
+    return plan if isinstance(plan, Prefetch) else None
+
+
+def prefetch_bound(plan: Node) -> int | None:
+    prefetch = last_prefetch(plan)
+    return None if prefetch is None or prefetch.size == AUTOTUNE else prefetch.size
 
 
 def options_of(plan: Node) -> dict[str, Any]:

@@ -12,19 +12,23 @@ class TaskSizer:
 
     def __init__(self) -> None:
         self.length = 1
-        self.seconds = TASK_SECONDS  # that a task should take
+        self.appetite = 1  # the inputs that keep a worker's threads busy
         self._elements = self._seconds = self._bytes = 0.0
 
     @property
     def bytes_each(self) -> float:
         return self._bytes / self._elements if self._elements else 0.0
 
-    def record(self, elements: int, seconds: float, nbytes: int, byte_limit: int, appetite: int = 1) -> None:
+    def record(
+        self, elements: int, seconds: float, nbytes: int, goal: float, byte_limit: int, appetite: int = 1
+    ) -> None:
+        """`goal` is the seconds that a task should take."""
+        self.appetite = appetite
         keep = 1 - _WEIGHT
         self._elements = self._elements * keep + elements
         self._seconds = self._seconds * keep + seconds
         self._bytes = self._bytes * keep + nbytes
-        by_time = max(self.seconds * self._elements / max(self._seconds, 1e-9), appetite)
+        by_time = max(goal * self._elements / max(self._seconds, 1e-9), appetite)
         by_size = byte_limit * self._elements / max(self._bytes, 1)
         reach = max(self.length, _GROWTH * elements, appetite)
         self.length = max(1, int(min(by_time, by_size, reach, _MOST_ELEMENTS)))

@@ -140,6 +140,7 @@ class Clients:
             self.pools.size,
             self.parcels.caches,
             self.scheduler.memory_share,
+            lambda: self.scheduler.now,
             self.new_id,
             self.scheduler.nudge,
             self.sharing.open,

@@ -14,7 +14,8 @@ from feedline_protocol.operators.tuning import options_of
 from feedline_protocol.overtaking import overtaking
 from feedline_protocol.plan import Node
 from feedline_protocol.plan_codec import Skeleton, parcels_of
-from feedline_server.autotune.depth import PrefetchDepth
+from feedline_server.autotune.choosing import tuner_for
+from feedline_server.autotune.tuner import Tuner
 from feedline_server.commands import Command, Send, worker_routing_id
 from feedline_server.coordinator.crashes import CrashLog
 from feedline_server.memory.blocks import Block
@@ -35,6 +36,7 @@ class Services:
     workers: int
     caches: Caches
     memory_share: Callable[[], int]
+    clock: Callable[[], float]
     new_id: Callable[[], int]
     wake: Callable[[int], None]
     share: Callable[[Job, Share, Pass, Callable[[Scope], Stream]], Stream]
@@ -43,23 +45,33 @@ class Services:
 
 
 class Job:
-    def __init__(self, client: int, skeleton: Skeleton, plan: Node, pool: Pool, services: Services) -> None:
+    def __init__(
+        self,
+        client: int,
+        skeleton: Skeleton,
+        plan: Node,
+        pool: Pool,
+        services: Services,
+        tuner: Tuner | None = None,
+    ) -> None:
         self.id, self.client = services.new_id(), client
         self.skeleton, self.plan, self.pool, self.services = skeleton, plan, pool, services
         self.parcels = parcels_of(skeleton)
         options = options_of(plan)
         self.most_running = min(services.workers, options.get("autotune.cpu_budget", services.workers))
         ram, share = options.get("autotune.ram_budget"), services.memory_share
-        self.scope = Scope(
+        self.scope: Scope = Scope(
             self.most_running,
-            PrefetchDepth(self.most_running, options.get("autotune.enabled", True)),
-            (lambda: min(ram, share())) if ram else share,
+            tuner or tuner_for(options, self.most_running),
+            services.clock,
+            (lambda: min(ram // (1 + len(self.scope.stages)), share())) if ram else share,
             services.caches,
             services.new_id,
             partial(services.wake, self.id),
             partial(services.share, self),
             {node.id for node in overtaking(plan)},
         )
+        self._nodes = list(plan.walk())
         self.running = 0
         self.over = False  # it will start no more tasks
         self.starved = False  # its next delivery waits for memory
@@ -99,8 +111,9 @@ class Job:
     def finish(self, run: Run, done: Done, allowance: int) -> None:
         self.used_seconds += done.seconds
         for scope in self.beneficiaries():
-            for node, seconds in done.operator_seconds.items():
-                scope.operator_seconds[node] += seconds
+            scope.meter.add(done.readings)
+        for node, threads in done.threads.items():
+            self.scope.tuner.record_threads(node, self._nodes[node].short_label, threads)
         self.crashes.record_success()
         self.scope.skipped += done.skipped
         run.stage.finish(run, done)

@@ -37,9 +37,9 @@ class RunningOn:
             if job.failed or not job.pool.users:
                 continue
             request = replace(job.request, epoch=job.request.epoch + 1, position=0, marks={}, run_on=None)
-            job.successor = successor = TrainerJob(job.client, request, job.pool, job.services)
-            successor.scope.sizers |= job.scope.sizers
-            successor.output.sizer, successor.scope.depth = job.output.sizer, job.scope.depth
+            job.successor = successor = TrainerJob(
+                job.client, request, job.pool, job.services, job.scope.tuner
+            )
             successor.output.speculative = True
             successor.output.before = job.output if job.id in self.scheduler.jobs else None
             self._started[successor] = _FIRST_KEPT_SECONDS if job.request.run_on else _KEPT_SECONDS
@@ -58,6 +58,7 @@ class RunningOn:
             if job.client == client and job.pool is pool and guessed == request and not job.failed:
                 del self._started[job]
                 job.request, job.output.speculative, job.output.before = request, False, None
+                job.opened_at = self.scheduler.now
                 self.scheduler.wake(job)
                 return job
         self.forget(lambda job: job.client == client and job.skeleton == request.plan)

@@ -240,7 +240,7 @@ class Scheduler:
             worker.jobs.add(job.id)
             worker.parcels |= job.parcels
             self._emit(Send(worker.routing_id, Load(job.id, job.skeleton, new)))
-        limits = _OVERRUN * stage.sizer.seconds, max(2 * stage.task_bytes, run.nbytes)
+        limits = _OVERRUN * stage.task_seconds, max(2 * stage.task_bytes, run.nbytes)
         task = Task(
             job.id,
             stage.action,
@@ -252,6 +252,7 @@ class Scheduler:
             run.cursor,
             run.skip,
             stage.parts_of(run),
+            threads=job.scope.tuner.threads,
         )
         if stage.action == Action.DELIVER and run.nbytes > INLINE:
             task.block = self._provide(worker, min(run.nbytes, self._memory.budget))

@@ -17,7 +17,7 @@ NO_CLIENT = 0
 class SharedJob(Job):
     def __init__(self, opener: Job, node: Share, pool: Pool, most_bytes: Callable[[], int]) -> None:
         super().__init__(NO_CLIENT, opener.skeleton, opener.plan, pool, opener.services)
-        self.scope.sizers = opener.scope.sizers
+        self.scope.tuner.threads = opener.scope.tuner.threads
         wake_stages = self.scope.wake
         self.rows = SharedRows(node, self.scope, wake_stages, most_bytes)
 

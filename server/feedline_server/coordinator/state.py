@@ -2,6 +2,7 @@
 
 import logging
 from itertools import count
+from math import inf
 from typing import Any
 
 from feedline_protocol import messages as m
@@ -83,6 +84,8 @@ class Coordinator:
                 self._remove_client(event.client)
             case c.FilesChanged():
                 self.pools.mark_stale(event.paths)
+            case c.Woken(int(job)):
+                self.scheduler.nudge(job)
             case c.Tick():
                 self._tick(now)
         self.running_on.start_due()
@@ -161,17 +164,8 @@ class Coordinator:
     def _from_iterator(self, event: c.FromIterator) -> None:
         job = self.job_of(event.token)
         credit = event.message
-        if (
-            job
-            and isinstance(credit, m.Credit)
-            and isinstance(credit.taken, int)
-            and isinstance(credit.waited, bool)
-        ):
-            job.credit(credit.taken)
-            if credit.taken > 1:  # every trainer waits for its first delivery
-                job.scope.depth.record_taken(credit.waited)
-            if job.output.portion:
-                job.output.portion.record_taken(self.scheduler.now)
+        if job and isinstance(credit, m.Credit) and _is_sound(credit):
+            job.hear_pace(credit)
             self.scheduler.wake(job)
 
     def _from_client(self, event: c.FromClient) -> None:
@@ -206,3 +200,8 @@ class Coordinator:
         self.memory.trim(now, idle=not self.scheduler.jobs)
         if self._linger is not None and not self.clients.by_id and self._exit_at and now >= self._exit_at:
             self._emit(c.Exit())
+
+
+def _is_sound(credit: m.Credit) -> bool:
+    times = all(type(seconds) is float and 0 <= seconds < inf for seconds in (credit.waited, credit.worked))
+    return times and type(credit.taken) is int and type(credit.waiting) is bool

@@ -1,14 +1,32 @@
 """One epoch of one pipeline, and what has been sent to its trainer."""
 
 from collections import deque
+from math import inf
 from typing import Any
 
 from feedline_protocol.courses import News
 from feedline_protocol.hashing import Pass
-from feedline_protocol.messages import Delivery, Done, End, Lapsed, Message, Open, Printed, Refused, Warned
+from feedline_protocol.messages import (
+    Credit,
+    Delivery,
+    Done,
+    End,
+    Lapsed,
+    Message,
+    Open,
+    Printed,
+    Refused,
+    Warned,
+)
+from feedline_protocol.operators.batching import Batch
+from feedline_protocol.operators.tuning import PassThrough, last_prefetch, prefetch_bound
+from feedline_protocol.plan import Node
 from feedline_protocol.plan_codec import decode_plan
 from feedline_protocol.resuming import Journal
-from feedline_server.commands import Send
+from feedline_protocol.statistics import operator_facts
+from feedline_protocol.verdict import judge
+from feedline_server.autotune.tuner import Taken, Tuner
+from feedline_server.commands import Send, Wake
 from feedline_server.coordinator.job import Job, Services
 from feedline_server.coordinator.pools import Pool
 from feedline_server.memory.blocks import Block, State
@@ -16,18 +34,24 @@ from feedline_server.planner.lowering import lower
 from feedline_server.planner.output import OutputStage
 from feedline_server.planner.stage import Run, Stage
 
+_SLACK_SHARE = 0.2  # of a step, for which `slack_period` holds refills back
 _MOST_LISTED_SKIPS = 10_000
 _MOST_UNREAD_TEXT = 1 << 24  # characters that workers may print while the trainer is not reading
 
 
 class TrainerJob(Job):
-    def __init__(self, client: int, request: Open, pool: Pool, services: Services) -> None:
-        super().__init__(client, request.plan, decode_plan(request.plan), pool, services)
+    def __init__(
+        self, client: int, request: Open, pool: Pool, services: Services, tuner: Tuner | None = None
+    ) -> None:
+        super().__init__(client, request.plan, decode_plan(request.plan), pool, services, tuner)
         self.request, self.token = request, b"j%d" % self.id
+        self.opened_at = self._last_credit = services.clock()
+        if batch := _batch_to_spread(self.plan, self.most_running):
+            self.scope.spread = batch.id, lambda: self.output.most_begun()
         rest = self.plan
         if not self.scope.overtaking:
             rest = Journal(self.plan, request.epoch, request.position, request.marks).rest
-        self.output = OutputStage(
+        self.output: OutputStage = OutputStage(
             self.scope, self.plan, lower(rest, Pass.of_epoch(request.epoch), self.scope)
         )
         self.skipped: list[str] = []
@@ -106,18 +130,58 @@ class TrainerJob(Job):
         sent, self.output.sent = self.output.sent, deque()
         return [run.block for run in sent if run.block]
 
+    def hear_pace(self, credit: Credit) -> None:
+        """Take in a credit from the trainer's socket."""
+        used, taken, now = self.output.in_hand, self.taken, self.services.clock()
+        self.credit(credit.taken)
+        self.output.trainer_waits, self._last_credit = credit.waiting, now
+        if not taken or self.taken == taken:  # every trainer waits for its first delivery
+            return
+        self.scope.tuner.record_taken(now, Taken(used, credit.worked, credit.waited, len(self.output.sent)))
+        period = (prefetch := last_prefetch(self.plan)) and prefetch.slack_period
+        if period and not credit.waited and self.taken % period == 0:
+            pause = _SLACK_SHARE * credit.worked / max(1, used)
+            self.output.paused_until = now + pause
+            self.services.emit(Wake(pause, self.id))
+
     def facts(self) -> dict[str, Any]:
-        nodes = list(self.plan.walk())
-        timed = sorted(self.scope.operator_seconds.items())
-        return {
+        tuner, output, now = self.scope.tuner, self.output, self.services.clock()
+        operators = operator_facts(self.plan, self.scope.meter, self.most_running, tuner.threads)
+        busy = sum(entry["seconds"] for entry in operators) / max(now - self.opened_at, 1e-3)
+        # A credit reports a wait only when it is over.
+        overdue = now - self._last_credit - output.in_hand / (tuner.pace.appetite or inf)
+        wait_share = tuner.pace.wait_share(0 if output.sent or self.over else max(0, overdue))
+        facts = {
             "id": self.id,
             "pipeline": self.plan.chain(),
             "epoch": self.request.epoch,
             "delivered": self.delivered,
-            "prefetch": self.output.prefetch_elements(),
+            "rate": tuner.pace.rate,
+            "wait_share": wait_share,
+            "prefetch": output.prefetch_elements(),
             "skipped": self.skipped,
-            "operators": [{"name": nodes[node].short_label, "seconds": seconds} for node, seconds in timed],
+            "operators": operators,
+            "stages": [stage.facts() for stage in (*self.scope.stages, output)],
+            "choices": list(tuner.choices),
+            "cores": self.services.workers,
+            "most_workers": self.most_running,
+            "busy_workers": min(busy, self.most_running),
+            "limit": self._limit(),
         }
+        return facts | judge(facts, wait_share)
+
+    def _limit(self) -> str | None:
+        """The setting that keeps it from using more workers, if one does."""
+        if self.most_running < self.services.workers:
+            return f"cpu_budget={self.most_running}"
+        if (
+            self.output.bound is not None
+            and self.output.bound + 1 < self.most_running
+            and not self.scope.spread
+        ):
+            return f"prefetch({self.output.bound})"
+        fits = self.scope.read_ahead_bytes() // max(1, int(self.output.sizer.bytes_each))
+        return "the memory budget" if fits < self.most_running else None
 
     def _is_nearly_done(self) -> bool:
         return self._completed or (not self.request.run_on and not self.over and self.output.source.ended)
@@ -140,3 +204,12 @@ class TrainerJob(Job):
             self.services.emit(Send(self.token, message))
         else:
             self._held_back.append(message)
+
+
+def _batch_to_spread(plan: Node, workers: int) -> Batch | None:
+    bound, last = prefetch_bound(plan), plan
+    while isinstance(last, PassThrough) and not last.ends_stage:
+        last = last.input
+    if bound is None or bound + 1 >= workers or not isinstance(last, Batch) or last.sequential:
+        return None
+    return last if any(node.calls_user for node in last.input.fused()) else None

@@ -46,7 +46,7 @@ class LaneStage(ExpandingStage):
         return run.position < self.opened and len(lane.rows) <= max(self._block_length, lane.last_chunk)
 
     def _is_near(self, position: int) -> bool:
-        return position < max(self.opened, self._cycle_length) + self.scope.depth.tasks * self.sizer.length
+        return position < max(self.opened, self._cycle_length) + self.depth * self.sizer.length
 
     def finish(self, run: Run, done: Done) -> None:
         super().finish(run, done)

@@ -66,7 +66,7 @@ class _ChoiceStream(Stream):
 
     def __init__(self, node: Choose | TakingTurns, branches: list[Stream], scope: Scope) -> None:
         super().__init__(*branches)
-        self._ends_with, self._scope = node.ends_with, scope
+        self._id, self._ends_with, self._scope = node.id, node.ends_with, scope
         self._branches, self._waiting = branches, [Backlog() for _ in branches]
         self._exhausted: set[int] = set()
         self._reach = _LEAST_REACH  # choices to look at: not many more than the branches have been serving
@@ -101,7 +101,7 @@ class _ChoiceStream(Stream):
             assert chosen is not None
             return chosen[kept[turns]]
 
-        refs = Merged.of(choices[kept], part) if len(kept) else None
+        refs = Merged.of(choices[kept], part, self._id) if len(kept) else None
         if found_empty and blocked is not None:
             self._exhausted.add(blocked)
             if self._ends_with(self._exhausted):

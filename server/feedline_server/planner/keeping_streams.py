@@ -35,12 +35,12 @@ class ShelvingStage(StoringStage):
 
     action = Action.SHELVE
     most_task_bytes = TASK_BYTES
+    least_task_seconds = _CHUNK_SECONDS
 
     def __init__(self, scope: Scope, node: Node, source: Stream, start: int) -> None:
         super().__init__(scope, node, source)
         self.position = start
         self.overtakes = False  # rows are keyed by their place on the shelf
-        self.sizer.seconds = _CHUNK_SECONDS
         self._sealing: Run | None = None
 
     def made_nodes(self) -> list[Node]:

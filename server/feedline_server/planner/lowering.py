@@ -15,7 +15,7 @@ from feedline_protocol.operators.trainers import AMONG_RANKS, Distribute, Share
 from feedline_protocol.operators.tuning import Materialize, PassThrough
 from feedline_protocol.operators.windowing import Window, is_located
 from feedline_protocol.plan import Node
-from feedline_protocol.wanted import Wanted
+from feedline_protocol.wanted import EVERYTHING, Wanted
 from feedline_server.planner.basic_streams import (
     AppliedStream,
     BatchStream,
@@ -34,7 +34,7 @@ from feedline_server.planner.keeping_streams import RenumberedStream, SampleStre
 from feedline_server.planner.rank_stream import RankStream
 from feedline_server.planner.scope import Scope
 from feedline_server.planner.shuffle_stream import ShuffleStream
-from feedline_server.planner.storing import MeasuringStage, StoredStream, StoringStage
+from feedline_server.planner.storing import MeasuringStage, SpreadStage, StoredStream, StoringStage
 from feedline_server.planner.stream import Nothing, Stream
 
 
@@ -47,7 +47,7 @@ def lower(node: Node, reading: Pass, scope: Scope) -> Stream:
 
     match node:
         case _ if is_located(node):
-            return PositionStream(node, reading)
+            return _picked(node, EVERYTHING, reading, scope)
         case Counted():
             return CountedStream(node, source(), scope)
         case Pick():
@@ -95,6 +95,8 @@ def lower(node: Node, reading: Pass, scope: Scope) -> Stream:
             return _cached(node, reading, scope)
         case Shelve():
             return _shelved(node, reading, scope)
+        case Batch() if scope.spread and scope.spread[0] == node.id:
+            return BatchStream(node, StoredStream(SpreadStage(scope, node, source(), scope.spread[1])))
     return _over(node, source())
 
 
@@ -116,6 +118,11 @@ def _stored(node: Node, reading: Pass, scope: Scope) -> Stream:
 def _picked(node: Node, wanted: Wanted, reading: Pass, scope: Scope) -> Stream:
     if wanted.count == 0:
         return Nothing()
+    if is_located(node) and scope.spread and node.id >= scope.spread[0]:
+        if not isinstance(node, Batch):
+            return _picked(node.input, wanted, reading, scope)
+        members = _picked(node.input, Wanted.onward(wanted.start * node.size), reading, scope)
+        return BatchStream(node, StoredStream(SpreadStage(scope, node, members, scope.spread[1])))
     if is_located(node):
         return PositionStream(node, reading, wanted)
     return PickStream(wanted, lower(node, reading, scope), scope)

@@ -5,13 +5,15 @@ from collections.abc import Iterator
 
 from feedline_protocol.messages import Action
 from feedline_protocol.operators.trainers import Share
-from feedline_protocol.operators.tuning import PassThrough, Prefetch
+from feedline_protocol.operators.tuning import prefetch_bound
 from feedline_protocol.overtaking import delivers_as_finished
-from feedline_protocol.plan import AUTOTUNE, Node
-from feedline_server.autotune.portion import Portion
+from feedline_protocol.plan import Node
 from feedline_server.planner.scope import Scope
 from feedline_server.planner.stage import Run, Stage
 from feedline_server.planner.stream import Stream
+
+# A reader of a split must not claim elements that another could use sooner.
+_SPLIT_TASKS, _SPLIT_SECONDS = 2, 0.01
 
 
 class OutputStage(Stage):
@@ -20,18 +22,24 @@ class OutputStage(Stage):
     def __init__(self, scope: Scope, plan: Node, source: Stream) -> None:
         super().__init__(scope, plan, source)
         self.sent: deque[Run] = deque()  # to the trainer, which has not taken them yet
-        self._overtakes = delivers_as_finished(plan)
-        self._bound = _prefetch_bound(plan)
+        self.bound = prefetch_bound(plan)
         #: That of the epoch before, while the trainer has yet to take its results. They share one window.
         self.before: OutputStage | None = None
         self.speculative = False  # no trainer has asked for this epoch yet
-        #: For a reader of a split, which must not take elements that another could use sooner.
-        splits = any(isinstance(node, Share) and node.mode == "split" for node in plan.walk())
-        self.portion = Portion() if splits else None
+        self.paused_until = 0.0  # by `slack_period`
+        self.in_hand = 0  # the elements of the delivery that the trainer took last
+        self.trainer_waits = False
+        self._taken = 0
+        self._overtakes = delivers_as_finished(plan)
+        self._splits = any(isinstance(node, Share) and node.mode == "split" for node in plan.walk())
 
     @property
     def pinned(self) -> bool:
         return False
+
+    @property
+    def depth(self) -> int:
+        return self.scope.tuner.depth
 
     def is_awaited(self, run: Run) -> bool:
         """Whether the trainer can get nothing until this run is done. Such a run always has memory."""
@@ -41,30 +49,42 @@ class OutputStage(Stage):
         return run.nbytes <= room or self.is_awaited(run)
 
     def may_grow(self) -> bool:
-        if self.waiting:
+        if self.waiting or (self.sent and self.scope.clock() < self.paused_until):
             return False
-        if self._bound is not None and self.ready_elements() >= self._bound:
-            return False
+        if self.bound is not None:
+            return self.most_begun() > self.position and self.has_window(len(self.runs), stalled=True)
         outstanding = sum(len(stage.runs) + len(stage.sent) for stage in (self, self.before) if stage)
-        if self.portion and outstanding >= self.portion.TASKS:
-            return False
+        if self._splits:
+            return outstanding < _SPLIT_TASKS
         if self.has_window(outstanding, stalled=not self.sent and not self.before):
             return True
-        self.scope.depth.record_full()
+        self.scope.tuner.record_full(self.scope.clock())
         return False
 
+    def most_begun(self) -> int:
+        """Under `prefetch(n)`: n past the element that the trainer is known to have, or to be waiting for."""
+        if self.before:
+            return self.before.most_begun() - self.before.position
+        reached = self._taken + 1 if self.trainer_waits else self._taken - max(0, self.in_hand - 1)
+        return reached + (self.bound or 0)
+
     def ready_elements(self) -> int:
-        own = sum(run.done.produced for runs in (self.sent, self.runs) for run in runs if run.done)
-        return own + (self.before.ready_elements() if self.before else 0)
+        return super().ready_elements() + sum(run.done.produced for run in self.sent if run.done)
 
     def prefetch_elements(self) -> int:
-        return self._bound or self.scope.depth.tasks * self.sizer.length
+        return self.depth * self.run_length() if self.bound is None else self.bound
 
     def run_length(self) -> int:
-        length = super().run_length()
-        if self.portion:
-            length = min(length, self.portion.length)
-        return length if self._bound is None else min(length, max(1, self._bound // self.most_running))
+        length, tuner = super().run_length(), self.scope.tuner
+        if self.bound is not None:
+            return max(
+                1, min(length, self.most_begun() - self.position, self.bound // (self.most_running + 1))
+            )
+        if self._splits:
+            return max(1, min(length, int((tuner.pace.appetite or 0) * _SPLIT_SECONDS), 2 * self.in_hand))
+        if (most := tuner.most_in_a_delivery()) is None:
+            return length
+        return min(length, max(most, self.sizer.appetite if tuner.pace.wait_share() > 0.01 else 1))
 
     def send_finished(self, latest: Run) -> Iterator[Run]:
         while self.runs and (self.runs[0].done or (self._overtakes and latest in self.runs)):
@@ -74,12 +94,7 @@ class OutputStage(Stage):
             yield run
 
     def take(self) -> None:
-        self.held_bytes -= self.sent.popleft().nbytes
-
-
-def _prefetch_bound(plan: Node) -> int | None:
-    while isinstance(plan, PassThrough):
-        if isinstance(plan, Prefetch):
-            return None if plan.size == AUTOTUNE else max(1, plan.size)
-        plan = plan.input
-    return None
+        run = self.sent.popleft()
+        assert run.done
+        self.held_bytes -= run.nbytes
+        self.in_hand, self._taken = run.done.produced, self._taken + run.done.produced

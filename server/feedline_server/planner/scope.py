@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
@@ -10,9 +9,9 @@ from typing import TYPE_CHECKING
 from feedline_protocol.courses import News
 from feedline_protocol.hashing import Pass
 from feedline_protocol.messages import Lapsed, Printed, Refused, Warned
+from feedline_protocol.meter import Meter
 from feedline_protocol.operators.trainers import Share
-from feedline_server.autotune.depth import PrefetchDepth
-from feedline_server.autotune.sizing import TaskSizer
+from feedline_server.autotune.tuner import Tuner
 from feedline_server.planner.stream import Stream
 
 if TYPE_CHECKING:
@@ -23,7 +22,8 @@ if TYPE_CHECKING:
 @dataclass(eq=False)
 class Scope:
     workers: int
-    depth: PrefetchDepth
+    tuner: Tuner
+    clock: Callable[[], float]
     read_ahead_bytes: Callable[[], int]
     caches: Caches
     new_cursor: Callable[[], int]
@@ -35,8 +35,6 @@ class Scope:
     overtaking: set[int]
     #: The open stages that store rows, in the order in which they were made: upstream first.
     stages: list[Stage] = field(default_factory=list)
-    #: By node and action. They outlive a stage, which `repeat` makes anew for each pass.
-    sizers: defaultdict[tuple[int, int], TaskSizer] = field(default_factory=lambda: defaultdict(TaskSizer))
     #: The worker that holds the state of each sequential operator.
     homes: dict[int, int] = field(default_factory=dict)
     #: Set by a stream that moved on but has nothing to show yet, and must be asked again.
@@ -51,7 +49,9 @@ class Scope:
     printed: list[Printed | Warned] = field(default_factory=list)
     fault: Refused | Lapsed | None = None
     made_bytes: int = 0
-    operator_seconds: defaultdict[int, float] = field(default_factory=lambda: defaultdict(float))
+    meter: Meter = field(default_factory=Meter)
+    #: Under a small `prefetch(n)`: the last batch's node, and how many batches may have been begun so far.
+    spread: tuple[int, Callable[[], int]] | None = None
 
     def skip(self, summary: str, warn: bool) -> None:
         self.skipped.append((summary, warn))

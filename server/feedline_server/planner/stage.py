@@ -11,6 +11,7 @@ from feedline_protocol.kinds import Parallel
 from feedline_protocol.messages import Action, Done
 from feedline_protocol.plan import Node
 from feedline_protocol.refs import Refs
+from feedline_protocol.statistics import first_shown
 from feedline_server.autotune.sizing import TASK_BYTES
 from feedline_server.memory.blocks import Block
 from feedline_server.memory.heap import Piece
@@ -41,10 +42,12 @@ class Stage:
     action: Action
     reading = Pass(0, 0)
     most_task_bytes = TASK_BYTES
+    least_task_seconds = 0.0
 
     def __init__(self, scope: Scope, node: Node, source: Stream) -> None:
         self.scope, self.node, self.source = scope, node, source
-        self.sizer = scope.sizers[node.id, self.action]
+        self.tuning = scope.tuner.stage((node.id, self.action), first_shown(node).short_label)
+        self.sizer = self.tuning.sizer
         self.runs: deque[Run] = deque()
         self.waiting: list[Run] = []  # those of `runs` that need a worker
         self.running = 0
@@ -68,7 +71,15 @@ class Stage:
 
     @property
     def task_bytes(self) -> int:
-        return min(self.most_task_bytes, self.scope.read_ahead_bytes() // (2 * self.scope.depth.least))
+        return min(self.most_task_bytes, self.scope.read_ahead_bytes() // (2 * self.scope.workers + 4))
+
+    @property
+    def task_seconds(self) -> float:
+        return max(self.least_task_seconds, self.scope.tuner.task_seconds)
+
+    @property
+    def depth(self) -> int:
+        return self.scope.tuner.inner_depth
 
     @property
     def pinned(self) -> bool:
@@ -77,7 +88,7 @@ class Stage:
 
     def next_run(self, idle: Container[int]) -> Run | None:
         """Return the run that should start next, if one of the `idle` workers may take it."""
-        if self.running >= self.most_running:
+        if self.running >= min(self.most_running, self.tuning.workers):
             return None
         for run in self.waiting:
             if (run.worker is None or run.worker in idle) and self.may_resume(run):
@@ -111,10 +122,9 @@ class Stage:
         )
 
     def has_window(self, outstanding: int, stalled: bool) -> bool:
-        depth = self.scope.depth
         if outstanding and self.held_bytes + self.sizer.bytes_each > self.scope.read_ahead_bytes():
             return False
-        return outstanding < (depth.most if stalled else depth.tasks)
+        return outstanding < (max(self.scope.tuner.stalled_depth, self.depth) if stalled else self.depth)
 
     def run_length(self) -> int:
         left = self.source.remaining()
@@ -144,8 +154,11 @@ class Stage:
         assert run.refs is not None
         self._stop(run)
         if inputs := done.consumed + done.parked:
-            self.sizer.record(inputs, done.seconds, done.size, self.task_bytes, done.appetite)
+            self.sizer.record(
+                inputs, done.seconds, done.size, self.task_seconds, self.task_bytes, done.appetite
+            )
         run.done, run.nbytes = done, done.size
+        self.tuning.busy_seconds += done.seconds
         self.scope.made_bytes += done.size
         self.held_bytes += run.nbytes
         for later in reversed(self.unfinished(run, done)):
@@ -198,6 +211,20 @@ class Stage:
     def _stop(self, run: Run) -> None:
         self.running -= 1
         self.held_bytes -= run.nbytes
+
+    def facts(self) -> dict[str, Any]:
+        return {
+            "name": self.tuning.name,
+            "running": self.running,
+            "workers": min(self.most_running, self.tuning.workers),
+            "task_elements": self.sizer.length,
+            "depth": self.depth,
+            "ready": self.ready_elements(),
+            "bytes": self.held_bytes,
+        }
+
+    def ready_elements(self) -> int:
+        return sum(run.done.produced for run in self.runs if run.done)
 
     def may_resume(self, run: Run) -> bool:
         return run is self.runs[0] or self.has_window(self.runs.index(run), stalled=not self.runs[0].done)

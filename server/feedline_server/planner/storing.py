@@ -1,5 +1,6 @@
 """Stages that leave their rows in the heap, and the streams of those rows."""
 
+from collections.abc import Callable
 from itertools import islice
 
 import numpy as np
@@ -8,6 +9,7 @@ from feedline_protocol.collate import objects
 from feedline_protocol.heap_layout import address_of
 from feedline_protocol.kinds import Measuring
 from feedline_protocol.messages import Action
+from feedline_protocol.operators.batching import Batch
 from feedline_protocol.plan import Node
 from feedline_protocol.refs import Refs, Stored
 from feedline_server.memory.heap import Piece
@@ -94,3 +96,18 @@ class StoredStream(Stream):
         super().close()
         self._rows = Backlog()
         self.stage.close()
+
+
+class SpreadStage(StoringStage):
+    """Makes the members of a few batches on all workers, where `prefetch(n)` would otherwise leave most idle."""
+
+    def __init__(self, scope: Scope, batch: Batch, source: Stream, most_batches: Callable[[], int]) -> None:
+        super().__init__(scope, batch.input, source)
+        self._size, self._most_batches = batch.size, most_batches
+
+    def may_grow(self) -> bool:
+        return self.position < self._most_batches() * self._size and super().may_grow()
+
+    def run_length(self) -> int:
+        allowed = self._most_batches() * self._size - self.position
+        return max(1, min(super().run_length(), allowed, -(-self._size // self.most_running)))

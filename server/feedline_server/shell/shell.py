@@ -103,8 +103,8 @@ class Shell:
                 self._workers[worker].dump_stack()
             case c.Disconnect(client) if client in self._clients:
                 self._clients.pop(client).close()
-            case c.Wake(after) if after:
-                self._loop.call_later(after + _TIMER_SLACK, self.report, c.Woken())
+            case c.Wake(after, job) if after:
+                self._loop.call_later(after + _TIMER_SLACK, self.report, c.Woken(job))
             case c.Wake() if not self._will_wake:
                 self._will_wake = True
                 self._loop.call_soon(self._wake)

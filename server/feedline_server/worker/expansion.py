@@ -73,7 +73,7 @@ class Expander:
     def run(self, task: Task, evaluator: Evaluator) -> Done:
         node = evaluator.runtime.nodes[task.node]
         assert isinstance(node, Expanding)
-        began, rows = perf_counter(), _Rows()
+        rows = _Rows()
         counts: list[int] = []
         refs, parked = evaluator.resolve(task.refs), False
         for outputs in self._outputs(task, node, evaluator, refs, rows, counts):
@@ -86,7 +86,8 @@ class Expander:
             counts.append(rows.count - before)
             if parked:
                 break
-        evaluator.seconds[node.id] = perf_counter() - began - sum(evaluator.seconds.values())
+        cost = evaluator.runtime.meter.of(node.id)
+        cost.bytes, cost.elements = rows.nbytes, rows.count
         done = Done(len(counts) - parked, rows.count, parked=parked, appetite=evaluator.appetite(refs))
         done.counts = np.array(counts, np.int32)
         for kept in rows.chosen:

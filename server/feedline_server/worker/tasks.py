@@ -47,11 +47,11 @@ def store(task: Task, evaluator: Evaluator, storage: Storage) -> Done:
     for part, values in evaluator.made_slices(refs, (task.node, task.action), copy=copy):
         if task.action == Action.MEASURE:
             assert isinstance(node, Measuring)
-            began, items = perf_counter(), evaluator.items(part, values)
-            measures += [node.measured(evaluator.runtime, item) for item in items]
+            with evaluator.runtime.meter.timing(node.id):
+                items = evaluator.items(part, values)
+                measures += [node.measured(evaluator.runtime, item) for item in items]
             if None in measures[-len(items) :]:
                 values = [item.value for item in items]
-            evaluator.seconds[node.id] += perf_counter() - began
         parts.append(values)
         nbytes += rough_bytes(values)
         if perf_counter() > deadline or nbytes > task.nbytes:
@@ -60,9 +60,7 @@ def store(task: Task, evaluator: Evaluator, storage: Storage) -> Done:
     size, values = store_rows(values, evaluator.trace(refs[: len(values)]), task, evaluator, storage)
     if task.action == Action.SHELVE:
         assert isinstance(node, Shelve)
-        began = perf_counter()
         node.write(task.position, list(values))
-        evaluator.seconds[node.id] += perf_counter() - began
     return Done(len(values), len(values), size, appetite=evaluator.appetite(refs), measures=tuple(measures))
 
 

@@ -13,27 +13,24 @@ from feedline_protocol.kinds import Elementwise
 from feedline_protocol.plan import AUTOTUNE
 from feedline_protocol.refs import Applied, Grouped, Merged, Refs, Zipped
 from feedline_protocol.runtime import Runtime
-
-_MOST_THREADS = 256
-_WAITING = 0.4  # a function waits if the process computes for less than this part of its time
-_SHORTEST_WAIT = 0.0005
+from feedline_server.autotune.threading import MOST_THREADS, Usage, next_threads
 
 
 class ThreadedEvaluator(Evaluator):
     def __init__(self, runtime: Runtime, store: Store) -> None:
         super().__init__(runtime, store)
-        self._threads: dict[int, int] = {}  # by node
-        self._pool = ThreadPoolExecutor(_MOST_THREADS)  # it starts threads as they are needed
+        self.threads: dict[int, int] = {}  # by node
+        self._pool = ThreadPoolExecutor(MOST_THREADS)  # it starts threads as they are needed
 
     def close(self) -> None:
         self._pool.shutdown(wait=False)
 
     def appetite(self, refs: Refs) -> int:
-        if self._threads and isinstance(refs, Applied):
-            return max(self._threads.get(refs.node, 1), self.appetite(refs.input))
-        if self._threads and isinstance(refs, Grouped):
+        if self.threads and isinstance(refs, Applied):
+            return max(self.threads.get(refs.node, 1), self.appetite(refs.input))
+        if self.threads and isinstance(refs, Grouped):
             return max(1, self.appetite(refs.members) * len(refs) // len(refs.members))
-        if self._threads and isinstance(refs, Zipped | Merged):
+        if self.threads and isinstance(refs, Zipped | Merged):
             return max(map(self.appetite, refs.parts if isinstance(refs, Zipped) else refs.parts.values()))
         return 1
 
@@ -42,19 +39,16 @@ class ThreadedEvaluator(Evaluator):
     ) -> list[Any]:
         if node.parallel_calls != AUTOTUNE or self.runtime.careful:
             return super().call_all(node, fn, inputs, refs)
-        threads = self._threads.get(node.id, 1)
-        wall, cpu, sleeps = _clocks()
+        threads, before = self.threads.get(node.id, 1), _usage()
+        durations = [0.0]
         if threads == 1:
             results = super().call_all(node, fn, inputs, refs)
         else:
-            results = self._call_in_threads(node, fn, inputs, refs, threads)
-        wall, cpu, sleeps = (now - before for now, before in zip(_clocks(), (wall, cpu, sleeps), strict=True))
-        # A busy machine also stretches the wall time, but not by voluntary sleeps.
-        waits = (
-            cpu < _WAITING * wall and sleeps >= len(inputs) and wall * threads > _SHORTEST_WAIT * len(inputs)
-        )
-        if waits and len(inputs) >= threads:
-            self._threads[node.id] = min(_MOST_THREADS, 4 * threads)
+            durations.clear()
+            results = self._call_in_threads(node, partial(_timed, fn, durations), inputs, refs, threads)
+        used = Usage(*(now - then for now, then in zip(_usage(), before, strict=True)))
+        if (chosen := next_threads(threads, len(inputs), used, min(durations))) != threads:
+            self.threads[node.id] = chosen
         return results
 
     def _call_in_threads(
@@ -80,5 +74,13 @@ class ThreadedEvaluator(Evaluator):
         return results
 
 
-def _clocks() -> tuple[float, float, float]:
-    return perf_counter(), process_time(), resource.getrusage(resource.RUSAGE_SELF).ru_nvcsw
+def _timed(fn: Callable[[Any], Any], durations: list[float], value: Any) -> Any:
+    began = perf_counter()
+    try:
+        return fn(value)
+    finally:
+        durations.append(perf_counter() - began)
+
+
+def _usage() -> Usage:
+    return Usage(perf_counter(), process_time(), resource.getrusage(resource.RUSAGE_SELF).ru_nvcsw)

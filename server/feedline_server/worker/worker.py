@@ -13,16 +13,17 @@ from feedline_protocol import messages as m
 from feedline_protocol import wire
 from feedline_protocol.control import Control
 from feedline_protocol.errors import DaemonError, FeedlineError
-from feedline_protocol.evaluator import Evaluator
 from feedline_protocol.failure import Disagreement
 from feedline_protocol.plan import Node
 from feedline_protocol.runtime import Verdict, enter_worker, seed_global_generators
 from feedline_protocol.stamps import imported_sources
+from feedline_protocol.statistics import first_shown
 from feedline_server.worker.expansion import Expander
 from feedline_server.worker.growth import Growth
 from feedline_server.worker.plans import Plans
 from feedline_server.worker.storage import NoRoom, Storage
 from feedline_server.worker.tasks import deliver, store
+from feedline_server.worker.threads import ThreadedEvaluator
 from feedline_server.worker.watchdog import Watchdog
 
 
@@ -77,7 +78,7 @@ class Worker:
             sys.stdout.flush()
             sys.stderr.flush()
 
-    def _load(self, job: int) -> Evaluator:
+    def _load(self, job: int) -> ThreadedEvaluator:
         if self._plans.is_loaded(job) or self._plans.patience[job].timeout == inf:
             return self._plans.evaluator(job)
         self._control.notify(m.Alive(loading=True))
@@ -85,7 +86,7 @@ class Worker:
         self._control.notify(m.Alive())
         return evaluator
 
-    def _run(self, task: m.Task, evaluator: Evaluator) -> m.Done:
+    def _run(self, task: m.Task, evaluator: ThreadedEvaluator) -> m.Done:
         sources = self._note_imports()
         poisoned = {(node, key): (reason, passing) for node, key, reason, passing in task.poisoned}
 
@@ -94,16 +95,19 @@ class Worker:
             return poisoned.get((node.id, key))
 
         evaluator.runtime.watch = announce if task.careful else None
-        evaluator.seconds.clear()
+        evaluator.threads = task.threads | evaluator.threads
         began = perf_counter()
         enter_worker(evaluator.runtime.variables)
-        if task.action == m.Action.EXPAND:
-            done = self._expander.run(task, evaluator)
-        else:
-            done = (deliver if task.action == m.Action.DELIVER else store)(task, evaluator, self._storage)
+        # Writing the results counts as the stage's last operator's time.
+        with evaluator.runtime.meter.timing(first_shown(evaluator.runtime.nodes[task.node]).id):
+            if task.action == m.Action.EXPAND:
+                done = self._expander.run(task, evaluator)
+            else:
+                done = (deliver if task.action == m.Action.DELIVER else store)(task, evaluator, self._storage)
         done.skipped = tuple(evaluator.runtime.skipped)
         evaluator.runtime.skipped.clear()
-        done.seconds, done.operator_seconds = perf_counter() - began, dict(evaluator.seconds)
+        done.seconds, done.readings = perf_counter() - began, evaluator.runtime.meter.take()
+        done.threads = evaluator.threads
         done.sources = sources | self._note_imports()
         return done
 

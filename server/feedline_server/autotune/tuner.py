@@ -1,0 +1,156 @@
+"""A job's settings, and the default way to choose them: just enough for the trainer's own pace."""
+
+from collections import deque
+from collections.abc import Hashable
+from dataclasses import dataclass
+from math import ceil
+from typing import Any, NamedTuple
+
+from feedline_server.autotune.pace import Pace
+from feedline_server.autotune.sizing import TASK_SECONDS, TaskSizer
+
+MOST_DEPTH = 512
+
+_DELIVERY_SECONDS = 0.1  # of the trainer's time that one task's results should last at most
+_MOST_SPARE_SECONDS = 2.0
+_FIRST_CALM, _LONGEST_CALM = 2.0, 64.0  # seconds with no wait, before anything is given back
+_HEADROOM = 2  # times a stage's load
+_CHOICES_KEPT = 32
+
+
+class Taken(NamedTuple):
+    """The trainer has taken a delivery."""
+
+    elements: int  # of the one before, which it has now used
+    worked: float  # seconds that it spent on those
+    waited: float
+    ready: int  # deliveries that are left
+
+
+@dataclass
+class StageTuning:
+    name: str
+    sizer: TaskSizer
+    workers: int
+    busy_seconds: float = 0.0  # since the last review
+
+
+class Tuner:
+    """Fixed settings, as with `autotune.enabled=False`. Subclasses move them."""
+
+    def __init__(self, workers: int) -> None:
+        self.most_workers = workers
+        #: Tasks that may be running or finished ahead of the trainer; the same for an inner stage; and for
+        #: any stage while its oldest task is holding up the rest.
+        self.depth = self.inner_depth = self.stalled_depth = workers
+        self.task_seconds = TASK_SECONDS
+        self.pace = Pace()
+        #: They outlive a stage, which `repeat` makes anew for each pass, and an epoch.
+        self.stages: dict[Hashable, StageTuning] = {}
+        self.threads: dict[int, int] = {}  # by node, as the workers last found them
+        self.choices: deque[dict[str, Any]] = deque(maxlen=_CHOICES_KEPT)
+
+    def stage(self, key: Hashable, name: str) -> StageTuning:
+        if key not in self.stages:
+            self.stages[key] = StageTuning(name, TaskSizer(), self.most_workers)
+        return self.stages[key]
+
+    def most_in_a_delivery(self) -> int | None:
+        return None
+
+    def record_full(self, now: float) -> None:
+        """A worker was free, but the window was full."""
+
+    def record_taken(self, now: float, taken: Taken) -> None:
+        self.pace.record(taken.elements, taken.worked, taken.waited)
+
+    def record_threads(self, node: int, name: str, threads: int) -> None:
+        if threads != (before := self.threads.get(node, 1)):
+            self.threads[node] = threads
+            why = "it waits more than it computes" if threads > before else "it now computes most of the time"
+            self.note(f"threads of {name}", threads, why)
+
+    def note(self, setting: str, value: Any, reason: str) -> None:
+        if self.choices and (self.choices[-1]["setting"], self.choices[-1]["reason"]) == (setting, reason):
+            self.choices.pop()
+        self.choices.append({"setting": setting, "value": value, "reason": reason})
+
+
+class Adaptive(Tuner):
+    """Deepens the window by as much as would have spared the trainer its waits."""
+
+    def __init__(self, workers: int) -> None:
+        super().__init__(workers)
+        self.depth = self.inner_depth = workers + 2
+        self.stalled_depth = 16 * workers + 32
+        self._full_since: float | None = None
+        self._spare = 0.0  # seconds for which workers have rested, and that no wait has yet used up
+        self.note("depth", self.depth, "a task for each worker, and two more")
+
+    def record_full(self, now: float) -> None:
+        if self._full_since is None:
+            self._full_since = now
+
+    def record_taken(self, now: float, taken: Taken) -> None:
+        super().record_taken(now, taken)
+        if self._full_since is not None:
+            self._spare, self._full_since = (
+                min(_MOST_SPARE_SECONDS, self._spare + now - self._full_since),
+                None,
+            )
+        if taken.waited and self._spare > 0:
+            self._spare -= taken.waited
+            missing = 1 + ceil(taken.waited / max(taken.worked, self.task_seconds))
+            self.depth = min(max(MOST_DEPTH, self.stalled_depth), self.depth + missing)
+            self.note(
+                "depth", self.depth, "the trainer waited after workers had rested: a burst, or a slow element"
+            )
+
+
+class Pacer(Adaptive):
+    """Also gives back the workers and memory that a slow trainer does not need, until it next waits."""
+
+    def __init__(self, workers: int) -> None:
+        super().__init__(workers)
+        self._patience = _FIRST_CALM
+        self._calm_since: float | None = None
+        self._takes, self._fewest_ready, self._gave_back = 0, MOST_DEPTH, False
+
+    def most_in_a_delivery(self) -> int | None:
+        return None if (appetite := self.pace.appetite) is None else max(1, int(appetite * _DELIVERY_SECONDS))
+
+    def record_taken(self, now: float, taken: Taken) -> None:
+        super().record_taken(now, taken)
+        self._takes, self._fewest_ready = self._takes + 1, min(self._fewest_ready, taken.ready)
+        if taken.waited and self._gave_back:
+            self._take_back()
+        if taken.waited or self._calm_since is None:
+            self._start_calm(now)
+        elif now - self._calm_since >= self._patience and self._takes >= 2 * self.depth:  # a burst or two
+            self._give_back(now - self._calm_since)
+            self._start_calm(now)
+
+    def _start_calm(self, now: float) -> None:
+        self._calm_since, self._takes, self._fewest_ready = now, 0, MOST_DEPTH
+        for stage in self.stages.values():
+            stage.busy_seconds = 0.0
+
+    def _give_back(self, seconds: float) -> None:
+        reason = "the trainer is the slow one"
+        for stage in self.stages.values():
+            workers = min(self.most_workers, max(1, ceil(_HEADROOM * stage.busy_seconds / seconds)))
+            if workers != stage.workers:
+                stage.workers, self._gave_back = workers, True
+                self.note(f"workers of {stage.name}", workers, reason)
+        least = 1 + max((stage.workers for stage in self.stages.values()), default=1)
+        if (depth := max(least, self.depth - self._fewest_ready // 2)) < self.depth:
+            self.depth, self.inner_depth, self._gave_back = depth, min(depth, self.inner_depth), True
+            self.note("depth", depth, reason)
+
+    def _take_back(self) -> None:
+        self._gave_back, self._patience = False, min(_LONGEST_CALM, 2 * self._patience)
+        self.inner_depth = self.most_workers + 2
+        self.depth = max(self.depth, self.inner_depth)
+        for stage in self.stages.values():
+            stage.workers = self.most_workers
+        self.note("workers", self.most_workers, "the trainer waited")
