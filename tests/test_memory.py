@@ -1,6 +1,7 @@
 """Batches lie in shared memory, stay right while they are kept, and fit the budget."""
 
 import os
+import time
 
 import numpy as np
 import psutil
@@ -118,3 +119,15 @@ def test_elements_that_grow_in_mid_epoch_still_fit_the_budget(start_daemon, larg
     dataset = Dataset.counter().map(lambda n: (n, np.ones(MIB if int(n) in large else 1, np.uint8)))
     with iter(dataset) as elements:
         assert [n for _, (n, _) in zip(range(60_200), elements, strict=False)] == list(range(60_200))
+
+
+def test_a_slow_trainers_batches_are_unpacked_ahead_and_all_given_back(start_daemon):
+    daemon = start_daemon()
+    iterator = Dataset.range(40).map(lambda n: np.full(100_000, n)).iterator(0)
+    for expected in range(20):
+        assert (next(iterator) == expected).all()
+        time.sleep(0.005)  # the training step
+    wait_until(lambda: iterator._feed._inbox.ahead)
+    assert iterator.state_dict()["position"] == 20
+    iterator.close()
+    wait_until(lambda: daemon.status()["jobs"] == [] and not iterator._feed._connection.loans._held)
