@@ -30,6 +30,7 @@ bench: $(VENV)/.feedline-torch $(VENV)/.feedline-demo
 	@"$(BIN)/python" benchmarks/compare.py $(ARGS)
 	$(if $(ARGS),,@"$(BIN)/python" benchmarks/stages.py)
 	$(if $(ARGS),,@"$(BIN)/python" benchmarks/trainers.py)
+	$(if $(ARGS),,@"$(BIN)/python" benchmarks/tuning.py)
 
 bench-readers: $(VENV)/.feedline-dev
 	@for format in parquet tar tfrecord; do "$(BIN)/python" benchmarks/readers/$$format.py || exit; done

@@ -17,7 +17,7 @@ from feedline_protocol.columns import Values, take
 from feedline_protocol.courses import News
 from feedline_protocol.failure import ELEMENT_ERRORS, Disagreement, Failure, may_pass
 from feedline_protocol.hashing import Hashes, Indices, mix
-from feedline_protocol.meter import Meter
+from feedline_protocol.meter import Meter, NestedMeter
 from feedline_protocol.plan import Node
 from feedline_protocol.wanted import Wanted
 
@@ -140,6 +140,8 @@ class Runtime:
         self._outer, self.skipped = (outer, node, item), outer.skipped
         self.seed, self.seed_globals = outer.seed, outer.seed_globals or self.seed_globals
         self.under_way = outer.under_way
+        if outer.meters_calls:
+            self.meter, self.meters_calls = NestedMeter(outer.meter, node.id), True
         self.agreed_below = self.ordering_below = len(self.nodes) if outer.must_agree(node) else 0
         if outer.watch:
             self.watch = lambda inner, key: outer.watch(node, mix(key, inner.id)) if outer.watch else None
@@ -166,8 +168,9 @@ class Runtime:
         under_way, thread = self.under_way, get_ident()
         outer, under_way[thread] = under_way.get(thread), (self, node, int, item)
         try:
-            if self.meters_calls:
-                with self.meter.timing(node.id):
+            if self.meters_calls and self.meter.node != node.id:
+                with self.meter.timing(node.id) as cost:
+                    cost.elements += node.keeps_positions  # only then is a call an element
                     return self._seeded(node, item, fn, arguments)
             return self._seeded(node, item, fn, arguments) if self.seed_globals else fn(*arguments)
         except ELEMENT_ERRORS as error:

@@ -31,6 +31,7 @@ def operator_facts(plan: Node, meter: Meter, workers: int, threads: dict[int, in
                 "cpu_seconds": cost.cpu_seconds,
                 "bytes": cost.bytes,
                 "elements": cost.elements,
+                "sleeps": cost.sleeps,
                 "workers": min(workers, _most_calls(node) or workers),
                 "threads": threads.get(node.id, 1),
                 "could_use_threads": isinstance(node, Map) and node.parallel_calls is None,

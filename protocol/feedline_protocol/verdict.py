@@ -5,6 +5,7 @@ from typing import Any
 
 _STARVED_SHARE = 0.1  # of its time that a trainer must spend waiting for the pipeline to be the bottleneck
 _WAITING_SHARE = 0.4  # an operator that computes for less of its time mostly waits
+_SLEEPS_EACH = 0.5  # and it sleeps this often for each element: else the machine is just busy
 _WORTH_CACHING = 0.2
 
 Entry = Mapping[str, Any]
@@ -31,7 +32,8 @@ def judge(facts: Entry, wait_share: float) -> dict[str, Any]:
 
 def _advice(facts: Entry, slowest: Entry, total: float) -> str:
     computing = slowest["cpu_seconds"] / slowest["seconds"]
-    if slowest["could_use_threads"] and computing < _WAITING_SHARE:
+    sleeps = slowest["sleeps"] >= _SLEEPS_EACH * max(1, slowest["elements"])
+    if slowest["could_use_threads"] and sleeps and computing < _WAITING_SHARE:
         return f"it computes for only {computing:.0%} of that, so num_parallel_calls=AUTOTUNE would overlap its waits"
     if slowest["workers"] < facts.get("most_workers", 1):
         return f"it may use only {slowest['workers']} of them, so move what work you can into a plain map"

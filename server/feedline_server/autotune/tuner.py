@@ -1,6 +1,6 @@
 """A job's settings, and the default way to choose them: just enough for the trainer's own pace."""
 
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Hashable
 from dataclasses import dataclass
 from math import ceil
@@ -47,12 +47,14 @@ class Tuner:
         self.pace = Pace()
         #: They outlive a stage, which `repeat` makes anew for each pass, and an epoch.
         self.stages: dict[Hashable, StageTuning] = {}
+        #: Shared computations use these too, as each of their passes has a tuner of its own.
+        self.sizers: defaultdict[Hashable, TaskSizer] = defaultdict(TaskSizer)
         self.threads: dict[int, int] = {}  # by node, as the workers last found them
         self.choices: deque[dict[str, Any]] = deque(maxlen=_CHOICES_KEPT)
 
     def stage(self, key: Hashable, name: str) -> StageTuning:
         if key not in self.stages:
-            self.stages[key] = StageTuning(name, TaskSizer(), self.most_workers)
+            self.stages[key] = StageTuning(name, self.sizers[key], self.most_workers)
         return self.stages[key]
 
     def most_in_a_delivery(self) -> int | None:

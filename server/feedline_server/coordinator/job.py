@@ -112,6 +112,7 @@ class Job:
         self.used_seconds += done.seconds
         for scope in self.beneficiaries():
             scope.meter.add(done.readings)
+            scope.load.record(scope.clock(), done.seconds)
         for node, threads in done.threads.items():
             self.scope.tuner.record_threads(node, self._nodes[node].short_label, threads)
         self.crashes.record_success()

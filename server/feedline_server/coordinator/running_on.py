@@ -58,7 +58,6 @@ class RunningOn:
             if job.client == client and job.pool is pool and guessed == request and not job.failed:
                 del self._started[job]
                 job.request, job.output.speculative, job.output.before = request, False, None
-                job.opened_at = self.scheduler.now
                 self.scheduler.wake(job)
                 return job
         self.forget(lambda job: job.client == client and job.skeleton == request.plan)

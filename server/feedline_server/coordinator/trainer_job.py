@@ -1,7 +1,6 @@
 """One epoch of one pipeline, and what has been sent to its trainer."""
 
 from collections import deque
-from math import inf
 from typing import Any
 
 from feedline_protocol.courses import News
@@ -19,22 +18,21 @@ from feedline_protocol.messages import (
     Warned,
 )
 from feedline_protocol.operators.batching import Batch
-from feedline_protocol.operators.tuning import PassThrough, last_prefetch, prefetch_bound
+from feedline_protocol.operators.tuning import PassThrough, prefetch_bound
 from feedline_protocol.plan import Node
 from feedline_protocol.plan_codec import decode_plan
 from feedline_protocol.resuming import Journal
-from feedline_protocol.statistics import operator_facts
-from feedline_protocol.verdict import judge
-from feedline_server.autotune.tuner import Taken, Tuner
+from feedline_server.autotune.tuner import Tuner
 from feedline_server.commands import Send, Wake
 from feedline_server.coordinator.job import Job, Services
+from feedline_server.coordinator.job_facts import job_facts
+from feedline_server.coordinator.pacing import Pacing
 from feedline_server.coordinator.pools import Pool
 from feedline_server.memory.blocks import Block, State
 from feedline_server.planner.lowering import lower
 from feedline_server.planner.output import OutputStage
 from feedline_server.planner.stage import Run, Stage
 
-_SLACK_SHARE = 0.2  # of a step, for which `slack_period` holds refills back
 _MOST_LISTED_SKIPS = 10_000
 _MOST_UNREAD_TEXT = 1 << 24  # characters that workers may print while the trainer is not reading
 
@@ -45,7 +43,6 @@ class TrainerJob(Job):
     ) -> None:
         super().__init__(client, request.plan, decode_plan(request.plan), pool, services, tuner)
         self.request, self.token = request, b"j%d" % self.id
-        self.opened_at = self._last_credit = services.clock()
         if batch := _batch_to_spread(self.plan, self.most_running):
             self.scope.spread = batch.id, lambda: self.output.most_begun()
         rest = self.plan
@@ -54,6 +51,7 @@ class TrainerJob(Job):
         self.output: OutputStage = OutputStage(
             self.scope, self.plan, lower(rest, Pass.of_epoch(request.epoch), self.scope)
         )
+        self.pacing = Pacing(self.output)
         self.skipped: list[str] = []
         self.delivered = self.taken = self._unread_text = 0
         self.failed = self._ran_on = self._completed = False
@@ -132,56 +130,14 @@ class TrainerJob(Job):
 
     def hear_pace(self, credit: Credit) -> None:
         """Take in a credit from the trainer's socket."""
-        used, taken, now = self.output.in_hand, self.taken, self.services.clock()
+        used, before = self.output.in_hand, self.taken
         self.credit(credit.taken)
-        self.output.trainer_waits, self._last_credit = credit.waiting, now
-        if not taken or self.taken == taken:  # every trainer waits for its first delivery
-            return
-        self.scope.tuner.record_taken(now, Taken(used, credit.worked, credit.waited, len(self.output.sent)))
-        period = (prefetch := last_prefetch(self.plan)) and prefetch.slack_period
-        if period and not credit.waited and self.taken % period == 0:
-            pause = _SLACK_SHARE * credit.worked / max(1, used)
-            self.output.paused_until = now + pause
+        if pause := self.pacing.hear(credit, used, before, self.taken):
             self.services.emit(Wake(pause, self.id))
 
     def facts(self) -> dict[str, Any]:
-        tuner, output, now = self.scope.tuner, self.output, self.services.clock()
-        operators = operator_facts(self.plan, self.scope.meter, self.most_running, tuner.threads)
-        busy = sum(entry["seconds"] for entry in operators) / max(now - self.opened_at, 1e-3)
-        # A credit reports a wait only when it is over.
-        overdue = now - self._last_credit - output.in_hand / (tuner.pace.appetite or inf)
-        wait_share = tuner.pace.wait_share(0 if output.sent or self.over else max(0, overdue))
-        facts = {
-            "id": self.id,
-            "pipeline": self.plan.chain(),
-            "epoch": self.request.epoch,
-            "delivered": self.delivered,
-            "rate": tuner.pace.rate,
-            "wait_share": wait_share,
-            "prefetch": output.prefetch_elements(),
-            "skipped": self.skipped,
-            "operators": operators,
-            "stages": [stage.facts() for stage in (*self.scope.stages, output)],
-            "choices": list(tuner.choices),
-            "cores": self.services.workers,
-            "most_workers": self.most_running,
-            "busy_workers": min(busy, self.most_running),
-            "limit": self._limit(),
-        }
-        return facts | judge(facts, wait_share)
-
-    def _limit(self) -> str | None:
-        """The setting that keeps it from using more workers, if one does."""
-        if self.most_running < self.services.workers:
-            return f"cpu_budget={self.most_running}"
-        if (
-            self.output.bound is not None
-            and self.output.bound + 1 < self.most_running
-            and not self.scope.spread
-        ):
-            return f"prefetch({self.output.bound})"
-        fits = self.scope.read_ahead_bytes() // max(1, int(self.output.sizer.bytes_each))
-        return "the memory budget" if fits < self.most_running else None
+        own = {"epoch": self.request.epoch, "delivered": self.delivered, "skipped": self.skipped}
+        return own | job_facts(self, self.output, self.pacing.wait_share(self.over))
 
     def _is_nearly_done(self) -> bool:
         return self._completed or (not self.request.run_on and not self.over and self.output.source.ended)

@@ -55,8 +55,7 @@ def lower(node: Node, reading: Pass, scope: Scope) -> Stream:
         case Distribute():
             return RankStream(node, lambda plan: lower(plan, reading, scope))
         case Share():
-            make = lower if node.mode == AMONG_RANKS else _stored
-            return scope.share(node, reading, partial(make, node.input, reading))
+            return scope.share(node, reading, partial(_shared, node, reading, scope))
         case Interleave():
             return InterleavedStream(node, LaneStage(scope, node, source(), reading), scope)
         case Expanding():
@@ -113,6 +112,11 @@ def _stored(node: Node, reading: Pass, scope: Scope) -> Stream:
     """A stream whose values are already made, so that a cursor after it does no one else's work."""
     stream = lower(node, reading, scope)
     return stream if node.ends_stage else StoredStream(StoringStage(scope, node, stream))
+
+
+def _shared(node: Share, reading: Pass, opener: Scope, scope: Scope) -> Stream:
+    scope.tuner.sizers = opener.tuner.sizers
+    return (lower if node.mode == AMONG_RANKS else _stored)(node.input, reading, scope)
 
 
 def _picked(node: Node, wanted: Wanted, reading: Pass, scope: Scope) -> Stream:

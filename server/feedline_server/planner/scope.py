@@ -11,6 +11,7 @@ from feedline_protocol.hashing import Pass
 from feedline_protocol.messages import Lapsed, Printed, Refused, Warned
 from feedline_protocol.meter import Meter
 from feedline_protocol.operators.trainers import Share
+from feedline_server.autotune.load import Load
 from feedline_server.autotune.tuner import Tuner
 from feedline_server.planner.stream import Stream
 
@@ -50,6 +51,7 @@ class Scope:
     fault: Refused | Lapsed | None = None
     made_bytes: int = 0
     meter: Meter = field(default_factory=Meter)
+    load: Load = field(default_factory=Load)
     #: Under a small `prefetch(n)`: the last batch's node, and how many batches may have been begun so far.
     spread: tuple[int, Callable[[], int]] | None = None
 

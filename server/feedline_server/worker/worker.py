@@ -99,11 +99,13 @@ class Worker:
         began = perf_counter()
         enter_worker(evaluator.runtime.variables)
         # Writing the results counts as the stage's last operator's time.
-        with evaluator.runtime.meter.timing(first_shown(evaluator.runtime.nodes[task.node]).id):
+        with evaluator.runtime.meter.timing(first_shown(evaluator.runtime.nodes[task.node]).id) as cost:
             if task.action == m.Action.EXPAND:
                 done = self._expander.run(task, evaluator)
             else:
                 done = (deliver if task.action == m.Action.DELIVER else store)(task, evaluator, self._storage)
+            own_sleeps = cost.sleeps
+        cost.sleeps = own_sleeps  # waiting for the daemon to give memory is not the operator's doing
         done.skipped = tuple(evaluator.runtime.skipped)
         evaluator.runtime.skipped.clear()
         done.seconds, done.readings = perf_counter() - began, evaluator.runtime.meter.take()
