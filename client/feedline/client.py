@@ -10,7 +10,7 @@ from feedline.dataset import Dataset
 from feedline.session.connection import Connection, connection_to
 from feedline.session.environment import import_path
 from feedline_protocol.errors import DaemonError, FeedlineError, PipelineError
-from feedline_protocol.messages import Accepted, Inspect, Lookup, Publish, Report, Stop
+from feedline_protocol.messages import Accepted, Inspect, Lookup, Publish, Report, Stop, Trace
 from feedline_protocol.plan_codec import decode_plan
 from feedline_protocol.stamps import is_users_file
 
@@ -67,9 +67,16 @@ class Client:
         return dataset
 
     def status(self) -> dict[str, Any]:
-        """Return the daemon's `pid`, `workers`, `jobs`, `pipelines` and `memory`."""
+        """Return the daemon's `pid`, `workers`, `jobs`, `shared`, `pipelines`, `memory` and `totals`."""
         facts = self._connection.control.ask(Inspect(None), Report).facts
         return {name: list(value) if isinstance(value, tuple) else value for name, value in facts.items()}
+
+    def trace(self) -> dict[str, Any]:
+        """Return the `tasks` run for this process since the last call, and how many more were `dropped`.
+
+        The daemon keeps no record of them before the first call.
+        """
+        return self._connection.control.ask(Trace(), Report).facts
 
     def stop(self) -> None:
         """End the daemon, and return once its workers are gone and its address is free."""

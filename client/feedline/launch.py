@@ -10,10 +10,22 @@ _PATIENCE = 60
 
 
 def start_daemon(
-    address: str, workers: int | None = None, memory: int | None = None, linger: float | None = None
+    address: str,
+    workers: int | None = None,
+    memory: int | None = None,
+    linger: float | None = None,
+    metrics_port: int | None = None,
 ) -> None:
     """Return once a new daemon listens at `address`. With `linger` it ends that long after its last client."""
-    settings = json.dumps({"address": address, "workers": workers, "memory": memory, "linger": linger})
+    settings = json.dumps(
+        {
+            "address": address,
+            "workers": workers,
+            "memory": memory,
+            "linger": linger,
+            "metrics_port": metrics_port,
+        }
+    )
     try:
         # The daemon keeps these pipes open until it is ready, or has said why not.
         started = subprocess.run(

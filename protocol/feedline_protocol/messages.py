@@ -121,6 +121,10 @@ class Inspect(Message):
     job: int | None  # None asks about the whole daemon
 
 
+class Trace(Message):
+    """Answered by Report, with the tasks run for this client since it last asked. The first starts the record."""
+
+
 class Report(Message):
     facts: dict[str, Any]
 

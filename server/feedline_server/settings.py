@@ -18,6 +18,7 @@ class Settings:
     workers: int | None = None
     memory: int | None = None  # bytes
     linger: float | None = None  # seconds to live on without a client; None is for ever
+    metrics_port: int | None = None
 
     def worker_count(self) -> int:
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

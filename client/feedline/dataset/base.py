@@ -189,6 +189,16 @@ class DatasetBase(HasPlan, HasSpec):
     def __repr__(self) -> str:
         return f"<Dataset {self._plan.chain()}>"
 
+    def _repr_html_(self) -> str:
+        from feedline.dataset.notebook import as_html
+
+        def known_spec() -> str:
+            if "element_spec" in vars(self) or has_certain_spec(self._plan):
+                return repr(self.element_spec)
+            return "not known yet; element_spec infers it by running a few elements"
+
+        return as_html(self._plan, known_spec)
+
 
 def has_certain_spec(plan: Node) -> bool:
     """Whether a plan's spec follows from its sources' own, with nothing run and nothing guessed."""

@@ -37,6 +37,9 @@ def serve(
     workers: Annotated[int | None, typer.Option(min=1, metavar="N", help="Worker processes.")] = None,
     memory: Annotated[str | None, typer.Option(metavar="SIZE", help="The budget, such as 4GiB.")] = None,
     detach: Annotated[bool, typer.Option("--detach", help="Return once the daemon is ready.")] = False,
+    metrics_port: Annotated[
+        int | None, typer.Option(min=1, max=65535, metavar="P", help="Serve Prometheus metrics on 127.0.0.1.")
+    ] = None,
     sets: Sets = None,
     address: Address = None,
 ) -> None:
@@ -49,7 +52,7 @@ def serve(
     if sets and not files:
         raise typer.BadParameter("there is no pipeline file to apply it to.", param_hint="--set")
     start = serving.serve_detached if detach else serving.serve_here
-    raise typer.Exit(start(files or [], sets or [], address, workers, budget))
+    raise typer.Exit(start(files or [], sets or [], address, workers, budget, metrics_port))
 
 
 @app.command()
@@ -88,9 +91,19 @@ def status(as_json: Json = False, address: Address = None) -> None:
 
 
 @app.command()
+def top(address: Address = None) -> None:
+    """Watch jobs, stages, workers and memory live."""
+    import feedline as fl
+    from feedline_server.cli.top import watch
+
+    watch(fl.connect(address, start=False))
+
+
+@app.command()
 def run(
     file: File,
     take: Annotated[int | None, typer.Option(min=0, metavar="N", help="Stop after N elements.")] = None,
+    trace: Annotated[str | None, typer.Option(metavar="OUT", help="Write a timeline for Perfetto.")] = None,
     sets: Sets = None,
     address: Address = None,
 ) -> None:
@@ -99,7 +112,15 @@ def run(
     from feedline_server.cli.running import read_through
 
     _use(address)
-    read_through(*load(file, sets or []), take)
+    name, dataset = load(file, sets or [])
+    if trace is None:
+        read_through(name, dataset, take)
+        return
+    from feedline_server.cli.tracing import TraceFile
+
+    with TraceFile(trace) as timeline:
+        read_through(name, dataset, take, timeline.timing)
+    timeline.report()
 
 
 @app.command()

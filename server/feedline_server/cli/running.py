@@ -1,20 +1,27 @@
 """`feedline run`: read a pipeline as fast as it delivers, and say what limits it."""
 
 import itertools
+import re
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 import feedline as fl
-from feedline_server.cli.terminal import count, printable, say
+from feedline_server.cli.terminal import count, one_line, printable, say
 
 _REDRAW_SECONDS = 0.1
+_MOST_OPERATORS = 10
+_MEASURABLE_SECONDS = 0.005
+# A reader that does nothing else nearly always waits, so this sentence of a verdict would say nothing.
+_TRAINERS_WAIT = re.compile(r"^The trainer waits .*?\. ")
 
 
-def read_through(name: str, dataset: fl.Dataset, take: int | None) -> None:
+def read_through(
+    name: str, dataset: fl.Dataset, take: int | None, timing: Callable[[Iterator[Any]], Iterator[Any]] = iter
+) -> None:
     total = min(
         (size for size in (dataset.cardinality(), take) if size is not None and size >= 0), default=None
     )
@@ -30,10 +37,10 @@ def read_through(name: str, dataset: fl.Dataset, take: int | None) -> None:
     )
     done = 0
     started = first = last = drawn = time.perf_counter()
-    with iter(dataset) as elements:
+    with dataset.iterator(0) as elements:  # `iter` would run on into an epoch that nobody reads
         with progress:
             bar = progress.add_task(printable(name), total=total)
-            for done, _ in enumerate(itertools.islice(elements, take), 1):
+            for done, _ in enumerate(itertools.islice(timing(elements), take), 1):
                 last = time.perf_counter()
                 if done == 1:
                     first = last
@@ -49,10 +56,22 @@ def read_through(name: str, dataset: fl.Dataset, take: int | None) -> None:
 
 
 def _report(stats: Mapping[str, Any]) -> None:
-    say(f"Bottleneck: {stats['bottleneck']}")
-    operators = stats["operators"]
-    busy = sum(operator["seconds"] for operator in operators)
-    for operator in operators if busy else ():
-        say(f"  {operator['seconds']:8.2f} s  {operator['seconds'] / busy:4.0%}  {operator['name']}")
     if stats["skipped"]:
         say(f"Skipped: {count(len(stats['skipped']), 'element')}")
+    operators = stats["operators"]
+    if not (busy := sum(operator["seconds"] for operator in operators)):
+        return
+    slowest = sorted(operators, key=lambda operator: -operator["seconds"])[:_MOST_OPERATORS]
+    say(f"\n{'seconds':>9} {'share':>6} {'CPU':>5} {'elements':>12}  operator")
+    for operator in (each for each in operators if any(each is other for other in slowest)):
+        seconds = operator["seconds"]
+        cpu = f"{operator['cpu_seconds'] / seconds:.0%}" if seconds >= _MEASURABLE_SECONDS else "-"
+        name = one_line(operator["name"])
+        say(f"{seconds:9.2f} {seconds / busy:6.0%} {cpu:>5} {operator['elements']:12,}  {name}")
+    if len(operators) > len(slowest):
+        say(f"{'':37}and {len(operators) - len(slowest)} quicker")
+    if stats["bottleneck"] == "consumer":
+        say("\nBottleneck: none. The pipeline delivers as fast as this command can read.")
+    else:
+        say(f"\nBottleneck: {one_line(stats['bottleneck'])}")
+        say(one_line(_TRAINERS_WAIT.sub("With no training step to wait for, ", stats["verdict"])))

@@ -10,7 +10,12 @@ from feedline_server.cli.terminal import say
 
 
 def serve_here(
-    files: list[str], sets: list[str], address: str | None, workers: int | None, memory: int | None
+    files: list[str],
+    sets: list[str],
+    address: str | None,
+    workers: int | None,
+    memory: int | None,
+    metrics_port: int | None,
 ) -> int:
     from feedline_server.settings import Settings
     from feedline_server.shell.daemon import serve
@@ -22,19 +27,24 @@ def serve_here(
         # its import path, as it is for the `feedline` command.
         command = [sys.executable, "-P", "-m", "feedline_server.cli", "publish", "--address", path]
         startup = [*command, *(f"--set={setting}" for setting in sets), "--", *files]
-    settings = Settings(address=path, workers=workers, memory=memory)
+    settings = Settings(address=path, workers=workers, memory=memory, metrics_port=metrics_port)
     return serve(settings, startup=startup, on_ready=lambda: say(f"Serving at {path} (Ctrl-C stops it)"))
 
 
 def serve_detached(
-    files: list[str], sets: list[str], address: str | None, workers: int | None, memory: int | None
+    files: list[str],
+    sets: list[str],
+    address: str | None,
+    workers: int | None,
+    memory: int | None,
+    metrics_port: int | None,
 ) -> int:
     from feedline.launch import start_daemon
     from feedline_server.cli.loading import load_all
 
     path = serving_address(address)
     datasets = load_all(files, sets)  # first, so that a wrong file starts nothing
-    start_daemon(path, workers=workers, memory=memory)
+    start_daemon(path, workers=workers, memory=memory, metrics_port=metrics_port)
     try:
         publish(datasets, path)
     except BaseException:

@@ -8,7 +8,7 @@ from rich.table import Table
 from rich.text import Text
 
 from feedline_server.cli.sizes import format_size
-from feedline_server.cli.terminal import printable, say
+from feedline_server.cli.terminal import count, one_line, printable, say
 
 _WORKER_COLUMNS = {"pid": "worker", "state": "state", "job": "job"}
 _JOB_COLUMNS = {
@@ -29,6 +29,10 @@ def show_status(status: Mapping[str, Any]) -> None:
     say(f"Pipelines: {', '.join(status['pipelines']) or 'none'}")
     _table("Workers", _WORKER_COLUMNS, status["workers"])
     _table("Jobs", _JOB_COLUMNS, status["jobs"])
+    for job in status["jobs"]:
+        say(f"Job {job['id']}: {one_line(job['verdict'])}")
+    for job in status["shared"]:
+        say(f"Job {job['id']} is shared by {count(job['readers'], 'reader')}: {one_line(job['name'])}")
 
 
 def _table(title: str, columns: Mapping[str, str], rows: Sequence[Mapping[str, object]]) -> None:

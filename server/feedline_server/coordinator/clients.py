@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from feedline_protocol import messages as m
@@ -17,7 +17,9 @@ from feedline_server.coordinator.parcels import Parcels
 from feedline_server.coordinator.pools import Pool, Pools
 from feedline_server.coordinator.running_on import RunningOn
 from feedline_server.coordinator.scheduler import Scheduler
+from feedline_server.coordinator.shared_job import SharedJob
 from feedline_server.coordinator.sharing import Sharing
+from feedline_server.coordinator.timeline import Timeline
 from feedline_server.coordinator.trainer_job import TrainerJob
 from feedline_server.memory.blocks import Block, State
 from feedline_server.memory.budget import Memory
@@ -85,7 +87,9 @@ class Clients:
             case m.Lookup(name):
                 return self._look_up(client, name)
             case m.Inspect(job):
-                return m.Report(self._status() if job is None else self._own_job(client, job).facts())
+                return m.Report(self.status() if job is None else self._own_job(client, job).facts())
+            case m.Trace():
+                return m.Report(self.scheduler.timelines.setdefault(number, Timeline()).collect())
             case m.Stop():
                 self.emit(Exit())
                 return m.Accepted()
@@ -96,7 +100,9 @@ class Clients:
     def remove(self, number: int) -> None:
         client = self.by_id.pop(number, None)
         if client:
+            self.scheduler.timelines.pop(number, None)
             for job in client.jobs.values():
+                self.scheduler.totals.elements_delivered += job.delivered
                 self.scheduler.remove(job)
             self.running_on.forget(lambda job: job.client == number)
             self.sharing.release(number)
@@ -151,6 +157,7 @@ class Clients:
     def _close(self, client: Client, job: TrainerJob, taken: int) -> None:
         job.credit(taken)
         del client.jobs[job.id]
+        self.scheduler.totals.elements_delivered += job.delivered
         for block in job.untaken_blocks():
             self.scheduler.free(block)
         self.scheduler.remove(job)
@@ -205,7 +212,7 @@ class Clients:
         if not numbers <= client.parcels.keys():
             raise ProtocolError("the message names a parcel that this client does not hold")
 
-    def _status(self) -> dict[str, Any]:
+    def status(self) -> dict[str, Any]:
         workers = [
             {
                 "pid": worker.pid,
@@ -227,9 +234,14 @@ class Clients:
             "spilled": self.memory.spill.live_bytes,
             "inputs": self.parcels.nbytes,
         }
+        totals = asdict(self.scheduler.totals)
+        totals["elements_delivered"] += sum(job["delivered"] for job in jobs)
         return self.about | {
             "workers": workers,
             "jobs": jobs,
+            "shared": [job.facts() for job in self.scheduler.jobs.values() if isinstance(job, SharedJob)],
+            "clients": len(self.by_id),
+            "totals": totals,
             "pipelines": list(self.published),
             "memory": memory,
         }

@@ -26,6 +26,9 @@ from feedline_server.coordinator.crashes import Call, Death
 from feedline_server.coordinator.job import Job
 from feedline_server.coordinator.parcels import Parcels
 from feedline_server.coordinator.pools import Pools, Worker
+from feedline_server.coordinator.shared_job import NO_CLIENT
+from feedline_server.coordinator.timeline import Timeline
+from feedline_server.coordinator.totals import Totals
 from feedline_server.memory.blocks import Block, State
 from feedline_server.memory.budget import Memory
 from feedline_server.planner.output import OutputStage
@@ -42,6 +45,7 @@ class Assignment:
     job: Job
     run: Run
     careful: bool
+    began: float
     heard: float  # when the worker last gave a sign of life
     call: Call | None = None
     loading: bool = False
@@ -57,6 +61,8 @@ class Scheduler:
         self._pools, self._memory, self._parcels, self._emit = pools, memory, parcels, emit
         self.jobs: dict[int, Job] = {}
         self.now = 0.0
+        self.totals = Totals()
+        self.timelines: dict[int, Timeline] = {}  # of the clients that have asked for one
         self._hungry: set[Job] = set()  # jobs that may have a task to start
         self._starved: set[Job] = set()  # jobs whose next task waits for memory
         self._nudged: set[Job] = set()
@@ -165,7 +171,8 @@ class Scheduler:
         return File(run.block.id, run.block.size)
 
     def finish(self, worker: Worker, outcome: Done | Abandoned, allowance: int) -> None:
-        job, run = self._unassign(worker)
+        job, run = self._unassign(worker, outcome)
+        self.totals.tasks += isinstance(outcome, Done)
         worker.pool.idle[worker.id] = worker
         if isinstance(outcome, Abandoned) or run.stage.closed:
             self._put_back(run)
@@ -181,7 +188,7 @@ class Scheduler:
 
     def worker_lost(self, worker: Worker, status: int) -> None:
         if assignment := worker.assignment:
-            job, run = self._unassign(worker)
+            job, run = self._unassign(worker, None)
             run.stage.record_crash(run)
             self._put_back(run)
             if not run.stage.closed:
@@ -199,6 +206,7 @@ class Scheduler:
             f"Worker {worker.pid} {death.report.splitlines()[0]} Its task will run again.",
         )
         log.warning("%s", line if line.isprintable() else repr(line))
+        self.totals.worker_deaths += 1
         job.show(Warned(line))
         job.crashes.record_death(assignment.call, assignment.careful, death)
         if job.crashes.hopeless:
@@ -221,15 +229,21 @@ class Scheduler:
         return None if job.over else run
 
     def _settle(self, job: Job) -> None:
+        self._count_skips(job)
         job.settle()
         if job.scope.fault:
             self.fail(job, job.scope.fault)
+
+    def _count_skips(self, job: Job) -> None:
+        """Called before a job settles, which clears them. A shared job's are counted by its readers."""
+        if job.client != NO_CLIENT:
+            self.totals.skipped_elements += len(job.scope.skipped)
 
     def _start(self, job: Job, run: Run) -> None:
         assert run.refs is not None
         idle, stage = job.pool.idle, run.stage
         worker = idle.pop(job.choose_worker(idle) if run.worker is None else run.worker)
-        worker.assignment = Assignment(job, run, stage.is_careful(run), self.now)
+        worker.assignment = Assignment(job, run, stage.is_careful(run), self.now, self.now)
         worker.last_words = ""
         self._running += 1
         job.running += 1
@@ -260,11 +274,18 @@ class Scheduler:
             task.careful, task.poisoned = True, job.crashes.poisoned
         self._emit(Send(worker.routing_id, task))
 
-    def _unassign(self, worker: Worker) -> tuple[Job, Run]:
+    def _unassign(self, worker: Worker, outcome: Done | Abandoned | None) -> tuple[Job, Run]:
         assignment, worker.assignment = worker.assignment, None
         assert assignment
         self._running -= 1
         assignment.job.running -= 1
+        if self.timelines:
+            served = assignment.job.beneficiaries()
+            clients = {job.client for job in self.jobs.values() if job.scope in served}
+            for client in clients & self.timelines.keys():
+                self.timelines[client].record(
+                    assignment.job, assignment.run, worker.pid, assignment.began, self.now, outcome
+                )
         return assignment.job, assignment.run
 
     def _put_back(self, run: Run) -> None:
@@ -275,6 +296,7 @@ class Scheduler:
             run.stage.put_back(run)
 
     def _stop(self, job: Job) -> None:
+        self._count_skips(job)
         for block in job.stop():
             self.free(block)
         self._hungry.discard(job)

@@ -1,9 +1,10 @@
 """A job that has no trainer: it computes what the readers of one window share."""
 
 from collections.abc import Callable, Container
+from typing import Any
 
 from feedline_protocol.messages import Done, Lapsed, Printed, Refused, Warned
-from feedline_protocol.operators.trainers import Share
+from feedline_protocol.operators.trainers import AMONG_RANKS, Share
 from feedline_server.coordinator.job import Job
 from feedline_server.coordinator.pools import Pool
 from feedline_server.memory.blocks import Block
@@ -18,6 +19,7 @@ class SharedJob(Job):
     def __init__(self, opener: Job, node: Share, pool: Pool, most_bytes: Callable[[], int]) -> None:
         super().__init__(NO_CLIENT, opener.skeleton, opener.plan, pool, opener.services)
         self.scope.tuner.threads = opener.scope.tuner.threads
+        self._node = node
         wake_stages = self.scope.wake
         self.rows = SharedRows(node, self.scope, wake_stages, most_bytes)
 
@@ -39,6 +41,16 @@ class SharedJob(Job):
 
     def beneficiaries(self) -> list[Scope]:
         return [reader.scope for reader in self.rows.readers]
+
+    def facts(self) -> dict[str, Any]:
+        node = self._node
+        return {
+            "id": self.id,
+            "name": "the ranks' common stages" if node.mode == AMONG_RANKS else node.group,
+            "pipeline": node.input.chain(),
+            "readers": len(self.rows.readers),
+            "stages": [stage.facts() for stage in self.scope.stages],
+        }
 
     def show(self, printed: Printed | Warned) -> None:
         for scope in self.beneficiaries()[:1]:

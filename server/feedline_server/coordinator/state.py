@@ -165,6 +165,7 @@ class Coordinator:
         job = self.job_of(event.token)
         credit = event.message
         if job and isinstance(credit, m.Credit) and _is_sound(credit):
+            self.scheduler.totals.trainer_wait_seconds += credit.waited
             job.hear_pace(credit)
             self.scheduler.wake(job)
 

@@ -8,7 +8,7 @@ import resource
 import signal
 import sys
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import AsyncExitStack, suppress
 from typing import Any
 
 import uvloop
@@ -48,7 +48,12 @@ async def _serve(
         settings.worker_count(), settings.memory_budget(), about, settings.linger, descriptors
     )
     loop = asyncio.get_running_loop()
-    with listen(settings.address) as (listener, router):
+    async with AsyncExitStack() as stack:
+        listener, router = stack.enter_context(listen(settings.address))
+        if settings.metrics_port is not None:
+            from feedline_server.shell.scraping import serve_metrics
+
+            await stack.enter_async_context(serve_metrics(settings.metrics_port, coordinator.clients.status))
         shell = Shell(coordinator, listener, router)
         for number in (signal.SIGINT, signal.SIGTERM):
             loop.add_signal_handler(number, shell.finish, 0)
