@@ -98,6 +98,7 @@ class Choose(Measuring):
         exhausted: set[int] = set()
         for choice, branch in self.with_measures(runtime, choices):
             if item := choice if branch is None else next(branches[branch], None):
+                runtime.meter.turns[self.id, branch] += 1
                 yield item
                 continue
             exhausted.add(branch)
