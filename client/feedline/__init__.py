@@ -74,7 +74,7 @@ __all__ = [
 ]
 
 # These are imported on first use, because they import large libraries.
-_LAZY_MODULES = ("ops", "vision")
+_LAZY_MODULES = ("ops", "torch", "vision")
 _LAZY_NAMES = {"from_yaml": "feedline.pipeline_files"}
 
 

@@ -55,7 +55,7 @@ class Shipper:
     def parcel_of(self, node: Node) -> int:
         assert node.payload
         last = self._shipments.get(node.payload)
-        if last and last.parts is None:
+        if last and (last.parts is None or getattr(node.user, "unchanged", False) is True):
             return last.number
         try:
             parts = parcels.pickle_parts(node.user)

@@ -1,0 +1,9 @@
+"""Feedline for PyTorch: a DataLoader to swap in, and `Dataset.to_torch()`."""
+
+from feedline.extras import require
+
+require("torch", "torch")
+
+from feedline.torch.loader import DataLoader  # noqa: E402
+
+__all__ = ["DataLoader"]

@@ -1,0 +1,213 @@
+"""PyTorch's DataLoader, run by Feedline's daemon."""
+
+from collections import deque
+from collections.abc import Iterator, Mapping
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any, Self
+
+import torch
+from torch.utils.data import IterableDataset
+from torch.utils.data._utils.pin_memory import pin_memory
+
+import feedline
+from feedline.dataset import Dataset
+from feedline.debug import runs_in_place
+from feedline.options import Options
+from feedline.torch import loader_states
+from feedline.torch.fetching import Fetcher
+from feedline.torch.sampling import Stretch, stretches
+from feedline.torch.streaming import Streamer
+from feedline_protocol.errors import ElementError, PipelineError
+from feedline_protocol.hashing import mix
+from feedline_protocol.operators.batching import FetchBatch
+from feedline_protocol.plan import Payload
+
+
+@dataclass
+class _Progress:
+    epoch: int
+    base_seed: int
+    beginning: dict[str, Any]
+    batches: int = 0
+    finished: bool = False
+
+
+class DataLoader(torch.utils.data.DataLoader):  # type: ignore[misc]
+    """Takes PyTorch's arguments and gives its results. It also has `state_dict`, and survives dead workers.
+
+    The daemon's workers do the loading whatever `num_workers` is, which only sets what `get_worker_info()` says and
+    how many copies of an IterableDataset are read. Global generators are seeded for each sample.
+    """
+
+    #: Feedline's own options, such as `reconnect`. Set this attribute to change them.
+    options = Options()
+
+    _fetching: Payload | None = None
+    _progress: _Progress | None = None
+    _resuming: _Progress | None = None
+
+    def check_worker_number_rationality(self) -> None:
+        """PyTorch warns of more workers than cores. Here they are not processes."""
+
+    def __iter__(self) -> "LoaderIterator":
+        if isinstance(self.dataset, Dataset):
+            raise PipelineError("a Feedline Dataset needs no DataLoader. Batch it, and use its to_torch().")
+        resumed, self._resuming = self._resuming, None
+        if resumed and resumed.finished:
+            self._wind_through(resumed)
+            self._progress, resumed = resumed, None
+        self._progress = replace(resumed) if resumed else self._next_epoch()
+        with loader_states.as_it_began(self, resumed.beginning) if resumed else nullcontext():
+            return LoaderIterator(self, self._progress)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Say how far the latest iterator has come. After its end, the state is that of the next epoch's start."""
+        if not self.in_order:
+            raise PipelineError("a DataLoader with in_order=False has no state. Remove that setting.")
+        if not self._resuming and not self._progress:
+            self._resuming = self._next_epoch()
+        progress = self._resuming or self._progress
+        assert progress
+        outer = {"feedline_loader_state": loader_states.VERSION, "loader": loader_states.outline(self)}
+        return outer | vars(progress) | {"beginning": loader_states.saved(progress.beginning)}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Make the next `iter` go on from a state."""
+        found = loader_states.checked(state, self)
+        beginning = loader_states.loaded(found["beginning"])
+        self._resuming = _Progress(
+            found["epoch"], found["base_seed"], beginning, found["batches"], found["finished"]
+        )
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_fetching": None}
+
+    def _next_epoch(self) -> _Progress:
+        """This draws from `generator` just when PyTorch would, so that samplers give the same orders."""
+        last = self._progress
+        if last and self.persistent_workers:
+            return _Progress(last.epoch + 1, last.base_seed, loader_states.beginning(self))
+        base_seed = int(torch.empty((), dtype=torch.int64).random_(generator=self.generator).item())
+        return _Progress(last.epoch + 1 if last else 0, base_seed, loader_states.beginning(self))
+
+    def _wind_through(self, ended: _Progress) -> None:
+        """Leave the sampler's own generators as the end of that epoch did."""
+        if ended.beginning["generators"] and not isinstance(self.dataset, IterableDataset):
+            epochs = loader_states.sampler_epochs(self)
+            with loader_states.as_it_began(self, ended.beginning | {"epochs": epochs}):
+                deque(stretches(self._index_sampler, 0, 0, 0), 0)
+
+    def _pipelines(self, progress: _Progress) -> Iterator[Dataset]:
+        """The rest of an epoch, in one or more parts."""
+        settings = Options(deterministic=self.in_order, element_timeout=self.timeout or None)
+        salt = mix(progress.base_seed, progress.epoch if self.persistent_workers else 0)
+        if isinstance(self.dataset, IterableDataset):
+            parts: Iterator[Dataset] = iter([self._streamed(progress)])
+        else:
+            fetching = self._fresh_fetcher()
+            sampled = stretches(self._index_sampler, progress.batches, progress.base_seed, salt)
+            parts = (_fetched(stretch, fetching) for stretch in sampled)
+        return (part.with_options(self.options).with_options(settings) for part in parts)
+
+    def _fresh_fetcher(self) -> Payload:
+        """One payload for all epochs, so that the dataset is sent again only if it has changed."""
+        self._fetching = self._fetching or Payload(None)
+        self._fetching.value = Fetcher(
+            self.dataset,
+            self.collate_fn,
+            self._auto_collation,
+            self.num_workers,
+            self.worker_init_fn,
+            runs_in_place(),
+        )
+        return self._fetching
+
+    def _streamed(self, progress: _Progress) -> Dataset:
+        streamer = Streamer(
+            self.dataset,
+            self.collate_fn,
+            self.batch_size,
+            self.drop_last,
+            self.num_workers,
+            self.worker_init_fn,
+            runs_in_place(),
+        )
+        count = max(1, self.num_workers)
+        first_seed = progress.base_seed + (progress.epoch * count if self.persistent_workers else 0)
+        workers = Dataset.from_sequence(
+            [(number, first_seed + number) for number in range(count)], name="workers"
+        )
+        batches = workers.interleave(streamer, count, name=type(self.dataset).__name__)
+        return batches.skip(progress.batches)
+
+
+def _fetched(stretch: Stretch, fetching: Payload) -> Dataset:
+    orders = Dataset.from_source(stretch, name="sampler")
+    return orders._then(
+        FetchBatch, f"DataLoader({type(fetching.value.dataset).__name__})", None, payload=fetching, size=1
+    )
+
+
+class LoaderIterator:
+    """One epoch. After an error, `next` goes on with the following batch, as PyTorch's does."""
+
+    def __init__(self, loader: DataLoader, progress: _Progress) -> None:
+        self._loader, self._progress = loader, progress
+        self._pins = loader.pin_memory and torch.accelerator.is_available()
+        self._parts = loader._pipelines(progress)
+        self._current = self._open()
+        self._following = self._open()  # already prefetching, so that no stretch starts with a wait
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __next__(self) -> Any:
+        while self._current is not None:
+            try:
+                batch = next(self._current)
+            except StopIteration:
+                if self._following is None:
+                    break
+                self._current, self._following = self._following, self._open()
+            except ElementError as error:
+                self._progress.batches += 1
+                raise _as_its_cause(error) from error.__cause__
+            else:
+                self._progress.batches += 1
+                return pin_memory(batch) if self._pins else batch
+        self._progress.finished = True
+        raise StopIteration
+
+    def stats(self) -> dict[str, Any]:
+        return self._current.stats() if self._current else {}
+
+    def close(self) -> None:
+        for iterator in filter(None, (self._current, self._following)):
+            iterator.close()
+        self._current = self._following = None
+
+    def _open(self) -> "feedline.Iterator | None":
+        iterator = None if (part := next(self._parts, None)) is None else part.iterator(0)
+        if fetching := self._loader._fetching:
+            fetching.value.unchanged = True
+        return iterator
+
+
+def _as_its_cause(error: ElementError) -> ElementError:
+    """PyTorch raises the dataset's own kind of error, and RuntimeError for a dead or slow worker. So this is both."""
+    kind = type(error.__cause__) if isinstance(error.__cause__, Exception) else RuntimeError
+    with suppress(TypeError):  # not every class can be joined, or made from a message
+        if not issubclass(kind, StopIteration):
+            return _joined_class(kind)(str(error))
+    return error
+
+
+@cache
+def _joined_class(kind: type) -> type[ElementError]:
+    members = {"__init__": Exception.__init__, "__str__": Exception.__str__, "__module__": "feedline"}
+    return type(f"ElementError[{kind.__name__}]", (ElementError, kind), members)
