@@ -11,7 +11,7 @@ BIN := $(VENV)/bin
 INSTALL := "$(BIN)/python" -m pip install --quiet --disable-pip-version-check
 RUN := PATH="$$(cd "$(BIN)" && pwd):$$PATH"
 
-.PHONY: demo test lint bench bench-readers soak clean
+.PHONY: demo test test-integrations lint bench bench-readers soak clean
 .NOTPARALLEL:
 
 demo: $(VENV)/.feedline-demo
@@ -19,6 +19,9 @@ demo: $(VENV)/.feedline-demo
 
 test: $(VENV)/.feedline-torch $(VENV)/.feedline-dev
 	@$(RUN) "$(BIN)/python" -m pytest $(or $(ARGS),--numprocesses 3 --dist worksteal)
+
+test-integrations: $(VENV)/.feedline-torch $(VENV)/.feedline-integrations
+	@$(RUN) "$(BIN)/python" -m pytest tests/integrations $(ARGS)
 
 lint: $(VENV)/.feedline-dev
 	"$(BIN)/ruff" check .
@@ -50,6 +53,6 @@ $(VENV)/.feedline-torch: | $(BIN)/python
 	"$(BIN)/python" -m pip show --quiet torch 2>/dev/null || $(INSTALL) torch==2.13.0
 	@touch "$@"
 
-$(VENV)/.feedline-demo $(VENV)/.feedline-dev: $(VENV)/.feedline-%: pyproject.toml | $(BIN)/python
+$(VENV)/.feedline-demo $(VENV)/.feedline-dev $(VENV)/.feedline-integrations: $(VENV)/.feedline-%: pyproject.toml | $(BIN)/python
 	$(INSTALL) --editable ".[$*]"
 	@touch "$@"
