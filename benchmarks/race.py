@@ -27,6 +27,7 @@ WORKLOADS = ["photos", "vision", "frames", "rows", "tiny", "text", "fetch"]
 #: Each loader, and the module that shows it to be installed.
 LOADERS = {
     "feedline": "feedline",
+    "swapped": "torch",
     "torch": "torch",
     "tf": "tensorflow",
     "grain": "grain",
@@ -92,7 +93,7 @@ def race(loader: str, workload: str, warmup: float, seconds: float) -> Result:
     with ExitStack() as stack:
         stack.enter_context(photos_in_environment())
         roots = [os.getpid()]
-        if loader == "feedline":
+        if loader in ("feedline", "swapped"):
             roots.append(stack.enter_context(private_daemon()))
         batches = endless(getattr(importlib.import_module(f"entrants.with_{loader}"), workload)())
         stack.callback(batches.close)

@@ -19,6 +19,7 @@ class Target(NamedTuple):
     workload: str
     least: float
     baseline: Entry | None  # `least` is a multiple of this rate; without one it is samples a second
+    loader: str = "feedline"
 
 
 TARGETS = [
@@ -30,6 +31,8 @@ TARGETS = [
     Target("tiny", 3.0, Entry("tiny", "torch")),
     Target("text", 1.4, Entry("text", "torch")),
     Target("fetch", 10_000, None),
+    Target("frames", 5.0, Entry("frames", "torch"), "swapped"),
+    *(Target(name, 1.0, Entry(name, "torch"), "swapped") for name in ("photos", "rows", "tiny", "text")),
 ]
 Rounds = dict[Entry, list[Result]]
 
@@ -64,14 +67,14 @@ def results_table(rounds: Rounds) -> Table:
 def targets_table(rounds: Rounds) -> Table:
     table = Table("workload", "target", "measured", "", box=box.SIMPLE_HEAD, pad_edge=False)
     rates = {entry: middle(results).samples_per_second for entry, results in rounds.items()}
-    for workload, least, baseline in TARGETS:
-        rate = rates.get(Entry(workload, "feedline"))
+    for workload, least, baseline, loader in TARGETS:
+        rate = rates.get(Entry(workload, loader))
         if rate is None:
             continue
         if baseline is None:
             table.add_row(workload, f"{least:,.0f}/s", f"{rate:,.0f}/s", _verdict(rate >= least))
             continue
-        target = f"{least}x {baseline.loader} on {baseline.workload}"
+        target = f"{loader}: {least}x {baseline.loader} on {baseline.workload}"
         if baseline in rates:
             ratio = rate / rates[baseline]
             table.add_row(workload, target, f"{ratio:.2f}x", _verdict(ratio >= least))

@@ -20,7 +20,8 @@ def _numpy_state() -> tuple[Any, ...]:
 
 
 def _restore_numpy(state: tuple[Any, ...]) -> None:
-    np.random.set_state((state[0], np.frombuffer(state[1], np.uint32), *state[2:]))
+    name, key, position, has_gauss, gauss = state
+    np.random.set_state((name, np.frombuffer(key, np.uint32), position, has_gauss, gauss))
 
 
 def of_torch(generator: Any) -> Generator:

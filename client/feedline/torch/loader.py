@@ -47,6 +47,7 @@ class DataLoader(torch.utils.data.DataLoader):  # type: ignore[misc]
     _fetching: Payload | None = None
     _progress: _Progress | None = None
     _resuming: _Progress | None = None
+    _foreseen: _Progress | None = None  # by a `state_dict` before any epoch, until `set_epoch` says otherwise
 
     def check_worker_number_rationality(self) -> None:
         """PyTorch warns of more workers than cores. Here they are not processes."""
@@ -55,6 +56,12 @@ class DataLoader(torch.utils.data.DataLoader):  # type: ignore[misc]
         if isinstance(self.dataset, Dataset):
             raise PipelineError("a Feedline Dataset needs no DataLoader. Batch it, and use its to_torch().")
         resumed, self._resuming = self._resuming, None
+        if (
+            resumed
+            and resumed is self._foreseen
+            and resumed.beginning["epochs"] != loader_states.sampler_epochs(self)
+        ):
+            resumed = None
         if resumed and resumed.finished:
             self._wind_through(resumed)
             self._progress, resumed = resumed, None
@@ -67,7 +74,7 @@ class DataLoader(torch.utils.data.DataLoader):  # type: ignore[misc]
         if not self.in_order:
             raise PipelineError("a DataLoader with in_order=False has no state. Remove that setting.")
         if not self._resuming and not self._progress:
-            self._resuming = self._next_epoch()
+            self._resuming = self._foreseen = self._next_epoch()
         progress = self._resuming or self._progress
         assert progress
         outer = {"feedline_loader_state": loader_states.VERSION, "loader": loader_states.outline(self)}
@@ -200,7 +207,7 @@ class LoaderIterator:
 
 def _as_its_cause(error: ElementError) -> ElementError:
     """PyTorch raises the dataset's own kind of error, and RuntimeError for a dead or slow worker. So this is both."""
-    kind = type(error.__cause__) if isinstance(error.__cause__, Exception) else RuntimeError
+    kind: Any = type(error.__cause__) if isinstance(error.__cause__, Exception) else RuntimeError
     with suppress(TypeError):  # not every class can be joined, or made from a message
         if not issubclass(kind, StopIteration):
             return _joined_class(kind)(str(error))
