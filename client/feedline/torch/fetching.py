@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, field
+from operator import length_hint
 from typing import Any, NamedTuple
 
 from torch.utils.data import TensorDataset, default_collate
@@ -75,26 +76,23 @@ class Fetcher:
         while True:
             used = self._used
             unused = [generator for generator in GLOBALS if generator not in used]
-            before = [generator.state() for generator in unused]
+            for generator in unused:
+                generator.arm()
             try:
                 batch = self._make(dataset, order, allocate, _seeder(used) if used else None)
             except Exception:
-                if not self._note_use(unused, before):
+                if not self._note_use(unused):
                     raise
             else:
-                if not self._note_use(unused, before):
+                if not self._note_use(unused):
                     return batch
 
-    def _note_use(self, unused: list[Generator], before: list[Any]) -> bool:
-        moved = [
-            generator for generator, state in zip(unused, before, strict=True) if generator.state() != state
-        ]
+    def _note_use(self, unused: list[Generator]) -> bool:
+        moved = [generator for generator in unused if generator.has_moved()]
         self._used = [*(self._used or ()), *moved]
         return bool(moved)
 
-    def _make(
-        self, dataset: Any, order: Order, allocate: Allocate, seed: Callable[[int], None] | None
-    ) -> Any:
+    def _make(self, dataset: Any, order: Order, allocate: Allocate, seed: Callable[[int], Any] | None) -> Any:
         salt, indices, default = (
             mix(order.salt, order.number),
             order.indices,
@@ -107,16 +105,16 @@ class Fetcher:
                 seed(_seed_for(salt, 0, indices[0] if self.batched else indices))
             samples = dataset.__getitems__(indices) if self.batched else dataset[indices]
         else:
-            samples = []
+            remaining = iter(indices)
             try:
                 if seed is None:
-                    samples.extend(map(dataset.__getitem__, indices))
-                for index in indices[len(samples) :]:  # also after a StopIteration, which `extend` swallows
-                    if seed:
-                        seed(_seed_for(salt, len(samples), index))
-                    samples.append(dataset[index])
+                    samples = [dataset[index] for index in remaining]
+                else:
+                    samples = [
+                        seed(_seed_for(salt, n, index)) or dataset[index] for n, index in enumerate(remaining)
+                    ]
             except Exception as error:
-                error.add_note(f"It was raised by dataset[{indices[len(samples)]!r:.100}].")
+                error.add_note(f"It was raised by dataset[{indices[-1 - length_hint(remaining)]!r:.100}].")
                 raise
         if seed:
             seed(salt)

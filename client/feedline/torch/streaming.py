@@ -11,7 +11,7 @@ from torch.utils.data import default_collate
 
 from feedline.dataset import Dataset
 from feedline.torch.collating import collate_into
-from feedline.torch.generators import GLOBALS
+from feedline.torch.generators import OwnStreams
 from feedline.torch.workers import acting_as, private_copy_of, start_worker
 from feedline_protocol.runtime import global_generators_kept
 
@@ -34,18 +34,14 @@ class Streamer:
     def _batches(self, number: int, seed: int) -> Iterator[Any]:
         """Other work runs in this process between batches, so each takes up the generators where it left them."""
         shield = global_generators_kept if self.in_trainer else nullcontext
-        dataset = private_copy_of(self.dataset)
-        with shield():
+        dataset, streams = private_copy_of(self.dataset), OwnStreams()
+        with shield(), streams:
             info = start_worker(number, self.num_workers, seed, dataset, self.worker_init_fn)
             with acting_as(info):
                 samples = iter(dataset)
-            states = [generator.state() for generator in GLOBALS]
         while True:
-            with shield(), acting_as(info):
-                for generator, state in zip(GLOBALS, states, strict=True):
-                    generator.restore(state)
+            with shield(), streams, acting_as(info):
                 batch = self._next_batch(samples)
-                states = [generator.state() for generator in GLOBALS]
             if batch is _END:
                 return
             yield batch
