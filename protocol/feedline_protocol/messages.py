@@ -1,5 +1,6 @@
 """Every message between trainers, the coordinator and workers. docs/protocol.md says when each is sent."""
 
+import sys
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any, TypeAlias, dataclass_transform
@@ -23,6 +24,11 @@ class Message:
         MESSAGES[cls.__name__] = dataclass(cls)
 
 
+def python_version() -> str:
+    """Such as cpython-312. Functions travel as bytecode, which only the same version can run."""
+    return sys.implementation.cache_tag
+
+
 # Parts of other messages.
 
 
@@ -35,6 +41,7 @@ class Environment(Message):
     variables: dict[str, str]
     overrides: dict[str, str]
     sources: Stamps
+    version: str = field(default_factory=python_version)
 
 
 class Parcel(Message):

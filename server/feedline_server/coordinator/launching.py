@@ -2,7 +2,11 @@
 
 from collections.abc import Mapping
 
+from feedline_protocol.messages import python_version
 from feedline_server.commands import Launch
+
+#: In a launch's variables: the version of Python that its worker must run.
+VERSION_VARIABLE = "FEEDLINE_PYTHON"
 
 _ALWAYS = {
     **dict.fromkeys(
@@ -45,11 +49,13 @@ _READ_AT_START = (
 
 
 def worker_variables(variables: Mapping[str, str], overrides: Mapping[str, str]) -> dict[str, str]:
-    return {**_UNLESS_SET, **variables, **_ALWAYS, **overrides}
+    # Only a service's own process may speak to systemd.
+    inherited = {name: value for name, value in variables.items() if name != "NOTIFY_SOCKET"}
+    return {**_UNLESS_SET, **inherited, **_ALWAYS, **overrides}
 
 
-def launch_for(python: str, variables: Mapping[str, str]) -> Launch:
+def launch_for(python: str, variables: Mapping[str, str], version: str | None = None) -> Launch:
     early = (
         item for item in variables.items() if item[0].startswith(_READ_AT_START) or item[0] in ("HOME", "TZ")
     )
-    return Launch(python, tuple(sorted(early)))
+    return Launch(python, (*sorted(early), (VERSION_VARIABLE, version or python_version())))

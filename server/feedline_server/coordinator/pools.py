@@ -102,7 +102,7 @@ class Pools:
             pool.stale |= not paths.isdisjoint(pool.loaded)
 
     def _new_pool(self, environment: Environment) -> Pool:
-        launch = launch_for(environment.python, environment.variables)
+        launch = launch_for(environment.python, environment.variables, environment.version)
         pool = next((p for p in self.pools if p.environment is None and p.launch == launch), None) or Pool(
             launch
         )

@@ -19,6 +19,7 @@ from feedline_server.coordinator.state import Coordinator
 from feedline_server.settings import Settings
 from feedline_server.shell.listening import listen
 from feedline_server.shell.shell import Shell
+from feedline_server.shell.supervision import notify_ready, reap_orphans
 
 log = logging.getLogger("feedline")
 
@@ -42,6 +43,7 @@ def serve(
 async def _serve(
     settings: Settings, startup: Sequence[str] | None, on_ready: Callable[[], object] | None
 ) -> int:
+    manager = os.environ.pop("NOTIFY_SOCKET", None)  # no child may speak for the daemon
     about = {"pid": os.getpid(), "address": settings.address, "version": __version__}
     descriptors, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
     coordinator = Coordinator(
@@ -62,6 +64,11 @@ async def _serve(
             shell.start(launch_for(sys.executable, worker_variables(os.environ, {})))
             if startup:
                 await _run_startup(shell, startup)
+            if os.getpid() == 1:
+                reap_orphans(lambda: {worker.pid for worker in coordinator.pools.workers.values()})
+            # A daemon that lingers was started by a trainer, and the notice is that trainer's to give.
+            if manager and settings.linger is None and not shell.finished.done():
+                notify_ready(manager)
             if on_ready and not shell.finished.done():
                 on_ready()
             code = await shell.finished

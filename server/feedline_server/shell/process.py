@@ -11,6 +11,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from feedline_server.commands import Event, FromWorker, Launch, WorkerLost, WorkerWrote
+from feedline_server.shell.interpreters import resolve
 from feedline_server.shell.link import Link
 
 _EXIT_POLL_SECONDS = 0.005
@@ -24,12 +25,13 @@ class WorkerProcess:
         """`alias` is the number that the worker goes by on the data socket."""
         self._number, self._report = number, report
         self._loop = asyncio.get_running_loop()
+        python, variables = resolve(launch)
         ours, theirs = socket.socketpair()
         with theirs:
             arguments = map(str, (alias, theirs.fileno(), os.getpid(), endpoint))
             self._process = subprocess.Popen(
-                [launch.python, "-P", "-m", "feedline_server.worker", *arguments],
-                env=dict(launch.variables),
+                [python, "-P", "-m", "feedline_server.worker", *arguments],
+                env=variables,
                 cwd="/",
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
