@@ -67,14 +67,14 @@ class OwnStreams:
 
     def __init__(self) -> None:
         self._python, self._torch = random.getstate(), torch.get_rng_state()
-        self._numpy = np.random.MT19937()
+        self._numpy = np.random.MT19937()  # swapped in whole, as copying its state is slow
 
     def __enter__(self) -> None:
         random.setstate(self._python)
         torch.set_rng_state(self._torch)
-        self._others = np.random.get_bit_generator()
-        np.random.set_bit_generator(self._numpy)  # copying numpy's state is slow
+        self._others = np.random.get_bit_generator()  # type: ignore[attr-defined]
+        np.random.set_bit_generator(self._numpy)  # type: ignore[attr-defined]
 
     def __exit__(self, *_: object) -> None:
         self._python, self._torch = random.getstate(), torch.get_rng_state()
-        np.random.set_bit_generator(self._others)
+        np.random.set_bit_generator(self._others)  # type: ignore[attr-defined]
