@@ -7,8 +7,6 @@ x-alike: &alike
   build:
     context: ..
     dockerfile: deploy/Dockerfile
-  # Trainers share workers only if their variables are equal, and Docker sets HOSTNAME.
-  hostname: feedline
   volumes:
     - socket:/run/feedline
     - ${IMAGES:?set IMAGES to the absolute path of a folder of images}:/data:ro

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
@@ -13,7 +13,7 @@ from feedline_protocol.columns import Columns, Values
 from feedline_protocol.courses import ArrangerCourse, ExpansionCourse, MeasureCourse
 from feedline_protocol.failure import Failure, first_failure
 from feedline_protocol.hashing import Indices, Pass, mix
-from feedline_protocol.plan import LOCAL, Node
+from feedline_protocol.plan import LOCAL, Node, with_fields
 from feedline_protocol.refs import Applied, Refs
 from feedline_protocol.runtime import Item, Items, Runtime, pick_outputs
 from feedline_protocol.sketch import private_copy
@@ -23,7 +23,7 @@ from feedline_protocol.wanted import EVERYTHING, Wanted
 Calling: TypeAlias = Callable[[Callable[[], int]], AbstractContextManager[None]]
 
 
-@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+@with_fields
 class Parallel(Node):
     """An operator whose calls the user may limit, or allow to overtake each other."""
 
@@ -40,7 +40,7 @@ class Parallel(Node):
         return self.sequential
 
 
-@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+@with_fields
 class Elementwise(Parallel):
     """One output for each input."""
 
@@ -123,7 +123,7 @@ class Grouping(Parallel):
         return first
 
 
-@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+@with_fields
 class Expanding(Parallel):
     """Each input gives any number of outputs, whatever the other inputs are."""
 
@@ -172,7 +172,7 @@ class Expanding(Parallel):
                 yield from run
 
 
-@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+@with_fields
 class Measuring(Parallel):
     """Its order depends on a small measure of each value, which workers report to the coordinator."""
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import secrets
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import MISSING, FrozenInstanceError, dataclass, field, fields, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar, dataclass_transform
 
@@ -41,13 +41,24 @@ class Payload:
 
 
 @dataclass_transform(field_specifiers=(field,), frozen_default=True, kw_only_default=True, eq_default=False)
-def operator(cls: type[Any]) -> Any:
-    """Make a node class immutable, and known to the plan codec."""
-    OPERATORS[cls.__name__] = made = dataclass(frozen=True, kw_only=True, eq=False, repr=False)(cls)
+def with_fields(cls: type[Any]) -> Any:
+    """Make a node class a dataclass. All share Node's methods, since generating theirs would slow every start."""
+    cls.__doc__ = cls.__doc__ or cls.__name__  # likewise
+    made = dataclass(init=False, kw_only=True, eq=False, repr=False, match_args=False)(cls)
+    made._names = {f.name for f in fields(made)}
+    made._factories = {f.name: f.default_factory for f in fields(made) if f.default_factory is not MISSING}
+    made._required = {f.name for f in fields(made) if f.default is MISSING} - made._factories.keys()
     return made
 
 
-@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+@dataclass_transform(field_specifiers=(field,), frozen_default=True, kw_only_default=True, eq_default=False)
+def operator(cls: type[Any]) -> Any:
+    """The same, and make it known to the plan codec."""
+    OPERATORS[cls.__name__] = made = with_fields(cls)
+    return made
+
+
+@with_fields
 class Node:
     """An operator and its inputs. Every field but `inputs` and `payload` is a plain msgpack value."""
 
@@ -66,6 +77,20 @@ class Node:
     #: Whether its input must give the same elements in whatever pipeline it stands.
     isolates_input: ClassVar[bool] = False
     payload_is_derived: ClassVar[bool] = False
+
+    if not TYPE_CHECKING:
+
+        def __init__(self, **values):
+            if not self._required <= values.keys() <= self._names:
+                raise TypeError(
+                    f"{type(self).__name__} takes the fields {sorted(self._names)}, not {sorted(values)}"
+                )
+            vars(self).update(
+                {name: make() for name, make in self._factories.items() if name not in values}, **values
+            )
+
+        def __setattr__(self, name, value):
+            raise FrozenInstanceError(f"cannot assign to {name!r}: a plan is immutable")
 
     @property
     def input(self) -> Node:
@@ -158,7 +183,7 @@ class Node:
         yield self
 
 
-@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+@with_fields
 class Seeded(Node):
     """An operator that draws random numbers from `salt`, which `bind` sets."""
 

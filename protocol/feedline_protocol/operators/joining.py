@@ -1,7 +1,7 @@
 """Operators with several inputs."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import field
 from functools import cached_property
 from itertools import accumulate, count, islice
 from typing import Any
@@ -13,7 +13,7 @@ from feedline_protocol.errors import PipelineError
 from feedline_protocol.failure import first_failure
 from feedline_protocol.hashing import Indices, Pass, mix, mix_all
 from feedline_protocol.kinds import Measuring
-from feedline_protocol.plan import INFINITE, LOCAL, UNKNOWN, Node, Seeded, operator
+from feedline_protocol.plan import INFINITE, LOCAL, UNKNOWN, Node, Seeded, operator, with_fields
 from feedline_protocol.refs import Merged, Refs, Zipped
 from feedline_protocol.runtime import Item, Runtime
 from feedline_protocol.sketch import Sketch
@@ -112,7 +112,7 @@ class Choose(Measuring):
         return Sketch.merged(inputs[:-1], 3)
 
 
-@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+@with_fields
 class TakingTurns(Node):
     """Each turn names the input that gives the next element, whatever the values are."""
 

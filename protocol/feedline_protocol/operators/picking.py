@@ -1,17 +1,17 @@
 """Steps that resuming puts into a plan. They only order references, so workers never hear of them."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from feedline_protocol.courses import Address, News
 from feedline_protocol.evaluator import read_in_order
 from feedline_protocol.hashing import Pass
-from feedline_protocol.plan import Node
+from feedline_protocol.plan import Node, with_fields
 from feedline_protocol.runtime import Item, Runtime
 from feedline_protocol.wanted import Wanted
 
 
-@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+@with_fields
 class _Step(Node):
     wanted: Wanted
 
@@ -20,7 +20,7 @@ class _Step(Node):
         return self.input.ends_stage
 
 
-@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+@with_fields
 class Pick(_Step):
     def iterate(self, runtime: Runtime, reading: Pass) -> Iterator[Item]:
         if self.input.indexed:
@@ -28,7 +28,7 @@ class Pick(_Step):
         return self.wanted.pick(self.input.iterate(runtime, reading))
 
 
-@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+@with_fields
 class Counted(_Step):
     """Reports the length of an operator, of whose elements its input gives those that are wanted."""
 
