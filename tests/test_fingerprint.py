@@ -4,7 +4,7 @@ import os
 import subprocess
 import sys
 import threading
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import ClassVar
 
 import numpy as np
@@ -14,7 +14,7 @@ import torch
 import feedline as fl
 from feedline import Dataset
 from feedline.fingerprint import fingerprint
-from feedline_protocol.plan import Node, Payload
+from feedline_protocol.plan import Node, Payload, with_fields
 from feedline_protocol.source import Source
 
 PRELUDE = """
@@ -147,7 +147,7 @@ def test_drawn_seeds_count_only_on_request_and_where_they_are_used():
 
 
 def test_derived_fields_and_payloads_do_not_count():
-    @dataclass(frozen=True, kw_only=True, eq=False)
+    @with_fields
     class Kept(Node):
         size: int
         key: str = field(metadata={"derived": True})
