@@ -15,6 +15,7 @@ def start_daemon(
     memory: int | None = None,
     linger: float | None = None,
     metrics_port: int | None = None,
+    ray: str | None = None,
 ) -> None:
     """Return once a new daemon listens at `address`. With `linger` it ends that long after its last client."""
     settings = json.dumps(
@@ -24,6 +25,7 @@ def start_daemon(
             "memory": memory,
             "linger": linger,
             "metrics_port": metrics_port,
+            "ray": ray,
         }
     )
     try:

@@ -26,6 +26,10 @@ def _some_seconds(value: Any, what: str) -> float:
     return seconds
 
 
+def _executor(value: Any, what: str) -> str:
+    return checks.choice(value, what, ("local", "ray"))
+
+
 def _algorithm(value: Any, what: str) -> AutotuneAlgorithm:
     if isinstance(value, int) and not isinstance(value, bool) and value in list(AutotuneAlgorithm):
         return AutotuneAlgorithm(value)
@@ -97,6 +101,7 @@ class Options(_Group):
     hang_warning: seconds after which a call that is still running is logged, with its stack.
     reconnect: seconds to wait for a lost daemon to come back, and then go on unseen.
     worker_env: environment variables for the workers.
+    executor: "ray" runs the functions in a Ray that you have started; "local" on this machine.
     autotune.enabled: False fixes prefetch depth at one task for each worker.
     autotune.cpu_budget: the most workers that the pipeline keeps busy.
     autotune.ram_budget: the most bytes that it reads ahead.
@@ -112,6 +117,7 @@ class Options(_Group):
         "hang_warning": 60.0,
         "reconnect": None,
         "worker_env": None,
+        "executor": None,
     }
     _CHECKS: ClassVar = {
         "deterministic": checks.flag,
@@ -121,6 +127,7 @@ class Options(_Group):
         "hang_warning": _some_seconds,
         "reconnect": checks.seconds,
         "worker_env": _variables,
+        "executor": _executor,
     }
     GROUPS: ClassVar[dict[str, type[_Group]]] = {
         "autotune": _Autotune,

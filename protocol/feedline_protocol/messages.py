@@ -32,6 +32,13 @@ def python_version() -> str:
 # Parts of other messages.
 
 
+class Cluster(Message):
+    """A Ray that is running."""
+
+    address: str
+    runtime_env: str = "{}"  # the trainer's, as JSON
+
+
 class Environment(Message):
     """Where a trainer's functions expect to run."""
 
@@ -42,6 +49,8 @@ class Environment(Message):
     overrides: dict[str, str]
     sources: Stamps
     version: str = field(default_factory=python_version)
+    executor: str | None = None  # "local" or "ray". None leaves it to the daemon
+    cluster: Cluster | None = None  # the one that the trainer knows of
 
 
 class Parcel(Message):
@@ -203,6 +212,8 @@ class End(Message):
 class Lapsed(Message):
     """The job fell too far behind a computation that it shared. The trainer resumes in a new one."""
 
+    lost: bool = False  # instead, rows that it needed were lost with a node
+
 
 # From the coordinator to a worker, on ZeroMQ.
 
@@ -248,6 +259,7 @@ class Forget(Message):
     jobs: tuple[int, ...] = ()
     files: tuple[int, ...] = ()  # blocks and parcels
     cursors: tuple[int, ...] = ()
+    pieces: tuple[int, ...] = ()  # for a bridge: addresses in Ray's object store
 
 
 # From a worker to the coordinator. Reserve and Calling go on the control socket, with FetchFile.
@@ -298,9 +310,39 @@ class Done(Message):
     threads: dict[int, int] = field(default_factory=dict)  # by node
     sources: Stamps = field(default_factory=dict)
     leaked: int = 0  # bytes by which the worker has grown, beyond what its first calls took
+    piece: int | None = None  # the address of its rows, if they are in Ray's object store
 
 
 class Abandoned(Message):
     """The task was refused memory for now, or, with a `fault`, can never run."""
 
     fault: Refused | None
+    lost: tuple[int, ...] = ()  # the addresses of pieces that Ray no longer has
+
+
+# Between the coordinator and a bridge, which stands in for the workers that are Ray actors.
+
+
+class Capacity(Message):
+    cpus: int  # of the cluster's live nodes
+
+
+class Relayed(Message):
+    worker: int
+    message: Message
+
+
+class Hire(Message):
+    """Start this worker's actor. The answer is Hello with its pid, and then Ready."""
+
+
+class Dismiss(Message):
+    pass
+
+
+class ShowStack(Message):
+    pass
+
+
+class Exited(Message):
+    status: int

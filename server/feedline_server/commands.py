@@ -3,7 +3,10 @@
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from feedline_protocol.messages import Message
+from feedline_protocol.messages import Cluster, Message
+
+#: In place of an exit status, for an actor that went with its node or its bridge.
+CUT_OFF = -1000
 
 
 @dataclass(frozen=True, slots=True)
@@ -12,6 +15,7 @@ class Launch:
 
     python: str
     variables: tuple[tuple[str, str], ...]
+    cluster: Cluster | None = None  # with this, the process is a bridge to that Ray
 
 
 @dataclass(slots=True)
@@ -118,6 +122,12 @@ class Spawn:
 
 
 @dataclass(slots=True)
+class SpawnActor:
+    worker: int
+    bridge: int
+
+
+@dataclass(slots=True)
 class Kill:
     worker: int
 
@@ -163,7 +173,18 @@ class Exit:
 
 
 Command: TypeAlias = (
-    Send | Reply | Disconnect | Spawn | Kill | DumpStack | ResizeFile | DiscardPages | CloseFile | Wake | Exit
+    Send
+    | Reply
+    | Disconnect
+    | Spawn
+    | SpawnActor
+    | Kill
+    | DumpStack
+    | ResizeFile
+    | DiscardPages
+    | CloseFile
+    | Wake
+    | Exit
 )
 
 

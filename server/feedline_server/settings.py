@@ -19,6 +19,7 @@ class Settings:
     memory: int | None = None  # bytes
     linger: float | None = None  # seconds to live on without a client; None is for ever
     metrics_port: int | None = None
+    ray: str | None = None  # the address of a Ray that runs the tasks, unless a pipeline says otherwise
 
     def worker_count(self) -> int:
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

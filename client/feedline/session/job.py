@@ -42,7 +42,8 @@ class RemoteJob:
         run_on: float | None,
     ) -> None:
         self._connection, self._plan = connection, plan  # the plan's payloads must outlive the job
-        environment = current_environment(options_of(plan).get("worker_env", {}))
+        options = options_of(plan)
+        environment = current_environment(options.get("worker_env", {}), options.get("executor"))
         request = Open(connection.shipper.ship(plan), epoch, environment, position, marks, run_on)
         opened = connection.control.ask(request, Opened)
         self.news: News = []

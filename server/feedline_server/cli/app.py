@@ -40,6 +40,7 @@ def serve(
     metrics_port: Annotated[
         int | None, typer.Option(min=1, max=65535, metavar="P", help="Serve Prometheus metrics on 127.0.0.1.")
     ] = None,
+    ray: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Run tasks in this running Ray.")] = None,
     sets: Sets = None,
     address: Address = None,
 ) -> None:
@@ -52,7 +53,7 @@ def serve(
     if sets and not files:
         raise typer.BadParameter("there is no pipeline file to apply it to.", param_hint="--set")
     start = serving.serve_detached if detach else serving.serve_here
-    raise typer.Exit(start(files or [], sets or [], address, workers, budget, metrics_port))
+    raise typer.Exit(start(files or [], sets or [], address, workers, budget, metrics_port, ray))
 
 
 @app.command()

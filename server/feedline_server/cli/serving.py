@@ -16,6 +16,7 @@ def serve_here(
     workers: int | None,
     memory: int | None,
     metrics_port: int | None,
+    ray: str | None,
 ) -> int:
     from feedline_server.settings import Settings
     from feedline_server.shell.daemon import serve
@@ -27,7 +28,7 @@ def serve_here(
         # its import path, as it is for the `feedline` command.
         command = [sys.executable, "-P", "-m", "feedline_server.cli", "publish", "--address", path]
         startup = [*command, *(f"--set={setting}" for setting in sets), "--", *files]
-    settings = Settings(address=path, workers=workers, memory=memory, metrics_port=metrics_port)
+    settings = Settings(address=path, workers=workers, memory=memory, metrics_port=metrics_port, ray=ray)
     return serve(settings, startup=startup, on_ready=lambda: say(f"Serving at {path} (Ctrl-C stops it)"))
 
 
@@ -38,13 +39,14 @@ def serve_detached(
     workers: int | None,
     memory: int | None,
     metrics_port: int | None,
+    ray: str | None,
 ) -> int:
     from feedline.launch import start_daemon
     from feedline_server.cli.loading import load_all
 
     path = serving_address(address)
     datasets = load_all(files, sets)  # first, so that a wrong file starts nothing
-    start_daemon(path, workers=workers, memory=memory, metrics_port=metrics_port)
+    start_daemon(path, workers=workers, memory=memory, metrics_port=metrics_port, ray=ray)
     try:
         publish(datasets, path)
     except BaseException:

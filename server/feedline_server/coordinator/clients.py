@@ -12,6 +12,7 @@ from feedline_protocol.parcels import file_size
 from feedline_protocol.plan_codec import check_plan, parcels_of
 from feedline_server.commands import Command, Exit
 from feedline_server.coordinator.admission import admit
+from feedline_server.coordinator.bridges import NotSized
 from feedline_server.coordinator.job import Services
 from feedline_server.coordinator.parcels import Parcels
 from feedline_server.coordinator.pools import Pool, Pools
@@ -124,8 +125,12 @@ class Clients:
         self._check_held(client, parcels_of(message.plan))
         admit(message)
         pool = self._pool_for(client, message.environment)
+        if pool.store and not pool.cpus:
+            raise NotSized(pool)
         if not (job := self.running_on.adopt(client.id, message, pool)):
-            job = TrainerJob(client.id, message, pool, self._services())
+            job = TrainerJob(client.id, message, pool, self._services(pool))
+            if pool.store:
+                self.pools.want(pool, job.most_running)
             self.scheduler.add(job)
         client.jobs[job.id] = job
         return m.Opened(job.id, job.token)
@@ -141,9 +146,9 @@ class Clients:
             self.pools.release(client.pools.pop())
         return pool
 
-    def _services(self) -> Services:
+    def _services(self, pool: Pool) -> Services:
         return Services(
-            self.pools.size,
+            pool.cpus or self.pools.size,
             self.parcels.caches,
             self.scheduler.memory_share,
             lambda: self.scheduler.now,
@@ -234,6 +239,11 @@ class Clients:
             "spilled": self.memory.spill.live_bytes,
             "inputs": self.parcels.nbytes,
         }
+        clusters = [
+            {"address": pool.launch.cluster.address, "bridge": pool.bridge.pid, "rows": pool.store.live_bytes}
+            for pool in self.pools.pools
+            if pool.launch.cluster and pool.bridge and pool.store
+        ]
         totals = asdict(self.scheduler.totals)
         totals["elements_delivered"] += sum(job["delivered"] for job in jobs)
         return self.about | {
@@ -244,4 +254,5 @@ class Clients:
             "totals": totals,
             "pipelines": list(self.published),
             "memory": memory,
+            "ray": clusters,
         }

@@ -8,6 +8,8 @@ import signal
 from collections import Counter
 from typing import NamedTuple
 
+from feedline_server.commands import CUT_OFF
+
 Call = tuple[int, int]  # a node, and an element's key
 
 _STRIKES_FOR_A_CALL = 6
@@ -53,6 +55,8 @@ def users_stack(dump: str) -> str:
 
 
 def describe_exit(status: int) -> str:
+    if status == CUT_OFF:
+        return "was lost with its Ray node, or with the link to Ray"
     if status >= 0:
         return f"exited with code {status}"
     name = signal.Signals(-status).name if -status in signal.valid_signals() - {*range(32, 128)} else -status

@@ -70,6 +70,7 @@ class Job:
             partial(services.wake, self.id),
             partial(services.share, self),
             {node.id for node in overtaking(plan)},
+            pool.store,
         )
         self._nodes = list(plan.walk())
         self.running = 0

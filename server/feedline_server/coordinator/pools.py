@@ -6,9 +6,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
-from feedline_protocol.messages import Adopt, Environment, Stamps
-from feedline_server.commands import Command, Kill, Launch, Send, Spawn, worker_routing_id
+from feedline_protocol.errors import PipelineError
+from feedline_protocol.messages import Adopt, Cluster, Environment, Forget, Stamps
+from feedline_server.commands import Command, Kill, Launch, Send, Spawn, SpawnActor, worker_routing_id
 from feedline_server.coordinator.launching import launch_for, worker_variables
+from feedline_server.memory.heap import ObjectStore
 
 if TYPE_CHECKING:
     from feedline_server.coordinator.scheduler import Assignment
@@ -45,6 +47,11 @@ class Pool:
     stale: bool = False  # a file in `loaded` has changed, so no new trainer may join
     users: int = 0  # jobs, and clients that may start one
     failed_starts: int = 0
+    # The rest is for a pool of Ray actors.
+    store: ObjectStore | None = None
+    bridge: Worker | None = None
+    cpus: int = 0  # the most actors that it may have; 0 until its bridge has said
+    wanted: int = 0  # the most that any of its jobs could use
 
     def suits(self, environment: Environment, sources: Stamps) -> bool:
         agreed = all(self.claimed.get(path, stamp) == stamp for path, stamp in sources.items())
@@ -56,15 +63,27 @@ class Pools:
         self.size, self._new_id, self._emit = size, new_id, emit
         self.pools: list[Pool] = []
         self.workers: dict[int, Worker] = {}
+        self.bridges: dict[int, Worker] = {}
+        self._cluster: Cluster | None = None
+        self._most_actors: int | None = None
+
+    def use_ray(self, address: str | None, most_actors: int | None) -> None:
+        """With an `address`, that Ray is the executor of every pipeline that names none."""
+        self._cluster, self._most_actors = Cluster(address) if address else None, most_actors
 
     def warm_up(self, launch: Launch) -> None:
-        self.pools.append(Pool(launch))
-        self._fill(self.pools[-1])
+        if not self._cluster:
+            self.pools.append(Pool(launch))
+            self._fill(self.pools[-1])
+
+    def size_of(self, pool: Pool) -> int:
+        return min(pool.cpus, pool.wanted) if pool.store else self.size
 
     def pool_for(self, asked: Environment, own: list[Pool]) -> Pool:
         """Return a pool for a client that has used the pools in `own`."""
         variables = worker_variables(asked.variables, asked.overrides)
         environment = replace(asked, variables=variables, overrides={}, sources={})
+        environment.executor, environment.cluster = None, self._cluster_for(asked)
         offered = [*own, *(pool for pool in self.pools if not pool.stale)]
         pool = next((pool for pool in offered if pool.suits(environment, asked.sources)), None)
         if pool is None:
@@ -76,8 +95,26 @@ class Pools:
 
     def release(self, pool: Pool) -> None:
         pool.users -= 1
-        if not pool.users and len(self.pools) > 1:
+        if not pool.users and (len(self.pools) > 1 or pool.store):
             self._dissolve(pool)
+
+    def want(self, pool: Pool, actors: int) -> None:
+        pool.wanted = max(pool.wanted, actors)
+        self._fill(pool)
+
+    def resize(self, pool: Pool, cpus: int) -> None:
+        pool.cpus = min(cpus, self._most_actors or cpus)
+        if pool in self.pools:
+            self._fill(pool)
+
+    def remove_bridge(self, bridge: Worker) -> None:
+        del self.bridges[bridge.id]
+        bridge.pool.bridge, bridge.pool.cpus = None, 0
+
+    def drop_pieces(self) -> None:
+        for bridge in self.bridges.values():
+            if bridge.pool.store and (pieces := bridge.pool.store.collect()):
+                self._emit(Send(bridge.routing_id, Forget(pieces=pieces)))
 
     def ready(self, worker: Worker) -> None:
         worker.ready, worker.pool.failed_starts = True, 0
@@ -93,7 +130,7 @@ class Pools:
             pool.failed_starts += 1
             if status >= 0 or worker.hung_at_start or pool.failed_starts > _MOST_FAILED_STARTS * self.size:
                 return False
-        if pool in self.pools:
+        if pool in self.pools and len(pool.workers) < self.size_of(pool):
             self._spawn(pool)
         return True
 
@@ -101,8 +138,23 @@ class Pools:
         for pool in self.pools:
             pool.stale |= not paths.isdisjoint(pool.loaded)
 
+    def _cluster_for(self, asked: Environment) -> Cluster | None:
+        if asked.executor != "ray":
+            return None if asked.executor else self._cluster
+        if cluster := asked.cluster or self._cluster:
+            return cluster
+        raise PipelineError(
+            'Options(executor="ray") needs a Ray that is running, and Feedline starts none. Call ray.init() '
+            "first, set RAY_ADDRESS, or start the daemon with `feedline serve --ray ADDRESS`."
+        )
+
     def _new_pool(self, environment: Environment) -> Pool:
         launch = launch_for(environment.python, environment.variables, environment.version)
+        if environment.cluster:  # Ray's own settings are among the variables, so the bridge gets them all
+            variables = environment.variables | dict(launch.variables)
+            launch = replace(launch, variables=tuple(variables.items()), cluster=environment.cluster)
+            self.pools.append(Pool(launch, environment, store=ObjectStore()))
+            return self.pools[-1]
         pool = next((p for p in self.pools if p.environment is None and p.launch == launch), None) or Pool(
             launch
         )
@@ -121,15 +173,19 @@ class Pools:
             self._emit(Send(worker.routing_id, Adopt(worker.pool.environment)))
 
     def _fill(self, pool: Pool) -> None:
-        while len(pool.workers) < self.size:
+        if pool.store and not pool.bridge:
+            pool.bridge = Worker(self._new_id(), pool)
+            self.bridges[pool.bridge.id] = pool.bridge
+            self._emit(Spawn(pool.bridge.id, pool.launch))
+        while len(pool.workers) < self.size_of(pool):
             self._spawn(pool)
 
     def _spawn(self, pool: Pool) -> None:
         worker = Worker(self._new_id(), pool)
         self.workers[worker.id] = pool.workers[worker.id] = worker
-        self._emit(Spawn(worker.id, pool.launch))
+        self._emit(SpawnActor(worker.id, pool.bridge.id) if pool.bridge else Spawn(worker.id, pool.launch))
 
     def _dissolve(self, pool: Pool) -> None:
         self.pools.remove(pool)
-        for worker in pool.workers.values():
+        for worker in [pool.bridge] if pool.bridge else pool.workers.values():  # Ray ends a bridge's actors
             self._emit(Kill(worker.id))

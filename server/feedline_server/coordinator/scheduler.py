@@ -21,7 +21,7 @@ from feedline_protocol.messages import (
 )
 from feedline_protocol.wire import refusal
 from feedline_server.autotune.sizing import TASK_SECONDS
-from feedline_server.commands import Command, Send, Wake
+from feedline_server.commands import CUT_OFF, Command, Send, Wake
 from feedline_server.coordinator.crashes import Call, Death
 from feedline_server.coordinator.job import Job
 from feedline_server.coordinator.parcels import Parcels
@@ -66,7 +66,7 @@ class Scheduler:
         self._hungry: set[Job] = set()  # jobs that may have a task to start
         self._starved: set[Job] = set()  # jobs whose next task waits for memory
         self._nudged: set[Job] = set()
-        self._running = 0
+        self._running = 0  # on this machine's cores
         self._turn = 0.0  # the used seconds of the job that was served last
 
     def memory_share(self) -> int:
@@ -118,7 +118,11 @@ class Scheduler:
         nudged, self._nudged = self._nudged, set()
         for job in sorted(nudged, key=lambda job: job.id):  # so that the same events give the same commands
             self.wake(job)
-        while self._running < self._pools.size and (able := [job for job in self._hungry if job.pool.idle]):
+        while able := [
+            job
+            for job in self._hungry
+            if job.pool.idle and (self._running < self._pools.size or job.pool.store)
+        ]:
             job = min(able, key=lambda job: (job.used_seconds + job.running * TASK_SECONDS, job.id))
             if run := self._next_run(job):
                 self._start(job, run)
@@ -174,10 +178,18 @@ class Scheduler:
         job, run = self._unassign(worker, outcome)
         self.totals.tasks += isinstance(outcome, Done)
         worker.pool.idle[worker.id] = worker
+        store = worker.pool.store
+        if store and isinstance(outcome, Done) and outcome.piece is not None:
+            run.piece = store.add(outcome.piece, outcome.size)
         if isinstance(outcome, Abandoned) or run.stage.closed:
             self._put_back(run)
             if isinstance(outcome, Abandoned) and outcome.fault:
                 self.fail(job, outcome.fault)
+            elif store and isinstance(outcome, Abandoned) and outcome.lost:
+                if not job.over:
+                    job.show(Warned("Rows between stages were lost with a Ray node."))
+                self.fail(job, Lapsed(lost=True))
+                self._parcels.caches.drop_lost(store, set(outcome.lost))
         else:
             worker.pool.loaded |= outcome.sources
             if run.block:
@@ -192,15 +204,14 @@ class Scheduler:
             run.stage.record_crash(run)
             self._put_back(run)
             if not run.stage.closed:
-                self._record_death(
-                    worker, assignment, Death.of(status, worker.last_words, assignment.time_out)
-                )
+                self._record_death(worker, assignment, status)
             self.memory_freed()
         for job in list(self.jobs.values()):
             job.worker_lost(worker.id)
             self.wake(job)
 
-    def _record_death(self, worker: Worker, assignment: Assignment, death: Death) -> None:
+    def _record_death(self, worker: Worker, assignment: Assignment, status: int) -> None:
+        death = Death.of(status, worker.last_words, assignment.time_out)
         job, line = (
             assignment.job,
             f"Worker {worker.pid} {death.report.splitlines()[0]} Its task will run again.",
@@ -208,7 +219,8 @@ class Scheduler:
         log.warning("%s", line if line.isprintable() else repr(line))
         self.totals.worker_deaths += 1
         job.show(Warned(line))
-        job.crashes.record_death(assignment.call, assignment.careful, death)
+        if status != CUT_OFF:  # that says nothing against the pipeline
+            job.crashes.record_death(assignment.call, assignment.careful, death)
         if job.crashes.hopeless:
             self.fail(
                 job,
@@ -245,7 +257,7 @@ class Scheduler:
         worker = idle.pop(job.choose_worker(idle) if run.worker is None else run.worker)
         worker.assignment = Assignment(job, run, stage.is_careful(run), self.now, self.now)
         worker.last_words = ""
-        self._running += 1
+        self._running += not job.pool.store
         job.running += 1
         self._turn = job.used_seconds
         stage.start(run, worker.id)
@@ -277,7 +289,7 @@ class Scheduler:
     def _unassign(self, worker: Worker, outcome: Done | Abandoned | None) -> tuple[Job, Run]:
         assignment, worker.assignment = worker.assignment, None
         assert assignment
-        self._running -= 1
+        self._running -= not worker.pool.store
         assignment.job.running -= 1
         if self.timelines:
             served = assignment.job.beneficiaries()

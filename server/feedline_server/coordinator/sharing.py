@@ -85,6 +85,13 @@ class Sharing:
             name.pool = job.pool
             name.pool.users += 1
         pool = name.pool if name and name.pool else job.pool
+        if pool.store is not job.pool.store:  # its workers could not read the rows
+            if node.mode == "split":
+                raise PipelineError(
+                    f"{node.label} has a reader with another executor or environment. On Ray, the readers of a "
+                    "split must have the same cluster, interpreter, folder, variables and modules."
+                )
+            pool = job.pool
         key, seat = (
             (name, pool, node.key, reading, node.course and node.course.origin),
             (job.client, node.seat),

@@ -10,6 +10,7 @@ from feedline_protocol import wire
 from feedline_protocol.errors import FeedlineError, PipelineError, ProtocolError
 from feedline_protocol.heap_layout import SPILL_HEAP
 from feedline_server import commands as c
+from feedline_server.coordinator.bridges import Bridges, NotSized
 from feedline_server.coordinator.clients import Clients
 from feedline_server.coordinator.crashes import describe_exit
 from feedline_server.coordinator.health import Health
@@ -62,6 +63,7 @@ class Coordinator:
             emit,
             about,
         )
+        self.bridges = Bridges(self.pools, self.scheduler, emit, self._from_held_client, self._worker_lost)
         self._linger = linger
         self._exit_at: float | None = None
 
@@ -76,6 +78,8 @@ class Coordinator:
             case c.FromWorker() | c.WorkerWrote() | c.WorkerLost() | c.WorkerStarted():
                 if worker := self.pools.workers.get(event.worker):
                     self._from_worker(worker, event)
+                elif bridge := self.pools.bridges.get(event.worker):
+                    self.bridges.hear(bridge, event)
             case c.FromIterator():
                 self._from_iterator(event)
             case c.FromClient():
@@ -93,6 +97,8 @@ class Coordinator:
         if self.memory.collect():
             self.scheduler.memory_freed()
         self.scheduler.dispatch()
+        if self.pools.bridges:
+            self.pools.drop_pieces()
         commands = self._commands.copy()
         self._commands.clear()
         return commands
@@ -172,6 +178,9 @@ class Coordinator:
     def _from_client(self, event: c.FromClient) -> None:
         try:
             reply = self.clients.handle(event.client, event.message, event.file)
+        except NotSized as early:
+            self.bridges.hold(early.pool, event)
+            return
         except PipelineError as error:
             reply = wire.refusal(error)
         except Exception as error:  # whatever a client sends, the daemon lives
@@ -188,6 +197,10 @@ class Coordinator:
         if reply:
             self._reply(event.client, event.request, reply)
 
+    def _from_held_client(self, event: c.FromClient) -> None:
+        if event.client in self.clients.by_id:
+            self._from_client(event)
+
     def _remove_client(self, client: int) -> None:
         self.clients.remove(client)
         self._exit_at = self.scheduler.now + (self._linger or 0)
@@ -197,6 +210,7 @@ class Coordinator:
 
     def _tick(self, now: float) -> None:
         self.health.tick()
+        self.bridges.tick()
         self.running_on.expire()
         self.memory.trim(now, idle=not self.scheduler.jobs)
         if self._linger is not None and not self.clients.by_id and self._exit_at and now >= self._exit_at:

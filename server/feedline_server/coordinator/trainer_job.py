@@ -72,6 +72,12 @@ class TrainerJob(Job):
 
     def report_fault(self, fault: Refused | Lapsed) -> None:
         self.failed = True
+        if isinstance(fault, Lapsed) and fault.lost and (self.scope.overtaking or self.output.splits):
+            fault = Refused(
+                "DaemonError",
+                "rows between stages were lost with a Ray node. This pipeline cannot make them again, as its order "
+                'is not fixed: it has deterministic=False or share(mode="split"). Start the epoch again.',
+            )
         self._send(fault)
 
     def finish(self, run: Run, done: Done, allowance: int) -> None:

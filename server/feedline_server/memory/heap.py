@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable
 
+from feedline_protocol.heap_layout import MEMORY_HEAP, address_of, place_of
 from feedline_server.commands import Command, DiscardPages, ResizeFile
 
 _LOOSEST = 1.5  # times the size that was asked for
@@ -58,12 +59,32 @@ class Heap:
                 nbytes -= size
 
 
+class ObjectStore:
+    """The books on a Ray pool's pieces. Its bridge holds them, and chooses their offsets."""
+
+    file = MEMORY_HEAP  # its addresses never meet a heap's
+
+    def __init__(self) -> None:
+        self.dropped: list[tuple[int, int]] = []
+        self.live_bytes = 0
+
+    def add(self, address: int, size: int) -> "Piece":
+        self.live_bytes += size
+        return Piece(self, place_of(address)[1], size)
+
+    def collect(self) -> tuple[int, ...]:
+        """Return the addresses of the pieces that nothing refers to any more."""
+        dropped, self.dropped = self.dropped, []
+        self.live_bytes -= sum(size for _, size in dropped)
+        return tuple(address_of(self.file, offset) for offset, _ in dropped)
+
+
 class Piece:
     """An extent of a heap. References to its rows hold it, and it is freed when the last is dropped."""
 
     __slots__ = ("heap", "offset", "size")
 
-    def __init__(self, heap: Heap, offset: int, size: int) -> None:
+    def __init__(self, heap: Heap | ObjectStore, offset: int, size: int) -> None:
         self.heap, self.offset, self.size = heap, offset, size
 
     def __del__(self) -> None:

@@ -6,8 +6,9 @@ from bisect import bisect_right
 from collections.abc import Callable
 from weakref import WeakValueDictionary
 
+from feedline_protocol.heap_layout import address_of
 from feedline_protocol.refs import Refs, Stored, join
-from feedline_server.memory.heap import Piece
+from feedline_server.memory.heap import ObjectStore, Piece
 from feedline_server.planner.scope import Scope
 from feedline_server.planner.storing import StoringStage, piece_rows
 from feedline_server.planner.stream import Stream
@@ -32,6 +33,9 @@ class CachedRows:
         return piece_rows(
             self._pieces[number], first, min(first + limit, self._starts[number + 1] - self._starts[number])
         )
+
+    def holds_any(self, addresses: set[int]) -> bool:
+        return any(address_of(piece.heap.file, piece.offset) in addresses for piece in self._pieces if piece)
 
     def harvest(self) -> None:
         if not self.filler:
@@ -85,13 +89,20 @@ class CacheStream(Stream):
 
 class Caches:
     def __init__(self) -> None:
-        self._by_key: WeakValueDictionary[str, CachedRows] = WeakValueDictionary()
+        self._by_key: WeakValueDictionary[tuple[str, ObjectStore | None], CachedRows] = WeakValueDictionary()
         # A dataset holds only its latest: once its files or functions change, it has no use for the old rows.
         self._by_parcel: dict[int, CachedRows] = {}
 
-    def get(self, key: str, parcel: int) -> CachedRows:
-        cache = self._by_parcel[parcel] = self._by_key.setdefault(key, CachedRows())
+    def get(self, key: str, parcel: int, store: ObjectStore | None) -> CachedRows:
+        cache = self._by_parcel[parcel] = self._by_key.setdefault((key, store), CachedRows())
         return cache
 
     def release(self, parcel: int) -> None:
         self._by_parcel.pop(parcel, None)
+
+    def drop_lost(self, store: ObjectStore, addresses: set[int]) -> None:
+        """The next reader of a cache that held one of these pieces fills a new one."""
+        for (key, place), cache in list(self._by_key.items()):
+            if place is store and cache.holds_any(addresses):
+                del self._by_key[key, place]
+                self._by_parcel = {n: other for n, other in self._by_parcel.items() if other is not cache}

@@ -141,7 +141,7 @@ def _cached(node: Cache, reading: Pass, scope: Scope) -> Stream:
         return StoringStage(scope, node.input, _first_epoch_from(start, node.input, scope))
 
     return RenumberedStream(
-        node, CacheStream(scope.caches.get(node.key, node.user), open_filler, scope), reading
+        node, CacheStream(scope.caches.get(node.key, node.user, scope.store), open_filler, scope), reading
     )
 
 

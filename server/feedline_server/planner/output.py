@@ -31,7 +31,7 @@ class OutputStage(Stage):
         self.trainer_waits = False
         self._taken = 0
         self._overtakes = delivers_as_finished(plan)
-        self._splits = any(isinstance(node, Share) and node.mode == "split" for node in plan.walk())
+        self.splits = any(isinstance(node, Share) and node.mode == "split" for node in plan.walk())
 
     @property
     def pinned(self) -> bool:
@@ -54,7 +54,7 @@ class OutputStage(Stage):
         if self.bound is not None:
             return self.most_begun() > self.position and self.has_window(len(self.runs), stalled=True)
         outstanding = sum(len(stage.runs) + len(stage.sent) for stage in (self, self.before) if stage)
-        if self._splits:
+        if self.splits:
             return outstanding < _SPLIT_TASKS
         if self.has_window(outstanding, stalled=not self.sent and not self.before):
             return True
@@ -80,7 +80,7 @@ class OutputStage(Stage):
             return max(
                 1, min(length, self.most_begun() - self.position, self.bound // (self.most_running + 1))
             )
-        if self._splits:
+        if self.splits:
             return max(1, min(length, int((tuner.pace.appetite or 0) * _SPLIT_SECONDS), 2 * self.in_hand))
         if (most := tuner.most_in_a_delivery()) is None:
             return length

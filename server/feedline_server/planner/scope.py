@@ -13,6 +13,7 @@ from feedline_protocol.meter import Meter
 from feedline_protocol.operators.trainers import Share
 from feedline_server.autotune.load import Load
 from feedline_server.autotune.tuner import Tuner
+from feedline_server.memory.heap import ObjectStore
 from feedline_server.planner.stream import Stream
 
 if TYPE_CHECKING:
@@ -34,6 +35,8 @@ class Scope:
     share: Callable[[Share, Pass, Callable[[Scope], Stream]], Stream]
     #: The nodes whose finished work may overtake slower work.
     overtaking: set[int]
+    #: Where its rows lie, if not in the heaps.
+    store: ObjectStore | None = None
     #: The open stages that store rows, in the order in which they were made: upstream first.
     stages: list[Stage] = field(default_factory=list)
     #: The worker that holds the state of each sequential operator.

@@ -49,6 +49,7 @@ async def _serve(
     coordinator = Coordinator(
         settings.worker_count(), settings.memory_budget(), about, settings.linger, descriptors
     )
+    coordinator.pools.use_ray(settings.ray, settings.workers)
     loop = asyncio.get_running_loop()
     async with AsyncExitStack() as stack:
         listener, router = stack.enter_context(listen(settings.address))

@@ -29,8 +29,10 @@ class WorkerProcess:
         ours, theirs = socket.socketpair()
         with theirs:
             arguments = map(str, (alias, theirs.fileno(), os.getpid(), endpoint))
+            cluster = (launch.cluster.address, launch.cluster.runtime_env) if launch.cluster else ()
+            module = "feedline_server.bridge" if cluster else "feedline_server.worker"
             self._process = subprocess.Popen(
-                [python, "-P", "-m", "feedline_server.worker", *arguments],
+                [python, "-P", "-m", module, *arguments, *cluster],
                 env=variables,
                 cwd="/",
                 stdin=subprocess.DEVNULL,

@@ -17,6 +17,7 @@ from feedline_protocol.errors import ProtocolError
 from feedline_protocol.stamps import stamp
 from feedline_server import commands as c
 from feedline_server.coordinator.state import Coordinator
+from feedline_server.shell.actors import Actors
 from feedline_server.shell.files import Files
 from feedline_server.shell.link import Link
 from feedline_server.shell.process import WorkerProcess
@@ -39,6 +40,7 @@ class Shell:
         self._files, self._tokens = Files(), Tokens()
         self._clients: dict[int, Link] = {}
         self._workers: dict[int, WorkerProcess] = {}
+        self._actors = Actors(self.report)
         self._commands: deque[c.Command] = deque()
         self._carrying_out = self._will_receive = self._will_wake = False
         #: Look-ups that wait while the daemon's own files are being published, or None.
@@ -82,6 +84,8 @@ class Shell:
             self._carrying_out = False
 
     def _execute(self, command: c.Command) -> None:
+        if self._actors.bridges:
+            command = self._actors.redirect(command)
         match command:
             case c.Send(routing_id, message):
                 self._router.send(self._tokens.seal(routing_id), _SNDMORE)
@@ -129,11 +133,12 @@ class Shell:
     def _spawn(self, number: int, launch: c.Launch) -> None:
         endpoint = wire.data_endpoint(self._listener.getsockname())
         alias = int(self._tokens.seal(c.worker_routing_id(number))[1:])
+        report = self._actors.open_bridge(number) if launch.cluster else self.report
         try:
-            self._workers[number] = WorkerProcess(number, alias, launch, endpoint, self.report)
+            self._workers[number] = WorkerProcess(number, alias, launch, endpoint, report)
         except (OSError, ValueError) as error:
             self.report(c.WorkerWrote(number, 2, str(error)))
-            self.report(c.WorkerLost(number, 1))
+            report(c.WorkerLost(number, 1))
         else:
             self.report(c.WorkerStarted(number, self._workers[number].pid))
 

@@ -16,6 +16,7 @@ from feedline_protocol.control import Control
 from feedline_protocol.messages import Ready
 from feedline_protocol.runtime import enter_worker
 from feedline_server.commands import worker_routing_id
+from feedline_server.worker.storage import Storage
 from feedline_server.worker.worker import Worker
 
 _NICENESS = 5  # a trainer that is ready to run goes first
@@ -47,7 +48,8 @@ def main(number: int, descriptor: int, parent: int, endpoint: str) -> None:
             encoding="utf-8", errors="backslashreplace", line_buffering=True, write_through=False
         )
     os.set_inheritable(descriptor, False)
-    worker = Worker(Control(socket.socket(fileno=descriptor), "the daemon"))
+    control = Control(socket.socket(fileno=descriptor), "the daemon")
+    worker = Worker(control, Storage(control))
     tasks = zmq.Context().socket(zmq.DEALER)
     tasks.linger = tasks.sndhwm = tasks.rcvhwm = 0
     tasks.routing_id, tasks.rcvtimeo = worker_routing_id(number), _LIVENESS_MILLISECONDS

@@ -1,26 +1,24 @@
 """The plans and payloads that a worker has loaded."""
 
-import os
 import traceback
 from dataclasses import replace
 from typing import Any
 
 from feedline_protocol import parcels
-from feedline_protocol.control import Control
 from feedline_protocol.errors import PipelineError
 from feedline_protocol.kinds import Parallel
-from feedline_protocol.messages import FetchFile, Forget, Load, Parcel
+from feedline_protocol.messages import Forget, Load, Parcel
 from feedline_protocol.operators.tuning import options_of, runtime_for
 from feedline_protocol.plan import Node, Payload
 from feedline_protocol.plan_codec import decode_plan, parcels_of
 from feedline_server.patience import Patience
-from feedline_server.worker.storage import Storage, ask_for_file
+from feedline_server.worker.storage import Storage
 from feedline_server.worker.threads import ThreadedEvaluator
 
 
 class Plans:
-    def __init__(self, control: Control, storage: Storage) -> None:
-        self._control, self._storage = control, storage
+    def __init__(self, storage: Storage) -> None:
+        self._storage = storage
         self._skeletons: dict[int, Node] = {}
         self._evaluators: dict[int, ThreadedEvaluator] = {}
         self.patience: dict[int, Patience] = {}
@@ -65,13 +63,7 @@ class Plans:
 
     def _load(self, node: Node) -> Payload:
         parcel = self._parcels[node.user]
-        parts: list[Any] = [parcel.data]
-        if parcel.spans:
-            _, descriptor = ask_for_file(self._control, FetchFile(node.user))
-            try:
-                parts = parcels.map_parts(parcel, descriptor)
-            finally:
-                os.close(descriptor)
+        parts: list[Any] = self._storage.parcel_parts(node.user, parcel) if parcel.spans else [parcel.data]
         try:
             return Payload(parcels.unpickle(parts))
         except (Exception, SystemExit) as error:

@@ -10,14 +10,15 @@ from numpy.typing import NDArray
 
 from feedline_protocol.collate import Allocate
 from feedline_protocol.columns import Values, concatenate, scatter
-from feedline_protocol.control import Control
 from feedline_protocol.errors import DaemonError
 from feedline_protocol.evaluator import Trace, scatter_traces
 from feedline_protocol.heap_layout import SPILL_HEAP, PieceReader, place_of
 from feedline_protocol.layout import INLINE, Buffer, Gathered
 from feedline_protocol.mapping import POPULATED, Mapping, write_at
-from feedline_protocol.messages import FetchFile, File, Message, Reserve
+from feedline_protocol.messages import FetchFile, File, Message, Parcel, Reserve
+from feedline_protocol.parcels import map_parts
 from feedline_protocol.refs import Stored, places
+from feedline_server.worker.channel import Requests
 
 _LONG_RUN = 4  # rows, on average, from which reading run by run is the quicker way
 
@@ -29,7 +30,7 @@ class NoRoom(BaseException):
     """
 
 
-def ask_for_file(control: Control, request: Message) -> tuple[File, int]:
+def ask_for_file(control: Requests, request: Message) -> tuple[File, int]:
     try:
         return control.ask_for_file(request)
     except DaemonError as error:
@@ -37,7 +38,7 @@ def ask_for_file(control: Control, request: Message) -> tuple[File, int]:
 
 
 class Storage:
-    def __init__(self, control: Control) -> None:
+    def __init__(self, control: Requests) -> None:
         self._control = control
         self._blocks: dict[int, Buffer] = {}
         self._heap_descriptors: dict[int, int] = {}
@@ -68,6 +69,13 @@ class Storage:
                 f"cannot keep {piece.size:,} more bytes between stages: {error}. Rows past the memory budget go "
                 "to the daemon's cache folder: free its disk, set XDG_CACHE_HOME, or raise `feedline serve --memory`."
             ) from None
+        finally:
+            os.close(descriptor)
+
+    def parcel_parts(self, number: int, parcel: Parcel) -> list[Buffer]:
+        _, descriptor = ask_for_file(self._control, FetchFile(number))
+        try:
+            return map_parts(parcel, descriptor)
         finally:
             os.close(descriptor)
 

@@ -14,12 +14,12 @@ from time import monotonic, sleep
 from types import FrameType
 from typing import Any
 
-from feedline_protocol.control import Control
 from feedline_protocol.failure import users_frames
 from feedline_protocol.messages import Alive, Stuck
 from feedline_protocol.runtime import Calls, Item, Runtime
 from feedline_server.patience import BEAT_SECONDS, Patience
 from feedline_server.worker import threads
+from feedline_server.worker.channel import Notices
 
 _LOOK_SECONDS = 0.2
 _IMPORTER = "<frozen importlib."
@@ -45,7 +45,7 @@ class _Watch:
 
 
 class Watchdog:
-    def __init__(self, control: Control) -> None:
+    def __init__(self, control: Notices) -> None:
         self._control, self._main = control, threading.get_ident()
         self._watch: _Watch | None = None
         self._looking = threading.RLock()

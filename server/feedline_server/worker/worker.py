@@ -11,13 +11,13 @@ from time import perf_counter
 
 from feedline_protocol import messages as m
 from feedline_protocol import wire
-from feedline_protocol.control import Control
 from feedline_protocol.errors import DaemonError, FeedlineError
 from feedline_protocol.failure import Disagreement
 from feedline_protocol.plan import Node
 from feedline_protocol.runtime import Verdict, enter_worker, seed_global_generators
 from feedline_protocol.stamps import imported_sources
 from feedline_protocol.statistics import first_shown
+from feedline_server.worker.channel import Notices
 from feedline_server.worker.expansion import Expander
 from feedline_server.worker.growth import Growth
 from feedline_server.worker.plans import Plans
@@ -28,10 +28,10 @@ from feedline_server.worker.watchdog import Watchdog
 
 
 class Worker:
-    def __init__(self, control: Control) -> None:
+    def __init__(self, control: Notices, storage: Storage) -> None:
         self._control = control
-        self._storage = Storage(control)
-        self._plans = Plans(control, self._storage)
+        self._storage = storage
+        self._plans = Plans(self._storage)
         self._expander = Expander(self._storage)
         self._watchdog, self._growth = Watchdog(control), Growth()
         self._module_count = 0

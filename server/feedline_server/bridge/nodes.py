@@ -1,0 +1,51 @@
+"""The cluster's nodes, and which of them gets the next actor."""
+
+import os
+import threading
+from collections import Counter
+from typing import Any
+
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from feedline_server.bridge.actor import Actor
+from feedline_server.bridge.journal import Witness
+
+# These count only as a process starts. Paths among such variables stay the node's own.
+_READ_AT_START = ("PYTHONHASHSEED", "MALLOC_", "GLIBC_", "NPY_", "OMP_", "OPENBLAS_", "MKL_", "TZ")
+
+
+class Nodes:
+    """Actors reserve no CPUs: a pool would take them all, and leave trainers and other pools waiting for ever."""
+
+    def __init__(self) -> None:
+        self._cpus: dict[str, int] = {}
+        self._actors: Counter[str] = Counter()
+        self._witnesses: dict[str, Any] = {}
+        self._lock = threading.Lock()
+        early = {name: value for name, value in os.environ.items() if name.startswith(_READ_AT_START)}
+        self._actor_class = ray.remote(num_cpus=0, runtime_env={"env_vars": early})(Actor)
+        self._witness_class = ray.remote(num_cpus=0)(Witness)
+
+    def count_cpus(self) -> int:
+        cpus = {node["NodeID"]: int(node["Resources"].get("CPU", 0)) for node in ray.nodes() if node["Alive"]}
+        self._cpus = {node: count for node, count in cpus.items() if count}
+        return sum(cpus.values())
+
+    def hire(self) -> tuple[str, Any, Any]:
+        """Start an actor where most CPUs are spare. Return its node, itself and the node's witness."""
+        self.count_cpus()
+        with self._lock:
+            cpus = self._cpus
+            node = max(cpus, key=lambda node: cpus[node] - self._actors[node])
+            self._actors[node] += 1
+            there = NodeAffinitySchedulingStrategy(node, soft=False)
+            if node not in self._witnesses:
+                self._witnesses[node] = self._witness_class.options(scheduling_strategy=there).remote()
+            return node, self._actor_class.options(scheduling_strategy=there).remote(), self._witnesses[node]
+
+    def leave(self, node: str, dead_witness: Any) -> None:
+        with self._lock:
+            self._actors[node] -= 1
+            if dead_witness is not None and self._witnesses.get(node) is dead_witness:
+                del self._witnesses[node]

@@ -1,0 +1,195 @@
+"""A thread of the bridge that the coordinator takes for a worker. It passes that worker's messages to an actor."""
+
+import codecs
+import os
+import signal
+import threading
+import traceback
+from contextlib import suppress
+from functools import partial
+from queue import SimpleQueue
+from typing import Any
+
+import ray
+from ray.exceptions import RayError, RayTaskError, RuntimeEnvSetupError
+
+from feedline_protocol import messages as m
+from feedline_protocol import wire
+from feedline_protocol.control import Control
+from feedline_protocol.stamps import stamp
+from feedline_server.bridge.actor import FATAL, Answer, digests_of
+from feedline_server.bridge.holdings import Holdings, StoredParcel
+from feedline_server.bridge.journal import NOTICES, STDERR, STDOUT, STREAMS
+from feedline_server.bridge.nodes import Nodes
+from feedline_server.commands import CUT_OFF
+from feedline_server.worker.storage import NoRoom, Storage
+
+_LOOK_SECONDS = 0.25  # between readings of a busy actor's journal
+_MODULES_ADVICE = (
+    "On Ray, each node needs your modules: at the same path as here, installed, or sent with "
+    "ray.init(runtime_env={'working_dir': ...})."
+)
+
+
+class StandIn(threading.Thread):
+    def __init__(self, number: int, control: Control, nodes: Nodes, holdings: Holdings) -> None:
+        super().__init__(daemon=True)
+        self._number, self._control, self._nodes, self._holdings = number, control, nodes, holdings
+        self._node, self._actor, self._witness = nodes.hire()
+        self._inbox: SimpleQueue[m.Message] = SimpleQueue()
+        self._storage = Storage(self)
+        self._large: dict[int, m.Parcel] = {}  # parcels that the actor has yet to be given
+        self._parcels: dict[int, StoredParcel] = {}
+        self._offsets = [0] * len(STREAMS)  # how much of this task's journal has been passed on
+        self._notices = bytearray()
+        self._decoders = {n: codecs.getincrementaldecoder("utf-8")("replace") for n in (STDOUT, STDERR)}
+        self._pid: int | None = None
+        self._status = -int(signal.SIGKILL)  # unless its journal tells of another end
+        self._mismatch: m.Refused | None = None
+
+    def take(self, message: m.Message) -> None:
+        if isinstance(message, m.ShowStack):
+            self._witness.ask_for_stack.remote(self._pid)
+            return
+        if isinstance(message, m.Dismiss):
+            ray.kill(self._actor)
+        self._inbox.put(message)
+
+    def ask_for_file(self, message: m.Message) -> tuple[m.File, int]:
+        return self._control.ask_for_file(m.Relayed(self._number, message))
+
+    def run(self) -> None:
+        try:
+            self._serve()
+        except RayError as error:
+            broken = isinstance(error, RayTaskError | RuntimeEnvSetupError)
+            if broken or getattr(error, "actor_init_failed", False):
+                self._status = 1
+                self._say(m.Printed(STDERR, f"{error}\nEach Ray node needs this Python and this Feedline.\n"))
+        except Exception:
+            self._status = 1
+            self._say(m.Printed(STDERR, traceback.format_exc()))
+        try:
+            self._leave()
+        except BaseException:  # the coordinator would wait for this worker for ever
+            traceback.print_exc()
+            os._exit(1)
+
+    def _serve(self) -> None:
+        pid, folder = ray.get(self._actor.start.remote())
+        ray.get(self._witness.watch.remote(self._number, folder))
+        self._pid = pid
+        self._say(m.Hello(pid))
+        self._say(m.Ready())
+        unsent: list[bytes] = []
+        while not isinstance(message := self._inbox.get(), m.Dismiss):
+            unsent.append(wire.encode(message))
+            if isinstance(message, m.Task):
+                self._say(self._run_task(message, unsent))
+            elif isinstance(message, m.Load):  # it goes with the task that follows
+                self._large |= {number: parcel for number, parcel in message.parcels.items() if parcel.spans}
+            elif isinstance(message, m.Forget):
+                self._storage.forget(message.files)
+                for number in message.files:
+                    self._parcels.pop(number, None)
+                    self._large.pop(number, None)
+                if self._inbox.empty():
+                    self._call(unsent, {}, {})
+
+    def _run_task(self, task: m.Task, messages: list[bytes]) -> m.Message:
+        pieces = self._holdings.pieces_for(task.refs)
+        try:
+            if lost := tuple(address for address, reference in pieces.items() if reference is None):
+                messages.pop()
+                return m.Abandoned(None, lost)
+            try:
+                parcels = self._upload_parcels()
+            except NoRoom:
+                messages.pop()
+                raise
+            answer, written = self._call(messages, parcels, pieces)
+            outcome = self._checked(wire.decode(answer.message), answer.digests)
+            if isinstance(outcome, m.Done) and answer.wrote and task.action == m.Action.DELIVER:
+                _, block = self._storage.reserve_block(outcome.size, task.block)
+                block[: outcome.size] = ray.get(written)
+            elif isinstance(outcome, m.Done) and answer.wrote:
+                outcome.piece = self._holdings.add_piece(written, self._node)
+            return outcome
+        except NoRoom as refusal:
+            return m.Abandoned(m.Refused("DaemonError", str(refusal)) if str(refusal) else None)
+
+    def _upload_parcels(self) -> dict[int, Any]:
+        if not self._large:
+            return {}
+        self._say(m.Alive(loading=True))
+        for number, parcel in self._large.items():
+            self._parcels[number] = self._holdings.parcel(
+                number, partial(self._storage.parcel_parts, number, parcel)
+            )
+        self._say(m.Alive())
+        new, self._large = self._large, {}
+        return {number: self._parcels[number].reference for number in new}
+
+    def _call(
+        self, messages: list[bytes], parcels: dict[int, Any], pieces: dict[int, Any]
+    ) -> tuple[Answer, Any]:
+        answered, written = self._actor.run.options(num_returns=2).remote(messages.copy(), parcels, pieces)
+        messages.clear()
+        while not ray.wait([answered], timeout=_LOOK_SECONDS)[0]:
+            self._pass_on(ray.get(self._witness.read.remote(self._number, self._offsets, False)))
+        answer: Answer = ray.get(answered)
+        self._pass_on([data[offset:] for data, offset in zip(answer.journal, self._offsets, strict=True)])
+        self._offsets = [0] * len(STREAMS)
+        return answer, written
+
+    def _checked(self, outcome: m.Message, digests: dict[str, bytes]) -> m.Message:
+        """Put what a task says of its node's files in terms of this machine's."""
+        for path, digest in digests_of(digests).items():
+            if digest != digests[path]:
+                text = f"{path} differs between this machine and the Ray node {self._node}. {_MODULES_ADVICE}"
+                self._mismatch = m.Refused("PipelineError", text)
+        if self._mismatch:
+            return m.Abandoned(self._mismatch)
+        if isinstance(outcome, m.Done):
+            outcome.sources = {path: stamp(path) for path in outcome.sources}
+        elif isinstance(outcome, m.Abandoned) and outcome.lost:
+            outcome.lost = self._holdings.lost_with(outcome.lost)
+        elif (
+            isinstance(outcome, m.Abandoned) and outcome.fault and "ModuleNotFoundError" in outcome.fault.text
+        ):
+            outcome.fault.text += f"\n{_MODULES_ADVICE}"
+        return outcome
+
+    def _pass_on(self, written: list[bytes]) -> None:
+        self._offsets = [offset + len(data) for offset, data in zip(self._offsets, written, strict=True)]
+        self._notices += written[NOTICES]
+        while framed := wire.take_frame(self._notices):
+            if isinstance(framed[0], m.Exited):
+                self._status = framed[0].status
+            else:
+                self._say(framed[0])
+        for stream, decoder in self._decoders.items():
+            if text := decoder.decode(written[stream]):
+                self._say(m.Printed(stream, text))
+        for name, number in FATAL.items():
+            if f"Fatal Python error: {name}".encode() in written[STDERR]:
+                self._status = -int(number)
+
+    def _leave(self) -> None:
+        dead_witness = None
+        try:
+            self._pass_on(ray.get(self._witness.read.remote(self._number, self._offsets, True)))
+        except RayTaskError:
+            pass  # the actor never started, so it has no journal
+        except RayError:
+            dead_witness = self._witness
+            if self._pid is not None:
+                self._status = CUT_OFF
+        with suppress(RayError):
+            ray.kill(self._actor)
+        self._nodes.leave(self._node, dead_witness)
+        self._parcels.clear()
+        self._say(m.Exited(self._status))
+
+    def _say(self, message: m.Message) -> None:
+        self._control.notify(m.Relayed(self._number, message))
