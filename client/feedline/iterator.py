@@ -8,11 +8,13 @@ from time import perf_counter
 from typing import Any, Protocol, Self
 
 from feedline.checkpoints.states import checked
+from feedline.devices.ahead import towards_device
 from feedline.epoch import Epoch
 from feedline.feed import Feed, FellBehind
 from feedline.iterator_forms import HasSpec, Optional, check_fits, spec_from
 from feedline_protocol.errors import DaemonGone, PipelineError
 from feedline_protocol.failure import Failure
+from feedline_protocol.plan import Node
 from feedline_protocol.verdict import judge
 
 _NOTHING: Any = object()
@@ -22,6 +24,8 @@ _MOST_LOSSES = 5  # of daemons, with no element between: this pipeline may be wh
 
 class Readable(Protocol):
     """A Dataset, as an Iterator sees it."""
+
+    _plan: Node
 
     @property
     def element_spec(self) -> Any: ...
@@ -57,10 +61,12 @@ class Iterator(HasSpec):
     ) -> Self:
         if state is None:
             self.close()
+        deliver = towards_device(dataset._plan)
         begun, feed = dataset._begin(epoch, state, strict)  # a state that is refused leaves this as it was
         self.close()
         with self._lock:
-            self._epoch, self._feed, self.epoch, self._reading = begun, feed, begun.number, dataset
+            self._epoch, self.epoch, self._reading = begun, begun.number, dataset
+            self._deliver, self._feed = deliver, deliver(feed)
             self._reset()
         return self
 
@@ -122,7 +128,7 @@ class Iterator(HasSpec):
                 break
             except FellBehind:
                 self._feed.close()
-                self._feed = self._epoch.open(position)
+                self._feed = self._deliver(self._epoch.open(position))
             except DaemonGone as lost:
                 losses += 1
                 if losses > _MOST_LOSSES:
@@ -133,7 +139,7 @@ class Iterator(HasSpec):
                     if self._closing:  # by another thread
                         raise StopIteration from None
                     raise
-                self._feed, dead = feed, self._feed
+                self._feed, dead = self._deliver(feed), self._feed
                 dead.close()
         self._epoch.hear(self._feed.news, position)
         self._feed.news.clear()

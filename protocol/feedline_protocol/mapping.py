@@ -4,6 +4,7 @@ import ctypes
 import mmap
 import os
 import tempfile
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -45,6 +46,8 @@ class Mapping:
 
     _unmap = _libc.munmap  # module globals may be gone when the interpreter exits
     size = 0
+    #: Undoes what must not outlast the mapping, such as pinning it for a GPU.
+    before_unmap: Callable[[], None] | None = None
 
     def __init__(self, descriptor: int, size: int, flags: int = SHARED) -> None:
         self.address = _libc.mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, descriptor, 0)
@@ -63,5 +66,9 @@ class Mapping:
         return np.asarray(self)
 
     def __del__(self) -> None:
-        if self.size:
-            self._unmap(self.address, self.size)
+        try:
+            if self.before_unmap:
+                self.before_unmap()
+        finally:
+            if self.size:
+                self._unmap(self.address, self.size)

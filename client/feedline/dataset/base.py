@@ -26,7 +26,7 @@ from feedline_protocol.explain import explain
 from feedline_protocol.operators.mapping import Map
 from feedline_protocol.operators.reading import Read, ReadSplits
 from feedline_protocol.operators.trainers import Share
-from feedline_protocol.operators.tuning import options_of
+from feedline_protocol.operators.tuning import WithOptions, destination_of, options_of
 from feedline_protocol.plan import INFINITE, UNKNOWN, HasPlan, Node, Payload, check_size, sketch_of, transform
 from feedline_protocol.runtime import inside_pipeline
 
@@ -64,6 +64,12 @@ class DatasetBase(HasPlan, HasSpec):
             raise PipelineError(f"the name of {title} must be a string, not {name!r:.80}.")
         inputs = tuple(parent._plan for parent in parents)
         node = kind(inputs=inputs, title=title, name=name, site=_call_site(), **fields)
+        if not isinstance(node, WithOptions) and (
+            last := next(filter(None, map(destination_of, inputs)), None)
+        ):
+            raise PipelineError(
+                f"{node.label} cannot come after {last.label}, which must be last. Move it before."
+            )
         check_follower(node)
         return cls(node, parents)
 

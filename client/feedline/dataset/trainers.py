@@ -1,7 +1,7 @@
 """Methods that feed several trainers."""
 
 from collections.abc import Callable
-from typing import Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 from feedline import checks
 from feedline.dataset.base import DatasetBase
@@ -10,6 +10,9 @@ from feedline_protocol.errors import PipelineError
 from feedline_protocol.operators.joining import Streams
 from feedline_protocol.operators.trainers import MODES, REMAINDERS, Distribute, Share
 from feedline_protocol.plan import Payload
+
+if TYPE_CHECKING:
+    from feedline.torch.tensor_dataset import Tensors
 
 _MOST_RANKS = 1 << 20
 _MOST_STREAMS = 4096
@@ -75,6 +78,12 @@ class TrainerMethods(DatasetBase):
             consumers=None if consumers is None else checks.integer(consumers, "share's consumers", 1),
             timeout=checks.seconds(timeout, "share's timeout"),
         )
+
+    def to_torch(self) -> "Tensors":
+        """Return what a training loop or framework takes in place of a DataLoader. Arrays become tensors, uncopied."""
+        from feedline.torch.tensor_dataset import Tensors
+
+        return Tensors(self)
 
     @classmethod
     def from_streams(cls, make: Callable[[int], Any], count: int, name: str | None = None) -> Self:

@@ -2,15 +2,16 @@
 
 import secrets
 from collections.abc import Sequence
-from typing import Self
+from typing import Any, Self
 
 from feedline import checks
 from feedline.dataset.base import DatasetBase
+from feedline.devices.names import name_of
 from feedline.options import Options
 from feedline.rewrites import NEEDLESS, REWRITES, Rewriter
 from feedline_protocol.algorithms import AutotuneAlgorithm
 from feedline_protocol.errors import PipelineError
-from feedline_protocol.operators.tuning import Prefetch, WithOptions, options_of
+from feedline_protocol.operators.tuning import Prefetch, ToDevice, WithOptions, options_of
 from feedline_protocol.plan import AUTOTUNE, transform
 
 
@@ -31,6 +32,19 @@ class TuningMethods(DatasetBase):
         return self._then(
             Prefetch, f"prefetch({'' if size == AUTOTUNE else size})", name, size=size, slack_period=period
         )
+
+    def prefetch_to_device(
+        self, device: Any, buffer_size: int | None = 2, *, name: str | None = None
+    ) -> Self:
+        """Deliver arrays on a device, with the copies of `buffer_size` further elements begun. It must come last.
+
+        `device` is a torch.device or its string, or a JAX Device or Sharding, or "jax", "jax:gpu" or "jax:gpu:1".
+        """
+        ahead = checks.integer(
+            AUTOTUNE if buffer_size is None else buffer_size, "prefetch_to_device's buffer_size", AUTOTUNE
+        )
+        fields = {"device": name_of(device), "ahead": 2 if ahead == AUTOTUNE else ahead, "size": AUTOTUNE}
+        return self._then(ToDevice, f"prefetch_to_device({fields['device']})", name, **fields)
 
     def with_options(self, options: Options, name: str | None = None) -> Self:
         """Apply the options that were set to the whole pipeline. Later ones win."""

@@ -42,6 +42,7 @@ class Loans:
         # A loan's end runs no Python code, since a Ctrl-C that arrived during a finaliser would be lost.
         self._ended: deque[weakref.ref[_Loan]] = deque()
         self.forks = 0
+        _lenders[:] = [*(known for known in _lenders if known()), weakref.ref(self)]
         threading.Thread(target=self._sweep, name="feedline-loans", daemon=True).start()
 
     def open(self, delivery: Delivery) -> Buffer:
@@ -91,3 +92,15 @@ class Loans:
         if len(self._mappings) > _MOST_MAPPINGS:
             self._mappings.popitem(last=False)
         return mapping
+
+
+_lenders: list[weakref.ref[Loans]] = []
+
+
+def mapping_at(address: int) -> Mapping | None:
+    """The mapping of the block on loan that holds an address. It goes by address since a tensor hides its base."""
+    for loans in filter(None, (known() for known in _lenders.copy())):
+        for loan in filter(None, (held() for held in list(loans._held))):
+            if 0 <= address - loan._mapping.address < loan._mapping.size:
+                return loan._mapping
+    return None

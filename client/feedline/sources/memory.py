@@ -200,11 +200,22 @@ def _length_of(items: Any, where: str) -> int:
     return len(items)
 
 
+def _reads_in_batches(items: Any) -> bool:
+    """A Hugging Face transform sees the whole read, and may pad to it. The output would then depend on timing."""
+    layout = getattr(items, "format", None)
+    transformed = isinstance(layout, dict) and layout.get("type") == "custom"
+    return callable(getattr(type(items), "__getitems__", None)) and not transformed
+
+
 def _read_items(items: Any, indices: Indices) -> Iterable[Any]:
     if isinstance(items, _PackedList):
         return items.take(indices)
     if isinstance(items, range) and max(abs(items.start), abs(items.stop), abs(items.step)) < 1 << 62:
         return (indices * items.step + items.start).tolist()  # type: ignore[no-any-return]
+    if len(indices) > 1 and _reads_in_batches(items):
+        rows = items.__getitems__(indices.tolist())
+        if isinstance(rows, list) and len(rows) == len(indices):  # some return a batch, already collated
+            return rows
     values = map(items.__getitem__, indices.tolist())
     # A function may write to its input, which must not reach the next epoch.
     return map(private_copy, values) if type(items) in (list, tuple, np.ndarray, np.memmap) else values

@@ -38,6 +38,14 @@ class Prefetch(PassThrough):
 
 
 @operator
+class ToDevice(Prefetch):
+    """The trainer makes the copies, so to the daemon this says nothing."""
+
+    device: str
+    ahead: int
+
+
+@operator
 class WithOptions(PassThrough):
     values: dict[str, Any]  # only those that were set
     drawn: int  # the seed of last resort for `seed_globals`
@@ -68,9 +76,16 @@ class Materialize(PassThrough):
 
 def last_prefetch(plan: Node) -> Prefetch | None:
     """Only a `prefetch` at the end says anything: there is no buffer at any other."""
-    while isinstance(plan, PassThrough) and not isinstance(plan, Prefetch):
+    while isinstance(plan, PassThrough) and type(plan) is not Prefetch:
         plan = plan.input
     return plan if isinstance(plan, Prefetch) else None
+
+
+def destination_of(plan: Node) -> ToDevice | None:
+    """Only options may follow a `prefetch_to_device`."""
+    while isinstance(plan, WithOptions):
+        plan = plan.input
+    return plan if isinstance(plan, ToDevice) else None
 
 
 def prefetch_bound(plan: Node) -> int | None:

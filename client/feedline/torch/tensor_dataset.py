@@ -1,0 +1,135 @@
+"""What `Dataset.to_torch()` returns."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import cached_property
+from typing import Any, Self
+
+from torch.utils.data import IterableDataset, get_worker_info
+
+from feedline import checks
+from feedline.checkpoints.states import checked, damaged
+from feedline.dataset.base import DatasetBase
+from feedline.devices.copiers import as_tensor, map_arrays
+from feedline.iterator import Iterator
+from feedline_protocol.errors import PipelineError
+from feedline_protocol.runtime import is_inside_pipeline
+
+
+class Tensors(IterableDataset):  # type: ignore[misc]
+    """A Dataset whose arrays arrive as tensors. Use it in place of a DataLoader: each `iter` is the next epoch."""
+
+    def __init__(self, pipeline: DatasetBase) -> None:
+        self._pipeline = pipeline
+        self._latest: _Reading | None = None
+        self._resuming: dict[str, Any] | None = None
+        self._chosen: int | None = None  # by set_epoch, for the next reading
+
+    def __len__(self) -> int:
+        return len(self._pipeline)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __iter__(self) -> "TensorIterator":
+        if get_worker_info() is not None or is_inside_pipeline():
+            raise PipelineError(
+                "to_torch() is being read in a DataLoader's worker, where each worker would give every sample, and "
+                "each epoch would be the first. Feedline has its own workers: use to_torch() in place of the "
+                "DataLoader, or give PyTorch's num_workers=0 and batch_size=None."
+            )
+        return TensorIterator(self)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Make the next `iter` read this epoch. A state that was loaded is kept if it is of this epoch."""
+        self._pipeline.set_epoch(epoch)
+        self._chosen = checks.integer(epoch, "epoch", 0)
+
+    @property
+    def sampler(self) -> Self:
+        """Lightning announces each epoch to a loader's sampler."""
+        return self
+
+    def state_dict(self) -> dict[str, Any]:
+        """Say how far the latest iterator has come, in values that JSON can hold."""
+        if self._resuming:
+            return checked(self._resuming)
+        if self._latest:
+            return self._latest.state()
+        with self._pipeline.iterator(self._pipeline._upcoming_epoch) as unread:
+            return unread.state_dict() | {"received": 0, "finished": False}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Make the next `iter` go on from a state. After an epoch's last element, that is the next epoch."""
+        found = {"received": 0, "finished": False} | checked(state)
+        if type(found["received"]) is not int or type(found["finished"]) is not bool:
+            raise damaged(f"it has received={found['received']!r:.40} and finished={found['finished']!r:.40}")
+        self._resuming, self._chosen = found, None
+
+    def _begin(self) -> "_Reading":
+        state, chosen, pipeline = self._resuming, self._chosen, self._pipeline
+        if state is None:
+            self._latest = _Reading(pipeline, pipeline.iterator(), 0)
+        elif chosen == state["epoch"] or (chosen is None and not state["finished"]):
+            self._latest = _Reading(pipeline, pipeline.iterator(state=state), state["received"])
+        else:
+            pipeline.iterator(
+                state=state
+            ).close()  # for its check of the pipeline, and the seeds that it drew
+            pipeline.set_epoch(state["epoch"] + 1 if chosen is None else chosen)
+            self._latest = _Reading(pipeline, pipeline.iterator(), 0)
+        self._resuming = self._chosen = None
+        return self._latest
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_latest": None}
+
+    def __repr__(self) -> str:
+        return f"{self._pipeline!r}.to_torch()"
+
+
+class _Reading:
+    def __init__(self, pipeline: DatasetBase, iterator: Iterator, before: int) -> None:
+        self._pipeline, self.iterator, self._before = pipeline, iterator, before
+        self.ended = False
+
+    def state(self) -> dict[str, Any]:
+        """Frameworks stop after `len` elements without asking for another, so that is an end too."""
+        received = self._before + self.iterator._received - self.iterator._left
+        finished = self.ended or received == self._length
+        return self.iterator.state_dict() | {"received": received, "finished": finished}
+
+    @cached_property
+    def _length(self) -> int:
+        return self._pipeline.cardinality()
+
+
+class TensorIterator:
+    """One epoch. It starts at the first `next`, since Lightning calls `set_epoch` after `iter` when it resumes."""
+
+    def __init__(self, tensors: Tensors) -> None:
+        self._tensors = tensors
+        self._reading: _Reading | None = None
+        self._closed = False
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Any:
+        if self._closed:
+            raise StopIteration
+        self._reading = self._reading or self._tensors._begin()
+        with suppress(StopIteration):
+            return map_arrays(as_tensor, next(self._reading.iterator))
+        self._reading.ended = True
+        raise StopIteration
+
+    def stats(self) -> dict[str, Any]:
+        return self._reading.iterator.stats() if self._reading else {}
+
+    def close(self) -> None:
+        self._closed = True
+        if self._reading:
+            self._reading.iterator.close()
+
+    __del__ = close  # the dataset keeps the reading for its state, which must not keep the job running

@@ -1,0 +1,58 @@
+"""One rank of test_frameworks.py: a whole run with each kind of loader, and then runs from its checkpoints."""
+
+import lightning
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
+from two_ranks import EPOCHS, RANKS, as_rank, make_loader, step_record
+
+#: The steps that each has behind it.
+CHECKPOINTS = {"step=2": 2, "step=4": 4, "step=7": 7, "step=8": 8, "epoch=0": 4, "epoch=1": 8}
+
+
+class Model(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.layer, self.steps = torch.nn.Linear(1, 1), []
+
+    def training_step(self, batch):
+        self.steps.append(step_record(self.current_epoch, batch["index"], batch["pid"]))
+        return self.layer(batch["x"]).square().mean()
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.1)
+
+
+def fit(kind, checkpoint=None):
+    savers = [
+        ModelCheckpoint(kind, "{step}", save_top_k=-1, every_n_train_steps=1),
+        ModelCheckpoint(f"{kind}-ends", "{epoch}", save_top_k=-1),
+    ]
+    if checkpoint:
+        savers, checkpoint = [], f"{kind}{'-ends' * checkpoint.startswith('epoch')}/{checkpoint}.ckpt"
+    model = Model()
+    lightning.Trainer(
+        accelerator="cpu",
+        devices=RANKS,
+        strategy="ddp",
+        max_epochs=EPOCHS,
+        callbacks=savers,
+        enable_checkpointing=bool(savers),
+        enable_progress_bar=False,
+        enable_model_summary=False,
+        logger=False,
+    ).fit(model, make_loader(kind), ckpt_path=checkpoint)
+    return {"steps": model.steps, "weight": model.layer.weight.item()}
+
+
+def train():
+    return {
+        kind: {
+            "whole": fit(kind),
+            "resumed": {name: [done, fit(kind, name)] for name, done in CHECKPOINTS.items()},
+        }
+        for kind in ("loader", "tensors")
+    }
+
+
+if __name__ == "__main__":
+    as_rank(train)
