@@ -1,10 +1,12 @@
 """PyTorch's DataLoader, run by Feedline's daemon."""
 
+import sys
+import warnings
 from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, cached_property
 from typing import Any, Self
 
 import torch
@@ -52,10 +54,33 @@ class DataLoader(torch.utils.data.DataLoader):  # type: ignore[misc]
     def check_worker_number_rationality(self) -> None:
         """PyTorch warns of more workers than cores. Here they are not processes."""
 
-    def __iter__(self) -> "LoaderIterator":
+    @property
+    def _is_accelerate_prepared(self) -> bool:
+        """Accelerate asks this just before it builds PyTorch's DataLoader in place of this one."""
+        if "accelerate" in sys.modules:
+            warnings.warn(
+                "accelerator.prepare(loader) replaces fl.torch.DataLoader by PyTorch's, so Feedline would load "
+                "nothing. Use fl.torch.prepare(accelerator, loader).",
+                stacklevel=2,
+            )
+        return False
+
+    def __iter__(self) -> "LoaderIterator | DeferredIterator":
         if isinstance(self.dataset, Dataset):
             raise PipelineError("a Feedline Dataset needs no DataLoader. Batch it, and use its to_torch().")
+        return DeferredIterator(self) if self._resuming and self._has_all(self._resuming) else self._begin()
+
+    def _has_all(self, progress: _Progress) -> bool:
+        """Frameworks stop after `len` batches without asking for another, so that is an end too."""
+        with suppress(TypeError):
+            return progress.finished or progress.batches == len(self) > 0
+        return False
+
+    def _begin(self) -> "LoaderIterator":
         resumed, self._resuming = self._resuming, None
+        if resumed and not resumed.finished and self._has_all(resumed):
+            epochs = loader_states.sampler_epochs(self)  # still at that epoch, it has nothing more to give
+            resumed.finished = set(epochs) == {None} or epochs != resumed.beginning["epochs"]
         if (
             resumed
             and resumed is self._foreseen
@@ -163,9 +188,14 @@ class LoaderIterator:
     def __init__(self, loader: DataLoader, progress: _Progress) -> None:
         self._loader, self._progress = loader, progress
         self._pins = loader.pin_memory and torch.accelerator.is_available()
-        self._parts = loader._pipelines(progress)
+        self._unread = True
+        self._start()
+
+    def _start(self) -> None:
+        self._parts = self._loader._pipelines(self._progress)
         self._current = self._open()
         self._following = self._open()  # already prefetching, so that no stretch starts with a wait
+        self._sampler_epochs = loader_states.sampler_epochs(self._loader)  # now: some count on by themselves
 
     def __iter__(self) -> Self:
         return self
@@ -174,6 +204,8 @@ class LoaderIterator:
         return len(self._loader)
 
     def __next__(self) -> Any:
+        if self._unread:
+            self._follow_sampler()
         while self._current is not None:
             try:
                 batch = next(self._current)
@@ -190,6 +222,14 @@ class LoaderIterator:
         self._progress.finished = True
         raise StopIteration
 
+    def _follow_sampler(self) -> None:
+        """Lightning resumes by calling `set_epoch` between `iter` and the first `next`."""
+        self._unread, progress = False, self._progress
+        if self._current and loader_states.sampler_epochs(self._loader) != self._sampler_epochs:
+            self.close()
+            progress.beginning, progress.batches = loader_states.beginning(self._loader), 0
+            self._start()
+
     def stats(self) -> dict[str, Any]:
         return self._current.stats() if self._current else {}
 
@@ -203,6 +243,32 @@ class LoaderIterator:
         if fetching := self._loader._fetching:
             fetching.value.unchanged = True
         return iterator
+
+
+class DeferredIterator:
+    """The epoch after a state at an epoch's end. Lightning sets its number between `iter` and the first `next`."""
+
+    def __init__(self, loader: DataLoader) -> None:
+        self._loader = loader
+
+    @cached_property
+    def _begun(self) -> LoaderIterator:
+        return self._loader._begin()
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __next__(self) -> Any:
+        return next(self._begun)
+
+    def stats(self) -> dict[str, Any]:
+        return self._begun.stats()
+
+    def close(self) -> None:
+        self._begun.close()
 
 
 def _as_its_cause(error: ElementError) -> ElementError:
