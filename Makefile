@@ -20,8 +20,14 @@ demo: $(VENV)/.feedline-demo
 test: $(VENV)/.feedline-torch $(VENV)/.feedline-dev
 	@$(RUN) "$(BIN)/python" -m pytest $(or $(ARGS),--numprocesses 3 --dist worksteal)
 
+# By default in an environment of its own, since transformers needs an older tokenizers than the other tests do.
+ifeq ($(origin VENV),file)
+test-integrations:
+	@$(MAKE) --no-print-directory test-integrations VENV=$(VENV)/integrations
+else
 test-integrations: $(VENV)/.feedline-torch $(VENV)/.feedline-integrations
 	@$(RUN) "$(BIN)/python" -m pytest tests/integrations $(ARGS)
+endif
 
 lint: $(VENV)/.feedline-dev
 	"$(BIN)/ruff" check .
