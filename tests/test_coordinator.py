@@ -55,6 +55,25 @@ def test_a_lost_workers_task_goes_to_another():
     assert sum(isinstance(command, c.Spawn) for command in bench.commands) == 1
 
 
+def test_a_ray_pool_follows_the_clusters_cpus_and_leaves_local_cores_free():
+    bench = Bench(workers=1)
+    client = bench.state.new_id()
+    bench.handle(c.FromClient(client, m.Hello(7)))
+    (uploaded,) = bench.handle(c.FromClient(client, m.Upload(m.Parcel(b"opaque"))))
+    plan = encode_plan(Dataset.range(99)._bound(), lambda _: uploaded.message.parcel)
+    on_ray = replace(ENVIRONMENT, executor="ray", cluster=m.Cluster("head:1"))
+    assert not bench.handle(c.FromClient(client, m.Open(plan, 0, on_ray)))
+    (bridge,) = bench.commands
+    assert bench.handle(c.FromWorker(bridge.worker, m.Capacity(3)), m.Opened)
+    actors = [command.worker for command in bench.commands if isinstance(command, c.SpawnActor)]
+    assert [len(bench.handle(c.FromWorker(actor, m.Ready()), m.Task)) for actor in actors] == [1, 1, 1]
+    _, _, local_tasks = bench.open(Dataset.range(9))
+    assert len(local_tasks) == 1
+    bench.handle(c.FromWorker(bridge.worker, m.Capacity(2)))
+    bench.handle(c.WorkerLost(actors[0], c.CUT_OFF))
+    assert not any(isinstance(command, c.SpawnActor) for command in bench.commands)
+
+
 def test_results_wait_for_their_turn():
     bench = Bench(workers=2)
     _, _, (first, second) = bench.open(Dataset.range(2))

@@ -138,20 +138,15 @@ def test_prints_and_tracebacks_reach_the_trainer(host, capsys):
 
 @pytest.mark.parametrize("victim", ["actor", "bridge"])
 def test_a_kill_changes_nothing(victim, host, gate):
-    dataset = staged().map(lambda x, pause=gate.pause_at(40): pause(x[0]) + x).batch(3)
+    pause = gate.pause_at(13)
+    # The gate is after a stage, so rows are stored and in use when the kill comes.
+    dataset = staged(20).batch(20).map(lambda batch: batch + pause(13)).concatenate(staged().batch(20))
     with dataset.iterator(0) as iterator:
-        seen = outcomes(iterator, 1)
-        wait_until(
-            lambda: (
-                gate.holders()
-                or seen.extend(outcomes(iterator, status()["jobs"][0]["delivered"] > len(seen)))
-            )
-        )
         actor = gate.wait_for_holder()
         os.kill(actor if victim == "actor" else status()["ray"][0]["bridge"], signal.SIGKILL)
         wait_until(lambda: is_gone(actor))
         gate.open()
-        seen += outcomes(iterator)
+        seen = outcomes(iterator)
     assert seen == in_debug_mode(dataset)
 
 
@@ -197,7 +192,9 @@ def test_the_trainers_own_ray_is_used_and_none_is_started(address, tmp_path):
         import ray
         from feedline.launch import start_daemon
         start_daemon({address!r}, workers=1)
-        dataset = fl.Dataset.range(1).map(lambda n: (os.environ["MARK"], any("sent.txt" in os.listdir(p) for p in sys.path if os.path.isdir(p))))
+        def look(_):
+            return os.environ["MARK"], any(os.path.exists(f"{{entry}}/sent.txt") for entry in sys.path)
+        dataset = fl.Dataset.range(1).map(look)
         dataset = dataset.with_options(fl.Options(executor="ray", worker_env={{"MARK": "set"}}))
         try:
             list(dataset)

@@ -128,7 +128,8 @@ class Pools:
         pool.idle.pop(worker.id, None)
         if not worker.ready:
             pool.failed_starts += 1
-            if status >= 0 or worker.hung_at_start or pool.failed_starts > _MOST_FAILED_STARTS * self.size:
+            most = _MOST_FAILED_STARTS * max(self.size, pool.cpus)
+            if status >= 0 or worker.hung_at_start or pool.failed_starts > most:
                 return False
         if pool in self.pools and len(pool.workers) < self.size_of(pool):
             self._spawn(pool)
