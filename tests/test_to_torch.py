@@ -43,7 +43,7 @@ def test_it_resumes_with_the_seed_that_was_drawn(mode, cut):
     iterator = iter(first)
     read(islice(iterator, cut))
     state = json.loads(json.dumps(first.state_dict()))
-    expected = [part for part in (read(iterator), read(first)) if part]
+    expected = [read(iterator), read(first)]
     resumed = shuffled().to_torch()
     resumed.load_state_dict(state)
     assert resumed.state_dict() == state

@@ -51,6 +51,9 @@ class DataLoader(torch.utils.data.DataLoader):  # type: ignore[misc]
     _resuming: _Progress | None = None
     _foreseen: _Progress | None = None  # by a `state_dict` before any epoch, until `set_epoch` says otherwise
 
+    #: Lightning ends an epoch without reading past its last batch, and resumes from there at the next one.
+    _moves_on = False
+
     def check_worker_number_rationality(self) -> None:
         """PyTorch warns of more workers than cores. Here they are not processes."""
 
@@ -80,7 +83,9 @@ class DataLoader(torch.utils.data.DataLoader):  # type: ignore[misc]
         resumed, self._resuming = self._resuming, None
         if resumed and not resumed.finished and self._has_all(resumed):
             epochs = loader_states.sampler_epochs(self)  # still at that epoch, it has nothing more to give
-            resumed.finished = set(epochs) == {None} or epochs != resumed.beginning["epochs"]
+            unannounced = set(epochs) == {None} and self._moves_on
+            pairs = zip(epochs, resumed.beginning["epochs"], strict=True)
+            resumed.finished = unannounced or any((now or 0) > (then or 0) for now, then in pairs)
         if (
             resumed
             and resumed is self._foreseen
@@ -108,6 +113,7 @@ class DataLoader(torch.utils.data.DataLoader):  # type: ignore[misc]
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next `iter` go on from a state."""
         found = loader_states.checked(state, self)
+        self._moves_on = "lightning" in sys._getframe(1).f_globals.get("__name__", "").partition(".")[0]
         beginning = loader_states.loaded(found["beginning"])
         self._resuming = _Progress(
             found["epoch"], found["base_seed"], beginning, found["batches"], found["finished"]

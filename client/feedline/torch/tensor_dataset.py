@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
-from functools import cached_property
 from typing import Any, Self
 
 from torch.utils.data import IterableDataset, get_worker_info
@@ -60,7 +59,7 @@ class Tensors(IterableDataset):  # type: ignore[misc]
             return unread.state_dict() | {"received": 0, "finished": False}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Make the next `iter` go on from a state. After an epoch's last element, that is the next epoch."""
+        """Make the next `iter` go on from a state. Once its iterator had ended, that is the next epoch."""
         found = {"received": 0, "finished": False} | checked(state)
         if type(found["received"]) is not int or type(found["finished"]) is not bool:
             raise damaged(f"it has received={found['received']!r:.40} and finished={found['finished']!r:.40}")
@@ -69,15 +68,15 @@ class Tensors(IterableDataset):  # type: ignore[misc]
     def _begin(self) -> "_Reading":
         state, chosen, pipeline = self._resuming, self._chosen, self._pipeline
         if state is None:
-            self._latest = _Reading(pipeline, pipeline.iterator(), 0)
+            self._latest = _Reading(pipeline.iterator(), 0)
         elif chosen == state["epoch"] or (chosen is None and not state["finished"]):
-            self._latest = _Reading(pipeline, pipeline.iterator(state=state), state["received"])
+            self._latest = _Reading(pipeline.iterator(state=state), state["received"])
         else:
             pipeline.iterator(
                 state=state
             ).close()  # for its check of the pipeline, and the seeds that it drew
             pipeline.set_epoch(state["epoch"] + 1 if chosen is None else chosen)
-            self._latest = _Reading(pipeline, pipeline.iterator(), 0)
+            self._latest = _Reading(pipeline.iterator(), 0)
         self._resuming = self._chosen = None
         return self._latest
 
@@ -89,19 +88,13 @@ class Tensors(IterableDataset):  # type: ignore[misc]
 
 
 class _Reading:
-    def __init__(self, pipeline: DatasetBase, iterator: Iterator, before: int) -> None:
-        self._pipeline, self.iterator, self._before = pipeline, iterator, before
+    def __init__(self, iterator: Iterator, before: int) -> None:
+        self.iterator, self._before = iterator, before
         self.ended = False
 
     def state(self) -> dict[str, Any]:
-        """Frameworks stop after `len` elements without asking for another, so that is an end too."""
         received = self._before + self.iterator._received - self.iterator._left
-        finished = self.ended or received == self._length
-        return self.iterator.state_dict() | {"received": received, "finished": finished}
-
-    @cached_property
-    def _length(self) -> int:
-        return self._pipeline.cardinality()
+        return self.iterator.state_dict() | {"received": received, "finished": self.ended}
 
 
 class TensorIterator:
