@@ -7,8 +7,10 @@ import os
 import statistics
 import sys
 import tempfile
+from contextlib import suppress
 from time import perf_counter
 
+import psutil
 import ray
 
 import feedline as fl
@@ -19,24 +21,36 @@ from sample_photos import photos_in_environment
 BATCH, WARM_BATCHES, SECONDS = 64, 8, 4.0
 
 
-def rate(dataset: fl.Dataset) -> float:
+def cpu_seconds() -> float:
+    """Of this process, Ray, the daemon and all that they have started."""
+    roots, total = [psutil.Process(), psutil.Process(fl.connect().status()["pid"])], 0.0
+    for process in {*roots, *(child for root in roots for child in root.children(recursive=True))}:
+        with suppress(psutil.NoSuchProcess):
+            total += sum(process.cpu_times()[:2])
+    return total
+
+
+def rates(dataset: fl.Dataset) -> tuple[float, float]:
+    """Photos a second, and for each second of CPU. Other load on the machine hardly moves the second."""
     with dataset.iterator(0) as batches:
         for _ in range(WARM_BATCHES):
             next(batches)
-        began, count = perf_counter(), 0
+        used, began, count = cpu_seconds(), perf_counter(), 0
         while (elapsed := perf_counter() - began) < SECONDS:
             count += len(next(batches))
-    return count / elapsed
+        return count / elapsed, count / (cpu_seconds() - used)
 
 
 def compare(rounds: int) -> None:
     photos = fl.Dataset.from_sequence(w.photo_paths()).shuffle(seed=0).repeat().map(w.photo).batch(BATCH)
     ratios = []
     for _ in range(rounds):  # in turns, so that other load on the machine falls on both
-        local, on_ray = (rate(photos.with_options(fl.Options(executor=name))) for name in ("local", "ray"))
-        ratios.append(on_ray / local)
-        print(f"local {local:,.0f} photos/s, Ray {on_ray:,.0f} photos/s: {ratios[-1]:.2f}", flush=True)
-    print(f"median {statistics.median(ratios):.2f}")
+        local, on_ray = (rates(photos.with_options(fl.Options(executor=name))) for name in ("local", "ray"))
+        ratios.append((on_ray[0] / local[0], on_ray[1] / local[1]))
+        for name, (rate, for_cpu) in (("local", local), ("Ray", on_ray)):
+            print(f"{name:5} {rate:7,.0f} photos/s {for_cpu:7,.0f} for each CPU second", flush=True)
+    rate, for_cpu = map(statistics.median, zip(*ratios, strict=True))
+    print(f"Ray against local, median: {rate:.2f} in rate, {for_cpu:.2f} for each CPU second")
 
 
 if __name__ == "__main__":

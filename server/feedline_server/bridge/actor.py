@@ -18,7 +18,6 @@ from feedline_server.bridge.journal import Journal
 from feedline_server.bridge.storage import ActorStorage
 from feedline_server.worker.worker import Worker
 
-_NICENESS = 5
 #: What faulthandler calls each signal that it reports.
 FATAL = {
     "Segmentation fault": signal.SIGSEGV,
@@ -61,7 +60,6 @@ class Actor:
         enter_worker({})
         self._worker = Worker(self._journal, self._storage)
         self._imported: set[str] = set()
-        os.nice(max(0, _NICENESS - os.nice(0)))
         return os.getpid(), self._journal.folder
 
     def run(
