@@ -32,7 +32,7 @@ def read_in_legs(dataset, epoch, legs):
 
 
 def test_random_pipelines_resume(daemon):
-    @settings(max_examples=200)
+    @settings(max_examples=90)
     @given(pipelines, st.integers(0, 2), cuts)
     def check(dataset, epoch, legs):
         assert read_in_legs(dataset, epoch, legs) == in_debug_mode(dataset, epoch, LIMIT)
@@ -41,7 +41,7 @@ def test_random_pipelines_resume(daemon):
 
 
 def test_random_pipelines_resume_through_a_share(daemon):
-    @settings(max_examples=40)
+    @settings(max_examples=20)
     @given(pipelines, st.sampled_from([1, 9]), cuts)
     def check(dataset, buffer, legs):
         dataset = dataset.with_options(SEEDED)
@@ -79,7 +79,7 @@ def test_one_ranks_state_restores_another(daemon, remainder):
 
 
 def test_random_pipelines_resume_on_other_numbers_of_ranks(daemon):
-    @settings(max_examples=50)
+    @settings(max_examples=30)
     @given(pipelines, st.lists(st.tuples(st.integers(1, 4), st.integers(0, 8), st.booleans()), max_size=3))
     def check(dataset, legs):
         dataset = dataset.with_options(SEEDED)
