@@ -61,4 +61,5 @@ $(VENV)/.feedline-torch: | $(BIN)/python
 
 $(VENV)/.feedline-demo $(VENV)/.feedline-dev $(VENV)/.feedline-integrations: $(VENV)/.feedline-%: pyproject.toml | $(BIN)/python
 	$(INSTALL) --editable ".[$*]"
+	@"$(BIN)/python" -m compileall -q protocol client server  # or with PYTHONDONTWRITEBYTECODE each worker would
 	@touch "$@"
