@@ -40,6 +40,8 @@ bench: $(VENV)/.feedline-torch $(VENV)/.feedline-demo
 	$(if $(ARGS),,@"$(BIN)/python" benchmarks/stages.py)
 	$(if $(ARGS),,@"$(BIN)/python" benchmarks/trainers.py)
 	$(if $(ARGS),,@"$(BIN)/python" benchmarks/tuning.py)
+	$(if $(ARGS),,@"$(BIN)/python" benchmarks/latency.py)
+	$(if $(ARGS),,@"$(BIN)/python" benchmarks/scale.py)
 
 bench-readers: $(VENV)/.feedline-dev
 	@for format in parquet tar tfrecord; do "$(BIN)/python" benchmarks/readers/$$format.py || exit; done

@@ -5,6 +5,7 @@ import json
 import subprocess
 import sys
 from importlib.util import find_spec
+from pathlib import Path
 
 from rich.console import Console
 
@@ -48,6 +49,9 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=workloads_of("feedline"))
     parser.add_argument("--loaders", nargs="+", choices=LOADERS, default=list(LOADERS))
     parser.add_argument("--rounds", type=int, default=3, help="runs of each; the median counts (default: 3)")
+    parser.add_argument(
+        "--chart", type=Path, metavar="OUT.svg", help="also draw the results; needs matplotlib"
+    )
     add_timing_arguments(parser)
     return parser.parse_args()
 
@@ -82,6 +86,10 @@ def main() -> int:
     console = Console(highlight=False)
     console.print(f"\n{CORES} cores; the median of {args.rounds} x {args.seconds:g} s")
     console.print(results_table(rounds), targets_table(rounds))
+    if args.chart:
+        from chart import draw
+
+        draw(rounds, args.chart)
     return 1 if failed else 0
 
 

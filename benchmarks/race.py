@@ -23,7 +23,7 @@ from sample_photos import photos_in_environment
 from usage import cpu_seconds, pss_bytes
 
 HERE = Path(__file__).parent.absolute()
-WORKLOADS = ["photos", "vision", "frames", "rows", "tiny", "text", "fetch"]
+WORKLOADS = ["photos", "vision", "frames", "rows", "tiny", "text", "fetch", "dicts", "strings", "audio"]
 #: Each loader, and the module that shows it to be installed.
 LOADERS = {
     "feedline": "feedline",
@@ -76,6 +76,10 @@ def endless(dataset: Iterable[Any]) -> Iterator[Any]:
 
 def consume(batch: Any) -> int:
     """Read one byte of every page, as any trainer must, and return the number of samples."""
+    if isinstance(batch, dict):
+        return max(map(consume, batch.values()))
+    if isinstance(batch, list) and isinstance(batch[0], str):
+        return len(batch)
     array = np.asarray(batch[0] if isinstance(batch, tuple | list) else batch)
     if array.nbytes > 1 << 20:
         array.reshape(-1).view(np.uint8)[::4096].sum()

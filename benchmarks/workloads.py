@@ -12,6 +12,9 @@ from PIL import Image
 
 CORES = len(os.sched_getaffinity(0))
 SIDE = 224
+SAMPLE_RATE = 16_000
+_IMAGE, _MASK = np.ones((3, SIDE, SIDE), np.uint8), np.ones((SIDE, SIDE), np.bool_)
+_SOUND = np.ones(10 * SAMPLE_RATE, np.float32)
 _FRAME = np.ones((3, SIDE, SIDE), np.float32)
 
 
@@ -43,6 +46,21 @@ def photo(path: str) -> np.ndarray:
 def frame(index: int) -> np.ndarray:
     """Return 602 kB at no cost, so that only moving it is measured."""
     return _FRAME
+
+
+def labelled(index: int) -> dict[str, object]:
+    """Return about 200 kB in arrays of several kinds, at almost no cost."""
+    boxes = np.full((8, 4), index, np.float32)
+    return {"image": _IMAGE, "mask": _MASK, "boxes": boxes, "id": index, "name": f"sample {index}"}
+
+
+def caption(index: int) -> str:
+    return f"A photograph of number {index}, " + "seen from a little further away, " * (index % 7)
+
+
+def clip(index: int) -> np.ndarray:
+    """Return one to ten seconds of sound at no cost."""
+    return _SOUND[: SAMPLE_RATE + index * 7919 % (9 * SAMPLE_RATE)]
 
 
 def table(rows: int = 1_000_000) -> tuple[np.ndarray, np.ndarray]:
@@ -93,7 +111,7 @@ def corpus() -> str:
 
 
 def pad(rows: list[np.ndarray]) -> np.ndarray:
-    batch = np.zeros((len(rows), max(map(len, rows))), np.int32)
+    batch = np.zeros((len(rows), max(map(len, rows))), rows[0].dtype)
     for out, row in zip(batch, rows, strict=True):
         out[: len(row)] = row
     return batch

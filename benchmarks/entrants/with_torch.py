@@ -54,3 +54,16 @@ def text():
 
 def fetch():
     return loader(Mapped(range(10**7), w.fetch), 64, workers=32)
+
+
+def dicts():
+    return loader(Mapped(range(10**7), w.labelled), 64)
+
+
+def strings():
+    return loader(Mapped(range(10**8), w.caption), 256, workers=0)
+
+
+def audio():
+    # A tensor goes through shared memory, where an array would be pickled.
+    return loader(Mapped(range(10**7), w.clip), 16, collate_fn=lambda clips: torch.from_numpy(w.pad(clips)))

@@ -1,0 +1,72 @@
+"""Measure how soon a first batch comes, and what an idle worker holds."""
+
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from statistics import median
+
+import psutil
+from rich.console import Console
+from rich.table import Table
+
+import feedline as fl
+from race import private_daemon
+from stages import Finding
+from workloads import CORES
+
+COLD_RUNS, WARM_RUNS = 5, 21
+COLD_SCRIPT = """
+import feedline as fl
+next(iter(fl.Dataset.range(10_000).shuffle(seed=0).map(lambda n: n + 1).batch(32)))
+print(flush=True)
+fl.connect().stop()
+"""
+
+
+def cold_seconds() -> float:
+    with tempfile.TemporaryDirectory(prefix="feedline-bench-") as folder:
+        variables = {name: value for name, value in os.environ.items() if name != "FEEDLINE_ADDRESS"}
+        began = time.perf_counter()
+        with subprocess.Popen(
+            [sys.executable, "-c", COLD_SCRIPT],
+            stdout=subprocess.PIPE,
+            env=variables | {"XDG_RUNTIME_DIR": folder},
+        ) as trainer:
+            if not trainer.stdout.readline():
+                raise SystemExit("The trainer failed.")
+            return time.perf_counter() - began
+
+
+def warm_seconds(seed: int) -> float:
+    time.sleep(0.05)
+    began = time.perf_counter()
+    with iter(fl.Dataset.range(10_000).shuffle(seed=seed).map(lambda n: n + seed).batch(32)) as batches:
+        next(batches)
+        return time.perf_counter() - began
+
+
+def findings() -> Iterator[Finding]:
+    cold = median(cold_seconds() for _ in range(COLD_RUNS))
+    yield Finding("from python to the first batch", "ms", 1000, 1000 * cold, 1, at_most=True)
+    with private_daemon():
+        warm = median(map(warm_seconds, range(WARM_RUNS)))
+        yield Finding("first batch on a warm daemon", "ms", 30, 1000 * warm, 1, at_most=True)
+        workers = [psutil.Process(worker["pid"]) for worker in fl.connect().status()["workers"]]
+        held = max(worker.memory_info().rss for worker in workers)
+        yield Finding("an idle worker's RSS", "MB", 60, held / 1e6, 1, at_most=True)
+
+
+def main() -> None:
+    table = Table("", "measured", "against", "ratio", "target", "met", title=f"Starting, on {CORES} cores")
+    for finding in findings():
+        table.add_row(*finding.row())
+    Console(highlight=False).print(table)
+
+
+if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # so that the daemon is stopped
+    main()
