@@ -84,3 +84,8 @@ def __getattr__(name: str) -> Any:
     if name in _LAZY_NAMES:
         return getattr(import_module(_LAZY_NAMES[name]), name)
     raise AttributeError(f"module 'feedline' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    # Not `torch` or `vision`: a tool that fetches every name would fail where their extras are absent.
+    return sorted({*globals(), "ops", *_LAZY_NAMES})

@@ -1,8 +1,10 @@
 """Checks of operators' arguments, made when the plan is built."""
 
+import functools
 import operator
+from collections.abc import Callable
 from numbers import Real
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +16,25 @@ from feedline_protocol.specs import DatasetSpec, TensorSpec
 from feedline_protocol.structure import leaves
 
 LARGEST = (1 << 63) - 1
+
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+
+def alias(short: str, keyword: str) -> Callable[[Method], Method]:
+    """Let a method's argument `keyword` also be given as `short`. Its signature shows only `keyword`."""
+
+    def decorate(method: Method) -> Method:
+        @functools.wraps(method)
+        def call(*args: Any, **keywords: Any) -> Any:
+            if short in keywords:
+                if keyword in keywords:
+                    raise TypeError(f"{method.__name__}'s {short} and {keyword} are one argument. Keep one.")
+                keywords[keyword] = keywords.pop(short)
+            return method(*args, **keywords)
+
+        return cast(Method, call)
+
+    return decorate
 
 
 def integer(value: Any, what: str, least: int = -LARGEST, most: int = LARGEST) -> int:

@@ -6,6 +6,7 @@ import time
 from functools import cache
 from typing import Any
 
+from feedline import checks
 from feedline.dataset import Dataset
 from feedline.session.connection import Connection, connection_to
 from feedline.session.environment import import_path
@@ -36,6 +37,7 @@ class Client:
     def _connection(self) -> Connection:
         return connection_to(self.address)
 
+    @checks.alias("ds", "dataset")
     def publish(self, name: str, dataset: Dataset) -> None:
         """Offer a pipeline to other processes under `name`, in place of any that has the name."""
         if not isinstance(name, str) or not isinstance(dataset, Dataset):

@@ -7,6 +7,7 @@ from itertools import islice
 from time import perf_counter
 from typing import Any, Protocol, Self
 
+from feedline import checks
 from feedline.checkpoints.states import checked
 from feedline.devices.ahead import towards_device
 from feedline.epoch import Epoch
@@ -71,6 +72,7 @@ class Iterator(HasSpec):
         return self
 
     @classmethod
+    @checks.alias("spec", "output_types")
     def from_structure(cls, output_types: Any, output_shapes: Any = None) -> Self:
         """Make an iterator for any dataset whose elements fit a spec, or dtypes and shapes."""
         return cls(spec=spec_from(output_types, output_shapes))
@@ -79,6 +81,7 @@ class Iterator(HasSpec):
     def element_spec(self) -> Any:
         return self._dataset.element_spec if self._dataset else self._spec
 
+    @checks.alias("ds", "dataset")
     def make_initializer(self, dataset: Readable, name: str | None = None) -> Callable[[], None]:
         """Return a function that starts this iterator on the next epoch of `dataset`."""
         if dataset is not self._dataset:
@@ -110,7 +113,7 @@ class Iterator(HasSpec):
             raise element.error()
         return element
 
-    get_next = __next__
+    get_next = next = __next__
 
     def get_next_as_optional(self) -> Optional:
         return Optional(*islice(self, 1))

@@ -64,6 +64,9 @@ class _Group:
         else:
             self._values[key] = self._CHECKS[name](value, f"the option {key}")
 
+    def __dir__(self) -> list[str]:
+        return [*super().__dir__(), *self.FIELDS]
+
     def _update(self, settings: Mapping[str, Any]) -> None:
         for name, value in settings.items():
             setattr(self, name, value)
@@ -142,6 +145,9 @@ class Options(_Group):
         return self.GROUPS[name](self._values) if name in self.GROUPS else super().__getattr__(name)
 
     def __setattr__(self, name: str, value: Any) -> None:
+        group, _, setting = name.partition(".")
+        if setting and group in self.GROUPS:
+            return setattr(getattr(self, group), setting, value)
         if name not in self.GROUPS:
             return super().__setattr__(name, value)
         if isinstance(value, _Group):
@@ -149,6 +155,9 @@ class Options(_Group):
         if not isinstance(value, Mapping):
             raise PipelineError(f"the option {name} must be a dict of its settings, not {value!r:.80}.")
         return self.GROUPS[name](self._values)._update(value)
+
+    def __dir__(self) -> list[str]:
+        return [*super().__dir__(), *self.GROUPS]
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Options) and self._values == other._values

@@ -133,6 +133,7 @@ class DatasetBase(HasPlan, HasSpec):
     def _upcoming_epoch(self) -> int:
         return max(lineage.upcoming for lineage in self._lineages)
 
+    @checks.alias("n", "epoch")
     def set_epoch(self, epoch: int) -> None:
         """Make the next `iter` read this epoch."""
         for lineage in self._lineages:

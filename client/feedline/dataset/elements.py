@@ -16,16 +16,17 @@ _LONGEST_CYCLE = 1 << 16
 
 
 class ElementMethods(DatasetBase):
+    @checks.alias("fn", "map_func")
     def map(
         self,
         map_func: Callable[..., Any],
         num_parallel_calls: int | None = None,
         deterministic: bool | None = None,
+        name: str | None = None,
         *,
         component: int | str | None = None,
         batch_size: int | None = None,
         output_signature: Any = None,
-        name: str | None = None,
     ) -> Self:
         """Call a function on each element, or on one `component` of it. A tuple is unpacked.
 
@@ -69,6 +70,7 @@ class ElementMethods(DatasetBase):
         title = f"random_map({checks.function_name(fn)})"
         return self._then(RandomMap, title, name, seed=checks.seed(seed, "random_map's seed"), **fields)
 
+    @checks.alias("fn", "map_func")
     def flat_map(self, map_func: Callable[..., Any], name: str | None = None) -> Self:
         """The elements of the dataset that `map_func` makes of each element."""
         payload = Payload(checks.function(map_func, "flat_map's argument"))
@@ -76,6 +78,7 @@ class ElementMethods(DatasetBase):
             FlatMap, f"flat_map({checks.function_name(map_func)})", name, payload=payload, drawn=0
         )
 
+    @checks.alias("fn", "map_func")
     def interleave(
         self,
         map_func: Callable[..., Any],

@@ -43,8 +43,18 @@ class StartMethods(DatasetBase):
         return cls._read(source, name or type(source).__name__, name)
 
     @classmethod
-    def range(cls, *args: int, output_type: DTypeLike = np.int64, name: str | None = None) -> Self:
-        """The numbers that Python's `range` gives for the same arguments."""
+    def range(
+        cls,
+        *args: int,
+        start: int | None = None,
+        stop: int | None = None,
+        step: int | None = None,
+        output_type: DTypeLike = np.int64,
+        name: str | None = None,
+    ) -> Self:
+        """The numbers that Python's `range` gives for the same arguments, which may also be named."""
+        if (start, stop, step) != (None, None, None):
+            args = _in_order(args, {"start": start, "stop": stop, "step": step})
         bounds = [checks.integer(argument, "range's argument") for argument in args]
         if not 1 <= len(bounds) <= 3 or bounds[2:] == [0]:
             raise PipelineError(
@@ -142,3 +152,17 @@ class StartMethods(DatasetBase):
         return cls.counter()._then(
             RandomNumbers, "random", name, **checks.rerandomizing(seed, rerandomize_each_iteration, "random")
         )
+
+
+def _in_order(args: tuple[int, ...], named: dict[str, int | None]) -> tuple[int, ...]:
+    """Return range's arguments as they are written without names."""
+    given = {name: value for name, value in named.items() if value is not None}
+    places = ["stop"] if len(args) == 1 and "stop" not in given else list(named)[: len(args)]
+    if twice := [name for name in places if name in given]:
+        raise PipelineError(f"range got {twice[0]} both by position and by name. Keep one.")
+    given.update(zip(places, args, strict=True))
+    if "stop" not in given:
+        raise PipelineError("range needs a stop. For numbers without end, use counter(start, step).")
+    if "step" in given:
+        return given.get("start", 0), given["stop"], given["step"]
+    return (given["start"], given["stop"]) if "start" in given else (given["stop"],)

@@ -21,6 +21,10 @@ def option_accepts(name: str, default: object) -> Accepts:
 def options_value(node: Node, convert: Convert) -> fl.Options:
     def read(node: Node, fields: Mapping[str, object], section: str | None) -> dict[str, Any]:
         table = as_table(node, f"`{section or 'options'}:`")
+        for name, key in table.keys.items():
+            group, _, setting = name.partition(".")
+            if setting and group in fl.Options.GROUPS:
+                raise key.place.error(f"in a file, {name} is nested: write `{group}: {{{setting}: ...}}`.")
         table.only(
             {*fields} if section else {*fields, *fl.Options.GROUPS},
             f"an option of {section}" if section else "an option",

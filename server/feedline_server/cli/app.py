@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from feedline_protocol import __version__
 from feedline_server.cli.sizes import parse_size
 from feedline_server.cli.terminal import count, say, say_json, stdout_to_stderr
 
@@ -29,6 +30,21 @@ Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 def _use(address: str | None) -> None:
     if address is not None:
         os.environ["FEEDLINE_ADDRESS"] = os.path.abspath(address)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        say(f"Feedline {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def common(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
 
 
 @app.command()
