@@ -474,7 +474,12 @@ class World:
             token = self.tokens[close.job]
             self.lent = {b: (t, n) for b, (t, n) in self.lent.items() if t != token or n <= close.taken}
             self.inboxes[token] = None
-        reply = self._carry_out(self.coordinator.handle(event, self.now))
+        # The shell decides once for all the events of a turn.
+        undecided = not isinstance(event, c.Woken | c.Tick) and self.rng.random() < 0.3
+        if undecided:
+            self.wakes.add(self.now)
+        take = self.coordinator.hear if undecided else self.coordinator.handle
+        reply = self._carry_out(take(event, self.now))
         self._check_books()
         return reply
 

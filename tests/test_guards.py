@@ -74,8 +74,7 @@ def nested_extensions(depth):
 
 
 def with_deep_seeds():
-    fields = msgpack.packb(("Join", {"name": "a", "signature": "", "parcel": 1, "seeds": None}))
-    return msgpack.packb(msgpack.ExtType(0, fields[:-1] + b"\x91" * 600 + b"\x00"))
+    return b"\x95" + b"".join(map(msgpack.packb, ("Join", "a", ""))) + b"\x91" * 600 + b"\x00\x01"
 
 
 BAD_FRAMES = {
@@ -83,9 +82,13 @@ BAD_FRAMES = {
     "empty": (struct.pack("<II", 0, 1), "version 0"),
     "oversized": (struct.pack("<II", 1 << 31, 1), "over the limit"),
     "no message": (framed(msgpack.packb([1, 2])), "malformed"),
-    "unknown": (framed(msgpack.packb(msgpack.ExtType(0, msgpack.packb(("Nap", {}))))), "malformed"),
+    "unknown": (framed(msgpack.packb(["Nap"])), "malformed"),
+    "too few fields": (framed(msgpack.packb(["Drop"])), "malformed"),
+    "too many fields": (framed(msgpack.packb(["Drop", 1, 2])), "malformed"),
+    "unknown extension": (framed(msgpack.packb(["Drop", msgpack.ExtType(9, b"\x92\0\0")])), "no extension 9"),
     "false length": (framed(b"\xdd\xff\xff\xff\xff"), "malformed"),
     "deep lists": (framed(b"\x91" * 1020 + b"\x00"), "malformed"),
+    "deep lists, and more": (framed(b"\x91" * 1020 + b"\x00\x00"), "malformed"),
     "deep extensions": (framed(nested_extensions(2000)), "malformed"),
     "deep seeds": (framed(with_deep_seeds()), "Join.seeds"),
     "second hello": (wire.frame(m.Hello(1)), "may not send Hello"),
@@ -213,6 +216,8 @@ def test_an_iterator_that_sends_nonsense_hurts_nobody(guarded):
         channel.rcvtimeo, channel.linger = 20_000, 0
         channel.connect(wire.data_endpoint(guarded.address))
         channel.send_multipart([b"\x02\x00" + nested_extensions(2000), b"more"])
+        channel.send_multipart([b"", channel.routing_id])
+        channel.send(channel.routing_id)
         for message in (m.Credit("1", 0), m.Credit(2, np.arange(2)), m.Done(1, 1), m.Credit(2**63)):
             channel.send(wire.encode(message))
         assert isinstance(wire.decode(channel.recv()), m.Delivery)

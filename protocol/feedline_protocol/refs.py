@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
+from functools import cache
 from itertools import pairwise
 from typing import Any, ClassVar, Self, TypeAlias
 
@@ -39,7 +40,18 @@ class Refs:
         raise NotImplementedError
 
     def wire_fields(self) -> list[Any]:
-        return [getattr(self, f.name) for f in fields(self) if f.name not in self.local]  # type: ignore[arg-type]
+        return [getattr(self, name) for name in _wire_names(type(self).__name__)]
+
+    @classmethod
+    def from_wire(cls, *values: Any) -> Self:
+        named = zip(_wire_names(cls.__name__), values, strict=True)
+        return cls(*[Pass(*value) if name == "reading" else value for name, value in named])
+
+
+@cache
+def _wire_names(kind: str) -> tuple[str, ...]:
+    holder: Any = KINDS[kind]
+    return tuple(field.name for field in fields(holder) if field.name not in holder.local)
 
 
 def join(parts: Sequence[Refs]) -> Refs:

@@ -10,7 +10,6 @@ import numpy as np
 
 from feedline_protocol import errors
 from feedline_protocol.errors import FeedlineError, ProtocolError
-from feedline_protocol.hashing import Pass
 from feedline_protocol.messages import MESSAGES, Message, Refused
 from feedline_protocol.refs import KINDS, Refs
 
@@ -21,32 +20,37 @@ _DATA_SUFFIX = ".z"
 
 _FRAME = struct.Struct("<II")  # the message's length, and the number of the request that it is or answers
 _SHALLOW = 8  # extensions within extensions
-_MESSAGE, _REFS, _ARRAY, _RANGE, _PASS = range(5)
+_MESSAGE, _REFS, _ARRAY, _RANGE = range(4)
+_PREFIX = VERSION.to_bytes(2, "little")
 
 
 def encode(message: Message) -> bytes:
-    return VERSION.to_bytes(2, "little") + _pack(message)
+    return _PREFIX + _pack(_flat(message))
 
 
 def decode(data: bytes) -> Message:
-    version = int.from_bytes(data[:2], "little")
-    if version != VERSION:
+    if data[:2] != _PREFIX:
+        version = int.from_bytes(data[:2], "little")
         raise ProtocolError(
             f"the other side speaks protocol version {version}, and this side version {VERSION}. "
             "Install one Feedline release for both, and restart the daemon."
         )
     try:
-        message = _unpack(memoryview(data)[2:])
+        name, *values = _unpack(memoryview(data)[2:])
+        return MESSAGES[name](*values)
     except Exception as error:
-        raise ProtocolError(f"malformed message: {error!r:.200}") from error
-    if not isinstance(message, Message):
-        raise ProtocolError(f"malformed message: it is a {type(message).__name__}")
-    return message
+        # The error may hold what was sent, and that may be too deep for `repr`.
+        reasons = [reason for reason in error.args if isinstance(reason, str)]
+        raise ProtocolError(f"malformed message: {type(error).__name__} {reasons!r:.200}") from None
+
+
+def _flat(message: Message) -> tuple[Any, ...]:
+    return type(message).__name__, *vars(message).values()
 
 
 def _pack(value: Any) -> bytes:
     # File names need not be UTF-8.
-    return msgpack.packb(value, default=_extend, unicode_errors="surrogatepass", buf_size=512)  # type: ignore[no-any-return]
+    return msgpack.Packer(default=_extend, unicode_errors="surrogatepass", buf_size=512).pack(value)  # type: ignore[no-any-return]
 
 
 def _unpack(data: Any, depth: int = 0) -> Any:
@@ -70,27 +74,32 @@ def _unpack(data: Any, depth: int = 0) -> Any:
 
 
 def _extend(value: Any) -> Any:
-    if isinstance(value, Message):
-        return msgpack.ExtType(_MESSAGE, _pack((type(value).__name__, vars(value))))
+    parts: tuple[Any, ...]
     if isinstance(value, Refs):
-        parts = [msgpack.ExtType(_PASS, _pack(p)) if type(p) is Pass else p for p in value.wire_fields()]
-        return msgpack.ExtType(_REFS, _pack((type(value).__name__, parts)))
-    if isinstance(value, np.ndarray):
-        return msgpack.ExtType(_ARRAY, _pack((value.dtype.str, value.tobytes())))
-    if isinstance(value, range):
-        return msgpack.ExtType(_RANGE, _pack((value.start, value.stop)))
-    raise TypeError(f"a message cannot hold {value!r:.100}")
+        code, parts = _REFS, (type(value).__name__, *value.wire_fields())
+    elif isinstance(value, range):
+        code, parts = _RANGE, (value.start, value.stop)
+    elif isinstance(value, np.ndarray):
+        code, parts = _ARRAY, (value.dtype.str, value.tobytes())
+    elif isinstance(value, Message):
+        code, parts = _MESSAGE, _flat(value)
+    else:
+        raise TypeError(f"a message cannot hold {value!r:.100}")
+    return tuple.__new__(msgpack.ExtType, (code, _pack(parts)))  # its own checks cost more than the packing
 
 
 def _restore(depth: int, code: int, data: bytes) -> Any:
-    first, second = _unpack(data, depth)
-    if code == _MESSAGE:
-        return MESSAGES[first](**second)
+    first, *rest = _unpack(data, depth)
     if code == _REFS:
-        return KINDS[first](*second)
+        return KINDS[first].from_wire(*rest)
+    if code == _MESSAGE:
+        return MESSAGES[first](*rest)
+    (second,) = rest
+    if code == _RANGE:
+        return range(first, second)
     if code == _ARRAY:
         return np.frombuffer(second, first)
-    return range(first, second) if code == _RANGE else Pass(first, second)
+    raise ValueError(f"there is no extension {code}")
 
 
 def frame(message: Message, request: int = 0) -> bytes:

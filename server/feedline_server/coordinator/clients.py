@@ -179,7 +179,7 @@ class Clients:
         return block
 
     def _release(self, block: Block, retire: bool) -> None:
-        for job in self.by_id[block.owner].jobs.values():
+        if isinstance(job := self.scheduler.jobs.get(block.delivery[0]), TrainerJob):
             job.note_released(block)
         if retire:
             self.memory.blocks.destroy(block)

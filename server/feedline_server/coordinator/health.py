@@ -9,10 +9,11 @@ from weakref import WeakKeyDictionary
 from feedline_protocol.messages import Alive, Stuck, Warned
 from feedline_protocol.runtime import users_operators
 from feedline_server.commands import Command, DumpStack, Kill
+from feedline_server.coordinator.assignment import Assignment
 from feedline_server.coordinator.crashes import users_stack
 from feedline_server.coordinator.job import Job
 from feedline_server.coordinator.pools import Pools, Worker
-from feedline_server.coordinator.scheduler import Assignment, Scheduler
+from feedline_server.coordinator.scheduler import Scheduler
 from feedline_server.patience import BEAT_SECONDS
 
 log = logging.getLogger("feedline")

@@ -107,7 +107,10 @@ class Job:
         """The worker that rested last, unless a cursor needs it: that would hold up the work for all others."""
         homes = {run.worker for stage in self.scope.stages for run in stage.waiting}
         homes.update(self.scope.homes.values())
-        return min(reversed(idle), key=homes.__contains__) if homes else next(reversed(idle))
+        for worker in reversed(idle):
+            if worker not in homes:
+                return worker
+        return next(reversed(idle))
 
     def finish(self, run: Run, done: Done, allowance: int) -> None:
         self.used_seconds += done.seconds

@@ -13,7 +13,7 @@ from feedline_server.coordinator.launching import launch_for, worker_variables
 from feedline_server.memory.heap import ObjectStore
 
 if TYPE_CHECKING:
-    from feedline_server.coordinator.scheduler import Assignment
+    from feedline_server.coordinator.assignment import Assignment
 
 _MOST_FAILED_STARTS = 5  # for each worker of a pool, in a row
 

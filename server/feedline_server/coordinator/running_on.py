@@ -32,6 +32,8 @@ class RunningOn:
         self.emit(Wake(job.request.run_on))
 
     def start_due(self) -> None:
+        if not self._due or min(self._due.values()) > self.scheduler.now:
+            return
         for job in [job for job, due in self._due.items() if due <= self.scheduler.now]:
             del self._due[job]
             if job.failed or not job.pool.users:

@@ -1,8 +1,8 @@
 """Giving tasks to workers, fairly between jobs and within the budgets, and taking in their results."""
 
 import logging
+from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
 
 from feedline_protocol.errors import PipelineError
 from feedline_protocol.layout import INLINE
@@ -10,48 +10,32 @@ from feedline_protocol.messages import (
     Abandoned,
     Action,
     Done,
-    File,
     Forget,
     Lapsed,
     Load,
-    Message,
     Refused,
     Task,
     Warned,
 )
 from feedline_protocol.wire import refusal
-from feedline_server.autotune.sizing import TASK_SECONDS
 from feedline_server.commands import CUT_OFF, Command, Send, Wake
-from feedline_server.coordinator.crashes import Call, Death
+from feedline_server.coordinator.assignment import Assignment
+from feedline_server.coordinator.crashes import Death
 from feedline_server.coordinator.job import Job
 from feedline_server.coordinator.parcels import Parcels
 from feedline_server.coordinator.pools import Pools, Worker
+from feedline_server.coordinator.reserving import provide_block
 from feedline_server.coordinator.shared_job import NO_CLIENT
 from feedline_server.coordinator.timeline import Timeline
 from feedline_server.coordinator.totals import Totals
+from feedline_server.coordinator.turns import Turns
 from feedline_server.memory.blocks import Block, State
 from feedline_server.memory.budget import Memory
-from feedline_server.planner.output import OutputStage
 from feedline_server.planner.stage import Run
 
 log = logging.getLogger("feedline")
 
 _OVERRUN = 4  # times its planned seconds or bytes, at which a task hands the rest back
-_MOST_CREDIT = 0.1  # seconds of turns that a job can save up while it rests
-
-
-@dataclass(eq=False)
-class Assignment:
-    job: Job
-    run: Run
-    careful: bool
-    began: float
-    heard: float  # when the worker last gave a sign of life
-    call: Call | None = None
-    loading: bool = False
-    stack_asked: bool = False
-    time_out: str | None = None  # the report, once it is being killed for one
-    orphaned_at: float | None = None
 
 
 class Scheduler:
@@ -63,11 +47,11 @@ class Scheduler:
         self.now = 0.0
         self.totals = Totals()
         self.timelines: dict[int, Timeline] = {}  # of the clients that have asked for one
-        self._hungry: set[Job] = set()  # jobs that may have a task to start
+        self._turns = Turns()
+        self._jobs_of: Counter[int] = Counter()  # each trainer
         self._starved: set[Job] = set()  # jobs whose next task waits for memory
         self._nudged: set[Job] = set()
         self._running = 0  # on this machine's cores
-        self._turn = 0.0  # the used seconds of the job that was served last
 
     def memory_share(self) -> int:
         """What one job may read ahead. It leaves room for a job that is yet to come."""
@@ -75,6 +59,8 @@ class Scheduler:
 
     def add(self, job: Job) -> None:
         self.jobs[job.id] = job
+        if job.client != NO_CLIENT:
+            self._jobs_of[job.client] += 1
         job.pool.users += 1
         self._parcels.hold(job.parcels)
         self.wake(job)
@@ -82,8 +68,7 @@ class Scheduler:
     def wake(self, job: Job) -> None:
         self._settle(job)
         if not job.over:
-            job.used_seconds = max(job.used_seconds, self._turn - _MOST_CREDIT)
-            self._hungry.add(job)
+            self._turns.join(job)
 
     def nudge(self, number: int) -> None:
         """Have a job looked at again, from within another's turn."""
@@ -98,6 +83,7 @@ class Scheduler:
     def remove(self, job: Job) -> None:
         self._stop(job)
         del self.jobs[job.id]
+        self._jobs_of -= Counter([job.client])
         for worker in job.pool.workers.values():
             if job.id in worker.jobs:
                 worker.jobs.remove(job.id)
@@ -110,71 +96,33 @@ class Scheduler:
         self.memory_freed()
 
     def memory_freed(self) -> None:
-        self._hungry |= self._starved
-        self._starved.clear()
+        while self._starved:
+            self._turns.join(self._starved.pop())
 
     def dispatch(self) -> None:
-        postponed = set()
-        nudged, self._nudged = self._nudged, set()
-        for job in sorted(nudged, key=lambda job: job.id):  # so that the same events give the same commands
-            self.wake(job)
-        while able := [
-            job
-            for job in self._hungry
-            if job.pool.idle and (self._running < self._pools.size or job.pool.store)
-        ]:
-            job = min(able, key=lambda job: (job.used_seconds + job.running * TASK_SECONDS, job.id))
+        if self._nudged:
+            nudged, self._nudged = self._nudged, set()
+            for other in sorted(nudged, key=lambda job: job.id):  # the same events give the same commands
+                self.wake(other)
+        postponed = []
+        while job := self._turns.first(self._running < self._pools.size):
             if run := self._next_run(job):
                 self._start(job, run)
                 continue
-            self._hungry.discard(job)
+            self._turns.leave(job)
             if job.starved and not job.over:
                 self._starved.add(job)
             if not job.over and (job.scope.unfinished or job.awaits_a_worker):
-                postponed.add(job)
+                postponed.append(job)
                 if job.scope.unfinished:
                     self._emit(Wake())
-        self._hungry |= postponed
+        for job in postponed:
+            self._turns.join(job)
         if self._nudged:
             self._emit(Wake())
 
-    def reserve(self, worker: Worker, nbytes: int) -> Message:
-        assert worker.assignment
-        job, run, memory = worker.assignment.job, worker.assignment.run, self._memory
-        if run.stage.closed:
-            return Refused("", "")
-        if not isinstance(run.stage, OutputStage):
-            run.piece = memory.store(nbytes)
-            return File(run.piece.heap.file, run.piece.size, run.piece.offset)
-        if nbytes > memory.budget and run.refs is not None and len(run.refs) > 1:
-            run.stage.divide(run)  # it was cut when elements were smaller
-            return Refused("", "")
-        if nbytes > memory.budget:
-            return Refused(
-                "DaemonError",
-                f"an element of {job.plan.short_label} needs {nbytes:,} bytes, but the daemon's whole memory budget "
-                f"is {memory.budget:,}. Use smaller batches, or raise `feedline serve --memory`.",
-            )
-        if run.block and run.block.size >= nbytes:
-            return File(run.block.id, run.block.size)
-        first = run.stage.runs[0]
-        # The oldest task will need as much, and it has no block if it started before sizes were known.
-        spare = nbytes if first is not run and not first.block and not first.done else 0
-        if nbytes + spare - (run.block.size if run.block else 0) > memory.room and not run.stage.is_awaited(
-            run
-        ):
-            run.least_bytes = nbytes
-            return Refused("", "")
-        return self._provide(worker, nbytes)
-
-    def _provide(self, worker: Worker, nbytes: int) -> File:
-        assert worker.assignment
-        run = worker.assignment.run
-        run.block = self._memory.provide(worker.assignment.job.client, run.block, nbytes)
-        run.block.writers.add(worker.id)
-        return File(run.block.id, run.block.size)
-
-    def finish(self, worker: Worker, outcome: Done | Abandoned, allowance: int) -> None:
+    def finish(self, worker: Worker, outcome: Done | Abandoned) -> None:
+        allowance = self._memory.loan_allowance(len(self._jobs_of) or 1)
         job, run = self._unassign(worker, outcome)
         self.totals.tasks += isinstance(outcome, Done)
         worker.pool.idle[worker.id] = worker
@@ -241,7 +189,8 @@ class Scheduler:
         return None if job.over else run
 
     def _settle(self, job: Job) -> None:
-        self._count_skips(job)
+        if job.scope.skipped:
+            self._count_skips(job)
         job.settle()
         if job.scope.fault:
             self.fail(job, job.scope.fault)
@@ -259,7 +208,7 @@ class Scheduler:
         worker.last_words = ""
         self._running += not job.pool.store
         job.running += 1
-        self._turn = job.used_seconds
+        self._turns.note_served(job)
         stage.start(run, worker.id)
         if job.id not in worker.jobs:
             new = {number: self._parcels.by_id[number] for number in job.parcels - worker.parcels}
@@ -281,7 +230,7 @@ class Scheduler:
             threads=job.scope.tuner.threads,
         )
         if stage.action == Action.DELIVER and run.nbytes > INLINE:
-            task.block = self._provide(worker, min(run.nbytes, self._memory.budget))
+            task.block = provide_block(self._memory, worker, min(run.nbytes, self._memory.budget))
         if worker.assignment.careful:
             task.careful, task.poisoned = True, job.crashes.poisoned
         self._emit(Send(worker.routing_id, task))
@@ -311,5 +260,5 @@ class Scheduler:
         self._count_skips(job)
         for block in job.stop():
             self.free(block)
-        self._hungry.discard(job)
+        self._turns.leave(job)
         self._starved.discard(job)

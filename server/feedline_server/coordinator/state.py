@@ -1,4 +1,4 @@
-"""The coordinator's one entry point: `handle(event, now)`."""
+"""The coordinator's way in: `hear` takes events, and `decide` starts tasks. Both return commands."""
 
 import logging
 from itertools import count
@@ -16,6 +16,7 @@ from feedline_server.coordinator.crashes import describe_exit
 from feedline_server.coordinator.health import Health
 from feedline_server.coordinator.parcels import Parcels
 from feedline_server.coordinator.pools import Pools, Worker
+from feedline_server.coordinator.reserving import reserve
 from feedline_server.coordinator.running_on import RunningOn
 from feedline_server.coordinator.scheduler import Scheduler
 from feedline_server.coordinator.shared_job import NO_CLIENT
@@ -73,15 +74,19 @@ class Coordinator:
         return self.handle(c.Tick(), now)
 
     def handle(self, event: c.Event, now: float) -> list[c.Command]:
+        return self.hear(event, now) + self.decide(now)
+
+    def hear(self, event: c.Event, now: float) -> list[c.Command]:
+        """Take in an event, but start no task. One `decide` may serve for many of these."""
         self.scheduler.now = now
         match event:
+            case c.FromIterator():
+                self._from_iterator(event)
             case c.FromWorker() | c.WorkerWrote() | c.WorkerLost() | c.WorkerStarted():
                 if worker := self.pools.workers.get(event.worker):
                     self._from_worker(worker, event)
                 elif bridge := self.pools.bridges.get(event.worker):
                     self.bridges.hear(bridge, event)
-            case c.FromIterator():
-                self._from_iterator(event)
             case c.FromClient():
                 self._from_client(event)
             case c.ClientLost():
@@ -92,6 +97,11 @@ class Coordinator:
                 self.scheduler.nudge(job)
             case c.Tick():
                 self._tick(now)
+        return self._take_commands()
+
+    def decide(self, now: float) -> list[c.Command]:
+        """Start the jobs and tasks that the events so far allow."""
+        self.scheduler.now = now
         self.running_on.start_due()
         self.sharing.tidy()
         if self.memory.collect():
@@ -99,6 +109,9 @@ class Coordinator:
         self.scheduler.dispatch()
         if self.pools.bridges:
             self.pools.drop_pieces()
+        return self._take_commands()
+
+    def _take_commands(self) -> list[c.Command]:
         commands = self._commands.copy()
         self._commands.clear()
         return commands
@@ -111,30 +124,34 @@ class Coordinator:
 
     def _from_worker(self, worker: Worker, event: c.Event) -> None:
         match event:
-            case c.FromWorker(message=m.Done() | m.Abandoned() as outcome) if worker.assignment:
-                job = worker.assignment.job
-                trainers = len({job.client for job in self.scheduler.jobs.values()} - {NO_CLIENT})
-                self.scheduler.finish(worker, outcome, self.memory.loan_allowance(max(1, trainers)))
-                self._drop_if_gone(job.client)
-                if isinstance(outcome, m.Done):
-                    self.health.after_task(worker, outcome.leaked)
-            case c.FromWorker(message=m.Alive() | m.Stuck() as sign) if worker.assignment:
-                self.health.hear(worker, worker.assignment, sign)
-            case c.FromWorker(message=m.Reserve(nbytes)) if worker.assignment:
-                self._reply(worker.id, event.request, self.scheduler.reserve(worker, nbytes))
-            case c.FromWorker(message=m.FetchFile(file)):
-                known = file <= SPILL_HEAP or file in self.parcels.by_id
-                self._reply(worker.id, event.request, m.File(file, 0) if known else m.Refused("", ""))
-            case c.FromWorker(message=m.Calling(node, key)) if worker.assignment:
-                worker.assignment.call, worker.assignment.heard = (node, key), self.scheduler.now
-            case c.FromWorker(message=m.Ready()):
-                self.pools.ready(worker)
+            case c.FromWorker():
+                self._worker_said(worker, event.message, event.request)
             case c.WorkerStarted():
                 worker.pid = event.pid
             case c.WorkerWrote(_, stream, text):
                 self._pass_on(worker, stream, text)
             case c.WorkerLost():
                 self._worker_lost(worker, event.status)
+
+    def _worker_said(self, worker: Worker, message: m.Message, request: int) -> None:
+        assignment = worker.assignment
+        match message:
+            case m.Done() | m.Abandoned() if assignment:
+                self.scheduler.finish(worker, message)
+                self._drop_if_gone(assignment.job.client)
+                if isinstance(message, m.Done) and message.leaked:
+                    self.health.after_task(worker, message.leaked)
+            case m.Reserve(nbytes) if assignment:
+                self._reply(worker.id, request, reserve(self.memory, worker, nbytes))
+            case m.Alive() | m.Stuck() if assignment:
+                self.health.hear(worker, assignment, message)
+            case m.FetchFile(file):
+                known = file <= SPILL_HEAP or file in self.parcels.by_id
+                self._reply(worker.id, request, m.File(file, 0) if known else m.Refused("", ""))
+            case m.Calling(node, key) if assignment:
+                assignment.call, assignment.heard = (node, key), self.scheduler.now
+            case m.Ready():
+                self.pools.ready(worker)
 
     def _pass_on(self, worker: Worker, stream: int, text: str) -> None:
         if stream == 2:
@@ -218,5 +235,10 @@ class Coordinator:
 
 
 def _is_sound(credit: m.Credit) -> bool:
-    times = all(type(seconds) is float and 0 <= seconds < inf for seconds in (credit.waited, credit.worked))
-    return times and type(credit.taken) is int and type(credit.waiting) is bool
+    return (
+        type(credit.waited) is type(credit.worked) is float
+        and 0 <= credit.waited < inf
+        and 0 <= credit.worked < inf
+        and type(credit.taken) is int
+        and type(credit.waiting) is bool
+    )

@@ -60,7 +60,7 @@ class TrainerJob(Job):
 
     def stages_by_urgency(self) -> list[Stage]:
         """Nearest to the trainer first. A cursor has only one worker, so it leads while another is delivering."""
-        stages = [self.output, *reversed(self.scope.stages)]
+        stages = [self.output, *self.scope.stages[::-1]]
         if len(stages) > 1 and self.output.running:
             stages.sort(key=lambda stage: not stage.pinned)
         return stages
@@ -87,9 +87,8 @@ class TrainerJob(Job):
 
     def note_released(self, block: Block) -> None:
         """A release may overtake the credit for its delivery, as it comes on the other socket."""
-        for run in self.output.sent:
-            if run.block is block:
-                run.block = None
+        if (place := block.delivery[1] - self.taken) >= 0:
+            self.output.sent[place].block = None
 
     def settle(self) -> None:
         """This also ends the job if its streams have no more."""
@@ -153,6 +152,7 @@ class TrainerJob(Job):
             assert run.done
             if run.block:
                 run.block.move(State.LENT)
+                run.block.delivery = self.id, self.taken + len(self.output.sent) - 1
             done, block = run.done, run.block.id if run.block else None
             self._send(Delivery(done.tables, done.inline, block, done.size, allowance, self._take_news()))
             self.delivered += done.produced

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from enum import Enum, auto
+from enum import IntEnum, auto
 from itertools import islice
 
 from feedline_protocol.messages import Forget
@@ -12,7 +12,7 @@ from feedline_server.commands import CloseFile, Command, ResizeFile, Send, worke
 _CANDIDATES = 16
 
 
-class State(Enum):
+class State(IntEnum):  # hashed as a number, which is quicker
     FREE = auto()
     WRITING = auto()
     READY = auto()
@@ -35,10 +35,13 @@ class Block:
     size: int = 0
     state: State = State.FREE
     freed_at: float = 0.0
+    delivery: tuple[int, int] = (0, 0)  # its latest: the job, and how many that had sent before
     writers: set[int] = field(default_factory=set)  # workers that have it mapped
 
     def move(self, state: State) -> None:
-        assert state in _MOVES.get(self.state, ()), f"block {self.id} cannot go from {self.state} to {state}"
+        assert state in _MOVES.get(self.state, ()), (
+            f"block {self.id} cannot go from {self.state.name} to {state.name}"
+        )
         self.state = state
 
 
@@ -53,11 +56,21 @@ class Blocks:
     def in_use(self) -> int:
         return len(self.by_id) - self.free_count
 
-    def take(self, owner: int, size: int) -> Block:
-        """Return a block to write, which may still need to grow. Fresh pages are dear, so warm ones go first."""
-        recent = list(islice(reversed(self._free[owner].values()), _CANDIDATES))
-        fitting = (block for block in recent if size <= block.size <= 4 * size)
-        block = next(fitting, None) or next((block for block in recent if block.size < size), None)
+    def take(self, owner: int, size: int, writer: int) -> Block:
+        """Return a block to write, which may still need to grow.
+
+        Fresh pages are dear, so warm ones go first, and of those, one that the writer has mapped already.
+        """
+        block = smaller = None
+        for recent in islice(reversed(self._free[owner].values()), _CANDIDATES):
+            if recent.size < size:
+                smaller = smaller or recent
+            elif recent.size <= 4 * size:
+                if writer in recent.writers:
+                    block = recent
+                    break
+                block = block or recent
+        block = block or smaller
         if block:
             self._leave_free_list(block)
         else:

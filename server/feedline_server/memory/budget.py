@@ -43,9 +43,9 @@ class Memory:
             return 0  # trainers copy, since each batch that they kept would hold a descriptor
         return (self.budget - self.heap.live_bytes) // (2 * trainers)
 
-    def provide(self, owner: int, block: Block | None, nbytes: int) -> Block:
+    def provide(self, owner: int, block: Block | None, nbytes: int, writer: int) -> Block:
         """Return `block`, or a new one, with at least `nbytes`."""
-        block = block or self.blocks.take(owner, nbytes)
+        block = block or self.blocks.take(owner, nbytes, writer)
         if block.size < nbytes:
             size = max(nbytes, min(size_class(nbytes), block.size + self._spare))
             self._make_room(size - block.size)

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import select
 import socket
 from collections import deque
 from collections.abc import Callable
@@ -28,6 +29,13 @@ class Link:
         self.open = True
         connection.setblocking(False)
         self._loop.add_reader(connection.fileno(), self.read)
+        self._unread = select.poll()
+        self._unread.register(connection, select.POLLIN)
+
+    def catch_up(self) -> None:
+        """As `read`, but cheaper when there is nothing."""
+        if self.open and self._unread.poll(0):
+            self.read()
 
     def read(self) -> bool:
         """Handle what has arrived. Return whether there was anything."""

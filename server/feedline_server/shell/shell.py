@@ -13,7 +13,6 @@ import zmq
 from feedline_protocol import messages as m
 from feedline_protocol import wire
 from feedline_protocol.control import peer_uid
-from feedline_protocol.errors import ProtocolError
 from feedline_protocol.stamps import stamp
 from feedline_server import commands as c
 from feedline_server.coordinator.state import Coordinator
@@ -21,34 +20,34 @@ from feedline_server.shell.actors import Actors
 from feedline_server.shell.files import Files
 from feedline_server.shell.link import Link
 from feedline_server.shell.process import WorkerProcess
+from feedline_server.shell.router import Router
 from feedline_server.shell.tokens import Tokens
 
 log = logging.getLogger("feedline")
 
 _TICK_SECONDS = 0.5
 _TIMER_SLACK = 0.002  # uvloop rounds its timers to milliseconds
-_MESSAGES_PER_TURN = 64
-_EVENTS, _POLLIN, _SNDMORE = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.SNDMORE)  # enums are slow
 
 
 class Shell:
     def __init__(
         self, coordinator: Coordinator, listener: socket.socket, router: "zmq.Socket[bytes]"
     ) -> None:
-        self._coordinator, self._listener, self._router = coordinator, listener, router
+        self._coordinator, self._listener = coordinator, listener
         self._loop = asyncio.get_running_loop()
         self._files, self._tokens = Files(), Tokens()
+        self._router = Router(router, self._tokens)
         self._clients: dict[int, Link] = {}
         self._workers: dict[int, WorkerProcess] = {}
         self._actors = Actors(self.report)
         self._commands: deque[c.Command] = deque()
-        self._carrying_out = self._will_receive = self._will_wake = False
+        self._carrying_out = self._will_turn = False
         #: Look-ups that wait while the daemon's own files are being published, or None.
         self.held_lookups: list[c.FromClient] | None = None
         self.finished: asyncio.Future[int] = self._loop.create_future()
 
     def start(self, launch: c.Launch) -> None:
-        self._loop.add_reader(self._router.fileno(), self._receive)
+        self._loop.add_reader(self._router.descriptor, self._turn)
         self._carry_out(self._coordinator.start(launch, monotonic()))
         self._tick()
 
@@ -57,7 +56,7 @@ class Shell:
             self.finished.set_result(code)
 
     def stop(self) -> None:
-        self._loop.remove_reader(self._router.fileno())
+        self._loop.remove_reader(self._router.descriptor)
         self._loop.remove_reader(self._listener.fileno())
         for worker in self._workers.values():
             worker.kill()
@@ -72,7 +71,10 @@ class Shell:
         if isinstance(event, c.WorkerLost):
             self._workers.pop(event.worker, None)
         if not self.finished.done():
-            self._carry_out(self._coordinator.handle(event, monotonic()))
+            if commands := self._coordinator.hear(event, monotonic()):
+                self._carry_out(commands)
+            if not self._will_turn:
+                self._turn_soon()
 
     def _carry_out(self, commands: list[c.Command]) -> None:
         # A command can cause an event, whose commands must wait their turn.
@@ -88,9 +90,7 @@ class Shell:
             command = self._actors.redirect(command)
         match command:
             case c.Send(routing_id, message):
-                self._router.send(self._tokens.seal(routing_id), _SNDMORE)
-                self._router.send(wire.encode(message))
-                self._receive_soon()  # sending can swallow the edge that signals a new message
+                self._router.send(routing_id, message)
             case c.Reply():
                 self._reply(command)
             case c.ResizeFile(file, size):
@@ -109,9 +109,8 @@ class Shell:
                 self._clients.pop(client).close()
             case c.Wake(after, job) if after:
                 self._loop.call_later(after + _TIMER_SLACK, self.report, c.Woken(job))
-            case c.Wake() if not self._will_wake:
-                self._will_wake = True
-                self._loop.call_soon(self._wake)
+            case c.Wake():
+                self._turn_soon()
             case c.Exit():
                 self.finish(0)
 
@@ -142,36 +141,32 @@ class Shell:
         else:
             self.report(c.WorkerStarted(number, self._workers[number].pid))
 
-    def _receive_soon(self) -> None:
-        if not self._will_receive:
-            self._will_receive = True
-            self._loop.call_soon(self._receive)
+    def _turn_soon(self) -> None:
+        if not self._will_turn:
+            self._will_turn = True
+            self._loop.call_soon(self._turn)
 
-    def _receive(self) -> None:
-        self._will_receive = True
-        for _ in range(_MESSAGES_PER_TURN):
-            if self.finished.done() or not int(self._router.getsockopt(_EVENTS)) & _POLLIN:
-                self._will_receive = False
-                return
-            sealed, data, *_ = self._router.recv_multipart()
-            try:
-                if routing_id := self._tokens.unseal(sealed):  # a stranger's bytes are never decoded
-                    self._route(routing_id, wire.decode(data))
-            except ProtocolError as error:
-                log.warning("Ignored a message: %r", str(error))
-        self._loop.call_soon(self._receive)
-
-    def _route(self, routing_id: bytes, message: m.Message) -> None:
-        if not routing_id.startswith(b"w"):
-            # What the trainer released before this credit must be free before the credit starts a task.
-            job = self._coordinator.job_of(routing_id)
+    def _turn(self) -> None:
+        """Take in what is on the data socket, and then decide once for that and for all earlier events."""
+        if self.finished.done():
+            return
+        self._will_turn = True
+        credited = set()
+        for routing_id, message in self._router.receive():
+            if not routing_id.startswith(b"w"):
+                credited.add(routing_id)
+                self.report(c.FromIterator(routing_id, message))
+            elif worker := self._workers.get(number := int(routing_id[1:])):
+                worker.catch_up()  # what it printed or announced during a task comes before the task's end
+                self.report(c.FromWorker(number, message))
+        # What a trainer released before its credit must be free before the credit starts a task.
+        for job in map(self._coordinator.job_of, credited if self._coordinator.memory.blocks.in_use else ()):
             if job and job.client in self._clients:
-                self._clients[job.client].read()
-            self.report(c.FromIterator(routing_id, message))
-        elif worker := self._workers.get(number := int(routing_id[1:])):
-            # What it printed or announced during a task comes before the task's end.
-            worker.catch_up()
-            self.report(c.FromWorker(number, message))
+                self._clients[job.client].catch_up()
+        self._will_turn = False
+        self._carry_out(self._coordinator.decide(monotonic()))
+        if self._router.flush():
+            self._turn_soon()
 
     def _accept(self) -> None:
         try:
@@ -211,10 +206,6 @@ class Shell:
     def _client_lost(self, number: int) -> None:
         del self._clients[number]
         self.report(c.ClientLost(number))
-
-    def _wake(self) -> None:
-        self._will_wake = False
-        self.report(c.Woken())
 
     def _tick(self) -> None:
         if not self.finished.done():

@@ -17,13 +17,15 @@ class Tokens:
     def __init__(self) -> None:
         self._key = secrets.token_bytes(32)
         self.seal = lru_cache(4096)(self._seal)
+        self._checked = lru_cache(4096)(self._check)
 
     def _seal(self, plain: bytes) -> bytes:
         secret = hashlib.blake2b(plain, key=self._key, digest_size=_SECRET_BYTES).digest()
         return b"%b%d" % (plain[:1], int(plain[1:]) << 8 * _SECRET_BYTES | int.from_bytes(secret, "little"))
 
     def unseal(self, sealed: bytes) -> bytes | None:
-        if len(sealed) > _LONGEST or not sealed[1:].isdigit():
-            return None
+        return self._checked(sealed) if len(sealed) <= _LONGEST and sealed[1:].isdigit() else None
+
+    def _check(self, sealed: bytes) -> bytes | None:
         plain = b"%b%d" % (sealed[:1], int(sealed[1:]) >> 8 * _SECRET_BYTES)
         return plain if secrets.compare_digest(self.seal(plain), sealed) else None
