@@ -12,6 +12,7 @@ import numpy as np
 from feedline_protocol import tensors
 from feedline_protocol.collate import Allocate
 from feedline_protocol.hashing import Indices
+from feedline_protocol.strings import Strings, as_objects
 from feedline_protocol.structure import (
     is_nested,
     leaves,
@@ -29,7 +30,7 @@ _WORTH_STACKING = 1 << 14  # bytes; copying a larger element costs more than a c
 class Columns:
     """`length` elements, as a structure of arrays whose first axis counts them.
 
-    `arrays` must be what `batch` would make of the rows.
+    `arrays` must be what `batch` would make of the rows. The built-in readers put `Strings` for text.
     """
 
     length: int
@@ -42,7 +43,7 @@ class Columns:
         return iter(_rows(self.arrays, self.length))
 
     def between(self, start: int, stop: int) -> Any:
-        return map_leaves(lambda array: array[start:stop], self.arrays)
+        return map_leaves(lambda array: as_objects(array[start:stop]), self.arrays)
 
 
 Values: TypeAlias = list[Any] | Columns
@@ -59,6 +60,16 @@ def _column_bytes(array: Any) -> int:
     return int(array.size * rough_size(array.flat[0]) if text else array.nbytes)
 
 
+def holds_strings(columns: Columns) -> bool:
+    return Strings in map(type, leaves(columns.arrays))
+
+
+def in_batches(columns: Columns, count: int) -> Columns:
+    """Cut columns into `count` batches of one size."""
+    shape = (count, len(columns) // count)
+    return Columns(count, map_leaves(lambda array: array.reshape(shape + array.shape[1:]), columns.arrays))
+
+
 def stacks_back(leaf: Any) -> bool:
     """Whether stacking a leaf's rows gives the leaf again. Objects other than text may be structure."""
     if not isinstance(leaf, np.ndarray):
@@ -71,7 +82,7 @@ def stacks_back(leaf: Any) -> bool:
 def as_columns(values: Values) -> Columns | None:
     """Return the same elements as columns, if all are alike and made of small numpy values."""
     if isinstance(values, Columns):
-        return values
+        return Columns(len(values), map_leaves(as_objects, values.arrays))
     if len(values) < 2 or rough_size(values[0]) > _WORTH_STACKING or len(set(map(type, values))) > 1:
         return None
     try:
@@ -116,6 +127,10 @@ def take(values: Values, rows: Indices) -> Values:
 
 
 def _concatenate_alike(allocate: Allocate, arrays: list[Any], path: str) -> Any:
+    if Strings in map(type, arrays):
+        if len({type(each) is Strings and (each.encoding, each.shape[1:]) for each in arrays}) == 1:
+            return Strings.joined(arrays)
+        arrays = list(map(as_objects, arrays))
     if any(type(array) is not np.ndarray or array.dtype != arrays[0].dtype for array in arrays):
         raise ValueError(path)
     return np.concatenate(
@@ -136,4 +151,6 @@ def join_rows(like: Any, parts: list[Iterable[Any]], count: int) -> Iterable[Any
 def _rows(arrays: Any, count: int) -> Iterable[Any]:
     if is_nested(arrays):
         return join_rows(arrays, [_rows(part, count) for part in parts_of(arrays)], count)
+    if type(arrays) is Strings:
+        return arrays.items() if len(arrays.shape) == 1 else arrays.array()
     return arrays  # type: ignore[no-any-return]

@@ -12,7 +12,15 @@ from typing import Any, Protocol, TypeAlias, TypeVar
 import numpy as np
 
 from feedline_protocol.collate import Allocate, Stacker, stack_scalars
-from feedline_protocol.columns import Columns, Values, concatenate, rough_bytes, scatter
+from feedline_protocol.columns import (
+    Columns,
+    Values,
+    concatenate,
+    holds_strings,
+    in_batches,
+    rough_bytes,
+    scatter,
+)
 from feedline_protocol.failure import ELEMENT_ERRORS, Failure, first_failure
 from feedline_protocol.hashing import Hashes, Indices, Pass, mix_all
 from feedline_protocol.kinds import Elementwise, Grouping
@@ -31,7 +39,7 @@ from feedline_protocol.refs import (
     places,
 )
 from feedline_protocol.runtime import Item, Runtime
-from feedline_protocol.structure import fill, map_leaves, rough_size
+from feedline_protocol.structure import fill, rough_size
 from feedline_protocol.wanted import EVERYTHING, Wanted
 
 Trace: TypeAlias = tuple[Hashes, Indices, Indices]  # the keys, sources and records of a run of elements
@@ -282,14 +290,10 @@ class Evaluator:
     def _group(self, refs: Grouped, allocate: Allocate, copy: bool) -> Values:
         node = self._node(refs.node, Grouping)
         if node.stacks and len(refs) == 1:
-            groups: Values = [self._stack_as_made(node, refs, allocate)]
-        else:
-            groups = self._group_all(
-                node, refs, allocate, copy if node.passes_members else node.keeps_members
-            )
-        return groups
+            return self._stack_as_made(node, refs, allocate)
+        return self._group_all(node, refs, allocate, copy if node.passes_members else node.keeps_members)
 
-    def _stack_as_made(self, node: Grouping, refs: Grouped, allocate: Allocate) -> Any:
+    def _stack_as_made(self, node: Grouping, refs: Grouped, allocate: Allocate) -> Values:
         stacker = Stacker(len(refs.members), allocate)
         columns: list[Values] = []  # kept whole for as long as all slices are
         made = 0
@@ -297,7 +301,7 @@ class Evaluator:
             direct = len(part) == len(refs.members) and type(part) in (Records, Stored)
             members = self.values(part, allocate if direct else np.empty, copy=False)
             if failure := isinstance(members, list) and first_failure(members):
-                return failure
+                return [failure]
             if isinstance(members, Columns) and made == sum(map(len, columns)):
                 columns.append(members)
             else:
@@ -306,12 +310,12 @@ class Evaluator:
             made += len(part)
         if columns:
             if isinstance(whole := concatenate(columns, allocate), Columns):
-                return whole.arrays
+                return in_batches(whole, 1) if holds_strings(whole) else [whole.arrays]
             stacker.add(whole)
         try:
-            return stacker.result()
+            return [stacker.result()]
         except ELEMENT_ERRORS as error:
-            return self.fail(node, refs, 0, error)
+            return [self.fail(node, refs, 0, error)]
 
     def _group_all(self, node: Grouping, refs: Grouped, allocate: Allocate, copy: bool) -> Values:
         direct = node.stacks and type(refs.members) in (Records, Stored)  # then their columns are the batches
@@ -323,8 +327,7 @@ class Evaluator:
         if node.stacks and isinstance(members, Columns):
             if len({stop - start for start, stop in spans}) > 1:
                 return [members.between(*span) for span in spans]
-            shape = (len(spans), len(members) // len(spans))
-            return Columns(len(spans), map_leaves(lambda a: a.reshape(shape + a.shape[1:]), members.arrays))
+            return in_batches(members, len(spans))
         members = self.items(refs.members, members) if node.wants_items else list(members)
         numbers = [0] * len(refs) if refs.numbers is None else refs.numbers.tolist()
 

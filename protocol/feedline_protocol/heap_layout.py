@@ -9,6 +9,7 @@ from feedline_protocol.columns import Columns, Values
 from feedline_protocol.hashing import Indices
 from feedline_protocol.layout import Buffer, Gathered, write_column
 from feedline_protocol.layout_reading import read_column, read_stacked
+from feedline_protocol.strings import ENCODINGS
 
 # The numbers of the two heaps' files. A piece's address is its offset, times two, plus one if it is on disk.
 MEMORY_HEAP, SPILL_HEAP = 1, 2
@@ -46,6 +47,7 @@ class PieceReader:
         self.count, self._stacked, self._values, self._trace = msgpack.unpackb(
             buffer[start : self.size].data, use_list=False
         )
+        self._stacked |= self._values[0] in ENCODINGS  # text stays where it is, however it was written
 
     def values(self, rows: Indices | slice, copy: bool) -> Values:
         count = rows.stop - rows.start if isinstance(rows, slice) else len(rows)

@@ -15,6 +15,7 @@ from feedline_protocol import pickling, tensors
 from feedline_protocol.collate import LARGE
 from feedline_protocol.columns import Columns, Values
 from feedline_protocol.ragged import Ragged
+from feedline_protocol.strings import Strings
 from feedline_protocol.structure import is_nested, parts_of, rebuild
 
 Column: TypeAlias = tuple[Any, ...]
@@ -44,7 +45,7 @@ class Gathered:
         self.size = offset + nbytes
         return offset
 
-    def put_joined(self, strings: list[bytes], nbytes: int) -> int:
+    def put_joined(self, strings: Sequence[bytes | memoryview], nbytes: int) -> int:
         if nbytes < LARGE * len(strings):
             return self.put(np.frombuffer(b"".join(strings), np.uint8))
         start = offset = self.claim(nbytes)
@@ -135,6 +136,10 @@ def _dense(array: NDArray[Any], sink: Gathered) -> Column:
 def _write_stacked(arrays: Any, sink: Gathered) -> Column:
     if is_nested(arrays):
         return "nest", _template(arrays), tuple(_write_stacked(part, sink) for part in parts_of(arrays))
+    if type(arrays) is Strings:
+        bounds = arrays.bounds()
+        items = arrays.encoding, _joined(arrays.runs(), int(bounds[-1]), sink), _dense(bounds, sink)
+        return items if len(arrays.shape) == 1 else ("texts", (arrays.shape[1:],) * arrays.shape[0], items)
     if tensors.is_tensor(arrays):
         array, name = tensors.to_array(arrays)
         return "tensor", name, _dense(array, sink)
@@ -176,8 +181,11 @@ def _write_terminated(texts: list[str], sink: Gathered) -> Column | None:
 
 def _write_strings(kind: str, strings: list[bytes], sink: Gathered) -> Column:
     sizes = list(map(len, strings))
-    data = "dense", "|u1", (sum(sizes),), sink.put_joined(strings, sum(sizes))
-    return kind, data, _bounds(sizes, sink)
+    return kind, _joined(strings, sum(sizes), sink), _bounds(sizes, sink)
+
+
+def _joined(strings: Sequence[bytes | memoryview], nbytes: int, sink: Gathered) -> Column:
+    return "dense", "|u1", (nbytes,), sink.put_joined(strings, nbytes)
 
 
 def _loadable_pickle(value: Any) -> bytes:

@@ -18,9 +18,8 @@ from feedline_protocol.failure import Failure, first_failure
 from feedline_protocol.hashing import Indices
 from feedline_protocol.layout import Buffer, Column
 from feedline_protocol.ragged import Ragged
+from feedline_protocol.strings import ENCODINGS, Strings
 from feedline_protocol.structure import rebuild
-
-_LONG_TEXT = 100  # characters a row, from which slicing beats searching for the ends
 
 
 def read_column(
@@ -60,18 +59,16 @@ def read_column(
             return map(Ragged, *(read_column(half, buffer, count, rows, copy) for half in (values, splits)))
         case "tensor", name, values:
             return map(tensors.from_array, read_column(values, buffer, count, rows, copy), repeat(name))
-        case "terminated", values, bounds:
-            return _read_terminated(_view(values, buffer), _view(bounds, buffer), rows)
-        case kind, values, bounds:
-            pieces = map(_view(values, buffer).data.__getitem__, _slices(bounds, buffer, rows))
-            if kind == "str":
-                return map(str, pieces, repeat("utf-8"), repeat("surrogatepass"))
-            return map(bytes if kind == "bytes" else _unpickle, pieces)
+        case "pickle", values, bounds:
+            return map(_unpickle, map(_view(values, buffer).data.__getitem__, _slices(bounds, buffer, rows)))
+        case kind, _, _ if kind in ENCODINGS:
+            strings = _strings(column, buffer)
+            return (strings if rows is None else strings[rows]).items()
     raise ValueError(f"unknown column {column!r:.100}")
 
 
 def read_stacked(column: Column, buffer: Buffer, count: int, rows: Indices | slice) -> Any:
-    """Read rows of a column that was written from Columns, as their arrays. A slice gives views."""
+    """Read rows of text, or of a column that was written from Columns, as arrays. A slice gives views."""
     match column:
         case "dense", *_:
             array = _view(column, buffer)
@@ -82,6 +79,8 @@ def read_stacked(column: Column, buffer: Buffer, count: int, rows: Indices | sli
             )
         case "tensor", name, values:
             return tensors.from_array(read_stacked(values, buffer, count, rows), name)
+        case kind, _, _ if kind in ENCODINGS:
+            return _strings(column, buffer)[rows]
     read = list(
         read_column(
             column, buffer, count, np.arange(*rows.indices(count)) if isinstance(rows, slice) else rows
@@ -110,25 +109,14 @@ def _unpickle(data: memoryview) -> Any:
 def _read_texts(
     shapes: Any, items: Column, buffer: Buffer, rows: Iterable[int]
 ) -> Iterator[NDArray[np.object_]]:
-    edges = [0, *accumulate(map(prod, shapes))]
+    edges, strings = [0, *accumulate(map(prod, shapes))], _strings(items, buffer)
     for row in rows:
-        texts = read_column(items, buffer, edges[-1], np.arange(edges[row], edges[row + 1]))
-        yield np.fromiter(texts, object, edges[row + 1] - edges[row]).reshape(shapes[row])
+        yield strings[edges[row] : edges[row + 1]].array().reshape(shapes[row])
 
 
-def _read_terminated(data: Buffer, edges: Indices, rows: Indices | None) -> list[str]:
-    first, last = (0, len(edges) - 2) if rows is None else (rows.min(initial=len(edges)), rows.max(initial=0))
-    if rows is not None and not 0 <= last - first < 2 * len(rows):
-        spans = zip(edges[rows].tolist(), edges[rows + 1].tolist(), strict=True)
-        return [str(data.data[start : stop - 1], "utf-8", "surrogatepass") for start, stop in spans]
-    joined = str(data[edges[first] : edges[last + 1] - 1].data, "utf-8", "surrogatepass")
-    if rows is not None and joined.isascii() and len(joined) > _LONG_TEXT * len(rows):
-        starts, stops = (edges[rows] - edges[first]).tolist(), (edges[rows + 1] - edges[first] - 1).tolist()
-        return list(map(joined.__getitem__, map(slice, starts, stops)))
-    texts = joined.split("\0")
-    if rows is None or (len(rows) == len(texts) and (rows[1:] > rows[:-1]).all()):
-        return texts
-    return list(map(texts.__getitem__, (rows - first).tolist()))
+def _strings(column: Column, buffer: Buffer) -> Strings:
+    encoding, values, bounds = column
+    return Strings.over(encoding, _view(values, buffer), _view(bounds, buffer))
 
 
 def _view(dense: Column, buffer: Buffer) -> NDArray[Any]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +13,8 @@ from feedline_protocol.ragged import Ragged
 from feedline_protocol.structure import is_nested, outline, rebuild, with_arrays, zip_leaves
 
 Dims = tuple[int | None, ...]
+
+_SHORT_ROW = 512  # items, up to which copying a row twice costs less than a call for it
 
 
 def shared_dtype(arrays: list[NDArray[Any]]) -> np.dtype[Any]:
@@ -93,13 +95,9 @@ def pad(
 
 
 def _pad_leaf(open_size: int | None, allocate: Allocate, rows: _Rows, shape: Any, value: Any) -> Any:
-    arrays = list(map(as_array, rows.leaves))
-    shapes = [array.shape for array in arrays]
-    if len(set(map(len, shapes))) > 1:
-        raise ValueError(
-            f"element{rows.path} has differing numbers of dimensions: {sorted(set(shapes))!r:.200}"
-        )
-    longest = tuple(map(max, zip(*shapes, strict=True)))
+    short = _join_short(rows.leaves)
+    arrays = rows.leaves if short else list(map(as_array, rows.leaves))
+    longest = (int(short.lengths.max()),) if short else _longest(arrays, rows.path)
     wanted = wanted_dims(shape, len(longest), open_size)
     if not longest:
         return stack(rows.leaves, allocate)
@@ -108,14 +106,17 @@ def _pad_leaf(open_size: int | None, allocate: Allocate, rows: _Rows, shape: Any
         raise ValueError(
             f"element{rows.path} reaches shape {longest}, beyond the padded shape {dims}. Cut it first."
         )
-    batch = allocate((len(arrays), *dims), shared_dtype(arrays))
+    batch = allocate((len(arrays), *dims), shared_dtype([short.values] if short else arrays))
     what = f"the padding value of element{rows.path}"
     batch[...] = (
         _blank(arrays, batch.dtype)
         if value is None
         else check_filler(value, batch.dtype, rows.leaves[0], what)
     )
-    if len(dims) == 1:
+    if short:
+        filled = np.arange(longest[0], dtype=np.int16) < short.lengths[:, None]
+        batch[:, : longest[0]][filled] = short.values
+    elif len(dims) == 1:
         flat, width = batch.reshape(-1), dims[0]  # one index is quicker than two
         for start, array in zip(range(0, batch.size, width or 1), arrays, strict=False):
             flat[start : start + len(array)] = array
@@ -123,6 +124,31 @@ def _pad_leaf(open_size: int | None, allocate: Allocate, rows: _Rows, shape: Any
         for row, array in enumerate(arrays):
             batch[row][tuple(slice(size) for size in array.shape)] = array
     return like_inputs(batch, rows.leaves)
+
+
+class _Joined(NamedTuple):
+    values: NDArray[Any]
+    lengths: NDArray[np.int16]
+
+
+def _join_short(leaves: list[Any]) -> _Joined | None:
+    """Join leaves that are all short vectors of one numeric dtype, as tokens are."""
+    first = leaves[0]
+    if set(map(type, leaves)) != {np.ndarray} or first.ndim != 1 or first.dtype.kind not in "biufc":
+        return None
+    try:
+        if max(lengths := list(map(len, leaves))) > _SHORT_ROW:
+            return None
+        return _Joined(np.concatenate(leaves, dtype=first.dtype, casting="no"), np.array(lengths, np.int16))
+    except (TypeError, ValueError):  # another dtype, or another rank
+        return None
+
+
+def _longest(arrays: list[NDArray[Any]], path: str) -> tuple[int, ...]:
+    shapes = [array.shape for array in arrays]
+    if len(set(map(len, shapes))) > 1:
+        raise ValueError(f"element{path} has differing numbers of dimensions: {sorted(set(shapes))!r:.200}")
+    return tuple(map(max, zip(*shapes, strict=True)))
 
 
 def _blank(arrays: list[NDArray[Any]], dtype: np.dtype[Any]) -> Any:

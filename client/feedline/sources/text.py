@@ -3,14 +3,18 @@
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from feedline.annotations import PathNames
 from feedline.dataset import Dataset
 from feedline.sources.files import BLOCK_BYTES, File, find_files
-from feedline.sources.lines import UTF16_PROBLEM, Lines, is_utf16
+from feedline.sources.lines import UTF16_PROBLEM, Lines, is_utf16, line_starts
 from feedline.sources.recoding import codec_name, recoded
+from feedline_protocol.columns import Columns, Values
 from feedline_protocol.errors import PipelineError
 from feedline_protocol.hashing import Indices
 from feedline_protocol.specs import TensorSpec
+from feedline_protocol.strings import Strings
 
 _SAMPLE_BYTES = 1 << 16
 
@@ -23,8 +27,16 @@ class TextLines(Lines):
         self.drops_mark = self._codec == "utf-8"
         super().__init__(files if self._codec == encoding else recoded(files, encoding), split_bytes)
 
-    def decode_lines(self, data: bytes, file: File, positions: Indices) -> tuple[Indices, list[Any]]:
-        data = (data.replace(b"\r\n", b"\n") if b"\r" in data else data).removesuffix(b"\n")
+    def decode_lines(self, data: bytes, file: File, positions: Indices) -> tuple[Indices, Values]:
+        starts = positions - positions[0]
+        if b"\r" in data:
+            starts = line_starts(data := data.replace(b"\r\n", b"\n"))
+        if self._codec == "utf-8" and b"\0" not in data and _is_utf8(data):
+            data = data.replace(b"\n", b"\0") + (b"" if data.endswith(b"\n") else b"\0")
+            return positions, Columns(
+                len(starts), Strings.over("terminated", data, np.append(starts, len(data)))
+            )
+        data = data.removesuffix(b"\n")
         try:
             return positions, data.decode(self._codec).split("\n")
         except UnicodeDecodeError:
@@ -44,6 +56,13 @@ class TextLines(Lines):
 
     def spec(self) -> TensorSpec:
         return TensorSpec((), object)
+
+
+def _is_utf8(data: bytes) -> bool:
+    try:
+        return data.isascii() or bool(data.decode())
+    except UnicodeDecodeError:
+        return False
 
 
 def _is_narrow(codec: str) -> bool:

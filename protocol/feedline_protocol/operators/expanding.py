@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from feedline_protocol.columns import Columns, Values
+from feedline_protocol.columns import Columns, Values, as_columns
 from feedline_protocol.courses import InterleaveCourse
 from feedline_protocol.errors import PipelineError
 from feedline_protocol.failure import ELEMENT_ERRORS, Failure
@@ -40,7 +40,8 @@ class Filter(Expanding):
         return (item,) if keep else ()
 
     def kept_rows(self, values: Values, calling: Calling) -> Indices | None:
-        mask = run_batched(self.user, values) if self.vectorized and isinstance(values, Columns) else None
+        columns = as_columns(values) if self.vectorized and isinstance(values, Columns) else None
+        mask = columns and run_batched(self.user, columns)
         if (
             mask
             and isinstance(mask.arrays, np.ndarray)

@@ -10,6 +10,9 @@ from pyarrow import types
 from feedline.sources.tables.rows import cells, table_of
 from feedline_protocol.collate import objects
 from feedline_protocol.columns import Columns, Values
+from feedline_protocol.strings import Strings
+
+_SHORT_TEXT = 256  # bytes a row
 
 
 def values_of(batch: Any, names: tuple[str, ...]) -> Values:
@@ -17,7 +20,7 @@ def values_of(batch: Any, names: tuple[str, ...]) -> Values:
     count, held = batch.num_rows, set(batch.schema.names)
     try:
         return table_of(
-            {name: column_of(batch[name] if name in held else pa.nulls(count)) for name in names}, count
+            {name: _outer_column(batch[name] if name in held else pa.nulls(count)) for name in names}, count
         )
     except (ValueError, OverflowError, pa.ArrowException) as error:
         if isinstance(error, MemoryError):
@@ -25,6 +28,31 @@ def values_of(batch: Any, names: tuple[str, ...]) -> Values:
         if count == 1:
             return [ValueError(f"the row holds text that is not UTF-8, or another bad value: {error}")]
         return [*values_of(batch[: count // 2], names), *values_of(batch[count // 2 :], names)]
+
+
+def _outer_column(array: Any) -> Any:
+    """Like `column_of`, but sound text is left as bytes."""
+    if not _is_text(array.type) or array.null_count or not len(array):
+        return column_of(array)
+    _, offsets, held = array.buffers()
+    width = np.int32 if array.type in (pa.string(), pa.binary()) else np.int64
+    edges = np.frombuffer(offsets, width, array.offset + len(array) + 1)[array.offset :].astype(np.int64)
+    data, bounds = np.frombuffer(held or b"", np.uint8)[edges[0] : edges[-1]], edges - edges[0]
+    if array.type in (pa.binary(), pa.large_binary()):
+        return Strings.over("bytes", data, bounds)
+    if data.max(initial=0) > 127:
+        try:
+            array.validate(full=True)
+        except pa.ArrowInvalid:
+            return column_of(array)
+    if len(data) > _SHORT_TEXT * len(array) or not data.min(initial=1):
+        return Strings.over("str", data, bounds)
+    # With a NUL after each, short rows are split in one go, which spares the trainer.
+    bounds += np.arange(len(bounds))
+    terminated, is_text = np.zeros(bounds[-1], np.uint8), np.ones(bounds[-1], bool)
+    is_text[bounds[1:] - 1] = False
+    terminated[is_text] = data
+    return Strings.over("terminated", terminated, bounds)
 
 
 def column_of(array: Any) -> Any:
