@@ -15,7 +15,7 @@ from feedline_server.cli.elements import summary, untensor
 try:
     from PIL import Image, ImageDraw, ImageOps
 except ImportError:
-    raise FeedlineError("--save needs Pillow. Install it with: pip install 'feedline[vision]'") from None
+    raise FeedlineError('--save needs Pillow. In a clone of Feedline, run: pip install ".[vision]"') from None
 
 MAX_IMAGES = 256
 _TILE, _CAPTION, _GAP = 192, 16, 4
