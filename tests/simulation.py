@@ -13,7 +13,7 @@ import numpy as np
 
 from feedline import Dataset
 from feedline.debug import LocalJob
-from feedline.sharing import seated
+from feedline.preparing.sharing import seated
 from feedline_protocol import messages as m
 from feedline_protocol import wire
 from feedline_protocol.evaluator import Evaluator

@@ -8,6 +8,7 @@ import random
 import signal
 import time
 from collections import OrderedDict, namedtuple
+from pathlib import Path
 
 import cloudpickle
 import numpy as np
@@ -282,3 +283,10 @@ def test_a_state_that_does_not_fit_is_refused(state):
         RESUMED[0]().load_state_dict(
             fl.torch.DataLoader(Made(7), 3).state_dict() if state == "other" else state
         )
+
+
+def test_a_state_of_version_1_still_resumes(debug):
+    golden = json.loads((Path(__file__).parent / "golden" / "loader-state-v1.json").read_text())
+    loader = fl.torch.DataLoader(Made(9, lambda n: (n, random.randrange(1000))), 2, shuffle=True)
+    loader.load_state_dict(golden["state"])
+    assert [[part.tolist() for part in batch] for batch in loader] == golden["rest"]

@@ -286,6 +286,7 @@ def test_an_exception_that_cannot_be_unpickled_keeps_its_text(daemon):
 
 def test_a_trainer_that_has_used_opencv_torch_and_threads_does_not_hang(start_daemon):
     pytest.importorskip("cv2")
+    pytest.importorskip("torch")
     start_daemon(workers=1)
     script = """
         import threading, cv2, torch

@@ -10,13 +10,13 @@ from feedline.addresses import chosen_address, user_address
 from feedline.checkpoints import recording, restoring, seeds
 from feedline.debug import LocalJob, runs_in_place
 from feedline.feed import Feed
-from feedline.file_order import follow_files
 from feedline.lineage import Lineage
-from feedline.preparing import prepare
+from feedline.preparing.file_order import follow_files
+from feedline.preparing.passes import prepare
+from feedline.preparing.sharing import seated
 from feedline.session.connection import Connection, connection_to
 from feedline.session.job import RemoteJob
 from feedline.session.reconnecting import patiently
-from feedline.sharing import seated
 from feedline.sources.memory import Owned
 from feedline_protocol.courses import News
 from feedline_protocol.errors import DaemonGone

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
 from feedline import checks
-from feedline.rewrites import NEEDLESS, PREFIX, REWRITES
+from feedline.preparing.rewrites import NEEDLESS, PREFIX, REWRITES
 from feedline_protocol.algorithms import AutotuneAlgorithm
 from feedline_protocol.errors import PipelineError
 

@@ -21,7 +21,10 @@ class TensorSpec:
     shape: Shape | None
     dtype: np.dtype[Any]
 
-    def __init__(self, shape: Iterable[int | None] | None, dtype: Any = np.float32) -> None:
+    def __init__(
+        self, shape: Iterable[int | None] | None, dtype: Any = np.float32, name: str | None = None
+    ) -> None:
+        """`name` is accepted, as TensorFlow's is, and not kept."""
         dims = None if shape is None else tuple(None if n is None or n == -1 else int(n) for n in shape)
         resolved = np.dtype(dtype)
         object.__setattr__(self, "shape", dims)

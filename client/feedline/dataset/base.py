@@ -10,15 +10,15 @@ from typing import Any, Self, TypeVar
 
 from feedline import checks, variable
 from feedline.checkpoints.states import checked
-from feedline.distributing import check_follower, with_rank
 from feedline.epoch import Epoch, Origin
 from feedline.feed import Feed
-from feedline.file_order import follow_files, with_indexes
 from feedline.iterator import Iterator
 from feedline.iterator_forms import HasSpec
 from feedline.lineage import Lineage
-from feedline.preparing import prepare, prepare_nested
-from feedline.rewrites import Rewriter
+from feedline.preparing.distributing import check_follower, with_rank
+from feedline.preparing.file_order import follow_files, with_indexes
+from feedline.preparing.passes import prepare, prepare_nested
+from feedline.preparing.rewrites import Rewriter
 from feedline.session.reconnecting import patiently
 from feedline.sources.memory import Items
 from feedline_protocol.errors import PipelineError

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from html import escape
 
-from feedline.distributing import with_rank
+from feedline.preparing.distributing import with_rank
 from feedline_protocol.explain import explain
 from feedline_protocol.plan import INFINITE, UNKNOWN, Node, transform
 

@@ -11,8 +11,8 @@ from numpy.typing import DTypeLike
 from feedline import checks
 from feedline.annotations import PathNames
 from feedline.dataset.base import DatasetBase
-from feedline.file_order import splits_node
 from feedline.iterator_forms import spec_from
+from feedline.preparing.file_order import splits_node
 from feedline.sources.memory import Factory, Items, Owned, Range, Single, Slices
 from feedline.sources.names import FileNames, matching_names
 from feedline_protocol.errors import PipelineError

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 
 from feedline import checks
 from feedline.dataset.base import DatasetBase
-from feedline.sharing import Interest
+from feedline.preparing.sharing import Interest
 from feedline_protocol.errors import PipelineError
 from feedline_protocol.operators.joining import Streams
 from feedline_protocol.operators.trainers import MODES, REMAINDERS, Distribute, Share

@@ -8,7 +8,7 @@ from feedline import checks
 from feedline.dataset.base import DatasetBase
 from feedline.devices.names import name_of
 from feedline.options import Options
-from feedline.rewrites import NEEDLESS, REWRITES, Rewriter
+from feedline.preparing.rewrites import NEEDLESS, REWRITES, Rewriter
 from feedline_protocol.algorithms import AutotuneAlgorithm
 from feedline_protocol.errors import PipelineError
 from feedline_protocol.operators.tuning import Prefetch, ToDevice, WithOptions, options_of

@@ -5,35 +5,25 @@ import warnings
 from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import nullcontext, suppress
-from dataclasses import dataclass, replace
-from functools import cache, cached_property
-from typing import Any, Self
+from dataclasses import replace
+from typing import Any
 
 import torch
 from torch.utils.data import IterableDataset
-from torch.utils.data._utils.pin_memory import pin_memory
 
-import feedline
 from feedline.dataset import Dataset
 from feedline.debug import runs_in_place
 from feedline.options import Options
 from feedline.torch import loader_states
 from feedline.torch.fetching import Fetcher
+from feedline.torch.iterators import DeferredIterator, LoaderIterator
+from feedline.torch.loader_states import Progress
 from feedline.torch.sampling import Stretch, stretches
 from feedline.torch.streaming import Streamer
-from feedline_protocol.errors import ElementError, PipelineError
+from feedline_protocol.errors import PipelineError
 from feedline_protocol.hashing import mix
 from feedline_protocol.operators.batching import FetchBatch
 from feedline_protocol.plan import Payload
-
-
-@dataclass
-class _Progress:
-    epoch: int
-    base_seed: int
-    beginning: dict[str, Any]
-    batches: int = 0
-    finished: bool = False
 
 
 class DataLoader(torch.utils.data.DataLoader):  # type: ignore[misc]
@@ -47,9 +37,9 @@ class DataLoader(torch.utils.data.DataLoader):  # type: ignore[misc]
     options = Options()
 
     _fetching: Payload | None = None
-    _progress: _Progress | None = None
-    _resuming: _Progress | None = None
-    _foreseen: _Progress | None = None  # by a `state_dict` before any epoch, until `set_epoch` says otherwise
+    _progress: Progress | None = None
+    _resuming: Progress | None = None
+    _foreseen: Progress | None = None  # by a `state_dict` before any epoch, until `set_epoch` says otherwise
 
     #: Lightning ends an epoch without reading past its last batch, and resumes from there at the next one.
     _moves_on = False
@@ -68,18 +58,18 @@ class DataLoader(torch.utils.data.DataLoader):  # type: ignore[misc]
             )
         return False
 
-    def __iter__(self) -> "LoaderIterator | DeferredIterator":
+    def __iter__(self) -> LoaderIterator | DeferredIterator:
         if isinstance(self.dataset, Dataset):
             raise PipelineError("a Feedline Dataset needs no DataLoader. Batch it, and use its to_torch().")
         return DeferredIterator(self) if self._resuming and self._has_all(self._resuming) else self._begin()
 
-    def _has_all(self, progress: _Progress) -> bool:
+    def _has_all(self, progress: Progress) -> bool:
         """Frameworks stop after `len` batches without asking for another, so that is an end too."""
         with suppress(TypeError):
             return progress.finished or progress.batches == len(self) > 0
         return False
 
-    def _begin(self) -> "LoaderIterator":
+    def _begin(self) -> LoaderIterator:
         resumed, self._resuming = self._resuming, None
         if resumed and not resumed.finished and self._has_all(resumed):
             epochs = loader_states.sampler_epochs(self)  # still at that epoch, it has nothing more to give
@@ -115,29 +105,29 @@ class DataLoader(torch.utils.data.DataLoader):  # type: ignore[misc]
         found = loader_states.checked(state, self)
         self._moves_on = "lightning" in sys._getframe(1).f_globals.get("__name__", "").partition(".")[0]
         beginning = loader_states.loaded(found["beginning"])
-        self._resuming = _Progress(
+        self._resuming = Progress(
             found["epoch"], found["base_seed"], beginning, found["batches"], found["finished"]
         )
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_fetching": None}
 
-    def _next_epoch(self) -> _Progress:
+    def _next_epoch(self) -> Progress:
         """This draws from `generator` just when PyTorch would, so that samplers give the same orders."""
         last = self._progress
         if last and self.persistent_workers:
-            return _Progress(last.epoch + 1, last.base_seed, loader_states.beginning(self))
+            return Progress(last.epoch + 1, last.base_seed, loader_states.beginning(self))
         base_seed = int(torch.empty((), dtype=torch.int64).random_(generator=self.generator).item())
-        return _Progress(last.epoch + 1 if last else 0, base_seed, loader_states.beginning(self))
+        return Progress(last.epoch + 1 if last else 0, base_seed, loader_states.beginning(self))
 
-    def _wind_through(self, ended: _Progress) -> None:
+    def _wind_through(self, ended: Progress) -> None:
         """Leave the sampler's own generators as the end of that epoch did."""
         if ended.beginning["generators"] and not isinstance(self.dataset, IterableDataset):
             epochs = loader_states.sampler_epochs(self)
             with loader_states.as_it_began(self, ended.beginning | {"epochs": epochs}):
                 deque(stretches(self._index_sampler, 0, 0, 0), 0)
 
-    def _pipelines(self, progress: _Progress) -> Iterator[Dataset]:
+    def _pipelines(self, progress: Progress) -> Iterator[Dataset]:
         """The rest of an epoch, in one or more parts."""
         settings = Options(deterministic=self.in_order, element_timeout=self.timeout or None)
         salt = mix(progress.base_seed, progress.epoch if self.persistent_workers else 0)
@@ -162,7 +152,7 @@ class DataLoader(torch.utils.data.DataLoader):  # type: ignore[misc]
         )
         return self._fetching
 
-    def _streamed(self, progress: _Progress) -> Dataset:
+    def _streamed(self, progress: Progress) -> Dataset:
         streamer = Streamer(
             self.dataset,
             self.collate_fn,
@@ -186,107 +176,3 @@ def _fetched(stretch: Stretch, fetching: Payload) -> Dataset:
     return orders._then(
         FetchBatch, f"DataLoader({type(fetching.value.dataset).__name__})", None, payload=fetching, size=1
     )
-
-
-class LoaderIterator:
-    """One epoch. After an error, `next` goes on with the following batch, as PyTorch's does."""
-
-    def __init__(self, loader: DataLoader, progress: _Progress) -> None:
-        self._loader, self._progress = loader, progress
-        self._pins = loader.pin_memory and torch.accelerator.is_available()
-        self._unread = True
-        self._start()
-
-    def _start(self) -> None:
-        self._parts = self._loader._pipelines(self._progress)
-        self._current = self._open()
-        self._following = self._open()  # already prefetching, so that no stretch starts with a wait
-        self._sampler_epochs = loader_states.sampler_epochs(self._loader)  # now: some count on by themselves
-
-    def __iter__(self) -> Self:
-        return self
-
-    def __len__(self) -> int:
-        return len(self._loader)
-
-    def __next__(self) -> Any:
-        if self._unread:
-            self._follow_sampler()
-        while self._current is not None:
-            try:
-                batch = next(self._current)
-            except StopIteration:
-                if self._following is None:
-                    break
-                self._current, self._following = self._following, self._open()
-            except ElementError as error:
-                self._progress.batches += 1
-                raise _as_its_cause(error) from error.__cause__
-            else:
-                self._progress.batches += 1
-                return pin_memory(batch) if self._pins else batch
-        self._progress.finished = True
-        raise StopIteration
-
-    def _follow_sampler(self) -> None:
-        """Lightning resumes by calling `set_epoch` between `iter` and the first `next`."""
-        self._unread, progress = False, self._progress
-        if self._current and loader_states.sampler_epochs(self._loader) != self._sampler_epochs:
-            self.close()
-            progress.beginning, progress.batches = loader_states.beginning(self._loader), 0
-            self._start()
-
-    def stats(self) -> dict[str, Any]:
-        return self._current.stats() if self._current else {}
-
-    def close(self) -> None:
-        for iterator in filter(None, (self._current, self._following)):
-            iterator.close()
-        self._current = self._following = None
-
-    def _open(self) -> "feedline.Iterator | None":
-        iterator = None if (part := next(self._parts, None)) is None else part.iterator(0)
-        if fetching := self._loader._fetching:
-            fetching.value.unchanged = True
-        return iterator
-
-
-class DeferredIterator:
-    """The epoch after a state at an epoch's end. Lightning sets its number between `iter` and the first `next`."""
-
-    def __init__(self, loader: DataLoader) -> None:
-        self._loader = loader
-
-    @cached_property
-    def _begun(self) -> LoaderIterator:
-        return self._loader._begin()
-
-    def __iter__(self) -> Self:
-        return self
-
-    def __len__(self) -> int:
-        return len(self._loader)
-
-    def __next__(self) -> Any:
-        return next(self._begun)
-
-    def stats(self) -> dict[str, Any]:
-        return self._begun.stats()
-
-    def close(self) -> None:
-        self._begun.close()
-
-
-def _as_its_cause(error: ElementError) -> ElementError:
-    """PyTorch raises the dataset's own kind of error, and RuntimeError for a dead or slow worker. So this is both."""
-    kind: Any = type(error.__cause__) if isinstance(error.__cause__, Exception) else RuntimeError
-    with suppress(TypeError):  # not every class can be joined, or made from a message
-        if not issubclass(kind, StopIteration):
-            return _joined_class(kind)(str(error))
-    return error
-
-
-@cache
-def _joined_class(kind: type) -> type[ElementError]:
-    members = {"__init__": Exception.__init__, "__str__": Exception.__str__, "__module__": "feedline"}
-    return type(f"ElementError[{kind.__name__}]", (ElementError, kind), members)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -20,6 +21,15 @@ _FIELDS = {
     "loader": dict,
     "beginning": dict,
 }
+
+
+@dataclass
+class Progress:
+    epoch: int
+    base_seed: int
+    beginning: dict[str, Any]
+    batches: int = 0
+    finished: bool = False
 
 
 def checked(state: Any, loader: Any) -> dict[str, Any]:

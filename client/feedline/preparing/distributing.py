@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from feedline import ranks
+from feedline.preparing import ranks
 from feedline_protocol.errors import PipelineError
 from feedline_protocol.operators.batching import Batch
 from feedline_protocol.operators.list_mapping import MapLists

@@ -6,10 +6,10 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from feedline.distributing import check_agreement, unseeded_in, with_rank
-from feedline.file_order import follow_files, mix_splits, use_index
-from feedline.rewrites import Rewriter
-from feedline.sharing import JoinName, joined, shared_among_ranks
+from feedline.preparing.distributing import check_agreement, unseeded_in, with_rank
+from feedline.preparing.file_order import follow_files, mix_splits, use_index
+from feedline.preparing.rewrites import Rewriter
+from feedline.preparing.sharing import JoinName, joined, shared_among_ranks
 from feedline_protocol.errors import PipelineError
 from feedline_protocol.operators.caching import Cache, Shelve
 from feedline_protocol.operators.reading import ReadSplits
