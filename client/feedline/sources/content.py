@@ -16,7 +16,10 @@ def open_content(file: File, position: int = 0) -> Iterator[io.BufferedReader]:
     with file.open() as stream:
         if position:
             stream.seek(position)
-        yield io.BufferedReader(_Piecewise(stream), _BUFFER_BYTES)
+        if isinstance(stream, io.BufferedReader) and not (file.compressed or file.remote):
+            yield io.BufferedReader(stream.raw, _BUFFER_BYTES)
+        else:
+            yield io.BufferedReader(_Piecewise(stream), _BUFFER_BYTES)
 
 
 class _Piecewise(io.RawIOBase):

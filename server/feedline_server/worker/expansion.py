@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from functools import partial
+from itertools import islice
 from time import perf_counter
 
 import numpy as np
@@ -61,6 +62,18 @@ class _Rows:
             self._loose = []
 
 
+class _Peeked(Iterator[Item | Items]):
+    def __init__(self, cursor: Cursor) -> None:
+        self._cursor, self._ahead = cursor, list[Item | Items]()
+
+    def peek(self) -> bool:
+        self._ahead += islice(self._cursor, 1)
+        return bool(self._ahead)
+
+    def __next__(self) -> Item | Items:
+        return self._ahead.pop(0) if self._ahead else next(self._cursor)
+
+
 class Expander:
     def __init__(self, storage: Storage) -> None:
         self._storage = storage
@@ -81,8 +94,8 @@ class Expander:
             if not node.fans_out or isinstance(outputs, tuple | list):
                 for found in outputs:
                     rows.add(found)
-            elif parked := _drain(cursor := iter(outputs), rows, task, node):
-                self._cursors[task.cursor] = cursor
+            elif (rest := _drain(iter(outputs), rows, task, node)) is not None:
+                self._cursors[task.cursor], parked = rest, True
             counts.append(rows.count - before)
             if parked:
                 break
@@ -128,12 +141,21 @@ class Expander:
                 return
 
 
-def _drain(cursor: Cursor, rows: _Rows, task: Task, node: Expanding) -> bool:
-    """Move rows from a cursor, and return whether it was stopped before its end."""
+def _drain(cursor: Cursor, rows: _Rows, task: Task, node: Expanding) -> Cursor | None:
+    """Move rows from a cursor. Return what is left of it, if it was stopped before its end."""
     deadline, room = perf_counter() + TASK_SECONDS, rows.nbytes + task.nbytes // 2
     most = max(1, task.skip) if node.may_block else -1
     for found in cursor:
         rows.add(found)
-        if rows.count == most or rows.nbytes > room or perf_counter() > deadline:
-            return True
-    return False
+        if rows.count == most or perf_counter() > deadline:
+            return cursor
+        if rows.nbytes > room:
+            small_runs = isinstance(found, Items) and rough_bytes(found.values) <= task.nbytes // 4
+            return _unless_ended(cursor) if small_runs else cursor
+    return None
+
+
+def _unless_ended(cursor: Cursor) -> Cursor | None:
+    """Look one run ahead, or a split that just fills its task would need another only to end."""
+    rest = cursor if isinstance(cursor, _Peeked) else _Peeked(cursor)
+    return rest if rest.peek() else None

@@ -31,9 +31,17 @@ def values_of(batch: Any, names: tuple[str, ...]) -> Values:
 
 
 def _outer_column(array: Any) -> Any:
-    """Like `column_of`, but sound text is left as bytes."""
-    if not _is_text(array.type) or array.null_count or not len(array):
+    """Like `column_of`, but numbers and text stay in the buffers, which nothing else may use."""
+    kind = array.type
+    if array.null_count or not len(array):
         return column_of(array)
+    if (types.is_integer(kind) or types.is_floating(kind)) and (data := array.buffers()[1]).is_mutable:
+        dtype = array.to_numpy().dtype  # that view cannot be written to
+        return np.frombuffer(data, dtype, len(array), array.offset * dtype.itemsize)
+    return _strings(array) if _is_text(kind) else column_of(array)
+
+
+def _strings(array: Any) -> Any:
     _, offsets, held = array.buffers()
     width = np.int32 if array.type in (pa.string(), pa.binary()) else np.int64
     edges = np.frombuffer(offsets, width, array.offset + len(array) + 1)[array.offset :].astype(np.int64)
@@ -43,7 +51,7 @@ def _outer_column(array: Any) -> Any:
     if data.max(initial=0) > 127:
         try:
             array.validate(full=True)
-        except pa.ArrowInvalid:
+        except pa.ArrowInvalid:  # this gives Python's own error
             return column_of(array)
     if len(data) > _SHORT_TEXT * len(array) or not data.min(initial=1):
         return Strings.over("str", data, bounds)
