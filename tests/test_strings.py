@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import feedline as fl
-from feedline_protocol.columns import Columns, concatenate, in_batches, take
+from feedline_protocol.columns import Columns, concatenate, in_batches, pile, take
 from feedline_protocol.heap_layout import PieceReader, lay_out_piece
 from feedline_protocol.padding import pad
 
@@ -46,6 +46,15 @@ def test_rows_survive_joining_picking_batching_and_storing(runs, stretch, data):
         assert [(batch.dtype, batch.tolist()) for batch in batches] == [
             (object, expected[: len(chosen) // 2])
         ] * 2
+
+
+@pytest.mark.parametrize("width", [1, 10_000])
+def test_runs_are_stored_as_if_joined(width):
+    numbers = np.arange(18 * width).reshape(9, 2 * width)[:, ::2]
+    texts = through_the_heap(list("abcdefghi"))
+    runs = [Columns(b - a, (numbers[a:b], texts.arrays[a:b])) for a, b in [(0, 1), (1, 5), (5, 9)]]
+    for rows in (pile(runs), through_the_heap(pile(runs))):
+        assert [(row.tolist(), text) for row, text in rows] == list(zip(numbers.tolist(), texts, strict=True))
 
 
 @pytest.mark.parametrize("kind", [pa.string(), pa.large_string(), pa.binary()])

@@ -1,6 +1,6 @@
 """Many elements held leaf by leaf, so that no Python object is made for a row until one is needed."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -8,6 +8,7 @@ from itertools import chain, pairwise, repeat
 from typing import Any, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
 from feedline_protocol import tensors
 from feedline_protocol.collate import Allocate
@@ -24,6 +25,7 @@ from feedline_protocol.structure import (
 )
 
 _WORTH_STACKING = 1 << 14  # bytes; copying a larger element costs more than a call
+_WORTH_PILING = 1 << 15  # bytes; copying a larger array costs more than a write
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,6 +46,16 @@ class Columns:
 
     def between(self, start: int, stop: int) -> Any:
         return map_leaves(lambda array: as_objects(array[start:stop]), self.arrays)
+
+
+@dataclass(frozen=True, slots=True)
+class Pile:
+    """Arrays that stand for their concatenation, in Columns that are about to be written."""
+
+    parts: list[NDArray[Any]]
+
+    def __iter__(self) -> Iterator[Any]:
+        return chain.from_iterable(self.parts)
 
 
 Values: TypeAlias = list[Any] | Columns
@@ -103,12 +115,21 @@ def _stack_alike(values: list[Any], path: str) -> Any:
 
 def concatenate(parts: list[Values], allocate: Allocate = np.empty) -> Values:
     """Join runs of elements. They stay columns if they all are, and are alike."""
+    return _join(parts, partial(_concatenate, allocate))
+
+
+def pile(parts: list[Values]) -> Values:
+    """Like `concatenate`, for elements that will only be written: large arrays are not copied."""
+    return _join(parts, _pile)
+
+
+def _join(parts: list[Values], join: Callable[[list[Any]], Any]) -> Values:
     if len(parts) == 1:
         return parts[0]
     stacked = [part.arrays for part in parts if isinstance(part, Columns)]
     if stacked and len(stacked) == len(parts):
         with suppress(ValueError):
-            return Columns(sum(map(len, parts)), zip_leaves(partial(_concatenate_alike, allocate), stacked))
+            return Columns(sum(map(len, parts)), zip_leaves(partial(_join_alike, join), stacked))
     return list(chain.from_iterable(parts))
 
 
@@ -126,13 +147,24 @@ def take(values: Values, rows: Indices) -> Values:
     return [values[row] for row in rows.tolist()]
 
 
-def _concatenate_alike(allocate: Allocate, arrays: list[Any], path: str) -> Any:
+def _join_alike(join: Callable[[list[Any]], Any], arrays: list[Any], path: str) -> Any:
     if Strings in map(type, arrays):
         if len({type(each) is Strings and (each.encoding, each.shape[1:]) for each in arrays}) == 1:
             return Strings.joined(arrays)
         arrays = list(map(as_objects, arrays))
     if any(type(array) is not np.ndarray or array.dtype != arrays[0].dtype for array in arrays):
         raise ValueError(path)
+    return join(arrays)
+
+
+def _pile(arrays: list[NDArray[Any]]) -> Any:
+    large = sum(array.nbytes for array in arrays) >= _WORTH_PILING * len(arrays)
+    if large and arrays[0].dtype.kind in "biufc" and len({array.shape[1:] for array in arrays}) == 1:
+        return Pile(arrays)
+    return _concatenate(np.empty, arrays)
+
+
+def _concatenate(allocate: Allocate, arrays: list[NDArray[Any]]) -> NDArray[Any]:
     return np.concatenate(
         arrays, out=allocate((sum(map(len, arrays)), *arrays[0].shape[1:]), arrays[0].dtype)
     )

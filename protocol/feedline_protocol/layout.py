@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from feedline_protocol import pickling, tensors
 from feedline_protocol.collate import LARGE
-from feedline_protocol.columns import Columns, Values
+from feedline_protocol.columns import Columns, Pile, Values
 from feedline_protocol.ragged import Ragged
 from feedline_protocol.strings import Strings
 from feedline_protocol.structure import is_nested, parts_of, rebuild
@@ -48,10 +48,14 @@ class Gathered:
     def put_joined(self, strings: Sequence[bytes | memoryview], nbytes: int) -> int:
         if nbytes < LARGE * len(strings):
             return self.put(np.frombuffer(b"".join(strings), np.uint8))
-        start = offset = self.claim(nbytes)
-        for string in strings:
-            self.arrays.append((offset, np.frombuffer(string, np.uint8)))
-            offset += len(string)
+        return self.put_all([np.frombuffer(string, np.uint8) for string in strings])
+
+    def put_all(self, arrays: list[NDArray[Any]]) -> int:
+        """Like `put`, for arrays that lie one after another with no gap."""
+        start = offset = self.claim(sum(array.nbytes for array in arrays))
+        for array in arrays:
+            self.arrays.append((offset, array))
+            offset += array.nbytes
         return start
 
     def put(self, array: NDArray[Any]) -> int:
@@ -136,6 +140,9 @@ def _dense(array: NDArray[Any], sink: Gathered) -> Column:
 def _write_stacked(arrays: Any, sink: Gathered) -> Column:
     if is_nested(arrays):
         return "nest", _template(arrays), tuple(_write_stacked(part, sink) for part in parts_of(arrays))
+    if type(arrays) is Pile:
+        first, count = arrays.parts[0], sum(map(len, arrays.parts))
+        return "dense", first.dtype.str, (count, *first.shape[1:]), sink.put_all(arrays.parts)
     if type(arrays) is Strings:
         bounds = arrays.bounds()
         items = arrays.encoding, _joined(arrays.runs(), int(bounds[-1]), sink), _dense(bounds, sink)

@@ -7,7 +7,7 @@ from time import perf_counter
 
 import numpy as np
 
-from feedline_protocol.columns import Values, concatenate, rough_bytes, take
+from feedline_protocol.columns import Values, pile, rough_bytes, take
 from feedline_protocol.evaluator import Evaluator, Trace
 from feedline_protocol.hashing import Indices, Pass
 from feedline_protocol.kinds import Expanding
@@ -52,7 +52,7 @@ class _Rows:
     def result(self) -> tuple[Values, Trace]:
         self._gather_loose()
         keys, sources, records = map(np.concatenate, zip(*(trace for _, trace in self._parts), strict=True))
-        return concatenate([values for values, _ in self._parts]), (keys, sources, records)
+        return pile([values for values, _ in self._parts]), (keys, sources, records)
 
     def _gather_loose(self) -> None:
         if items := self._loose:
