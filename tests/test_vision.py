@@ -2,6 +2,7 @@
 
 import io
 import pickle
+import platform
 import subprocess
 import sys
 import zlib
@@ -13,6 +14,7 @@ from PIL import Image
 
 import feedline as fl
 from feedline import vision
+from feedline.vision import turbojpeg
 from feedline.vision.jpeg import Jpeg
 
 CAT = Image.fromarray(skimage.data.chelsea())  # 451 x 300
@@ -42,7 +44,7 @@ def segment(marker, body):
 
 def top_crop(data):
     """Read only the first rows, as a crop near the top does."""
-    return Jpeg(data).pixels(16)
+    return Jpeg(data).pixels(slice(0, 16), slice(0, 16))
 
 
 JPEG, PNG = encode(quality=90), encode(format="PNG", compress_level=1)
@@ -126,13 +128,37 @@ def test_center_crop():
 
 
 @pytest.mark.parametrize("kind", JPEGS)
-@pytest.mark.parametrize("shrink", [1, 2, 4, 8])
-def test_stopping_early_changes_no_pixel(kind, shrink):
-    picture = Jpeg(JPEGS[kind])
-    whole, factor = picture.pixels(picture.height, shrink)
-    for rows in (1, 15, 16, 17, 48, 111, 128, 299):
-        kept = -(-rows // factor)
-        assert np.array_equal(picture.pixels(rows, shrink)[0][:kept], whole[:kept])
+@pytest.mark.parametrize("factor", [1, 2, 4, 8])
+def test_a_box_has_the_pixels_of_the_whole_with_either_decoder(kind, factor, monkeypatch):
+    picture, rng = Jpeg(JPEGS[kind]), np.random.default_rng(0)
+    height, width = -(-picture.height // factor), -(-picture.width // factor)
+
+    def span(side):
+        start = int(rng.integers(side))
+        return slice(start, min(side, start + int(rng.choice([1, 2, 17, rng.integers(1, side)]))))
+
+    boxes = [(span(height), span(width)) for _ in range(20)]
+    boxes += [(slice(0, 1), slice(0, 1)), (slice(height - 1, height), slice(width - 1, width))]
+    cropped = [picture.pixels(*box, factor) for box in boxes]
+    monkeypatch.setattr(turbojpeg, "_library", None)
+    whole = picture.pixels(slice(0, height), slice(0, width), factor)
+    for box, pixels in zip(boxes, cropped, strict=True):
+        assert np.array_equal(pixels, whole[box]), box
+        assert np.array_equal(picture.pixels(*box, factor), whole[box]), box
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="pylibjxl has no wheel")
+@pytest.mark.parametrize("kind", sorted(JPEGS.keys() - {"cmyk"}))
+def test_an_ordinary_jpeg_is_cropped_by_the_decoder(kind, monkeypatch):
+    monkeypatch.delattr(Jpeg, "_top")
+    for factor in (1, 2, 4, 8):
+        assert Jpeg(JPEGS[kind]).pixels(slice(5, 30), slice(21, 50), factor).shape == (25, 29, 3)
+
+
+def test_a_jpeg_does_not_borrow_tables_from_the_one_before():
+    top_crop(JPEG)
+    with pytest.raises(ValueError, match="Replace or remove the file"):
+        top_crop(JPEG.replace(b"\xff\xdb", b"\xff\xfe"))
 
 
 def test_random_crops_cover_the_asked_range():
@@ -208,14 +234,16 @@ def test_bad_images_say_what_is_wrong(image, message):
         vision.decode()(image)
 
 
-def test_a_corrupt_jpeg_decodes_or_raises_value_error():
+@pytest.mark.parametrize("progressive", [False, True])
+def test_a_corrupt_jpeg_decodes_or_raises_value_error(progressive):
     rng = np.random.default_rng(0)
-    small = encode(CAT.resize((80, 60)))
+    small = encode(CAT.resize((80, 60)), progressive=progressive)
+    crop = vision.random_resized_crop(16)
     for _ in range(500):
         data = bytearray(small)
         data[rng.integers(len(data))] = rng.choice([0, 255, rng.integers(256)])
         try:
-            assert vision.resize(16)(data).shape == (16, 16, 3)
+            assert crop(data, rng).shape == vision.resize(16)(data).shape == (16, 16, 3)
         except ValueError as error:
             assert "Replace or remove the file" in str(error)
 

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from resource import RUSAGE_THREAD, getrusage
 from time import perf_counter, process_time
@@ -20,9 +20,30 @@ class Cost:
     sleeps: int = 0  # voluntary ones, which tell waiting from being kept off a busy processor
 
 
-def _sleeps_so_far() -> int:
-    """Of this thread only: others in the process sleep whatever the operator does."""
-    return getrusage(RUSAGE_THREAD).ru_nvcsw
+class _Timing:
+    """Sleeps are this thread's only: others in the process sleep whatever the operator does."""
+
+    __slots__ = ("_cost", "_cpu", "_meter", "_node", "_outer", "_slept", "_wall")
+
+    def __init__(self, meter: "Meter", node: int) -> None:
+        self._meter, self._node, self._cost = meter, node, meter.of(node)
+
+    def __enter__(self) -> Cost:
+        meter = self._meter
+        self._wall, self._cpu = perf_counter() - meter._seconds, process_time() - meter._cpu_seconds
+        self._slept = getrusage(RUSAGE_THREAD).ru_nvcsw - meter._sleeps
+        self._outer, meter.node = meter.node, self._node
+        return self._cost
+
+    def __exit__(self, *_: object) -> None:
+        meter, cost = self._meter, self._cost
+        meter.node = self._outer
+        seconds, cpu_seconds = perf_counter() - self._wall, process_time() - self._cpu
+        sleeps = getrusage(RUSAGE_THREAD).ru_nvcsw - self._slept
+        cost.seconds += seconds - meter._seconds
+        cost.cpu_seconds += cpu_seconds - meter._cpu_seconds
+        cost.sleeps += sleeps - meter._sleeps
+        meter._seconds, meter._cpu_seconds, meter._sleeps = seconds, cpu_seconds, sleeps
 
 
 class Meter:
@@ -36,29 +57,17 @@ class Meter:
     def of(self, node: int) -> Cost:
         return self.costs.get(node) or self.costs.setdefault(node, Cost())
 
-    @contextmanager
-    def timing(self, node: int) -> Iterator[Cost]:
+    def timing(self, node: int) -> AbstractContextManager[Cost]:
         """Charge a node for the time that others are not charged for meanwhile."""
-        cost, wall, cpu = self.of(node), perf_counter() - self._seconds, process_time() - self._cpu_seconds
-        slept = _sleeps_so_far() - self._sleeps
-        outer, self.node = self.node, node
-        try:
-            yield cost
-        finally:
-            self.node = outer
-            seconds, cpu_seconds = perf_counter() - wall, process_time() - cpu
-            sleeps = _sleeps_so_far() - slept
-            cost.seconds += seconds - self._seconds
-            cost.cpu_seconds += cpu_seconds - self._cpu_seconds
-            cost.sleeps += sleeps - self._sleeps
-            self._seconds, self._cpu_seconds, self._sleeps = seconds, cpu_seconds, sleeps
+        return _Timing(self, node)
 
     def take(self) -> Readings:
         readings = (
             {n: (c.seconds, c.cpu_seconds, c.bytes, c.elements, c.sleeps) for n, c in self.costs.items()},
             dict(self.turns),
         )
-        self.costs, self.turns = {}, Counter()
+        self.costs = {}
+        self.turns.clear()
         return readings
 
     def add(self, readings: Readings) -> None:

@@ -82,7 +82,11 @@ def places(labels: Indices) -> list[tuple[int, Indices]]:
 
 
 def _joined_bounds(bounds: list[Indices]) -> Indices:
-    return np.cumsum(np.concatenate([[0], *map(np.diff, bounds)]))
+    joined, end = [bounds[0]], bounds[0][-1]
+    for edges in bounds[1:]:
+        joined.append(edges[1:] + end)
+        end += edges[-1]
+    return np.concatenate(joined)
 
 
 def _take(array: Any, chosen: Chosen) -> Any:
@@ -157,9 +161,10 @@ class Stored(Refs):
         into: Any = 0
         if self.bounds is not None and isinstance(chosen, slice):
             start, stop, _ = chosen.indices(len(self))
-            edges = self.bounds.clip(start, stop)
-            entries = np.flatnonzero(edges[1:] > edges[:-1])
-            into, bounds = edges[entries] - self.bounds[entries], np.append(edges[entries], stop) - start
+            edges = np.minimum(np.maximum(self.bounds, start), stop)
+            (entries,) = (edges[1:] > edges[:-1]).nonzero()
+            starts = edges[entries]
+            into, bounds = starts - self.bounds[entries], np.concatenate((starts, [stop])) - start
         elif self.bounds is not None and not isinstance(chosen, slice):
             entries = self.bounds.searchsorted(chosen, "right") - 1
             into = chosen - self.bounds[entries]
@@ -177,11 +182,13 @@ class Stored(Refs):
         edges = [part.bounds for part in parts if part.bounds is not None]
         in_runs = len(edges) == len(parts)
         parts = parts if in_runs else [part.row_by_row() for part in parts]
-        addresses, rows, holds, measures = (
-            _concatenate([getattr(part, name) for part in parts])
-            for name in ("addresses", "rows", "holds", "measures")
+        return cls(
+            np.concatenate([part.addresses for part in parts]),
+            np.concatenate([part.rows for part in parts]),
+            _joined_bounds(edges) if in_runs else None,
+            _concatenate([part.holds for part in parts]),
+            _concatenate([part.measures for part in parts]),
         )
-        return cls(addresses, rows, _joined_bounds(edges) if in_runs else None, holds, measures)
 
 
 @dataclass(slots=True)

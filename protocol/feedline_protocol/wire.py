@@ -54,10 +54,9 @@ def _pack(value: Any) -> bytes:
 
 
 def _unpack(data: Any, depth: int = 0) -> Any:
-    hook = partial(_restore, depth + 1)
     if depth < _SHALLOW:
         return msgpack.unpackb(
-            data, use_list=False, strict_map_key=False, ext_hook=hook, unicode_errors="surrogatepass"
+            data, use_list=False, strict_map_key=False, ext_hook=_HOOKS[depth], unicode_errors="surrogatepass"
         )
     if depth * len(data) > _SHALLOW * MAX_MESSAGE:  # each level holds a copy
         raise ValueError("it is nested too deeply for its size")
@@ -65,7 +64,7 @@ def _unpack(data: Any, depth: int = 0) -> Any:
     unpacker = msgpack.Unpacker(
         use_list=False,
         strict_map_key=False,
-        ext_hook=hook,
+        ext_hook=partial(_restore, depth + 1),
         unicode_errors="surrogatepass",
         max_buffer_size=len(data),
     )
@@ -100,6 +99,9 @@ def _restore(depth: int, code: int, data: bytes) -> Any:
     if code == _ARRAY:
         return np.frombuffer(second, first)
     raise ValueError(f"there is no extension {code}")
+
+
+_HOOKS = [partial(_restore, depth + 1) for depth in range(_SHALLOW)]
 
 
 def frame(message: Message, request: int = 0) -> bytes:

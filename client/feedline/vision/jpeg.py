@@ -1,14 +1,19 @@
 """Decodes no more of a JPEG than is wanted, with libjpeg-turbo.
 
-Two things save time. The inverse DCT can give the image at 1/2, 1/4 or 1/8 of its size. And rows are stored
-from the top, so a header that claims fewer rows makes the decoder stop early, with the same pixels.
+The inverse DCT can give the image at 1/2, 1/4 or 1/8 of its size, and is needed only inside the box. The
+compressed data has no index, so it is read from the top to the box's last row.
+
+`decode_box` does that for a sound, ordinary file. Any other goes to simplejpeg, which decodes whole rows and
+says what is wrong, and then to Pillow.
 """
 
 import numpy as np
 import simplejpeg
+from PIL import Image
 
 from feedline.vision.picture import Pixels, check_size, damaged
 from feedline.vision.pillow import decode_with_pillow
+from feedline.vision.turbojpeg import decode_box
 
 START, END = b"\xff\xd8", b"\xff\xd9"
 _SCAN = 0xDA
@@ -17,6 +22,8 @@ _SEQUENTIAL = (0xC0, 0xC1)
 _WITHOUT_LENGTH = frozenset({0x00, 0x01, 0xFF, *range(0xD0, 0xDA)})
 _JFIF, _ADOBE = 0xE0, 0xEE  # these two name the colour space
 _METADATA = frozenset({*range(0xE0, 0xF0), 0xFE}) - {_JFIF, _ADOBE}
+_COLOUR_REACH = 2
+_NARROWEST = 4  # libjpeg does not interpolate colour in a narrower box
 
 
 class Jpeg:
@@ -37,17 +44,36 @@ class Jpeg:
         if data.rfind(END, scan) < 0:
             raise damaged(f"its {len(data):,} bytes of JPEG have no end marker")
 
-    def pixels(self, rows: int, shrink: float = 1.0) -> tuple[Pixels, int]:
-        # Other eighths are slow. The scale is asked for by size, which is ambiguous in a narrow image.
-        factor = 1 if shrink < 2 or self.width < 64 else 2 if shrink < 4 else 4 if shrink < 8 else 8
+    def reduction(self, most: float) -> int:
+        # Other eighths are slow. simplejpeg is asked for a scale by size, which is ambiguous in a narrow image.
+        return 1 if most < 2 or self.width < 64 else 2 if most < 4 else 4 if most < 8 else 8
+
+    def pixels(self, rows: slice, columns: slice, factor: int = 1) -> Pixels:
+        # Colour is interpolated from the columns on both sides, so the box's own edges are not exact.
+        block = self._block_width() // factor
+        left = max(0, columns.start - _COLOUR_REACH) // block * block
+        right = min(-(-self.width // factor), max(columns.stop, left + _NARROWEST) + _COLOUR_REACH)
+        box = decode_box(self._file(self.height), rows, slice(left, right), factor)
+        if box is None:
+            return self._top(rows.stop * factor, factor)[rows, columns]
+        return box[:, columns.start - left : columns.stop - left]
+
+    def _block_width(self) -> int:
+        """Return the width of the groups of pixels that are coded together."""
+        samplings = self._segments[self._frame][11::3]
+        return 8 * max(1, max(samplings, default=0) >> 4)
+
+    def _top(self, rows: int, factor: int) -> Pixels:
+        """Return at least the first `rows` rows. A header that claims no more makes the decoder stop."""
         if self._segments[self._frame][1] in _SEQUENTIAL:
             rows = min(self.height, rows + 4 * factor)  # colour is interpolated from the rows below
         else:
             rows = self.height  # stopping early in one scan would hide damage in the next
         out = np.empty((-(-rows // factor), -(-self.width // factor), 3), np.uint8)
         if self._segments[self._frame][9] != 4 and _decode_into(out, self._file(rows)):
-            return out, factor
-        return decode_with_pillow(self._file(self.height)), 1  # CMYK, unusual subsampling
+            return out
+        out = decode_with_pillow(self._file(self.height))  # CMYK, unusual subsampling
+        return out if factor == 1 else np.array(Image.fromarray(out).reduce(factor))
 
     def _file(self, rows: int) -> bytes:
         """Return the file without its metadata, claiming to have `rows` rows."""

@@ -20,7 +20,7 @@ _CROP_ATTEMPTS = 10
 class Decode:
     def __call__(self, image: ImageLike) -> Pixels:
         picture = open_picture(image)
-        return np.ascontiguousarray(picture.pixels(picture.height)[0])
+        return np.ascontiguousarray(picture.pixels(slice(0, picture.height), slice(0, picture.width)))
 
 
 @dataclass(frozen=True)

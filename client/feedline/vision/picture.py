@@ -19,8 +19,11 @@ class Picture(Protocol):
     @property
     def width(self) -> int: ...
 
-    def pixels(self, rows: int, shrink: float = 1.0) -> tuple[Pixels, int]:
-        """Return at least the top `rows` rows in RGB, and the factor (up to `shrink`) they shrank by."""
+    def reduction(self, most: float) -> int:
+        """Return the largest factor, up to `most`, by which the picture can shrink as it is decoded."""
+
+    def pixels(self, rows: slice, columns: slice, factor: int = 1) -> Pixels:
+        """Shrink by a `factor` from `reduction`, rounding the size up, and return a box of that in RGB."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,8 +40,11 @@ class Decoded:
     def width(self) -> int:
         return int(self.rgb.shape[1])
 
-    def pixels(self, rows: int, shrink: float = 1.0) -> tuple[Pixels, int]:
-        return self.rgb, 1
+    def reduction(self, most: float) -> int:
+        return 1
+
+    def pixels(self, rows: slice, columns: slice, factor: int = 1) -> Pixels:
+        return self.rgb[rows, columns]
 
 
 def check_size(height: int, width: int) -> None:

@@ -39,13 +39,11 @@ def resample(
 ) -> Pixels:
     """Return a new array of `size` (height, width) that shows the box `rows` by `columns`."""
     height, width = size
-    down, across = rows.length / height, columns.length / width
-    last_row = math.ceil(rows.start + rows.length + 4 * max(down, 1))  # the filter reaches past the box
-    pixels, shrunk = picture.pixels(min(picture.height, last_row), min(down, across))
-    y = _plan_axis(rows, height, shrunk, pixels.shape[0])
-    x = _plan_axis(columns, width, shrunk, pixels.shape[1])
+    shrunk = picture.reduction(min(rows.length / height, columns.length / width))
+    y = _plan_axis(rows, height, shrunk, picture.height)
+    x = _plan_axis(columns, width, shrunk, picture.width)
 
-    image: cv2.typing.MatLike = pixels[y.read, x.read]
+    image: cv2.typing.MatLike = picture.pixels(y.read, x.read, shrunk)
     if y.block > 1 or x.block > 1:
         image = cv2.resize(image, None, fx=1 / x.block, fy=1 / y.block, interpolation=cv2.INTER_AREA)
     if len(y.blur) > 1 or len(x.blur) > 1:
@@ -57,7 +55,8 @@ def resample(
     return cast(Pixels, image)
 
 
-def _plan_axis(span: Span, count: int, shrunk: int, available: int) -> _Axis:
+def _plan_axis(span: Span, count: int, shrunk: int, side: int) -> _Axis:
+    available = -(-side // shrunk)
     start, length = span.start / shrunk, span.length / shrunk
     step = length / count
     reach = math.ceil(step)

@@ -97,7 +97,8 @@ class Job:
     @property
     def awaits_a_worker(self) -> bool:
         """Whether it has a task that only one worker, now busy, may run."""
-        return any(run.worker is not None for stage in self.scope.stages for run in stage.waiting)
+        stages = self.scope.stages
+        return bool(stages) and any(run.worker is not None for stage in stages for run in stage.waiting)
 
     def needs(self, worker: int) -> bool:
         """Whether a cursor, or a function's state, is in that worker."""
@@ -105,6 +106,8 @@ class Job:
 
     def choose_worker(self, idle: Reversible[int]) -> int:
         """The worker that rested last, unless a cursor needs it: that would hold up the work for all others."""
+        if not self.scope.stages and not self.scope.homes:
+            return next(reversed(idle))
         homes = {run.worker for stage in self.scope.stages for run in stage.waiting}
         homes.update(self.scope.homes.values())
         for worker in reversed(idle):

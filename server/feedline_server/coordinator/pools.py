@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 from feedline_protocol.errors import PipelineError
@@ -31,7 +32,7 @@ class Worker:
     first_seen: float | None = None
     hung_at_start: bool = False
 
-    @property
+    @cached_property
     def routing_id(self) -> bytes:
         return worker_routing_id(self.id)
 

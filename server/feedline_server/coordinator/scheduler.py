@@ -3,6 +3,7 @@
 import logging
 from collections import Counter
 from collections.abc import Callable
+from operator import attrgetter
 
 from feedline_protocol.errors import PipelineError
 from feedline_protocol.layout import INLINE
@@ -70,6 +71,13 @@ class Scheduler:
         if not job.over:
             self._turns.join(job)
 
+    def wake_soon(self, job: Job) -> None:
+        """As `wake`, but once for all of the job's events before the next dispatch."""
+        if job.over:
+            self._settle(job)
+        else:
+            self._nudged.add(job)
+
     def nudge(self, number: int) -> None:
         """Have a job looked at again, from within another's turn."""
         if number in self.jobs and not self.jobs[number].over:
@@ -102,7 +110,9 @@ class Scheduler:
     def dispatch(self) -> None:
         if self._nudged:
             nudged, self._nudged = self._nudged, set()
-            for other in sorted(nudged, key=lambda job: job.id):  # the same events give the same commands
+            for other in sorted(
+                nudged, key=attrgetter("id")
+            ):  # so that the same events give the same commands
                 self.wake(other)
         postponed = []
         while job := self._turns.first(self._running < self._pools.size):
@@ -122,7 +132,6 @@ class Scheduler:
             self._emit(Wake())
 
     def finish(self, worker: Worker, outcome: Done | Abandoned) -> None:
-        allowance = self._memory.loan_allowance(len(self._jobs_of) or 1)
         job, run = self._unassign(worker, outcome)
         self.totals.tasks += isinstance(outcome, Done)
         worker.pool.idle[worker.id] = worker
@@ -142,9 +151,9 @@ class Scheduler:
             worker.pool.loaded |= outcome.sources
             if run.block:
                 run.block.move(State.READY)
-            job.finish(run, outcome, allowance)
+            job.finish(run, outcome, self._memory.loan_allowance(len(self._jobs_of) or 1))
         self.memory_freed()  # a run that waits for memory may now be the oldest
-        self.wake(job)
+        self.wake_soon(job)
 
     def worker_lost(self, worker: Worker, status: int) -> None:
         if assignment := worker.assignment:
@@ -262,3 +271,4 @@ class Scheduler:
             self.free(block)
         self._turns.leave(job)
         self._starved.discard(job)
+        self._nudged.discard(job)

@@ -190,7 +190,7 @@ class Coordinator:
         if job and isinstance(credit, m.Credit) and _is_sound(credit):
             self.scheduler.totals.trainer_wait_seconds += credit.waited
             job.hear_pace(credit)
-            self.scheduler.wake(job)
+            self.scheduler.wake_soon(job)
 
     def _from_client(self, event: c.FromClient) -> None:
         try:

@@ -60,7 +60,7 @@ class TrainerJob(Job):
 
     def stages_by_urgency(self) -> list[Stage]:
         """Nearest to the trainer first. A cursor has only one worker, so it leads while another is delivering."""
-        stages = [self.output, *self.scope.stages[::-1]]
+        stages = [self.output, *reversed(self.scope.stages)]
         if len(stages) > 1 and self.output.running:
             stages.sort(key=lambda stage: not stage.pinned)
         return stages

@@ -21,10 +21,13 @@ class Turns:
         """Queue a job, or move it to the place that its use of workers now gives it."""
         job.used_seconds = max(job.used_seconds, self._served - _MOST_CREDIT)
         place = job.used_seconds + job.running * TASK_SECONDS, job.id, job
-        if self._places.get(job) != place:
-            self.leave(job)
-            self._places[job] = place
-            insort(self._queues.setdefault(job.pool, []), place)
+        if before := self._places.get(job):
+            queue = self._queues[job.pool]
+            del queue[bisect_left(queue, before)]
+        else:
+            queue = self._queues.setdefault(job.pool, [])
+        self._places[job] = place
+        insort(queue, place)
 
     def leave(self, job: Job) -> None:
         if place := self._places.pop(job, None):

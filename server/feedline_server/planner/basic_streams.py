@@ -33,8 +33,8 @@ class PositionStream(Stream):
         if self.ended:
             return None
         first = self._given
-        self._given += min(limit, self.remaining() or limit)
-        self.ended = self.remaining() == 0
+        self._given += limit if self._total is None else min(limit, self._total - first)
+        self.ended = self._given == self._total
         return Positions(self._node.id, self._wanted.run(first, self._given), self._reading)
 
 

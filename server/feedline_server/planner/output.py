@@ -53,7 +53,9 @@ class OutputStage(Stage):
             return False
         if self.bound is not None:
             return self.most_begun() > self.position and self.has_window(len(self.runs), stalled=True)
-        outstanding = sum(len(stage.runs) + len(stage.sent) for stage in (self, self.before) if stage)
+        outstanding = len(self.runs) + len(self.sent)
+        if self.before:
+            outstanding += len(self.before.runs) + len(self.before.sent)
         if self.splits:
             return outstanding < _SPLIT_TASKS
         if self.has_window(outstanding, stalled=not self.sent and not self.before):

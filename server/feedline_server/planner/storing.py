@@ -1,7 +1,6 @@
 """Stages that leave their rows in the heap, and the streams of those rows."""
 
 from collections.abc import Callable
-from itertools import islice
 
 import numpy as np
 
@@ -31,11 +30,14 @@ class StoringStage(Stage):
         scope.unfinished = True  # it may open in the middle of a turn
 
     def pop_finished(self) -> Run | None:
-        candidates = self.runs if self.overtakes else islice(self.runs, 1)
-        if run := next((run for run in candidates if run.done), None):
-            self.runs.remove(run)
-            self.held_bytes -= run.nbytes
-        return run
+        for run in self.runs:
+            if run.done:
+                self.runs.remove(run)
+                self.held_bytes -= run.nbytes
+                return run
+            if not self.overtakes:
+                break
+        return None
 
     def close(self) -> None:
         if not self.closed:

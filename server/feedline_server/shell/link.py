@@ -4,6 +4,7 @@ import asyncio
 import os
 import select
 import socket
+import struct
 from collections import deque
 from collections.abc import Callable
 
@@ -12,6 +13,9 @@ from feedline_protocol.errors import ProtocolError
 from feedline_protocol.messages import Message
 
 _MOST_UNREAD_REPLIES = 64  # a peer asks one thing at a time
+# As in `socket.send_fds` and `recv_fds`, which cost several times the system call.
+_DESCRIPTOR = struct.Struct("i")
+_ONE_DESCRIPTOR, _RIGHTS = socket.CMSG_LEN(_DESCRIPTOR.size), (socket.SOL_SOCKET, int(socket.SCM_RIGHTS))
 
 
 class Link:
@@ -42,15 +46,17 @@ class Link:
         if not self.open:
             return False
         try:
-            data, descriptors, _, _ = socket.recv_fds(self._socket, 1 << 16, 1)
+            data, extras, _, _ = self._socket.recvmsg(1 << 16, _ONE_DESCRIPTOR)
         except BlockingIOError:
             return False
         except OSError:
-            data, descriptors = b"", []
-        self.descriptors += descriptors
+            data, extras = b"", []
+        for level, kind, numbers in extras:
+            if (level, kind) == _RIGHTS:
+                self.descriptors += memoryview(numbers).cast("i")
         self._received += data
         try:
-            while self.open and (framed := wire.take_frame(self._received)):
+            while self.open and self._received and (framed := wire.take_frame(self._received)):
                 self._on_message(*framed)
         except ProtocolError as error:
             self.send(wire.refusal(error), 0)
@@ -94,7 +100,7 @@ class Link:
         try:
             if descriptor is None:
                 return self._socket.send(data)
-            return socket.send_fds(self._socket, [data], [descriptor])
+            return self._socket.sendmsg([data], [(*_RIGHTS, _DESCRIPTOR.pack(descriptor))])
         except BlockingIOError:
             return 0
         except OSError:

@@ -3,6 +3,7 @@
 import ctypes
 import gc
 from collections.abc import Hashable
+from resource import RUSAGE_SELF, getrusage
 from time import monotonic
 
 import psutil
@@ -16,14 +17,14 @@ class Growth:
         self._process = psutil.Process()
         self._allowed = self._last = self._private_bytes()
         self._tidied = self._allowed
-        self._looked = 0.0
+        self._looked, self._faults = 0.0, 0
         self._largest_step = 0  # one jump is something being loaded, however late
         self._known: set[Hashable] = set()
 
     def after_task(self, kind: Hashable) -> int:
         """The first task of a `kind` may import libraries and load models, and is not held to account."""
         first = kind not in self._known
-        if first or monotonic() - self._looked > _LOOK_SECONDS:
+        if first or (monotonic() - self._looked > _LOOK_SECONDS and self._has_faulted()):
             now = self._private_bytes()
             if first:
                 self._known.add(kind)
@@ -36,6 +37,11 @@ class Growth:
                 self._largest_step = max(self._largest_step, now - self._last)
             self._last, self._looked = now, monotonic()
         return max(0, self._last - self._allowed - self._largest_step)
+
+    def _has_faulted(self) -> bool:
+        """A process grows only by page faults, and counting those costs far less than reading its size."""
+        before, self._faults = self._faults, getrusage(RUSAGE_SELF).ru_minflt
+        return self._faults != before
 
     def _private_bytes(self) -> int:
         memory = self._process.memory_info()
