@@ -1,7 +1,6 @@
 """Measure how soon a first batch comes, and what an idle worker holds."""
 
 import os
-import signal
 import subprocess
 import sys
 import tempfile
@@ -10,13 +9,10 @@ from collections.abc import Iterator
 from statistics import median
 
 import psutil
-from rich.console import Console
-from rich.table import Table
 
 import feedline as fl
+from findings import Finding, run_checks
 from race import private_daemon
-from stages import Finding
-from workloads import CORES
 
 COLD_RUNS, WARM_RUNS = 5, 21
 COLD_SCRIPT = """
@@ -60,13 +56,5 @@ def findings() -> Iterator[Finding]:
         yield Finding("an idle worker's RSS", "MB", 60, held / 1e6, 1, at_most=True)
 
 
-def main() -> None:
-    table = Table("", "measured", "against", "ratio", "target", "met", title=f"Starting, on {CORES} cores")
-    for finding in findings():
-        table.add_row(*finding.row())
-    Console(highlight=False).print(table)
-
-
 if __name__ == "__main__":
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # so that the daemon is stopped
-    main()
+    run_checks("Starting", __doc__, {"starting": findings})

@@ -1,22 +1,16 @@
 """Measure caches, ordering and memory in pipelines of several stages, against Feedline's targets."""
 
-import argparse
 import os
-import signal
-import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
 from itertools import cycle, islice
 from pathlib import Path
 from statistics import median
 
 import numpy as np
-from rich.console import Console
-from rich.table import Table
 
 import feedline as fl
-from race import private_daemon
+from findings import Finding, run_checks
 from sample_photos import photos_in_environment
 from usage import pss_bytes
 from workloads import CORES, SIDE, photo_paths
@@ -27,23 +21,6 @@ UNEVEN_ELEMENTS = 3000 * CORES
 QUICK_SECONDS = 0.0002
 ROWS = 40_000
 FLAT = 1.1
-
-
-@dataclass
-class Finding:
-    what: str
-    unit: str
-    base: float
-    measured: float
-    target: float
-    at_most: bool = False
-
-    def row(self) -> list[str]:
-        ratio = self.measured / self.base
-        met = ratio <= self.target if self.at_most else ratio >= self.target
-        figures = [f"{figure:,.0f} {self.unit}" for figure in (self.measured, self.base)]
-        target = f"{'≤' if self.at_most else '≥'} {self.target:g}"
-        return [self.what, *figures, f"{ratio:.2f}", target, "yes" if met else "NO"]
 
 
 def rate(batches: Iterable[np.ndarray]) -> float:
@@ -109,17 +86,5 @@ def memory(daemon: int) -> Iterator[Finding]:
 CHECKS: dict[str, Callable[[int], Iterator[Finding]]] = {"cache": cache, "order": order, "memory": memory}
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--checks", nargs="+", choices=CHECKS, default=list(CHECKS))
-    table = Table("", "measured", "against", "ratio", "target", "met", title=f"Stages, on {CORES} cores")
-    for name in parser.parse_args().checks:
-        with private_daemon() as daemon:
-            for finding in CHECKS[name](daemon):
-                table.add_row(*finding.row())
-    Console(highlight=False).print(table)
-
-
 if __name__ == "__main__":
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # so that the daemon is stopped
-    main()
+    run_checks("Stages", __doc__, CHECKS, with_daemon=True)

@@ -1,10 +1,7 @@
 """Measure sharing, ranks, checkpoints and the turn of an epoch, against Feedline's targets."""
 
-import argparse
 import multiprocessing
 import os
-import signal
-import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -17,13 +14,12 @@ from typing import Any
 
 import numpy as np
 import psutil
-from rich.console import Console
-from rich.table import Table
 
 import feedline as fl
+from findings import Finding, run_checks
 from race import consume, private_daemon
 from sample_photos import photos_in_environment
-from stages import FLAT, Finding
+from stages import FLAT
 from workloads import CORES, photo, photo_paths, tiny
 
 TRAINERS, RANKS = 4, 8
@@ -182,16 +178,5 @@ CHECKS: dict[str, Callable[[], Iterator[Finding]]] = {
 }
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--checks", nargs="+", choices=CHECKS, default=list(CHECKS))
-    table = Table("", "measured", "against", "ratio", "target", "met", title=f"Trainers, on {CORES} cores")
-    for name in parser.parse_args().checks:
-        for finding in CHECKS[name]():
-            table.add_row(*finding.row())
-    Console(highlight=False).print(table)
-
-
 if __name__ == "__main__":
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # so that the daemon is stopped
-    main()
+    run_checks("Trainers", __doc__, CHECKS)

@@ -1,8 +1,5 @@
 """Measure the tuner against settings swept by hand, and what waiting, idling and statistics cost."""
 
-import argparse
-import signal
-import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
@@ -14,8 +11,6 @@ from statistics import median
 from timeit import timeit
 
 import numpy as np
-from rich.console import Console
-from rich.table import Table
 
 import feedline as fl
 from feedline_protocol.evaluator import Evaluator
@@ -23,8 +18,7 @@ from feedline_protocol.hashing import Pass
 from feedline_protocol.meter import Cost, Meter
 from feedline_protocol.operators.tuning import runtime_for
 from feedline_protocol.plan import bind
-from race import private_daemon
-from stages import Finding
+from findings import Finding, run_checks
 from usage import cpu_seconds
 from workloads import CORES, fetch, tiny
 
@@ -188,17 +182,5 @@ def statistics(daemon: int) -> Iterator[Finding]:
 CHECKS = {"untuned": untuned, "fetch": fetching, "waiting": waiting, "idle": idle, "statistics": statistics}
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--checks", nargs="+", choices=CHECKS, default=list(CHECKS))
-    table = Table("", "measured", "against", "ratio", "target", "met", title=f"Tuning, on {CORES} cores")
-    for name in parser.parse_args().checks:
-        with private_daemon() as daemon:
-            for finding in CHECKS[name](daemon):
-                table.add_row(*finding.row())
-    Console(highlight=False).print(table)
-
-
 if __name__ == "__main__":
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # so that the daemon is stopped
-    main()
+    run_checks("Tuning", __doc__, CHECKS, with_daemon=True)
