@@ -115,7 +115,9 @@ def test_only_a_function_that_sleeps_is_told_to_use_threads(mode):
     assert "AUTOTUNE" not in stats_of(D.range(COUNT).map(compute).filter(lambda x: x > 0))["verdict"]
 
 
-@pytest.mark.parametrize(("where", "mix"), [("debug", "sample"), ("debug", "choose"), ("daemon", "sample"), ("daemon", "choose")])
+@pytest.mark.parametrize(
+    ("where", "mix"), [("debug", "sample"), ("debug", "choose"), ("daemon", "sample"), ("daemon", "choose")]
+)
 def test_each_source_of_a_mixture_is_counted(request, where, mix):
     request.getfixturevalue(where)
     sources = [D.from_tensors(name, name=name).repeat() for name in ("web", "books")]

@@ -23,7 +23,6 @@ from typing import Any
 from feedline_protocol.pickling import SCRIPTS
 from feedline_protocol.stamps import is_users_file
 
-
 _RESULTS_VERSION = 1  # rises only when a release corrects a result, since it voids every cache
 OURS = ("feedline", "feedline_protocol", "feedline_server")  # installed, even when run from a checkout
 # The package that stands for a pipeline file's folder. Its name holds the folder's path.
