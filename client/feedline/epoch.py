@@ -23,7 +23,7 @@ from feedline_protocol.errors import DaemonGone
 from feedline_protocol.messages import Join
 from feedline_protocol.operators.caching import Shelve
 from feedline_protocol.operators.expanding import Generate
-from feedline_protocol.operators.trainers import Share
+from feedline_protocol.operators.trainers import Share, split_in
 from feedline_protocol.operators.tuning import options_of
 from feedline_protocol.overtaking import overtaking
 from feedline_protocol.plain import to_plain
@@ -90,8 +90,11 @@ class Epoch:
 
     def reconnect(self, lost: DaemonGone, position: int, given_up: Callable[[], bool]) -> Feed:
         """Go on once a daemon is back, if the options allow that and the pipeline has a state."""
-        splits = any(isinstance(node, Share) and node.mode == "split" for node in self.plan.walk())
-        if not (seconds := options_of(self.plan).get("reconnect")) or not self._journal or splits:
+        if (
+            not (seconds := options_of(self.plan).get("reconnect"))
+            or not self._journal
+            or split_in(self.plan)
+        ):
             raise lost
 
         def attempt() -> Feed:

@@ -6,7 +6,7 @@ from typing import Any
 from feedline.checkpoints import seeds, states
 from feedline.checkpoints.outline import PYTHON, outline, settings_of
 from feedline_protocol.errors import PipelineError
-from feedline_protocol.operators.trainers import Distribute, Share, distribution_of
+from feedline_protocol.operators.trainers import Distribute, distribution_of, split_in
 from feedline_protocol.operators.tuning import options_of
 from feedline_protocol.overtaking import first_relaxed
 from feedline_protocol.plain import to_plain
@@ -23,9 +23,8 @@ def refuse_stateless(plan: Node) -> None:
         )
     if not options.get("deterministic", True):
         raise PipelineError("an unordered pipeline has no state. Remove Options(deterministic=False).")
-    for node in plan.walk():
-        if isinstance(node, Share) and node.mode == "split":
-            raise PipelineError(f"{node.label} splits by timing, so it has no state. Use distribute instead.")
+    if split := split_in(plan):
+        raise PipelineError(f"{split.label} splits by timing, so it has no state. Use distribute instead.")
 
 
 def description(written: Node, prepared: Node, variables: dict[str, Any]) -> str:

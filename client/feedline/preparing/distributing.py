@@ -11,7 +11,7 @@ from feedline_protocol.operators.list_mapping import MapLists
 from feedline_protocol.operators.mapping import Map
 from feedline_protocol.operators.ordering import Repeat, Shuffle, Slice
 from feedline_protocol.operators.sifting import IgnoreErrors
-from feedline_protocol.operators.trainers import Distribute, Share, distribution_of
+from feedline_protocol.operators.trainers import Distribute, distribution_of, split_in
 from feedline_protocol.operators.tuning import PassThrough
 from feedline_protocol.overtaking import first_relaxed
 from feedline_protocol.plan import Node, Seeded, bind
@@ -60,9 +60,8 @@ def check_agreement(distribute: Distribute, options: dict[str, Any]) -> None:
     source, where = distribute.input, f"comes before {distribute.label}, so ranks would disagree on the order"
     if relaxed := first_relaxed(source, options):
         raise PipelineError(f"{relaxed.label} has deterministic=False and {where}. Remove that setting.")
-    for node in source.walk():
-        if isinstance(node, Share) and node.mode == "split":
-            raise PipelineError(f"{node.label} splits by timing and {where}. Use one of the two.")
+    if split := split_in(source):
+        raise PipelineError(f"{split.label} splits by timing and {where}. Use one of the two.")
     if options.get("seed") is None and (unseeded := next(unseeded_in(source, options), None)):
         setting = "seed=, or shuffle=False" if unseeded.title.startswith("list_files") else "seed="
         raise PipelineError(

@@ -56,27 +56,27 @@ class Tensors(IterableDataset):  # type: ignore[misc]
         if self._latest:
             return self._latest.state()
         with self._pipeline.iterator(self._pipeline._upcoming_epoch) as unread:
-            return unread.state_dict() | {"received": 0, "finished": False}
+            return unread.state_dict() | {"finished": False}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next `iter` go on from a state. Once its iterator had ended, that is the next epoch."""
-        found = {"received": 0, "finished": False} | checked(state)
-        if type(found["received"]) is not int or type(found["finished"]) is not bool:
-            raise damaged(f"it has received={found['received']!r:.40} and finished={found['finished']!r:.40}")
+        found = {"finished": False} | checked(state)
+        if type(found["finished"]) is not bool:
+            raise damaged(f"it has finished={found['finished']!r:.40}")
         self._resuming, self._chosen = found, None
 
     def _begin(self) -> "_Reading":
         state, chosen, pipeline = self._resuming, self._chosen, self._pipeline
         if state is None:
-            self._latest = _Reading(pipeline.iterator(), 0)
+            self._latest = _Reading(pipeline.iterator())
         elif chosen == state["epoch"] or (chosen is None and not state["finished"]):
-            self._latest = _Reading(pipeline.iterator(state=state), state["received"])
+            self._latest = _Reading(pipeline.iterator(state=state))
         else:
             pipeline.iterator(
                 state=state
             ).close()  # for its check of the pipeline, and the seeds that it drew
             pipeline.set_epoch(state["epoch"] + 1 if chosen is None else chosen)
-            self._latest = _Reading(pipeline.iterator(), 0)
+            self._latest = _Reading(pipeline.iterator())
         self._resuming = self._chosen = None
         return self._latest
 
@@ -88,13 +88,12 @@ class Tensors(IterableDataset):  # type: ignore[misc]
 
 
 class _Reading:
-    def __init__(self, iterator: Iterator, before: int) -> None:
-        self.iterator, self._before = iterator, before
+    def __init__(self, iterator: Iterator) -> None:
+        self.iterator = iterator
         self.ended = False
 
     def state(self) -> dict[str, Any]:
-        received = self._before + self.iterator._received - self.iterator._left
-        return self.iterator.state_dict() | {"received": received, "finished": self.ended}
+        return self.iterator.state_dict() | {"finished": self.ended}
 
 
 class TensorIterator:

@@ -157,6 +157,11 @@ def distribution_of(plan: Node) -> Distribute | None:
     return plan
 
 
+def split_in(plan: Node) -> Share | None:
+    """A share that deals elements out by timing, if the plan has one."""
+    return next((node for node in plan.walk() if isinstance(node, Share) and node.mode == "split"), None)
+
+
 def has_stages(plan: Node) -> bool:
     """Whether values must be made to know the order of its elements."""
     return not plan.indexed and (

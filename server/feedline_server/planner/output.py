@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Iterator
 
 from feedline_protocol.messages import Action
-from feedline_protocol.operators.trainers import Share
+from feedline_protocol.operators.trainers import split_in
 from feedline_protocol.operators.tuning import prefetch_bound
 from feedline_protocol.overtaking import delivers_as_finished
 from feedline_protocol.plan import Node
@@ -31,7 +31,7 @@ class OutputStage(Stage):
         self.trainer_waits = False
         self._taken = 0
         self._overtakes = delivers_as_finished(plan)
-        self.splits = any(isinstance(node, Share) and node.mode == "split" for node in plan.walk())
+        self.splits = split_in(plan) is not None
 
     @property
     def pinned(self) -> bool:
