@@ -66,6 +66,8 @@ def test_a_ray_pool_follows_the_clusters_cpus_and_leaves_local_cores_free():
     (bridge,) = bench.commands
     assert bench.handle(c.FromWorker(bridge.worker, m.Capacity(3)), m.Opened)
     actors = [command.worker for command in bench.commands if isinstance(command, c.SpawnActor)]
+    bench.handle(c.WorkerStarted(actors[1], 41))
+    assert [worker["pid"] for worker in bench.state.clients.status()["workers"]] == [41]
     assert [len(bench.handle(c.FromWorker(actor, m.Ready()), m.Task)) for actor in actors] == [1, 1, 1]
     _, _, local_tasks = bench.open(Dataset.range(9))
     assert len(local_tasks) == 1

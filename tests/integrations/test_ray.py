@@ -222,5 +222,6 @@ def test_a_lost_node_changes_nothing(private_folders, caplog):
             wait_until(lambda: len(status()["workers"]) == 3)
             host.lose_node()
             seen += outcomes(iterator)
+        assert all(type(worker["pid"]) is int for worker in status()["workers"])  # while Ray replaces two
         assert [seen, on_daemon(dataset, 1)] == expected
         assert "Rows between stages were lost" in caplog.text

@@ -226,6 +226,7 @@ class Clients:
             }
             for pool in self.pools.pools
             for worker in pool.workers.values()
+            if worker.pid is not None  # an actor that Ray has yet to start is no process
         ]
         jobs = [
             job.facts() | {"client_pid": c.pid, "skipped": len(job.skipped)}
