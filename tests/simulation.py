@@ -14,20 +14,20 @@ import numpy as np
 from feedline import Dataset
 from feedline.debug import LocalJob
 from feedline.preparing.sharing import seated
-from feedline_protocol import messages as m
-from feedline_protocol import wire
 from feedline_protocol.evaluator import Evaluator
 from feedline_protocol.hashing import Pass
-from feedline_protocol.heap_layout import MEMORY_HEAP, SPILL_HEAP, address_of
-from feedline_protocol.layout import INLINE
+from feedline_protocol.layout.pieces import MEMORY_HEAP, SPILL_HEAP, address_of
+from feedline_protocol.layout.writing import INLINE
 from feedline_protocol.operators.expanding import Filter
 from feedline_protocol.operators.trainers import Share
 from feedline_protocol.operators.tuning import runtime_for
 from feedline_protocol.plan import transform
-from feedline_protocol.plan_codec import encode_plan
 from feedline_protocol.refs import Refs, Stored
 from feedline_protocol.resuming import Journal
 from feedline_protocol.runtime import Item, inside_pipeline
+from feedline_protocol.transport import messages as m
+from feedline_protocol.transport import wire
+from feedline_protocol.transport.plan_codec import encode_plan
 from feedline_protocol.wanted import Wanted
 from feedline_server import commands as c
 from feedline_server.coordinator.launching import launch_for, worker_variables

@@ -3,7 +3,7 @@
 import pytest
 
 from feedline_protocol.algorithms import AutotuneAlgorithm
-from feedline_protocol.verdict import judge
+from feedline_protocol.reporting.verdict import judge
 from feedline_server.autotune.choosing import tuner_for
 from feedline_server.autotune.climbing import Climber
 from feedline_server.autotune.load import Load

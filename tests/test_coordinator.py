@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 
 from feedline import Dataset
-from feedline_protocol import messages as m
-from feedline_protocol import wire
-from feedline_protocol.plan_codec import encode_plan
+from feedline_protocol.transport import messages as m
+from feedline_protocol.transport import wire
+from feedline_protocol.transport.plan_codec import encode_plan
 from feedline_server import commands as c
 from feedline_server.coordinator.launching import launch_for, worker_variables
 from feedline_server.coordinator.state import Coordinator

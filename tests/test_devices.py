@@ -11,7 +11,7 @@ import torch
 
 import feedline as fl
 from feedline.session.loans import mapping_at
-from feedline_protocol.mapping import Mapping, create_memory_file
+from feedline_protocol.layout.mapping import Mapping, create_memory_file
 
 
 def read(batches):

@@ -15,11 +15,11 @@ import feedline as fl
 from feedline import Dataset, launch
 from feedline.session.connection import connection_to
 from feedline.session.environment import current_environment
-from feedline_protocol import messages as m
-from feedline_protocol import parcels, wire
-from feedline_protocol.control import Control
 from feedline_protocol.errors import ProtocolError
-from feedline_protocol.plan_codec import encode_plan
+from feedline_protocol.transport import messages as m
+from feedline_protocol.transport import parcels, wire
+from feedline_protocol.transport.control import Control
+from feedline_protocol.transport.plan_codec import encode_plan
 from service import Daemon, run_trainer, wait_until
 
 NOBODY = 65534
@@ -228,7 +228,7 @@ def test_an_iterator_that_sends_nonsense_hurts_nobody(guarded):
 def test_another_user_is_refused_on_both_sides(guarded):
     script = f"""
         import socket
-        from feedline_protocol import wire
+        from feedline_protocol.transport import wire
         address, connect = os.environ["FEEDLINE_ADDRESS"], fl.connect
 
         def try_as_nobody():

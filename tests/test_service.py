@@ -15,8 +15,8 @@ import pytest
 import feedline as fl
 from compare import plain
 from feedline import Dataset
-from feedline_protocol import wire
-from feedline_protocol.messages import Hello
+from feedline_protocol.transport import wire
+from feedline_protocol.transport.messages import Hello
 from service import is_gone, run_trainer, start_trainer, wait_until
 
 ENDLESS = """

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import feedline as fl
 from feedline_protocol.columns import Columns, concatenate, in_batches, pile, take
-from feedline_protocol.heap_layout import PieceReader, lay_out_piece
+from feedline_protocol.layout.pieces import PieceReader, lay_out_piece
 from feedline_protocol.padding import pad
 
 

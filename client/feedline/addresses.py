@@ -5,7 +5,7 @@ import sys
 import zlib
 from pathlib import Path
 
-from feedline_protocol.wire import VERSION
+from feedline_protocol.transport.wire import VERSION
 
 ADDRESS_VARIABLE = "FEEDLINE_ADDRESS"
 

@@ -11,9 +11,9 @@ from feedline.dataset import Dataset
 from feedline.session.connection import Connection, connection_to
 from feedline.session.environment import import_path
 from feedline_protocol.errors import DaemonError, FeedlineError, PipelineError
-from feedline_protocol.messages import Accepted, Inspect, Lookup, Publish, Report, Stop, Trace
-from feedline_protocol.plan_codec import decode_plan
 from feedline_protocol.stamps import is_users_file
+from feedline_protocol.transport.messages import Accepted, Inspect, Lookup, Publish, Report, Stop, Trace
+from feedline_protocol.transport.plan_codec import decode_plan
 
 _STOP_PATIENCE = 30
 

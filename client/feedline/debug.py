@@ -9,9 +9,9 @@ from feedline_protocol.failure import Disagreement, Failure
 from feedline_protocol.hashing import Pass
 from feedline_protocol.operators.tuning import runtime_for
 from feedline_protocol.plan import Node
+from feedline_protocol.reporting.statistics import operator_facts
 from feedline_protocol.runtime import global_generators_kept, inside_pipeline, is_inside_pipeline
 from feedline_protocol.sketch import private_copy
-from feedline_protocol.statistics import operator_facts
 
 _enabled = False
 

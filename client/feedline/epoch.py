@@ -20,7 +20,6 @@ from feedline.session.reconnecting import patiently
 from feedline.sources.memory import Owned
 from feedline_protocol.courses import News
 from feedline_protocol.errors import DaemonGone
-from feedline_protocol.messages import Join
 from feedline_protocol.operators.caching import Shelve
 from feedline_protocol.operators.expanding import Generate
 from feedline_protocol.operators.trainers import Share, split_in
@@ -31,6 +30,7 @@ from feedline_protocol.plan import Node, Payload, transform
 from feedline_protocol.resuming import Journal
 from feedline_protocol.runtime import is_inside_pipeline
 from feedline_protocol.source import MapAll
+from feedline_protocol.transport.messages import Join
 
 # A dataset that is read only once should not cost more calls than it needs, if its reader is quick to finish.
 _FIRST_RUN_ON_SECONDS = 0.02

@@ -16,7 +16,7 @@ from feedline.iterator_forms import HasSpec, Optional, check_fits, spec_from
 from feedline_protocol.errors import DaemonGone, PipelineError
 from feedline_protocol.failure import Failure
 from feedline_protocol.plan import Node
-from feedline_protocol.verdict import judge
+from feedline_protocol.reporting.verdict import judge
 
 _NOTHING: Any = object()
 _NOT_STARTED = "this iterator has not started. Call its initializer first."

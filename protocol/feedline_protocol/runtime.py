@@ -17,8 +17,8 @@ from feedline_protocol.columns import Values, take
 from feedline_protocol.courses import News
 from feedline_protocol.failure import ELEMENT_ERRORS, Disagreement, Failure, may_pass
 from feedline_protocol.hashing import Hashes, Indices, mix
-from feedline_protocol.meter import Meter, NestedMeter
 from feedline_protocol.plan import Node
+from feedline_protocol.reporting.meter import Meter, NestedMeter
 from feedline_protocol.wanted import Wanted
 
 Verdict: TypeAlias = tuple[str, bool]  # the reason, and whether the fault may pass

@@ -5,8 +5,8 @@ import sys
 import sysconfig
 from typing import Any
 
-from feedline_protocol.messages import Stamps
 from feedline_protocol.pickling import SCRIPTS
+from feedline_protocol.transport.messages import Stamps
 
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _seen: dict[str, tuple[Any, Stamps]] = {}  # by module: its spec, which a reload replaces, and its stamp

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from feedline_protocol.messages import Cluster, Message
+from feedline_protocol.transport.messages import Cluster, Message
 
 #: In place of an exit status, for an actor that went with its node or its bridge.
 CUT_OFF = -1000

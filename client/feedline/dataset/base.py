@@ -22,12 +22,12 @@ from feedline.preparing.rewrites import Rewriter
 from feedline.session.reconnecting import patiently
 from feedline.sources.memory import Items
 from feedline_protocol.errors import PipelineError
-from feedline_protocol.explain import explain
 from feedline_protocol.operators.mapping import Map
 from feedline_protocol.operators.reading import Read, ReadSplits
 from feedline_protocol.operators.trainers import Share
 from feedline_protocol.operators.tuning import WithOptions, destination_of, options_of
 from feedline_protocol.plan import INFINITE, UNKNOWN, HasPlan, Node, Payload, check_size, sketch_of, transform
+from feedline_protocol.reporting.explain import explain
 from feedline_protocol.runtime import inside_pipeline
 
 Result = TypeVar("Result")

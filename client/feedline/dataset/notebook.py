@@ -4,8 +4,8 @@ from collections.abc import Callable
 from html import escape
 
 from feedline.preparing.distributing import with_rank
-from feedline_protocol.explain import explain
 from feedline_protocol.plan import INFINITE, UNKNOWN, Node, transform
+from feedline_protocol.reporting.explain import explain
 
 _LONGEST = 20_000  # characters of a row
 

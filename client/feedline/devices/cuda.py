@@ -15,7 +15,7 @@ import torch
 from feedline.devices.copiers import as_tensor, map_arrays
 from feedline.session.loans import mapping_at
 from feedline_protocol import tensors
-from feedline_protocol.mapping import Mapping
+from feedline_protocol.layout.mapping import Mapping
 
 _PORTABLE = 1  # cudaHostRegisterPortable: pinned for every device
 

@@ -10,9 +10,9 @@ from feedline import addresses
 from feedline.launch import start_daemon
 from feedline.session.loans import Loans
 from feedline.session.shipping import Shipper
-from feedline_protocol.control import Control, check_folder, no_descriptors, peer_uid
 from feedline_protocol.errors import DaemonError, DaemonGone
-from feedline_protocol.messages import Hello, Welcome
+from feedline_protocol.transport.control import Control, check_folder, no_descriptors, peer_uid
+from feedline_protocol.transport.messages import Hello, Welcome
 
 _REPLY_PATIENCE = 60.0
 _START_PATIENCE = 10.0

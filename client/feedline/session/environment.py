@@ -5,8 +5,8 @@ import os
 import re
 import sys
 
-from feedline_protocol.messages import Cluster, Environment
 from feedline_protocol.stamps import imported_sources
+from feedline_protocol.transport.messages import Cluster, Environment
 
 # These differ between ranks, terminals or moments. Leaving them out lets such processes share workers.
 _PRIVATE = re.compile(

@@ -16,12 +16,12 @@ from typing import Any, NamedTuple
 import zmq
 
 from feedline.session.connection import Connection
-from feedline_protocol import wire
-from feedline_protocol.control import no_descriptors
 from feedline_protocol.courses import News
 from feedline_protocol.errors import FeedlineError
-from feedline_protocol.layout_reading import read_column
-from feedline_protocol.messages import Close, Credit, Delivery, Message, Opened
+from feedline_protocol.layout.reading import read_column
+from feedline_protocol.transport import wire
+from feedline_protocol.transport.control import no_descriptors
+from feedline_protocol.transport.messages import Close, Credit, Delivery, Message, Opened
 
 _LIVENESS_MILLISECONDS = 200
 _SPARE_DESCRIPTORS = 8

@@ -13,10 +13,12 @@ from feedline.feed import FellBehind
 from feedline.session.connection import Connection
 from feedline.session.environment import current_environment
 from feedline.session.inbox import Inbox, Unpacked
-from feedline_protocol import wire
 from feedline_protocol.courses import News
 from feedline_protocol.errors import DaemonError, DaemonGone
-from feedline_protocol.messages import (
+from feedline_protocol.operators.tuning import options_of, prefetch_bound
+from feedline_protocol.plan import Node
+from feedline_protocol.transport import wire
+from feedline_protocol.transport.messages import (
     End,
     Inspect,
     Lapsed,
@@ -27,8 +29,6 @@ from feedline_protocol.messages import (
     Report,
     Warned,
 )
-from feedline_protocol.operators.tuning import options_of, prefetch_bound
-from feedline_protocol.plan import Node
 
 
 class RemoteJob:

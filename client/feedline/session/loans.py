@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from feedline_protocol.control import Control
-from feedline_protocol.layout import Buffer
-from feedline_protocol.mapping import POPULATED, Mapping
-from feedline_protocol.messages import Delivery, FetchFile, Release
+from feedline_protocol.layout.mapping import POPULATED, Mapping
+from feedline_protocol.layout.writing import Buffer
+from feedline_protocol.transport.control import Control
+from feedline_protocol.transport.messages import Delivery, FetchFile, Release
 
 _MOST_LOANS = 32
 _MOST_MAPPINGS = 1024

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 
 from feedline.sources.memory import Factory
-from feedline_protocol import parcels
-from feedline_protocol.control import Control
 from feedline_protocol.errors import PipelineError
-from feedline_protocol.messages import Drop, FetchFile, Parcel, Upload, Uploaded
 from feedline_protocol.pickling import path_to_unpicklable
 from feedline_protocol.plan import Node, Payload
-from feedline_protocol.plan_codec import Skeleton, encode_plan
+from feedline_protocol.transport import parcels
+from feedline_protocol.transport.control import Control
+from feedline_protocol.transport.messages import Drop, FetchFile, Parcel, Upload, Uploaded
+from feedline_protocol.transport.plan_codec import Skeleton, encode_plan
 
 _COMPARED_AT_ONCE = 1 << 20
 

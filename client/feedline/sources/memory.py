@@ -12,8 +12,8 @@ from feedline_protocol.collate import Allocate, as_array, objects
 from feedline_protocol.columns import Columns, stacks_back
 from feedline_protocol.errors import PipelineError
 from feedline_protocol.hashing import Indices
-from feedline_protocol.layout import Buffer, Column, Gathered, write_column
-from feedline_protocol.layout_reading import read_column
+from feedline_protocol.layout.reading import read_column
+from feedline_protocol.layout.writing import Buffer, Column, Gathered, write_column
 from feedline_protocol.sketch import private_copy
 from feedline_protocol.source import Source
 from feedline_protocol.specs import TensorSpec, spec_of

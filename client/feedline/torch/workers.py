@@ -8,8 +8,8 @@ from torch.utils.data._utils import worker
 
 from feedline.torch.collating import stacking_privately
 from feedline.torch.generators import GLOBALS
-from feedline_protocol import parcels
 from feedline_protocol.hashing import MASK
+from feedline_protocol.transport import parcels
 
 
 def private_copy_of(dataset: Any) -> Any:

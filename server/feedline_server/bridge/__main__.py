@@ -12,9 +12,9 @@ from time import monotonic
 
 import zmq
 
-from feedline_protocol import messages as m
-from feedline_protocol import wire
-from feedline_protocol.control import Control
+from feedline_protocol.transport import messages as m
+from feedline_protocol.transport import wire
+from feedline_protocol.transport.control import Control
 from feedline_server.commands import worker_routing_id
 
 _PR_SET_PDEATHSIG = 1

@@ -10,10 +10,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
-from feedline_protocol import messages as m
-from feedline_protocol import wire
-from feedline_protocol.layout import Buffer
+from feedline_protocol.layout.writing import Buffer
 from feedline_protocol.runtime import enter_worker
+from feedline_protocol.transport import messages as m
+from feedline_protocol.transport import wire
 from feedline_server.bridge.journal import Journal
 from feedline_server.bridge.storage import ActorStorage
 from feedline_server.worker.worker import Worker

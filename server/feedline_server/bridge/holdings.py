@@ -10,8 +10,8 @@ from weakref import WeakValueDictionary
 import numpy as np
 import ray
 
-from feedline_protocol.heap_layout import MEMORY_HEAP, address_of
-from feedline_protocol.layout import Buffer
+from feedline_protocol.layout.pieces import MEMORY_HEAP, address_of
+from feedline_protocol.layout.writing import Buffer
 from feedline_protocol.refs import Refs, Stored
 
 

@@ -6,8 +6,8 @@ import signal
 import tempfile
 from contextlib import suppress
 
-from feedline_protocol import wire
-from feedline_protocol.messages import Message
+from feedline_protocol.transport import wire
+from feedline_protocol.transport.messages import Message
 
 NOTICES, STDOUT, STDERR = STREAMS = range(3)
 

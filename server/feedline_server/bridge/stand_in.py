@@ -13,10 +13,10 @@ from typing import Any
 import ray
 from ray.exceptions import RayError, RayTaskError, RuntimeEnvSetupError
 
-from feedline_protocol import messages as m
-from feedline_protocol import wire
-from feedline_protocol.control import Control
 from feedline_protocol.stamps import stamp
+from feedline_protocol.transport import messages as m
+from feedline_protocol.transport import wire
+from feedline_protocol.transport.control import Control
 from feedline_server.bridge.actor import FATAL, Answer, digests_of
 from feedline_server.bridge.holdings import Holdings, StoredParcel
 from feedline_server.bridge.journal import NOTICES, STDERR, STDOUT, STREAMS

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import ray
 
-from feedline_protocol.heap_layout import PieceReader
-from feedline_protocol.layout import Buffer, Gathered
-from feedline_protocol.mapping import create_memory_file
-from feedline_protocol.messages import File, Message, Parcel, Reserve
+from feedline_protocol.layout.mapping import create_memory_file
+from feedline_protocol.layout.pieces import PieceReader
+from feedline_protocol.layout.writing import Buffer, Gathered
+from feedline_protocol.transport.messages import File, Message, Parcel, Reserve
 from feedline_server.memory.sizes import size_class
 from feedline_server.worker.storage import NoRoom, Storage
 

@@ -1,13 +1,13 @@
 """What a request to open a job must meet, so that it cannot hurt the coordinator later."""
 
 from feedline_protocol.errors import PipelineError, ProtocolError
-from feedline_protocol.messages import Open
 from feedline_protocol.operators.batching import Batch
 from feedline_protocol.operators.expanding import Interleave
 from feedline_protocol.operators.ordering import Shuffle
 from feedline_protocol.operators.tuning import options_of
 from feedline_protocol.plan import INFINITE, UNKNOWN, Node
-from feedline_protocol.plan_codec import check_plan
+from feedline_protocol.transport.messages import Open
+from feedline_protocol.transport.plan_codec import check_plan
 
 MOST_AT_ONCE = 1 << 27  # the coordinator holds 8 to 24 bytes for each
 _MOST_OPEN_INPUTS = 1 << 16

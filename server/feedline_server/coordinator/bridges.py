@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from feedline_protocol import messages as m
+from feedline_protocol.transport import messages as m
 from feedline_server import commands as c
 from feedline_server.coordinator.crashes import describe_exit
 from feedline_server.coordinator.pools import Pool, Pools, Worker

@@ -5,11 +5,11 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
-from feedline_protocol import messages as m
 from feedline_protocol.errors import PipelineError, ProtocolError
-from feedline_protocol.field_types import check_fields
-from feedline_protocol.parcels import file_size
-from feedline_protocol.plan_codec import check_plan, parcels_of
+from feedline_protocol.transport import messages as m
+from feedline_protocol.transport.field_types import check_fields
+from feedline_protocol.transport.parcels import file_size
+from feedline_protocol.transport.plan_codec import check_plan, parcels_of
 from feedline_server.commands import Command, Exit
 from feedline_server.coordinator.admission import admit
 from feedline_server.coordinator.bridges import NotSized

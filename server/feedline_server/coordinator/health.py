@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from math import inf
 from weakref import WeakKeyDictionary
 
-from feedline_protocol.messages import Alive, Stuck, Warned
 from feedline_protocol.runtime import users_operators
+from feedline_protocol.transport.messages import Alive, Stuck, Warned
 from feedline_server.commands import Command, DumpStack, Kill
 from feedline_server.coordinator.assignment import Assignment
 from feedline_server.coordinator.crashes import users_stack

@@ -8,12 +8,12 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from feedline_protocol.hashing import Pass
-from feedline_protocol.messages import Done, Forget, Lapsed, Printed, Refused, Warned
 from feedline_protocol.operators.trainers import Share
 from feedline_protocol.operators.tuning import options_of
 from feedline_protocol.overtaking import overtaking
 from feedline_protocol.plan import Node
-from feedline_protocol.plan_codec import Skeleton, parcels_of
+from feedline_protocol.transport.messages import Done, Forget, Lapsed, Printed, Refused, Warned
+from feedline_protocol.transport.plan_codec import Skeleton, parcels_of
 from feedline_server.autotune.choosing import tuner_for
 from feedline_server.autotune.tuner import Tuner
 from feedline_server.commands import Command, Send, worker_routing_id

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from feedline_protocol.statistics import operator_facts
-from feedline_protocol.verdict import judge
+from feedline_protocol.reporting.statistics import operator_facts
+from feedline_protocol.reporting.verdict import judge
 from feedline_server.coordinator.job import Job
 from feedline_server.planner.output import OutputStage
 

@@ -2,8 +2,8 @@
 
 from math import inf
 
-from feedline_protocol.messages import Credit
 from feedline_protocol.operators.tuning import last_prefetch
+from feedline_protocol.transport.messages import Credit
 from feedline_server.autotune.tuner import Taken
 from feedline_server.planner.output import OutputStage
 

@@ -3,8 +3,8 @@
 from collections import Counter
 from collections.abc import Callable, Iterable
 
-from feedline_protocol.messages import Forget, Parcel
-from feedline_protocol.parcels import file_size
+from feedline_protocol.transport.messages import Forget, Parcel
+from feedline_protocol.transport.parcels import file_size
 from feedline_server.commands import CloseFile, Command, Send
 from feedline_server.coordinator.pools import Pools
 from feedline_server.planner.caches import Caches

@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from feedline_protocol.errors import PipelineError
-from feedline_protocol.messages import Adopt, Cluster, Environment, Forget, Stamps
+from feedline_protocol.transport.messages import Adopt, Cluster, Environment, Forget, Stamps
 from feedline_server.commands import Command, Kill, Launch, Send, Spawn, SpawnActor, worker_routing_id
 from feedline_server.coordinator.launching import launch_for, worker_variables
 from feedline_server.memory.heap import ObjectStore

@@ -1,6 +1,6 @@
 """Memory for a task's results: a block for a delivery, or a piece of a heap for rows."""
 
-from feedline_protocol.messages import File, Message, Refused
+from feedline_protocol.transport.messages import File, Message, Refused
 from feedline_server.coordinator.pools import Worker
 from feedline_server.memory.budget import Memory
 from feedline_server.planner.output import OutputStage

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
-from feedline_protocol.messages import Open
+from feedline_protocol.transport.messages import Open
 from feedline_server.commands import Command, Wake
 from feedline_server.coordinator.pools import Pool
 from feedline_server.coordinator.scheduler import Scheduler

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from operator import attrgetter
 
 from feedline_protocol.errors import PipelineError
-from feedline_protocol.layout import INLINE
-from feedline_protocol.messages import (
+from feedline_protocol.layout.writing import INLINE
+from feedline_protocol.transport.messages import (
     Abandoned,
     Action,
     Done,
@@ -18,7 +18,7 @@ from feedline_protocol.messages import (
     Task,
     Warned,
 )
-from feedline_protocol.wire import refusal
+from feedline_protocol.transport.wire import refusal
 from feedline_server.commands import CUT_OFF, Command, Send, Wake
 from feedline_server.coordinator.assignment import Assignment
 from feedline_server.coordinator.crashes import Death

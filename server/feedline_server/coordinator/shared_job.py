@@ -3,8 +3,8 @@
 from collections.abc import Callable, Container
 from typing import Any
 
-from feedline_protocol.messages import Done, Lapsed, Printed, Refused, Warned
 from feedline_protocol.operators.trainers import AMONG_RANKS, Share
+from feedline_protocol.transport.messages import Done, Lapsed, Printed, Refused, Warned
 from feedline_server.coordinator.job import Job
 from feedline_server.coordinator.pools import Pool
 from feedline_server.memory.blocks import Block

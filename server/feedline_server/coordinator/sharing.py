@@ -5,8 +5,8 @@ from dataclasses import dataclass, field, replace
 
 from feedline_protocol.errors import PipelineError
 from feedline_protocol.hashing import Pass
-from feedline_protocol.messages import Join, Warned
 from feedline_protocol.operators.trainers import AMONG_RANKS, Share, distribution_of
+from feedline_protocol.transport.messages import Join, Warned
 from feedline_server.coordinator.job import Job
 from feedline_server.coordinator.pools import Pool, Pools
 from feedline_server.coordinator.scheduler import Scheduler

@@ -5,10 +5,10 @@ from itertools import count
 from math import inf
 from typing import Any
 
-from feedline_protocol import messages as m
-from feedline_protocol import wire
 from feedline_protocol.errors import FeedlineError, PipelineError, ProtocolError
-from feedline_protocol.heap_layout import SPILL_HEAP
+from feedline_protocol.layout.pieces import SPILL_HEAP
+from feedline_protocol.transport import messages as m
+from feedline_protocol.transport import wire
 from feedline_server import commands as c
 from feedline_server.coordinator.bridges import Bridges, NotSized
 from feedline_server.coordinator.clients import Clients

@@ -5,7 +5,11 @@ from typing import Any
 
 from feedline_protocol.courses import News
 from feedline_protocol.hashing import Pass
-from feedline_protocol.messages import (
+from feedline_protocol.operators.batching import Batch
+from feedline_protocol.operators.tuning import PassThrough, prefetch_bound
+from feedline_protocol.plan import Node
+from feedline_protocol.resuming import Journal
+from feedline_protocol.transport.messages import (
     Credit,
     Delivery,
     Done,
@@ -17,11 +21,7 @@ from feedline_protocol.messages import (
     Refused,
     Warned,
 )
-from feedline_protocol.operators.batching import Batch
-from feedline_protocol.operators.tuning import PassThrough, prefetch_bound
-from feedline_protocol.plan import Node
-from feedline_protocol.plan_codec import decode_plan
-from feedline_protocol.resuming import Journal
+from feedline_protocol.transport.plan_codec import decode_plan
 from feedline_server.autotune.tuner import Tuner
 from feedline_server.commands import Send, Wake
 from feedline_server.coordinator.job import Job, Services

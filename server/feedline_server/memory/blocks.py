@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from enum import IntEnum, auto
 from itertools import islice
 
-from feedline_protocol.messages import Forget
+from feedline_protocol.transport.messages import Forget
 from feedline_server.commands import CloseFile, Command, ResizeFile, Send, worker_routing_id
 
 _CANDIDATES = 16

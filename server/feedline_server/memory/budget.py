@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from feedline_protocol.heap_layout import MEMORY_HEAP, SPILL_HEAP
+from feedline_protocol.layout.pieces import MEMORY_HEAP, SPILL_HEAP
 from feedline_server.commands import Command
 from feedline_server.memory.blocks import Block, Blocks
 from feedline_server.memory.heap import Heap, Piece

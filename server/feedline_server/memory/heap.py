@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable
 
-from feedline_protocol.heap_layout import MEMORY_HEAP, address_of, place_of
+from feedline_protocol.layout.pieces import MEMORY_HEAP, address_of, place_of
 from feedline_server.commands import Command, DiscardPages, ResizeFile
 
 _LOOSEST = 1.5  # times the size that was asked for

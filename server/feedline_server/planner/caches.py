@@ -6,7 +6,7 @@ from bisect import bisect_right
 from collections.abc import Callable
 from weakref import WeakValueDictionary
 
-from feedline_protocol.heap_layout import address_of
+from feedline_protocol.layout.pieces import address_of
 from feedline_protocol.refs import Refs, Stored, join
 from feedline_server.memory.heap import ObjectStore, Piece
 from feedline_server.planner.scope import Scope

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 
-from feedline_protocol.messages import Done
 from feedline_protocol.plan import Node
 from feedline_protocol.refs import Refs
+from feedline_protocol.transport.messages import Done
 from feedline_server.planner.scope import Scope
 from feedline_server.planner.stage import Run
 from feedline_server.planner.storing import StoringStage

@@ -4,9 +4,9 @@ from typing import Any
 
 from feedline_protocol.hashing import Pass
 from feedline_protocol.kinds import Expanding
-from feedline_protocol.messages import Action, Done
 from feedline_protocol.plan import Node
 from feedline_protocol.refs import Refs
+from feedline_protocol.transport.messages import Action, Done
 from feedline_server.planner.scope import Scope
 from feedline_server.planner.stage import Run
 from feedline_server.planner.storing import StoringStage

@@ -7,9 +7,9 @@ import numpy as np
 
 from feedline_protocol.courses import InterleaveCourse
 from feedline_protocol.hashing import Pass
-from feedline_protocol.messages import Done
 from feedline_protocol.operators.expanding import Interleave
 from feedline_protocol.refs import Refs, join
+from feedline_protocol.transport.messages import Done
 from feedline_server.planner.expansion import ExpandingStage
 from feedline_server.planner.scope import Scope
 from feedline_server.planner.stage import Run

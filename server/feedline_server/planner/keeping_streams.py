@@ -5,10 +5,10 @@ from collections.abc import Container
 import numpy as np
 
 from feedline_protocol.hashing import Pass, mix_all
-from feedline_protocol.messages import Action, Done
 from feedline_protocol.operators.sampling import Sample
 from feedline_protocol.plan import Node
 from feedline_protocol.refs import Positions, Refs, Relabelled
+from feedline_protocol.transport.messages import Action, Done
 from feedline_server.autotune.sizing import TASK_BYTES
 from feedline_server.planner.scope import Scope
 from feedline_server.planner.stage import Run

@@ -3,11 +3,11 @@
 from collections import deque
 from collections.abc import Iterator
 
-from feedline_protocol.messages import Action
 from feedline_protocol.operators.trainers import split_in
 from feedline_protocol.operators.tuning import prefetch_bound
 from feedline_protocol.overtaking import delivers_as_finished
 from feedline_protocol.plan import Node
+from feedline_protocol.transport.messages import Action
 from feedline_server.planner.scope import Scope
 from feedline_server.planner.stage import Run, Stage
 from feedline_server.planner.stream import Stream

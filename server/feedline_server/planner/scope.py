@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 
 from feedline_protocol.courses import News
 from feedline_protocol.hashing import Pass
-from feedline_protocol.messages import Lapsed, Printed, Refused, Warned
-from feedline_protocol.meter import Meter
 from feedline_protocol.operators.trainers import Share
+from feedline_protocol.reporting.meter import Meter
+from feedline_protocol.transport.messages import Lapsed, Printed, Refused, Warned
 from feedline_server.autotune.load import Load
 from feedline_server.autotune.tuner import Tuner
 from feedline_server.memory.heap import ObjectStore

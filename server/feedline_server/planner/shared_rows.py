@@ -10,9 +10,9 @@ from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
 from feedline_protocol.courses import Address, News
-from feedline_protocol.messages import Lapsed, Refused
 from feedline_protocol.operators.trainers import Share
 from feedline_protocol.refs import Refs, join
+from feedline_protocol.transport.messages import Lapsed, Refused
 from feedline_server.planner.scope import Scope
 from feedline_server.planner.stream import Nothing, Stream
 

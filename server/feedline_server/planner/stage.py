@@ -8,10 +8,10 @@ from typing import Any
 
 from feedline_protocol.hashing import Pass
 from feedline_protocol.kinds import Parallel
-from feedline_protocol.messages import Action, Done
 from feedline_protocol.plan import Node
 from feedline_protocol.refs import Refs
-from feedline_protocol.statistics import first_shown
+from feedline_protocol.reporting.statistics import first_shown
+from feedline_protocol.transport.messages import Action, Done
 from feedline_server.autotune.sizing import TASK_BYTES
 from feedline_server.memory.blocks import Block
 from feedline_server.memory.heap import Piece

@@ -5,12 +5,12 @@ from collections.abc import Callable
 import numpy as np
 
 from feedline_protocol.collate import objects
-from feedline_protocol.heap_layout import address_of
 from feedline_protocol.kinds import Measuring
-from feedline_protocol.messages import Action
+from feedline_protocol.layout.pieces import address_of
 from feedline_protocol.operators.batching import Batch
 from feedline_protocol.plan import Node
 from feedline_protocol.refs import Refs, Stored
+from feedline_protocol.transport.messages import Action
 from feedline_server.memory.heap import Piece
 from feedline_server.planner.scope import Scope
 from feedline_server.planner.stage import Run, Stage

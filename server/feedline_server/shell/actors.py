@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
-from feedline_protocol import messages as m
+from feedline_protocol.transport import messages as m
 from feedline_server import commands as c
 
 

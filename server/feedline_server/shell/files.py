@@ -5,8 +5,8 @@ import os
 from contextlib import suppress
 
 from feedline_protocol.folders import cache_folder
-from feedline_protocol.heap_layout import MEMORY_HEAP, SPILL_HEAP
-from feedline_protocol.mapping import create_memory_file, create_unnamed_file
+from feedline_protocol.layout.mapping import create_memory_file, create_unnamed_file
+from feedline_protocol.layout.pieces import MEMORY_HEAP, SPILL_HEAP
 
 
 class Files:

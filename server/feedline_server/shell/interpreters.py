@@ -5,8 +5,8 @@ import subprocess
 import sys
 from functools import lru_cache
 
-from feedline_protocol.messages import python_version
 from feedline_protocol.stamps import stamp
+from feedline_protocol.transport.messages import python_version
 from feedline_server.commands import Launch
 from feedline_server.coordinator.launching import VERSION_VARIABLE
 

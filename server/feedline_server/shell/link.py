@@ -8,9 +8,9 @@ import struct
 from collections import deque
 from collections.abc import Callable
 
-from feedline_protocol import wire
 from feedline_protocol.errors import ProtocolError
-from feedline_protocol.messages import Message
+from feedline_protocol.transport import wire
+from feedline_protocol.transport.messages import Message
 
 _MOST_UNREAD_REPLIES = 64  # a peer asks one thing at a time
 # As in `socket.send_fds` and `recv_fds`, which cost several times the system call.

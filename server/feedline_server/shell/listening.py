@@ -9,9 +9,9 @@ from pathlib import Path
 
 import zmq
 
-from feedline_protocol import wire
-from feedline_protocol.control import check_folder
 from feedline_protocol.errors import DaemonError
+from feedline_protocol.transport import wire
+from feedline_protocol.transport.control import check_folder
 
 
 @contextmanager

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 
 import zmq
 
-from feedline_protocol import wire
 from feedline_protocol.errors import ProtocolError
-from feedline_protocol.messages import Message
+from feedline_protocol.transport import wire
+from feedline_protocol.transport.messages import Message
 from feedline_server.shell.tokens import Tokens
 
 log = logging.getLogger("feedline")

@@ -10,10 +10,10 @@ from time import monotonic
 
 import zmq
 
-from feedline_protocol import messages as m
-from feedline_protocol import wire
-from feedline_protocol.control import peer_uid
 from feedline_protocol.stamps import stamp
+from feedline_protocol.transport import messages as m
+from feedline_protocol.transport import wire
+from feedline_protocol.transport.control import peer_uid
 from feedline_server import commands as c
 from feedline_server.coordinator.state import Coordinator
 from feedline_server.shell.actors import Actors

@@ -11,10 +11,10 @@ from typing import NoReturn
 
 import zmq
 
-from feedline_protocol import wire
-from feedline_protocol.control import Control
-from feedline_protocol.messages import Ready
 from feedline_protocol.runtime import enter_worker
+from feedline_protocol.transport import wire
+from feedline_protocol.transport.control import Control
+from feedline_protocol.transport.messages import Ready
 from feedline_server.commands import worker_routing_id
 from feedline_server.worker.storage import Storage
 from feedline_server.worker.worker import Worker

@@ -2,7 +2,7 @@
 
 from typing import Protocol
 
-from feedline_protocol.messages import File, Message
+from feedline_protocol.transport.messages import File, Message
 
 
 class Notices(Protocol):

@@ -11,10 +11,10 @@ from feedline_protocol.columns import Values, pile, rough_bytes, take
 from feedline_protocol.evaluator import Evaluator, Trace
 from feedline_protocol.hashing import Indices, Pass
 from feedline_protocol.kinds import Expanding
-from feedline_protocol.messages import Done, Task
 from feedline_protocol.refs import Refs, Stored
 from feedline_protocol.runtime import Item, Items, pick_outputs
 from feedline_protocol.structure import rough_size
+from feedline_protocol.transport.messages import Done, Task
 from feedline_protocol.wanted import Wanted
 from feedline_server.autotune.sizing import TASK_SECONDS
 from feedline_server.worker.storage import Storage

@@ -4,13 +4,13 @@ import traceback
 from dataclasses import replace
 from typing import Any
 
-from feedline_protocol import parcels
 from feedline_protocol.errors import PipelineError
 from feedline_protocol.kinds import Parallel
-from feedline_protocol.messages import Forget, Load, Parcel
 from feedline_protocol.operators.tuning import options_of, runtime_for
 from feedline_protocol.plan import Node, Payload
-from feedline_protocol.plan_codec import decode_plan, parcels_of
+from feedline_protocol.transport import parcels
+from feedline_protocol.transport.messages import Forget, Load, Parcel
+from feedline_protocol.transport.plan_codec import decode_plan, parcels_of
 from feedline_server.patience import Patience
 from feedline_server.worker.storage import Storage
 from feedline_server.worker.threads import ThreadedEvaluator

@@ -12,12 +12,12 @@ from feedline_protocol.collate import Allocate
 from feedline_protocol.columns import Values, concatenate, scatter
 from feedline_protocol.errors import DaemonError
 from feedline_protocol.evaluator import Trace, scatter_traces
-from feedline_protocol.heap_layout import SPILL_HEAP, PieceReader, place_of
-from feedline_protocol.layout import INLINE, Buffer, Gathered
-from feedline_protocol.mapping import POPULATED, Mapping, write_at
-from feedline_protocol.messages import FetchFile, File, Message, Parcel, Reserve
-from feedline_protocol.parcels import map_parts
+from feedline_protocol.layout.mapping import POPULATED, Mapping, write_at
+from feedline_protocol.layout.pieces import SPILL_HEAP, PieceReader, place_of
+from feedline_protocol.layout.writing import INLINE, Buffer, Gathered
 from feedline_protocol.refs import Stored, places
+from feedline_protocol.transport.messages import FetchFile, File, Message, Parcel, Reserve
+from feedline_protocol.transport.parcels import map_parts
 from feedline_server.worker.channel import Requests
 
 _LONG_RUN = 4  # rows, on average, from which reading run by run is the quicker way

@@ -8,12 +8,12 @@ from typing import Any, TypeVar
 from feedline_protocol.columns import Values, concatenate, rough_bytes
 from feedline_protocol.errors import PipelineError
 from feedline_protocol.evaluator import Evaluator, Trace
-from feedline_protocol.heap_layout import lay_out_piece
 from feedline_protocol.kinds import Measuring
-from feedline_protocol.layout import UnpicklableRows, write_column
-from feedline_protocol.messages import Action, Done, Task
+from feedline_protocol.layout.pieces import lay_out_piece
+from feedline_protocol.layout.writing import UnpicklableRows, write_column
 from feedline_protocol.operators.caching import Shelve
 from feedline_protocol.runtime import Item, users_operators
+from feedline_protocol.transport.messages import Action, Done, Task
 from feedline_server.worker.storage import BlockWriter, Storage
 
 Written = TypeVar("Written")

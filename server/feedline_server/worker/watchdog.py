@@ -15,8 +15,8 @@ from types import FrameType
 from typing import Any
 
 from feedline_protocol.failure import users_frames
-from feedline_protocol.messages import Alive, Stuck
 from feedline_protocol.runtime import Calls, Item, Runtime
+from feedline_protocol.transport.messages import Alive, Stuck
 from feedline_server.patience import BEAT_SECONDS, Patience
 from feedline_server.worker import threads
 from feedline_server.worker.channel import Notices

@@ -9,14 +9,14 @@ from contextlib import suppress
 from math import inf
 from time import perf_counter
 
-from feedline_protocol import messages as m
-from feedline_protocol import wire
 from feedline_protocol.errors import DaemonError, FeedlineError
 from feedline_protocol.failure import Disagreement
 from feedline_protocol.plan import Node
+from feedline_protocol.reporting.statistics import first_shown
 from feedline_protocol.runtime import Verdict, enter_worker, seed_global_generators
 from feedline_protocol.stamps import imported_sources
-from feedline_protocol.statistics import first_shown
+from feedline_protocol.transport import messages as m
+from feedline_protocol.transport import wire
 from feedline_server.worker.channel import Notices
 from feedline_server.worker.expansion import Expander
 from feedline_server.worker.growth import Growth

@@ -7,8 +7,8 @@ import numpy as np
 
 from feedline_protocol.columns import Columns, Values
 from feedline_protocol.hashing import Indices
-from feedline_protocol.layout import Buffer, Gathered, write_column
-from feedline_protocol.layout_reading import read_column, read_stacked
+from feedline_protocol.layout.reading import read_column, read_stacked
+from feedline_protocol.layout.writing import Buffer, Gathered, write_column
 from feedline_protocol.strings import ENCODINGS
 
 # The numbers of the two heaps' files. A piece's address is its offset, times two, plus one if it is on disk.

@@ -10,8 +10,8 @@ import numpy as np
 
 from feedline_protocol import errors
 from feedline_protocol.errors import FeedlineError, ProtocolError
-from feedline_protocol.messages import MESSAGES, Message, Refused
 from feedline_protocol.refs import KINDS, Refs
+from feedline_protocol.transport.messages import MESSAGES, Message, Refused
 
 VERSION = 2
 MAX_MESSAGE = 1 << 28

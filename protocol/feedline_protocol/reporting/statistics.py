@@ -3,7 +3,6 @@
 from typing import Any
 
 from feedline_protocol.kinds import Parallel
-from feedline_protocol.meter import Cost, Meter
 from feedline_protocol.operators.batching import Lists
 from feedline_protocol.operators.caching import Keeping
 from feedline_protocol.operators.expanding import Generate
@@ -12,6 +11,7 @@ from feedline_protocol.operators.mapping import Map, RandomMap
 from feedline_protocol.operators.trainers import AMONG_RANKS, Share
 from feedline_protocol.operators.tuning import PassThrough
 from feedline_protocol.plan import AUTOTUNE, INFINITE, Node
+from feedline_protocol.reporting.meter import Cost, Meter
 
 
 def operator_facts(plan: Node, meter: Meter, workers: int, threads: dict[int, int]) -> list[dict[str, Any]]:

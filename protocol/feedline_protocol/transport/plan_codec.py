@@ -7,8 +7,8 @@ from typing import Any, TypeAlias
 
 import feedline_protocol.operators  # noqa: F401  (fills OPERATORS)
 from feedline_protocol.errors import ProtocolError
-from feedline_protocol.field_types import check_fields
 from feedline_protocol.plan import OPERATORS, Node, Payload, check_size
+from feedline_protocol.transport.field_types import check_fields
 
 # For each node, after its inputs: (operator, number of inputs, parcel or None, other fields).
 Skeleton: TypeAlias = tuple[tuple[str, int, int | None, dict[str, Any]], ...]

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from feedline_protocol.errors import DaemonError
-from feedline_protocol.layout import Buffer
+from feedline_protocol.layout.writing import Buffer
 
 # Python's mmap holds a descriptor for each mapping, so kept batches would use them all up.
 _libc = ctypes.CDLL(None, use_errno=True)

@@ -1,4 +1,4 @@
-"""Reading elements back from the columns that `layout` writes."""
+"""Reading elements back from the columns that `writing` lays out."""
 
 import pickle
 from collections.abc import Iterable, Iterator, Mapping
@@ -16,7 +16,7 @@ from feedline_protocol.collate import objects
 from feedline_protocol.columns import join_rows
 from feedline_protocol.failure import Failure, first_failure
 from feedline_protocol.hashing import Indices
-from feedline_protocol.layout import Buffer, Column
+from feedline_protocol.layout.writing import Buffer, Column
 from feedline_protocol.ragged import Ragged
 from feedline_protocol.strings import ENCODINGS, Strings
 from feedline_protocol.structure import rebuild

@@ -5,9 +5,9 @@ import pickle
 from typing import Any
 
 from feedline_protocol import pickling
-from feedline_protocol.layout import Buffer, aligned
-from feedline_protocol.mapping import COPY_ON_WRITE, Mapping, create_memory_file, write_at
-from feedline_protocol.messages import Parcel
+from feedline_protocol.layout.mapping import COPY_ON_WRITE, Mapping, create_memory_file, write_at
+from feedline_protocol.layout.writing import Buffer, aligned
+from feedline_protocol.transport.messages import Parcel
 
 _INLINE = 1 << 16
 _SAMPLED = 1 << 14  # bytes of each part

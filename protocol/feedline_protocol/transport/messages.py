@@ -7,10 +7,10 @@ from typing import Any, TypeAlias, dataclass_transform
 
 from feedline_protocol.courses import News
 from feedline_protocol.hashing import Indices
-from feedline_protocol.layout import Column
-from feedline_protocol.meter import Readings
-from feedline_protocol.plan_codec import Skeleton
+from feedline_protocol.layout.writing import Column
 from feedline_protocol.refs import Refs
+from feedline_protocol.reporting.meter import Readings
+from feedline_protocol.transport.plan_codec import Skeleton
 
 MESSAGES: dict[str, type["Message"]] = {}
 

@@ -12,9 +12,9 @@ from collections import deque
 from itertools import count
 from typing import TypeVar
 
-from feedline_protocol import wire
 from feedline_protocol.errors import DaemonError, DaemonGone, ProtocolError
-from feedline_protocol.messages import File, Message, Refused
+from feedline_protocol.transport import wire
+from feedline_protocol.transport.messages import File, Message, Refused
 
 Reply = TypeVar("Reply", bound=Message)
 

@@ -1,0 +1,1 @@
+"""How elements lie in shared memory: in blocks for trainers, and in pieces between stages."""

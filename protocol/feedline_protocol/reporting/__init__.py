@@ -1,0 +1,1 @@
+"""What users are told of a pipeline: its stages, its costs and its bottleneck."""

@@ -1,0 +1,1 @@
+"""Messages, and how they and plans travel between processes."""
