@@ -30,6 +30,7 @@ class Jpeg:
     """A JPEG file as a Picture."""
 
     def __init__(self, data: bytes) -> None:
+        self._data = data
         self._segments, scan = _read_header(data)
         self._scans = memoryview(data)[scan:]
         frames = [n for n, segment in enumerate(self._segments) if segment[1] in _FRAMES]
@@ -53,7 +54,7 @@ class Jpeg:
         block = self._block_width() // factor
         left = max(0, columns.start - _COLOUR_REACH) // block * block
         right = min(-(-self.width // factor), max(columns.stop, left + _NARROWEST) + _COLOUR_REACH)
-        box = decode_box(self._file(self.height), rows, slice(left, right), factor)
+        box = decode_box(self._data, rows, slice(left, right), factor)
         if box is None:
             return self._top(rows.stop * factor, factor)[rows, columns]
         return box[:, columns.start - left : columns.stop - left]
