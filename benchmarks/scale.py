@@ -29,6 +29,7 @@ TASK_SECONDS = 0.04  # what the tuner aims at, so each task is one element
 TARGET = 10_000  # tasks a second
 PIPELINES = ("small", "blocks", "filter")
 _TRAINERS = 8
+_MEETINGS = 4  # tasks for each pair of a worker and a job, before timing starts
 _START_SECONDS = 120
 _SUSPENDED_SECONDS, _RESUMED_SECONDS = 0.08, 0.02
 
@@ -127,6 +128,16 @@ def cpu_seconds(pid: int) -> float:
     return time.clock_gettime(~pid << 3 | 2)
 
 
+def settle(client: fl.Client, case: Case) -> None:
+    """Wait until most workers have met most jobs. Each pair's first task also loads a plan and maps memory."""
+    enough = client.status()["totals"]["tasks"] + _MEETINGS * case.workers * case.jobs
+    deadline = time.monotonic() + _START_SECONDS
+    while client.status()["totals"]["tasks"] < enough:
+        if time.monotonic() > deadline:
+            sys.exit(f"{case} has stalled.")
+        time.sleep(0.5)
+
+
 def measure(address: str, case: Case, seconds: float) -> Result:
     client = fl.connect(address)
     status = client.status()
@@ -142,6 +153,7 @@ def measure(address: str, case: Case, seconds: float) -> Result:
 
     with trainers(address, case):
         time.sleep(seconds / 2)
+        settle(client, case)
         interval, woken, worker = costs_during(time.sleep)
         _, backlog, _ = costs_during(partial(hold_back, daemon))
     print(

@@ -181,7 +181,7 @@ class Worker:
             assert self.pieces <= self.world.heaps.pieces.keys(), "a task refers to a piece that is gone"
             if self.pieces:  # or the copy here would keep them allocated
                 message = wire.decode(wire.encode(message))
-            if message.block:
+            if message.block and message.action == m.Action.DELIVER:
                 self.world.grant_block(self, message.block)
         self.inbox.append(message)
 
@@ -240,7 +240,9 @@ class Worker:
         elif sifts and isinstance(refs, Stored) and items and rng.random() < 0.5:
             done.kept = np.flatnonzero(done.counts)
         elif items:
-            if not (place := self._reserve(done.size)):
+            fits = task.block and task.block.size >= done.size
+            world.seen["offer taken" if fits else "offer passed over"] += bool(task.block)
+            if not (place := task.block if fits else self._reserve(done.size)):
                 yield m.Abandoned(None)
             assert place.offset + place.size <= world.files[place.file]
             world.erase(place.file, place.offset, place.size)

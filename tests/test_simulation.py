@@ -14,6 +14,8 @@ RARE = (
     "handed back",
     "refused memory",
     "spilled",
+    "offer taken",
+    "offer passed over",
     "death in a task",
     "cursor replayed",
     "closed early",

@@ -47,7 +47,7 @@ class ExpansionCourse:
             counts = np.diff(
                 np.maximum(np.cumsum(counts, dtype=np.int64) + made, self.lead), prepend=self.lead
             )
-        if len(fruitful := np.flatnonzero(counts)):
+        if len(fruitful := counts.nonzero()[0]):
             news.append((self.address, (self.inputs.at(fruitful + first), counts[fruitful])))
 
 

@@ -73,14 +73,16 @@ class Wanted:
 
     def at(self, numbers: Indices) -> Indices:
         """The positions of the wanted elements with these numbers."""
+        if not len(self.held) and self.step == 1:
+            return numbers + self.start
         positions: Indices = self.start + (numbers - len(self.held)) * self.step
         early = numbers < len(self.held)
         positions[early] = self.held[numbers[early]]
         return positions
 
     def run(self, first: int, last: int) -> range | Indices:
-        if first >= len(self.held) and self.step == 1:
-            return range(self.nth(first), self.nth(last))
+        if first >= (held := len(self.held)) and self.step == 1:
+            return range(self.start + first - held, self.start + last - held)
         return self.at(np.arange(first, last))
 
     def count_before(self, position: int) -> int:

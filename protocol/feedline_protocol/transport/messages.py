@@ -249,7 +249,7 @@ class Task(Message):
     skip: int = 0  # outputs of the first input that earlier tasks have stored
     #: For inputs that had begun before a resume: the input's number, and the fields of a Wanted.
     parts: tuple[tuple[int, Indices, int, int | None], ...] = ()
-    block: File | None = None  # sized from recent results
+    block: File | None = None  # or room in the heap, sized from recent results
     threads: dict[int, int] = field(default_factory=dict)  # to start with, as other workers have found
     careful: bool = False
     poisoned: tuple[tuple[int, int, str, bool], ...] = ()  # calls that killed workers: node, key, verdict
@@ -301,9 +301,8 @@ class Done(Message):
     seconds: float = 0.0
     measures: tuple[Any, ...] = ()  # of each row
     counts: Indices | None = None  # for EXPAND, the number of rows from each input
-    kept: Indices | None = (
-        None  # instead of a piece: the rows are these of the input, which is stored already
-    )
+    #: Instead of a piece: the rows are these of the input, which is stored already.
+    kept: Indices | None = None
     parked: bool = False  # whether the input after the consumed ones is begun, and left open
     skipped: tuple[tuple[str, bool], ...] = ()
     readings: Readings = field(default_factory=lambda: ({}, {}))

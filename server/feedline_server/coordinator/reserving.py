@@ -1,9 +1,25 @@
 """Memory for a task's results: a block for a delivery, or a piece of a heap for rows."""
 
+from feedline_protocol.layout.writing import INLINE
 from feedline_protocol.transport.messages import File, Message, Refused
 from feedline_server.coordinator.pools import Worker
 from feedline_server.memory.budget import Memory
 from feedline_server.planner.output import OutputStage
+
+_MARGIN = 1.15  # times the bytes that a task is expected to store
+
+
+def offer(memory: Memory, worker: Worker) -> File | None:
+    """Room for results like the recent ones. It goes with a task, which then seldom has to ask."""
+    assert worker.assignment
+    run = worker.assignment.run
+    if isinstance(run.stage, OutputStage):
+        return _provide_block(memory, worker, min(run.nbytes, memory.budget)) if run.nbytes > INLINE else None
+    nbytes = int(run.nbytes * _MARGIN)
+    if not run.stage.takes_offers or worker.pool.store or not memory.heap_has_room(nbytes):
+        return None
+    run.piece = memory.store(nbytes)
+    return File(run.piece.heap.file, run.piece.size, run.piece.offset)
 
 
 def reserve(memory: Memory, worker: Worker, nbytes: int) -> Message:
@@ -32,10 +48,10 @@ def reserve(memory: Memory, worker: Worker, nbytes: int) -> Message:
     if nbytes + spare - (run.block.size if run.block else 0) > memory.room and not run.stage.is_awaited(run):
         run.least_bytes = nbytes
         return Refused("", "")
-    return provide_block(memory, worker, nbytes)
+    return _provide_block(memory, worker, nbytes)
 
 
-def provide_block(memory: Memory, worker: Worker, nbytes: int) -> File:
+def _provide_block(memory: Memory, worker: Worker, nbytes: int) -> File:
     assert worker.assignment
     run = worker.assignment.run
     run.block = memory.provide(worker.assignment.job.client, run.block, nbytes, worker.id)

@@ -6,10 +6,8 @@ from collections.abc import Callable
 from operator import attrgetter
 
 from feedline_protocol.errors import PipelineError
-from feedline_protocol.layout.writing import INLINE
 from feedline_protocol.transport.messages import (
     Abandoned,
-    Action,
     Done,
     Forget,
     Lapsed,
@@ -25,7 +23,7 @@ from feedline_server.coordinator.crashes import Death
 from feedline_server.coordinator.job import Job
 from feedline_server.coordinator.parcels import Parcels
 from feedline_server.coordinator.pools import Pools, Worker
-from feedline_server.coordinator.reserving import provide_block
+from feedline_server.coordinator.reserving import offer
 from feedline_server.coordinator.shared_job import NO_CLIENT
 from feedline_server.coordinator.timeline import Timeline
 from feedline_server.coordinator.totals import Totals
@@ -236,10 +234,9 @@ class Scheduler:
             run.cursor,
             run.skip,
             stage.parts_of(run),
-            threads=job.scope.tuner.threads,
+            offer(self._memory, worker),
+            job.scope.tuner.threads,
         )
-        if stage.action == Action.DELIVER and run.nbytes > INLINE:
-            task.block = provide_block(self._memory, worker, min(run.nbytes, self._memory.budget))
         if worker.assignment.careful:
             task.careful, task.poisoned = True, job.crashes.poisoned
         self._emit(Send(worker.routing_id, task))

@@ -60,11 +60,15 @@ class Memory:
     def store(self, nbytes: int) -> Piece:
         """Rows between stages never wait for memory: past their share of it, they go to disk."""
         size = size_class(nbytes)
-        if self.heap.live_bytes + size > _HEAP_SHARE * self.budget or size > self._spare:
-            return self.spill.allocate(size)
-        if not self.heap.warm_size(size):
-            self._make_room(size)
+        if not self.heap_has_room(size):
+            return self.spill.reuse(size) or self.spill.allocate(size)
+        if piece := self.heap.reuse(size):
+            return piece
+        self._make_room(size)
         return self.heap.allocate(size)
+
+    def heap_has_room(self, nbytes: int) -> bool:
+        return self.heap.live_bytes + nbytes <= _HEAP_SHARE * self.budget and nbytes <= self._spare
 
     def collect(self) -> bool:
         self.spill.collect()

@@ -19,18 +19,19 @@ class Heap:
         self.dropped: list[tuple[int, int]] = []
         self.live_bytes = self.warm_bytes = 0
 
-    def warm_size(self, size: int) -> int | None:
-        """The size of the warm extent that would serve a request, if one is near enough."""
-        near = (
-            other for other, offsets in self._warm.items() if offsets and size <= other <= _LOOSEST * size
-        )
-        return min(near, default=None)
+    def reuse(self, size: int) -> "Piece | None":
+        """Take a warm extent, if one is near enough to `size`."""
+        if not self._warm.get(size):
+            near = [other for other, free in self._warm.items() if free and size < other <= _LOOSEST * size]
+            if not near:
+                return None
+            size = min(near)
+        self.live_bytes += size
+        self.warm_bytes -= size
+        return Piece(self, self._warm[size].pop(), size)
 
     def allocate(self, size: int) -> "Piece":
-        if warm := self.warm_size(size):
-            self.live_bytes += warm
-            self.warm_bytes -= warm
-            return Piece(self, self._warm[warm].pop(), warm)
+        """Take an extent that has no pages yet."""
         self.cool(size)  # or extents of every size that was ever wanted would add up
         self.live_bytes += size
         if self._cold.get(size):

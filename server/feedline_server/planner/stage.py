@@ -43,6 +43,8 @@ class Stage:
     reading = Pass(0, 0)
     most_task_bytes = TASK_BYTES
     least_task_seconds = 0.0
+    #: Whether a task should come with a piece of the heap, which may prove larger than its rows.
+    takes_offers = False
 
     def __init__(self, scope: Scope, node: Node, source: Stream) -> None:
         self.scope, self.node, self.source = scope, node, source

@@ -1,6 +1,7 @@
 """Stages that leave their rows in the heap, and the streams of those rows."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -10,7 +11,7 @@ from feedline_protocol.layout.pieces import address_of
 from feedline_protocol.operators.batching import Batch
 from feedline_protocol.plan import Node
 from feedline_protocol.refs import Refs, Stored
-from feedline_protocol.transport.messages import Action
+from feedline_protocol.transport.messages import Action, Done
 from feedline_server.memory.heap import Piece
 from feedline_server.planner.scope import Scope
 from feedline_server.planner.stage import Run, Stage
@@ -28,6 +29,14 @@ class StoringStage(Stage):
         self.overtakes = node.id in scope.overtaking
         scope.stages.append(self)
         scope.unfinished = True  # it may open in the middle of a turn
+
+    def finish(self, run: Run, done: Done) -> None:
+        wrote = done.kept is None and done.produced > 0
+        # Rows that are only stored may be a cache's, which should not keep spare room for good.
+        self.takes_offers = wrote and self.action in (Action.EXPAND, Action.MEASURE)
+        if not wrote:
+            run.piece = None
+        super().finish(run, done)
 
     def pop_finished(self) -> Run | None:
         for run in self.runs:
@@ -70,14 +79,26 @@ def piece_rows(piece: Piece | None, start: int, stop: int) -> Stored:
     return Stored(np.array([address]), np.array([start]), np.array([0, stop - start]), objects([piece]))
 
 
-def rows_of(run: Run) -> Stored:
-    assert run.done
-    if isinstance(run.kept, Stored):
-        return run.kept
-    rows = piece_rows(run.piece, 0, run.done.produced)
-    if run.stage.action == Action.MEASURE:
-        rows.measures = objects(list(run.done.measures))
-    return rows
+def rows_of(*runs: Run) -> Stored:
+    """The rows of finished runs of one stage: of one that kept rows, or of any number that wrote pieces."""
+    if isinstance(kept := runs[0].kept, Stored):
+        return kept
+    addresses, bounds, pieces = [], [0], []
+    measures: list[Any] = []
+    for run in runs:
+        assert run.done
+        if piece := run.piece:
+            addresses.append(address_of(piece.heap.file, piece.offset))
+            bounds.append(bounds[-1] + run.done.produced)
+            pieces.append(piece)
+            measures += run.done.measures
+    return Stored(
+        np.array(addresses, np.int64),
+        np.zeros(len(pieces), np.int64),
+        np.array(bounds),
+        objects(pieces),
+        objects(measures) if runs[0].stage.action == Action.MEASURE else None,
+    )
 
 
 class StoredStream(Stream):
@@ -88,8 +109,20 @@ class StoredStream(Stream):
         self.stage, self._rows = stage, Backlog()
 
     def pull(self, limit: int) -> Refs | None:
-        while len(self._rows) < limit and (run := self.stage.pop_finished()):
-            self._rows.add(rows_of(run))
+        written: list[Run] = []  # their references are made at once, as numpy is slow to start
+        missing = limit - len(self._rows)
+        while missing > 0 and (run := self.stage.pop_finished()):
+            assert run.done
+            missing -= run.done.produced
+            if run.kept is None:
+                written.append(run)
+                continue
+            if written:
+                self._rows.add(rows_of(*written))
+                written.clear()
+            self._rows.add(run.kept)
+        if written:
+            self._rows.add(rows_of(*written))
         refs = self._rows.take(limit)
         self.ended = self.stage.exhausted and not self._rows
         return refs

@@ -18,9 +18,11 @@ from feedline_protocol.layout.writing import INLINE, Buffer, Gathered
 from feedline_protocol.refs import Stored, places
 from feedline_protocol.transport.messages import FetchFile, File, Message, Parcel, Reserve
 from feedline_protocol.transport.parcels import map_parts
+from feedline_server.memory.sizes import size_class
 from feedline_server.worker.channel import Requests
 
 _LONG_RUN = 4  # rows, on average, from which reading run by run is the quicker way
+_LOOSEST_OFFER = 2  # times the size of a piece
 
 
 class NoRoom(BaseException):
@@ -60,17 +62,15 @@ class Storage:
     def write_piece(self, piece: Gathered) -> None:
         file, descriptor = ask_for_file(self._control, Reserve(piece.size))
         try:
-            for offset, array in piece.arrays:
-                write_at(
-                    descriptor, np.ascontiguousarray(array).reshape(-1).view(np.uint8), file.offset + offset
-                )
-        except OSError as error:
-            raise DaemonError(
-                f"cannot keep {piece.size:,} more bytes between stages: {error}. Rows past the memory budget go "
-                "to the daemon's cache folder: free its disk, set XDG_CACHE_HOME, or raise `feedline serve --memory`."
-            ) from None
+            _write_piece(piece, descriptor, file.offset)
         finally:
             os.close(descriptor)
+
+    def write_if_suited(self, piece: Gathered, offered: File) -> bool:
+        """Use the room that came with a task, unless it is too small or far too large."""
+        if suits := piece.size <= offered.size <= _LOOSEST_OFFER * size_class(piece.size):
+            _write_piece(piece, self._heap_descriptor(offered.file), offered.offset)
+        return suits
 
     def parcel_parts(self, number: int, parcel: Parcel) -> list[Buffer]:
         _, descriptor = ask_for_file(self._control, FetchFile(number))
@@ -118,10 +118,13 @@ class Storage:
         return self._pieces[address]
 
     def _map_heap(self, file: int) -> Buffer:
+        descriptor = self._heap_descriptor(file)
+        return Mapping(descriptor, os.fstat(descriptor).st_size).array()
+
+    def _heap_descriptor(self, file: int) -> int:
         if file not in self._heap_descriptors:
             _, self._heap_descriptors[file] = ask_for_file(self._control, FetchFile(file))
-        descriptor = self._heap_descriptors[file]
-        return Mapping(descriptor, os.fstat(descriptor).st_size).array()
+        return self._heap_descriptors[file]
 
 
 class BlockWriter(Gathered):
@@ -159,6 +162,17 @@ class BlockWriter(Gathered):
     def _room(self) -> Buffer:
         self._block, buffer = self._storage.reserve_block(self.size, self._block)
         return buffer
+
+
+def _write_piece(piece: Gathered, descriptor: int, start: int) -> None:
+    try:
+        for offset, array in piece.arrays:
+            write_at(descriptor, np.ascontiguousarray(array).reshape(-1).view(np.uint8), start + offset)
+    except OSError as error:
+        raise DaemonError(
+            f"cannot keep {piece.size:,} more bytes between stages: {error}. Rows past the memory budget go "
+            "to the daemon's cache folder: free its disk, set XDG_CACHE_HOME, or raise `feedline serve --memory`."
+        ) from None
 
 
 def _address(array: NDArray[Any]) -> int:

@@ -69,7 +69,8 @@ def store_rows(
 ) -> tuple[int, Values]:
     """Leave rows in the heap. Return their size, and the rows as they were stored."""
     piece, values = _write(lambda rows: lay_out_piece(rows, trace), values, lambda: trace, task, evaluator)
-    storage.write_piece(piece)
+    if not task.block or not storage.write_if_suited(piece, task.block):
+        storage.write_piece(piece)
     return piece.size, values
 
 
