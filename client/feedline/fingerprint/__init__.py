@@ -1,4 +1,7 @@
-"""Digests that tell whether two pipelines give the same output. See docs/storage-format.md."""
+"""Digests that tell whether two pipelines give the same output. See docs/storage-format.md.
+
+A fingerprint reads everything, and names a cache or a share. A checkpoint holds a `likeness`, which only samples.
+"""
 
 from feedline.fingerprint.plans import fingerprint
 

@@ -15,7 +15,7 @@ from feedline.fingerprint.modules import Import, Owner
 if TYPE_CHECKING:
     from feedline.fingerprint.values import Digester
 
-_HEAP_TYPE = 1 << 9
+HEAP_TYPE = 1 << 9  # a class without this flag is written in C
 # These say where a class was written, appear only once it has been used, or repeat what its methods hold.
 _BOOKKEEPING = frozenset(
     {
@@ -112,7 +112,7 @@ def cell_content(cell: CellType) -> Any:
 def of_class(digester: Digester, kind: type) -> bytes:
     modules = digester.modules
     owner, home = modules.owner_of_name(kind.__module__), modules.describe_name(kind.__module__)
-    if not kind.__flags__ & _HEAP_TYPE or (owner is Owner.INSTALLED and _is_importable(kind)):
+    if not kind.__flags__ & HEAP_TYPE or (owner is Owner.INSTALLED and _is_importable(kind)):
         return digester.join("installed", kind.__module__, kind.__qualname__, home)
     members = {name: value for name, value in sorted(vars(kind).items()) if name not in _BOOKKEEPING}
     with digester.forgiving(owner is not Owner.SCRIPT):

@@ -6,7 +6,6 @@ Nothing here imports a module, so the result does not depend on what a process h
 import ast
 import functools
 import hashlib
-import importlib.metadata
 import importlib.util
 import os
 import re
@@ -185,8 +184,10 @@ def _version(top: str) -> str:
         return f"feedline {_RESULTS_VERSION}"
     if top in sys.stdlib_module_names:
         return f"python {sys.version_info.major}.{sys.version_info.minor}"
-    with suppress(importlib.metadata.PackageNotFoundError, ValueError):
-        return f"{top} {importlib.metadata.version(top)}"
+    from importlib import metadata  # slow to import, and most processes take no fingerprint
+
+    with suppress(metadata.PackageNotFoundError, ValueError):
+        return f"{top} {metadata.version(top)}"
     # `PIL` comes from Pillow. importlib's own search for that takes seconds in a large environment.
     starts = os.fsencode(f"\n{top}/"), os.fsencode(f"\n{top}.")
     providers = set()

@@ -10,7 +10,8 @@ from feedline_protocol.operators.tuning import Prefetch, WithOptions, options_of
 from feedline_protocol.plan import HasPlan, Node, Seeded
 from feedline_protocol.source import Source
 
-_IGNORED = frozenset({"inputs", "title", "name", "site", "id", "salt", "parallel_calls", "deterministic"})
+#: The fields of an operator that do not change its output.
+HOW_IT_RUNS = frozenset({"inputs", "title", "name", "site", "id", "salt", "parallel_calls", "deterministic"})
 
 #: The digests of live sources that never change, by their id and `drawn`.
 _remembered: dict[tuple[int, bool], bytes] = {}
@@ -50,7 +51,7 @@ class _PlanDigester(Digester):
         return self.join("plan", digests[plan], seed, seed_globals, last_resort)
 
     def _node(self, node: Node, inputs: list[bytes]) -> bytes:
-        ignored = set(_IGNORED)
+        ignored = set(HOW_IT_RUNS)
         if not self._drawn or (isinstance(node, Seeded) and node.seed is not None):
             ignored.add("drawn")
         if getattr(node, "payload_is_derived", False):

@@ -4,7 +4,6 @@ Pickles will not do: their bytes depend on which objects are shared, on hash ord
 """
 
 import hashlib
-import marshal
 import random
 import sys
 from collections.abc import Iterable, Iterator
@@ -20,10 +19,9 @@ from numpy.typing import NDArray
 
 from feedline.fingerprint import code
 from feedline.fingerprint.modules import Modules
+from feedline.fingerprint.sampling import ATOMS, encoded
 from feedline_protocol import tensors
 
-_ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
-_UNSHARED_MARSHAL = 2  # later versions write bytes that depend on reference counts
 _AT_ONCE = 1 << 16  # items of a list or array
 
 
@@ -39,7 +37,7 @@ def _hashed(parts: Iterable[Any]) -> bytes:
 
 
 def _plain(value: Any) -> bytes:
-    data = marshal.dumps(value, _UNSHARED_MARSHAL)
+    data = encoded(value)
     return data if len(data) < 64 else _hashed([data])
 
 
@@ -63,9 +61,7 @@ class Digester:
 
     def digest(self, value: Any) -> bytes:
         kind = type(value)
-        if kind in _ATOMS or (
-            kind in (tuple, list) and len(value) < 8 and _ATOMS.issuperset(map(type, value))
-        ):
+        if kind in ATOMS or (kind in (tuple, list) and len(value) < 8 and ATOMS.issuperset(map(type, value))):
             return _plain(value)
         key = id(value)
         if key in self._done:
@@ -130,7 +126,7 @@ class Digester:
         yield _plain((tag, len(items)))
         for start in range(0, len(items), _AT_ONCE):
             part = items[start : start + _AT_ONCE]
-            yield _plain(part) if _ATOMS.issuperset(map(type, part)) else self.join(*part)
+            yield _plain(part) if ATOMS.issuperset(map(type, part)) else self.join(*part)
 
     def _member(self, value: Any) -> bytes:
         # Within a cycle a digest depends on the way in, so a set's order must leave no trace.

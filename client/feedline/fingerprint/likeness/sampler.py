@@ -1,6 +1,5 @@
-"""A loose, sampled digest, which tells whether a checkpoint belongs to a pipeline.
+"""Walks a value within a budget, and digests what it meets.
 
-Checkpoints store it, so whatever changes a result here or in a `__likeness__` hook voids them.
 Work is counted in steps of a few microseconds, never by the clock, so every process stops at the same place.
 """
 
@@ -13,8 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from feedline.fingerprint import likeness_code, likeness_objects, sampling
-from feedline.fingerprint.origins import name_of
+from feedline.fingerprint import sampling
+from feedline.fingerprint.likeness import code, objects
+from feedline.fingerprint.likeness.origins import name_of
 from feedline.fingerprint.sampling import ATOMS, SAMPLED_ITEMS, WHOLE_BYTES, WHOLE_ITEMS, encoded
 
 _STEPS = 2400
@@ -93,7 +93,7 @@ class Sampler:
             self._limit = before
 
     def _definition(self, value: Any) -> bytes:
-        if (name := likeness_code.library_name(value)) is not None:
+        if (name := code.library_name(value)) is not None:
             digest = encoded(("library", name))
         elif self._definitions_left <= 0:
             return encoded("definition")
@@ -102,7 +102,7 @@ class Sampler:
             before, self._limit = self._limit, self._spent + max(self._left, _DEFINITION_STEPS)
             self._spent += 2
             try:
-                digest = self.join("definition", likeness_code.parts_of(value))
+                digest = self.join("definition", code.parts_of(value))
             finally:
                 self._limit = before
         self._defined[id(value)] = value, digest
@@ -123,7 +123,7 @@ class Sampler:
         if exhausted:
             return encoded(("unread", name_of(kind)))
         self._spent += 1
-        return self.join("object", likeness_objects.parts_of(value))
+        return self.join("object", objects.parts_of(value))
 
     def _bytes_allowed(self) -> int:
         return min(WHOLE_BYTES, (self._left + 1) * _STEP_BYTES)

@@ -4,6 +4,7 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
+from feedline.fingerprint.code import HEAP_TYPE
 from feedline.fingerprint.modules import FOLDER, OURS
 from feedline_protocol.pickling import SCRIPTS
 from feedline_protocol.stamps import is_users_file
@@ -28,7 +29,7 @@ def is_users(namespace: Mapping[str, Any]) -> bool:
 
 
 def is_users_class(kind: type) -> bool:
-    if not kind.__flags__ & 1 << 9:  # written in C
+    if not kind.__flags__ & HEAP_TYPE:
         return False
     name = str(kind.__module__)
     module = sys.modules.get(name)

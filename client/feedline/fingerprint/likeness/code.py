@@ -7,8 +7,8 @@ from functools import lru_cache
 from types import CodeType, FunctionType, GetSetDescriptorType, MemberDescriptorType, ModuleType
 from typing import Any
 
-from feedline.fingerprint import origins
 from feedline.fingerprint.code import cell_content, uses_of
+from feedline.fingerprint.likeness import origins
 from feedline.fingerprint.sampling import ATOMS, encoded
 
 _CALLING_FLAGS = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS | inspect.CO_GENERATOR | inspect.CO_COROUTINE
@@ -111,15 +111,3 @@ def _is_written(name: str, member: Any) -> bool:
         and origins.is_users(function.__globals__)
         and not function.__code__.co_qualname.startswith("__create_fn__")  # a dataclass's
     )
-
-
-@lru_cache(maxsize=1024)
-def names_used_by(kind: type) -> frozenset[str]:
-    """Return the names that the user's methods of a class mention."""
-    names: set[str] = set()
-    for base in filter(origins.is_users_class, kind.__mro__):
-        for member in vars(base).values():
-            function = member.fget if isinstance(member, property) else member
-            if isinstance(function, FunctionType):
-                names.update(getattr(inspect.unwrap(function), "__code__", function.__code__).co_names)
-    return frozenset(names)

@@ -10,17 +10,17 @@ import re
 import struct
 import types
 from collections.abc import Callable
-from contextlib import suppress
 from enum import Enum
 from itertools import islice
 from typing import Any
 
 import numpy as np
 
-from feedline.fingerprint import likeness_libraries, origins
-from feedline.fingerprint.likeness_code import names_used_by
+from feedline.fingerprint.likeness import libraries, origins
+from feedline.fingerprint.likeness.attributes import attribute_filter, attributes_of, fields_of, slots_of
 from feedline.fingerprint.modules import OURS
-from feedline.fingerprint.sampling import ATOMS, WHOLE_ITEMS
+from feedline.fingerprint.plans import HOW_IT_RUNS
+from feedline.fingerprint.sampling import WHOLE_ITEMS
 from feedline.variable import Variable
 from feedline_protocol.operators.tuning import Prefetch
 from feedline_protocol.plan import HasPlan, Node
@@ -35,9 +35,6 @@ _RUNNING = (
     *("boto3", "botocore", "cachetools", "fsspec", "httpx", "loguru", "requests", "tqdm", "urllib3"),
 )
 _BY_TEXT = frozenset({"datetime", "decimal", "fractions", "uuid", "zoneinfo"})
-_HOW_IT_RUNS = frozenset(
-    {"inputs", "title", "name", "site", "id", "salt", "drawn", "parallel_calls", "deterministic"}
-)
 _BUILT_IN: dict[type, Callable[[Any], Any]] = {
     **{kind: vars(kind)["__getnewargs__"] for kind in (str, bytes, int, float, tuple)},
     list: list.copy,
@@ -77,7 +74,8 @@ def _of_plan(plan: Node) -> list[Any]:
     parts: list[Any] = ["plan"]
     for node in plan.walk():
         if not isinstance(node, Prefetch):
-            settings = {name: value for name, value in _fields(node).items() if name not in _HOW_IT_RUNS}
+            settings = {name: value for name, value in fields_of(node).items() if name not in HOW_IT_RUNS}
+            settings.pop("drawn", None)
             if getattr(node, "payload_is_derived", False):
                 settings.pop("payload", None)
             parts += type(node).__name__, len(node.inputs), *_flat(settings)
@@ -125,7 +123,7 @@ def _reader(kind: type) -> Reader:
         if issubclass(kind, kinds):
             return reader
     for base in kind.__mro__:
-        if known := likeness_libraries.READERS.get((origins.package_of(base.__module__), base.__name__)):
+        if known := libraries.READERS.get((origins.package_of(base.__module__), base.__name__)):
             extended = users and origins.package_of(kind.__module__) != origins.package_of(base.__module__)
             return (lambda value: [kind, *known(value)]) if extended else known
     return _reader_of_others(kind, users)
@@ -146,19 +144,12 @@ def _reader_of_others(kind: type, users: bool) -> Reader:
     if home == "operator":
         return lambda value: list(value.__reduce__())
     if origins.package_of(kind.__module__) in OURS and not users and dataclasses.is_dataclass(kind):
-        return lambda value: [kind, *_flat(_fields(value))]
+        return lambda value: [kind, *_flat(fields_of(value))]
     content = next((_BUILT_IN[base] for base in kind.__mro__ if base in _BUILT_IN), None)
-    slots = [
-        (name, member)
-        for base in kind.__mro__
-        if "__slots__" in vars(base)
-        for name, member in vars(base).items()
-        if isinstance(member, types.MemberDescriptorType)
-    ]
-    counts = _attribute_filter(kind, users)
+    slots, counts = slots_of(kind), attribute_filter(kind, users)
 
     def read(value: Any) -> list[Any]:
-        state = _attributes(value, slots)
+        state = attributes_of(value, slots)
         if not users and "__wrapped__" in state:  # such as a function under lru_cache
             return [state["__wrapped__"]]
         if not users and callable(value) and isinstance(name := getattr(value, "__name__", None), str):
@@ -167,67 +158,6 @@ def _reader_of_others(kind: type, users: bool) -> Reader:
         return [kind, content(value) if content else None, *_flat(settings)]
 
     return read
-
-
-def _attributes(value: Any, slots: list[tuple[str, Any]]) -> dict[str, Any]:
-    state: dict[str, Any] = {}
-    with suppress(AttributeError):
-        state |= object.__getattribute__(value, "__dict__")
-    for name, slot in slots:
-        with suppress(AttributeError):
-            state[name] = slot.__get__(value)
-    return state
-
-
-def _attribute_filter(kind: type, users: bool) -> Callable[[str, Any], bool]:
-    libraries = [base for base in kind.__mro__[:-1] if not origins.is_users_class(base)]
-    members = {name: member for base in reversed(kind.__mro__) for name, member in vars(base).items()}
-    cached = {name for name, member in members.items() if isinstance(member, functools.cached_property)}
-    defaults = {name: value for base in reversed(libraries) for name, value in _defaults(base).items()}
-    own = names_used_by(kind) if users else frozenset()
-    all_own = users and not any(
-        isinstance(vars(base).get("__init__"), types.FunctionType) for base in libraries
-    )
-    is_network = any(origins.name_of(base) == "torch.nn.modules.module.Module" for base in libraries)
-
-    def counts(name: str, value: Any) -> bool:
-        if name in cached or name == "__orig_class__":
-            return False
-        if all_own or name in own:
-            return True
-        if is_network and name in ("_modules", "_parameters", "_buffers"):
-            return bool(value)
-        bare = name.lstrip("_")
-        if value is None or (bare != name and bare not in defaults) or "cache" in bare:
-            return False
-        # An upgrade may add a setting, so one at its default is left out.
-        return bare not in defaults or not _is_default(value, defaults[bare])
-
-    return counts
-
-
-def _defaults(kind: type) -> dict[str, Any]:
-    made = vars(kind).get("__init__")
-    if not isinstance(made, types.FunctionType):
-        return {}
-    return {name: each.default for name, each in inspect.signature(made).parameters.items()}
-
-
-def _is_default(value: Any, default: Any) -> bool:
-    if type(value) is tuple and type(default) is tuple:
-        return len(value) == len(default) and all(map(_is_default, value, default))
-    return value is default or (type(value) is type(default) and type(value) in ATOMS and value == default)
-
-
-def _fields(value: Any) -> dict[str, Any]:
-    """Feedline may add a field, so one at its default is left out."""
-    return {
-        field.name: getattr(value, field.name)
-        for field in dataclasses.fields(value)
-        if not field.name.startswith("_")
-        and not field.metadata.get("derived")
-        and not _is_default(getattr(value, field.name), field.default)
-    }
 
 
 def _flat(settings: dict[str, Any]) -> list[Any]:

@@ -1,0 +1,8 @@
+"""A loose, sampled digest, which tells whether a checkpoint belongs to a pipeline.
+
+Checkpoints store it, so whatever changes a result here or in a `__likeness__` hook voids them.
+"""
+
+from feedline.fingerprint.likeness.sampler import likeness
+
+__all__ = ["likeness"]
