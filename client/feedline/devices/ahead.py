@@ -7,7 +7,7 @@ from itertools import islice
 from typing import Any
 
 from feedline.devices import names
-from feedline.devices.copiers import Copier, JaxCopier, TorchCopier
+from feedline.devices.copiers import Copier, PlainCopier, place_in_jax, place_in_torch
 from feedline.feed import Feed
 from feedline_protocol.failure import Failure
 from feedline_protocol.operators.tuning import destination_of
@@ -23,9 +23,9 @@ def towards_device(plan: Node) -> Callable[[Feed], Feed]:
 
 def _copier(name: str) -> Copier:
     if names.is_of_jax(name):
-        return JaxCopier(names.jax_target(name))
+        return PlainCopier(partial(place_in_jax, names.jax_target(name)))
     if (device := names.torch_device(name)).type != "cuda":
-        return TorchCopier(device)
+        return PlainCopier(partial(place_in_torch, device))
     from feedline.devices.cuda import CudaCopier
 
     return CudaCopier(device)

@@ -44,45 +44,36 @@ def as_tensor(leaf: Any) -> Any:
     return tensors.from_array(array.copy() if odd else array, array.dtype.name)
 
 
-class TorchCopier:
-    """For devices other than CUDA's. On the CPU nothing is copied."""
+class PlainCopier:
+    """For every device but torch's CUDA ones: `place` is given each leaf."""
 
-    def __init__(self, device: Any) -> None:
-        self._device = device
-
-    def begin(self, element: Any) -> Callable[[], Any]:
-        placed = map_arrays(self._place, element)
-        return lambda: placed
-
-    def _place(self, leaf: Any) -> Any:
-        leaf = as_tensor(leaf)
-        return leaf.to(self._device) if tensors.is_tensor(leaf) else leaf
-
-    def wait(self) -> None:
-        """Each copy ended before `begin` returned."""
-
-
-class JaxCopier:
-    def __init__(self, target: Any) -> None:
-        self._target = target
+    def __init__(self, place: Callable[[Any], Any]) -> None:
+        self._place = place
 
     def begin(self, element: Any) -> Callable[[], Any]:
         placed = map_arrays(self._place, element)
         return lambda: placed
 
-    def _place(self, leaf: Any) -> Any:
-        import jax
-
-        if tensors.is_tensor(leaf):
-            values, dtype = tensors.to_array(leaf)
-            array = values.view(jax.numpy.dtype(dtype))
-        elif _is_numeric(leaf):
-            array = _native(leaf)
-        else:
-            return leaf
-        if getattr(self._target, "is_fully_addressable", True):
-            return jax.device_put(array, self._target)
-        return jax.make_array_from_process_local_data(self._target, array)
-
     def wait(self) -> None:
-        """JAX keeps the array, and so its block, while it copies it or, on the CPU, uses it in place."""
+        """Torch's copies have ended. JAX keeps an array, and so its block, while it copies it or uses it in place."""
+
+
+def place_in_torch(device: Any, leaf: Any) -> Any:
+    """On the CPU nothing is copied."""
+    leaf = as_tensor(leaf)
+    return leaf.to(device) if tensors.is_tensor(leaf) else leaf
+
+
+def place_in_jax(target: Any, leaf: Any) -> Any:
+    import jax
+
+    if tensors.is_tensor(leaf):
+        values, dtype = tensors.to_array(leaf)
+        array = values.view(jax.numpy.dtype(dtype))
+    elif _is_numeric(leaf):
+        array = _native(leaf)
+    else:
+        return leaf
+    if getattr(target, "is_fully_addressable", True):
+        return jax.device_put(array, target)
+    return jax.make_array_from_process_local_data(target, array)

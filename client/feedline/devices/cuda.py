@@ -65,10 +65,8 @@ class CudaCopier:
     def _hand_over(self, placed: Any, copies: list[Any], ended: Any) -> Any:
         stream = torch.cuda.current_stream(self._device)
         stream.wait_event(ended)
-        for copy in copies:
-            copy.record_stream(
-                stream
-            )  # or the side stream could reuse its memory under the trainer's kernels
+        for copy in copies:  # or the side stream could reuse their memory under the trainer's kernels
+            copy.record_stream(stream)
         self._release_ended()
         return placed
 
