@@ -61,15 +61,18 @@ def serve(
     address: Address = None,
 ) -> None:
     """Run the daemon and publish pipeline files."""
+    from feedline.addresses import serving_address
     from feedline_server.cli import serving
+    from feedline_server.settings import Settings
 
     budget = None if memory is None else parse_size(memory)
     if memory is not None and not budget:
         raise typer.BadParameter(f"{memory!r} is not a size such as 512MiB or 4GiB.", param_hint="--memory")
     if sets and not files:
         raise typer.BadParameter("there is no pipeline file to apply it to.", param_hint="--set")
+    settings = Settings(serving_address(address), workers, budget, metrics_port=metrics_port, ray=ray)
     start = serving.serve_detached if detach else serving.serve_here
-    raise typer.Exit(start(files or [], sets or [], address, workers, budget, metrics_port, ray))
+    raise typer.Exit(start(settings, files or [], sets or []))
 
 
 @app.command()

@@ -3,50 +3,34 @@
 from __future__ import annotations
 
 import sys
+from dataclasses import asdict
 
 import feedline as fl
 from feedline.addresses import serving_address
 from feedline_server.cli.terminal import say
+from feedline_server.settings import Settings
 
 
-def serve_here(
-    files: list[str],
-    sets: list[str],
-    address: str | None,
-    workers: int | None,
-    memory: int | None,
-    metrics_port: int | None,
-    ray: str | None,
-) -> int:
-    from feedline_server.settings import Settings
+def serve_here(settings: Settings, files: list[str], sets: list[str]) -> int:
     from feedline_server.shell.daemon import serve
 
-    path = serving_address(address)
+    path = settings.address
     startup = None
     if files:
         # Another process loads the files: the daemon runs no user code. -P keeps the current folder off
         # its import path, as it is for the `feedline` command.
         command = [sys.executable, "-P", "-m", "feedline_server.cli", "publish", "--address", path]
         startup = [*command, *(f"--set={setting}" for setting in sets), "--", *files]
-    settings = Settings(address=path, workers=workers, memory=memory, metrics_port=metrics_port, ray=ray)
     return serve(settings, startup=startup, on_ready=lambda: say(f"Serving at {path} (Ctrl-C stops it)"))
 
 
-def serve_detached(
-    files: list[str],
-    sets: list[str],
-    address: str | None,
-    workers: int | None,
-    memory: int | None,
-    metrics_port: int | None,
-    ray: str | None,
-) -> int:
+def serve_detached(settings: Settings, files: list[str], sets: list[str]) -> int:
     from feedline.launch import start_daemon
     from feedline_server.cli.loading import load_all
 
-    path = serving_address(address)
+    path = settings.address
     datasets = load_all(files, sets)  # first, so that a wrong file starts nothing
-    start_daemon(path, workers=workers, memory=memory, metrics_port=metrics_port, ray=ray)
+    start_daemon(**asdict(settings))
     try:
         publish(datasets, path)
     except BaseException:
