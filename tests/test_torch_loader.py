@@ -142,6 +142,38 @@ def test_iterable_datasets_give_pytorchs_batches(daemon):
     check()
 
 
+class Rewinding(data.IterableDataset):
+    """Its own iterator, which starts again at `iter` and once it has ended."""
+
+    def __iter__(self):
+        self.given = 0
+        return self
+
+    def __next__(self):
+        self.given = (self.given + 1) % 6
+        if not self.given:
+            raise StopIteration
+        return self.given
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda kind: kind(Rewinding(), 2),
+        lambda kind: kind(Rewinding(), None),
+        lambda kind: kind(Made(6), None, sampler=Rewinding()),
+    ],
+)
+def test_an_object_that_is_its_own_iterator_is_read_once(debug, make):
+    assert read(itertools.islice(make(fl.torch.DataLoader), 9)) == read(make(data.DataLoader))
+
+
+def test_unbatched_rows_of_a_table_go_through_the_given_collate_fn(debug):
+    table = data.TensorDataset(torch.arange(4), torch.arange(4) * 2)
+    arguments = {"batch_size": None, "sampler": [[0, 1], [3, 2]], "collate_fn": data.default_collate}
+    assert read(fl.torch.DataLoader(table, **arguments)) == read(data.DataLoader(table, **arguments))
+
+
 @pytest.mark.parametrize("persistent", [False, True])
 def test_workers_are_told_who_they_are(mode, persistent):
     def init(number):
@@ -266,6 +298,16 @@ def test_a_finished_epoch_resumes_as_the_next(daemon):
     torch.save(loader.state_dict(), file)
     resumed.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
     assert read(resumed) == read(loader)
+
+
+def test_a_closed_iterator_has_not_finished_its_epoch(debug):
+    loader, resumed = (fl.torch.DataLoader(Made(3)) for _ in range(2))
+    iterator = iter(loader)
+    next(iterator)
+    iterator.close()
+    assert list(iterator) == []
+    resumed.load_state_dict(loader.state_dict())
+    assert torch.cat(list(resumed)).tolist() == [1, 2]
 
 
 def test_a_state_before_the_first_epoch_yields_to_set_epoch(debug):

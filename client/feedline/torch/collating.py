@@ -34,11 +34,8 @@ def stacking_privately() -> Iterator[None]:
 
 
 def _stack_tensors(allocate: Allocate, samples: Any, *, collate_fn_map: Any = None) -> Any:
-    first = samples[0]
-    plain = (
-        all(tensors.is_tensor(sample) and not sample.requires_grad for sample in samples)
-        if _is_large(first)
-        else False
+    plain = _is_large(samples[0]) and all(
+        tensors.is_tensor(each) and not each.requires_grad for each in samples
     )
     if not plain or len({(sample.shape, sample.dtype) for sample in samples}) > 1:
         return torch.stack(samples)

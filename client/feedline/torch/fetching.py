@@ -3,13 +3,14 @@
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 from operator import length_hint
 from typing import Any, NamedTuple
 
 from torch.utils.data import TensorDataset, default_collate
 
 from feedline.torch.collating import collate_into
-from feedline.torch.generators import GLOBALS, Generator
+from feedline.torch.seeding import LazySeeds, Seed
 from feedline.torch.workers import acting_as, private_copy_of, start_worker
 from feedline_protocol import tensors
 from feedline_protocol.collate import Allocate
@@ -38,17 +39,17 @@ class Fetcher:
     unchanged: bool = False
     _infos: dict[int, Any] = field(default_factory=dict)
     _base_seed: int | None = None
-    #: The generators that the dataset has been seen to use, once a batch has been made.
-    _used: list[Generator] | None = None
+    _seeds: LazySeeds = field(default_factory=LazySeeds)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"unchanged": False, "_infos": {}, "_base_seed": None, "_used": None}
+        return vars(self) | {"unchanged": False, "_infos": {}, "_base_seed": None, "_seeds": LazySeeds()}
 
     def __call__(self, order: Order, allocate: Allocate) -> Any:
         with global_generators_kept() if self.in_trainer else nullcontext():
             info = self._info(order)
             with acting_as(info):
-                return self._with_seeds(info.dataset if info else self.dataset, order, allocate)
+                dataset = info.dataset if info else self.dataset
+                return self._seeds.run(partial(self._make, dataset, order, allocate))
 
     def _info(self, order: Order) -> Any:
         if order.base_seed != self._base_seed:
@@ -63,42 +64,10 @@ class Fetcher:
             self._infos[number] = start_worker(number, self.num_workers, seed, dataset, self.worker_init_fn)
         return self._infos[number]
 
-    def _with_seeds(self, dataset: Any, order: Order, allocate: Allocate) -> Any:
-        """Seeding costs more than many an element, so only generators that are in use get it.
-
-        A batch that turns out to have used another is made again. So the result is as if all were always seeded.
-        """
-        if self._used is None:
-            watch = _FirstUse()
-            batch = self._make(dataset, order, allocate, watch.seed)
-            self._used = watch.found()
-            return batch
-        while True:
-            used = self._used
-            unused = [generator for generator in GLOBALS if generator not in used]
-            for generator in unused:
-                generator.arm()
-            try:
-                batch = self._make(dataset, order, allocate, _seeder(used) if used else None)
-            except Exception:
-                if not self._note_use(unused):
-                    raise
-            else:
-                if not self._note_use(unused):
-                    return batch
-
-    def _note_use(self, unused: list[Generator]) -> bool:
-        moved = [generator for generator in unused if generator.has_moved()]
-        self._used = [*(self._used or ()), *moved]
-        return bool(moved)
-
-    def _make(self, dataset: Any, order: Order, allocate: Allocate, seed: Callable[[int], Any] | None) -> Any:
-        salt, indices, default = (
-            mix(order.salt, order.number),
-            order.indices,
-            self.collate_fn is default_collate,
-        )
-        if default and _has_plain_rows(dataset, indices):
+    def _make(self, dataset: Any, order: Order, allocate: Allocate, seed: Seed | None) -> Any:
+        salt, indices = mix(order.salt, order.number), order.indices
+        default = self.collate_fn is default_collate
+        if default and self.batched and _has_plain_rows(dataset, indices):
             return [_gather(tensor, indices, allocate) for tensor in dataset.tensors]
         if not self.batched or getattr(dataset, "__getitems__", None):
             if seed:
@@ -124,31 +93,6 @@ class Fetcher:
 def _seed_for(salt: int, slot: int, index: Any) -> int:
     """The index counts too, so that ranks with one seed draw differently."""
     return mix(mix(salt, slot), index if type(index) is int else 0)
-
-
-def _seeder(generators: list[Generator]) -> Callable[[int], None]:
-    def seed(value: int) -> None:
-        for generator in generators:
-            generator.seed(value)
-
-    return seed
-
-
-class _FirstUse:
-    """Seeds all generators, and notes which have moved since the last time."""
-
-    def __init__(self) -> None:
-        self._seeded: list[Any] = []
-        self._moved: set[int] = set()
-
-    def seed(self, value: int) -> None:
-        self.found()
-        _seeder(list(GLOBALS))(value)
-        self._seeded = [generator.state() for generator in GLOBALS]
-
-    def found(self) -> list[Generator]:
-        self._moved.update(n for n, state in enumerate(self._seeded) if GLOBALS[n].state() != state)
-        return [GLOBALS[n] for n in sorted(self._moved)]
 
 
 def _has_plain_rows(dataset: Any, indices: Any) -> bool:

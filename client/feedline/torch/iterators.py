@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any, Self
 import torch
 from torch.utils.data._utils.pin_memory import pin_memory
 
-import feedline
 from feedline.torch import loader_states
 from feedline.torch.loader_states import Progress
+from feedline.torch.pipelines import open_parts
 from feedline_protocol.errors import ElementError
 
 if TYPE_CHECKING:
@@ -28,9 +28,9 @@ class LoaderIterator:
         self._start()
 
     def _start(self) -> None:
-        self._parts = self._loader._pipelines(self._progress)
-        self._current = self._open()
-        self._following = self._open()  # already prefetching, so that no stretch starts with a wait
+        self._parts = open_parts(self._loader, self._progress)
+        self._current = next(self._parts, None)
+        self._following = next(self._parts, None)  # prefetching, so that no stretch starts with a wait
         self._sampler_epochs = loader_states.sampler_epochs(self._loader)  # now: some count on by themselves
 
     def __iter__(self) -> Self:
@@ -47,15 +47,15 @@ class LoaderIterator:
                 batch = next(self._current)
             except StopIteration:
                 if self._following is None:
+                    self._progress.finished = True
                     break
-                self._current, self._following = self._following, self._open()
+                self._current, self._following = self._following, next(self._parts, None)
             except ElementError as error:
                 self._progress.batches += 1
                 raise _as_its_cause(error) from error.__cause__
             else:
                 self._progress.batches += 1
                 return pin_memory(batch) if self._pins else batch
-        self._progress.finished = True
         raise StopIteration
 
     def _follow_sampler(self) -> None:
@@ -73,12 +73,6 @@ class LoaderIterator:
         for iterator in filter(None, (self._current, self._following)):
             iterator.close()
         self._current = self._following = None
-
-    def _open(self) -> feedline.Iterator | None:
-        iterator = None if (part := next(self._parts, None)) is None else part.iterator(0)
-        if fetching := self._loader._fetching:
-            fetching.value.unchanged = True
-        return iterator
 
 
 class DeferredIterator:

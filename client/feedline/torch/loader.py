@@ -3,7 +3,7 @@
 import sys
 import warnings
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import nullcontext, suppress
 from dataclasses import replace
 from typing import Any
@@ -12,17 +12,12 @@ import torch
 from torch.utils.data import IterableDataset
 
 from feedline.dataset import Dataset
-from feedline.debug import runs_in_place
 from feedline.options import Options
 from feedline.torch import loader_states
-from feedline.torch.fetching import Fetcher
 from feedline.torch.iterators import DeferredIterator, LoaderIterator
 from feedline.torch.loader_states import Progress
-from feedline.torch.sampling import Stretch, stretches
-from feedline.torch.streaming import Streamer
+from feedline.torch.sampling import stretches
 from feedline_protocol.errors import PipelineError
-from feedline_protocol.hashing import mix
-from feedline_protocol.operators.batching import FetchBatch
 from feedline_protocol.plan import Payload
 
 
@@ -126,53 +121,3 @@ class DataLoader(torch.utils.data.DataLoader):  # type: ignore[misc]
             epochs = loader_states.sampler_epochs(self)
             with loader_states.as_it_began(self, ended.beginning | {"epochs": epochs}):
                 deque(stretches(self._index_sampler, 0, 0, 0), 0)
-
-    def _pipelines(self, progress: Progress) -> Iterator[Dataset]:
-        """The rest of an epoch, in one or more parts."""
-        settings = Options(deterministic=self.in_order, element_timeout=self.timeout or None)
-        salt = mix(progress.base_seed, progress.epoch if self.persistent_workers else 0)
-        if isinstance(self.dataset, IterableDataset):
-            parts: Iterator[Dataset] = iter([self._streamed(progress)])
-        else:
-            fetching = self._fresh_fetcher()
-            sampled = stretches(self._index_sampler, progress.batches, progress.base_seed, salt)
-            parts = (_fetched(stretch, fetching) for stretch in sampled)
-        return (part.with_options(self.options).with_options(settings) for part in parts)
-
-    def _fresh_fetcher(self) -> Payload:
-        """One payload for all epochs, so that the dataset is sent again only if it has changed."""
-        self._fetching = self._fetching or Payload(None)
-        self._fetching.value = Fetcher(
-            self.dataset,
-            self.collate_fn,
-            self._auto_collation,
-            self.num_workers,
-            self.worker_init_fn,
-            runs_in_place(),
-        )
-        return self._fetching
-
-    def _streamed(self, progress: Progress) -> Dataset:
-        streamer = Streamer(
-            self.dataset,
-            self.collate_fn,
-            self.batch_size,
-            self.drop_last,
-            self.num_workers,
-            self.worker_init_fn,
-            runs_in_place(),
-        )
-        count = max(1, self.num_workers)
-        first_seed = progress.base_seed + (progress.epoch * count if self.persistent_workers else 0)
-        workers = Dataset.from_sequence(
-            [(number, first_seed + number) for number in range(count)], name="workers"
-        )
-        batches = workers.interleave(streamer, count, name=type(self.dataset).__name__)
-        return batches.skip(progress.batches)
-
-
-def _fetched(stretch: Stretch, fetching: Payload) -> Dataset:
-    orders = Dataset.from_source(stretch, name="sampler")
-    return orders._then(
-        FetchBatch, f"DataLoader({type(fetching.value.dataset).__name__})", None, payload=fetching, size=1
-    )

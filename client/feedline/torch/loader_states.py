@@ -10,6 +10,7 @@ import torch
 from feedline.torch.generators import GLOBALS, Generator, of_torch
 from feedline_protocol.errors import PipelineError
 from feedline_protocol.plain import from_plain, to_plain
+from feedline_protocol.runtime import global_generators_kept
 
 VERSION = 1
 
@@ -113,11 +114,7 @@ def as_it_began(loader: Any, begun: dict[str, Any]) -> Iterator[None]:
             sampler.load_state_dict(state)
     for generator, state in zip(_own_generators(loader), begun["generators"], strict=False):
         generator.restore(state)
-    present = [generator.state() for generator in GLOBALS]
-    for generator, state in zip(GLOBALS, begun["globals"], strict=True):
-        generator.restore(state)
-    try:
-        yield
-    finally:
-        for generator, state in zip(GLOBALS, present, strict=True):
+    with global_generators_kept():
+        for generator, state in zip(GLOBALS, begun["globals"], strict=True):
             generator.restore(state)
+        yield

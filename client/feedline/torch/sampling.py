@@ -1,10 +1,11 @@
 """Running a sampler in the trainer, and sending its indices to the workers a stretch at a time."""
 
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import islice, repeat
 from time import perf_counter
+from types import GeneratorType
 from typing import Any
 
 import numpy as np
@@ -55,6 +56,12 @@ class Stretch(Source):
         return part.tolist() if isinstance(part, np.ndarray) else list(part)
 
 
+def begin(iterable: Iterable[Any]) -> Iterator[Any]:
+    """Like `iter`, for use with `islice`, which calls `iter` again: many a user's `__iter__` rewinds itself."""
+    iterator = iter(iterable)
+    return iterator if isinstance(iterator, GeneratorType) else map(next, repeat(iterator))
+
+
 def stretches(sampler: Any, start: int, base_seed: int, salt: int) -> Iterator[Stretch]:
     """Yield the batches of an index sampler from number `start` on."""
     size = sampler.batch_size if type(sampler) is BatchSampler else None
@@ -65,7 +72,7 @@ def stretches(sampler: Any, start: int, base_seed: int, salt: int) -> Iterator[S
             start, range(start * unit, len(flat) - (len(flat) % unit if drops else 0)), size, base_seed, salt
         )
         return
-    remaining, ended = iter(flat), False
+    remaining, ended = begin(flat), False
     deque(islice(remaining, start * unit), 0)
     while not ended:
         indices, ended = _pull(remaining, size)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch.utils.data import default_collate
 from feedline.dataset import Dataset
 from feedline.torch.collating import collate_into
 from feedline.torch.generators import OwnStreams
+from feedline.torch.sampling import begin
 from feedline.torch.workers import acting_as, private_copy_of, start_worker
 from feedline_protocol.runtime import global_generators_kept
 
@@ -38,18 +40,23 @@ class Streamer:
         with shield(), streams:
             info = start_worker(number, self.num_workers, seed, dataset, self.worker_init_fn)
             with acting_as(info):
-                samples = iter(dataset)
+                samples = begin(dataset)
+        batches = self._collated(samples)
         while True:
             with shield(), streams, acting_as(info):
-                batch = self._next_batch(samples)
+                batch = next(batches, _END)
             if batch is _END:
                 return
             yield batch
 
-    def _next_batch(self, samples: Iterator[Any]) -> Any:
-        group = list(islice(samples, self.batch_size or 1))
-        if not group or (self.drop_last and len(group) != self.batch_size):
-            return _END
-        if self.batch_size is None:
-            return self.collate_fn(group[0])
-        return collate_into(np.empty, group) if self.collate_fn is default_collate else self.collate_fn(group)
+    def _collated(self, samples: Iterator[Any]) -> Iterator[Any]:
+        size = self.batch_size
+        if size is None:
+            yield from map(self.collate_fn, samples)
+            return
+        collate = partial(collate_into, np.empty) if self.collate_fn is default_collate else self.collate_fn
+        # A short group is the last: some datasets start again if they are read past their end.
+        while len(group := list(islice(samples, size))) == size:
+            yield collate(group)
+        if group and not self.drop_last:
+            yield collate(group)

@@ -72,9 +72,7 @@ class Tensors(IterableDataset):  # type: ignore[misc]
         elif chosen == state["epoch"] or (chosen is None and not state["finished"]):
             self._latest = _Reading(pipeline.iterator(state=state))
         else:
-            pipeline.iterator(
-                state=state
-            ).close()  # for its check of the pipeline, and the seeds that it drew
+            pipeline.iterator(state=state).close()  # it checks the pipeline, and restores drawn seeds
             pipeline.set_epoch(state["epoch"] + 1 if chosen is None else chosen)
             self._latest = _Reading(pipeline.iterator())
         self._resuming = self._chosen = None
