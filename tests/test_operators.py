@@ -2,6 +2,7 @@
 
 import inspect
 import logging
+import threading
 from collections import Counter, namedtuple
 
 import numpy as np
@@ -234,6 +235,54 @@ def test_rewrites_show_and_change_nothing():
         assert plain(variant) == [[2, 4, 6, 8], [10, 12]]
     with pytest.raises(fl.PipelineError, match="no rewrite 'fusion'"):
         dataset.optimize(["fusion"])
+
+
+class Counts:
+    calls = 0
+
+    def __call__(self, _):
+        self.calls += 1
+        return self.calls
+
+
+class OpensOnFirstUse:
+    lock = None
+
+    def __len__(self):
+        return 2
+
+    def __getitem__(self, index):
+        self.lock = self.lock or threading.Lock()
+        return index
+
+
+def test_a_function_with_state_starts_anew_in_each_iteration():
+    dataset = numbers(3).map(Counts(), num_parallel_calls=1)
+    assert (dataset.element_spec, dataset.peek()) == (INT, [1])
+    with iter(dataset) as iterator:
+        assert next(iterator) == 1
+        state = iterator.state_dict()
+    assert plain(dataset.iterator(state=state)) == [2, 3]
+    assert plain(dataset) == [1, 2, 3]
+
+
+def test_inferring_a_spec_leaves_objects_and_global_generators_as_they_were():
+    source, table = OpensOnFirstUse(), OpensOnFirstUse()
+    dataset = items(source).map(lambda n: table[n] + int(np.random.random()))
+    np.random.seed(0)
+    assert dataset.element_spec == INT
+    assert np.random.random() == np.random.RandomState(0).random()
+    assert source.lock is table.lock is None
+    assert plain(dataset) == [0, 1]
+
+
+def test_a_variable_that_cannot_be_copied_is_named():
+    held = fl.Variable("held", threading.Lock())
+    try:
+        with pytest.raises(fl.PipelineError, match=r"Variable\('held'\)"):
+            iter(numbers(1))
+    finally:
+        held.assign(0)
 
 
 def test_an_iteration_sees_the_variables_that_it_started_with():

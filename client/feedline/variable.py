@@ -12,7 +12,17 @@ _values: dict[str, Any] = {}
 
 def snapshot() -> dict[str, Any]:
     running = running_variables()
-    return deepcopy(_values) if running is None else dict(running)
+    return {name: _copy_of(name) for name in list(_values)} if running is None else dict(running)
+
+
+def _copy_of(name: str) -> Any:
+    try:
+        return deepcopy(_values[name])
+    except TypeError as error:
+        raise PipelineError(
+            f"each iteration takes a copy of every Variable, but Variable({name!r}) has none: {error}. "
+            "Assign it plain data, such as a number or an array."
+        ) from None
 
 
 def _in_force() -> Mapping[str, Any]:

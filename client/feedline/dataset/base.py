@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from contextvars import ContextVar
 from functools import cached_property
 from itertools import islice
@@ -15,6 +16,7 @@ from feedline.feed import Feed
 from feedline.iterator import Iterator
 from feedline.iterator_forms import HasSpec
 from feedline.lineage import Lineage
+from feedline.preparing.copying import for_trial
 from feedline.preparing.distributing import check_follower, with_rank
 from feedline.preparing.file_order import follow_files, with_indexes
 from feedline.preparing.passes import prepare, prepare_nested
@@ -28,7 +30,7 @@ from feedline_protocol.operators.trainers import Share
 from feedline_protocol.operators.tuning import WithOptions, destination_of, options_of
 from feedline_protocol.plan import INFINITE, UNKNOWN, HasPlan, Node, Payload, check_size, sketch_of, transform
 from feedline_protocol.reporting.explain import explain
-from feedline_protocol.runtime import inside_pipeline
+from feedline_protocol.runtime import global_generators_kept, inside_pipeline
 
 Result = TypeVar("Result")
 
@@ -171,10 +173,11 @@ class DatasetBase(HasPlan, HasSpec):
     def element_spec(self) -> Any:
         """The elements' structure, with a TensorSpec for each leaf.
 
-        After a function without `output_signature`, this calls it here on a few real and made-up inputs.
+        After a function without `output_signature`, this calls a copy of it here on a few real and made-up inputs.
         """
-        with inside_pipeline(variable.snapshot()):
-            return sketch_of(self._plan).spec
+        shield = nullcontext() if has_certain_spec(self._plan) else global_generators_kept()
+        with shield, inside_pipeline(variable.snapshot()):
+            return sketch_of(transform(self._plan, for_trial)).spec
 
     @property
     def structure(self) -> Any:

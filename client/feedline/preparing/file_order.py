@@ -11,8 +11,8 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from feedline.preparing.copying import keeps_state
 from feedline.sources.memory import Range
-from feedline_protocol.kinds import Parallel
 from feedline_protocol.operators.expanding import Filter
 from feedline_protocol.operators.mapping import Map
 from feedline_protocol.operators.ordering import Shuffle, Slice
@@ -84,9 +84,7 @@ def mix_splits(node: Node) -> Node:
     if not isinstance(node, Shuffle) or node.buffer_size is not None:
         return node
     between = [node.input]
-    while isinstance(between[-1], Map | Filter | IgnoreErrors | PassThrough) and not _keeps_state(
-        between[-1]
-    ):
+    while isinstance(between[-1], Map | Filter | IgnoreErrors | PassThrough) and not keeps_state(between[-1]):
         between.append(between[-1].input)
     source = between.pop()
     if (
@@ -103,10 +101,6 @@ def mix_splits(node: Node) -> Node:
         drawn=0,
     )
     return replace(node, inputs=(_rebuilt(between, mixed),), buffer_size=source.user.shuffle_buffer)
-
-
-def _keeps_state(node: Node) -> bool:
-    return isinstance(node, Parallel) and node.sequential
 
 
 def _rebuilt(chain: Sequence[Node], source: Node) -> Node:

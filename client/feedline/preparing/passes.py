@@ -6,6 +6,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from feedline.debug import runs_in_place
+from feedline.preparing.copying import with_fresh_state
 from feedline.preparing.distributing import check_agreement, unseeded_in, with_rank
 from feedline.preparing.file_order import follow_files, mix_splits, use_index
 from feedline.preparing.rewrites import Rewriter
@@ -17,6 +19,7 @@ from feedline_protocol.operators.sampling import Sample
 from feedline_protocol.operators.trainers import distribution_of
 from feedline_protocol.operators.tuning import WithVariables, options_of
 from feedline_protocol.plan import Node, Payload, Seeded, bind, transform
+from feedline_protocol.runtime import is_inside_pipeline
 from feedline_protocol.source import MapAll
 
 
@@ -43,6 +46,8 @@ def prepare(
         _inform_coordinator,
     ):
         plan = transform(plan, change)
+    if runs_in_place() and not is_inside_pipeline():  # debug mode
+        plan = transform(plan, with_fresh_state)
     if variables and variables.value:
         plan = WithVariables(inputs=(plan,), payload=variables, title="the values of fl.Variable")
     return bind(plan, options.get("seed"))
