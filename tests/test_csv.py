@@ -92,6 +92,11 @@ def test_a_file_that_would_be_misread_names_the_argument(tmp_path, data, advice)
         fl.read_csv(write(tmp_path / "a.csv", data))
 
 
+def test_a_type_is_for_a_name_not_a_position(tmp_path):
+    with pytest.raises(fl.PipelineError, match="by name, not 0"):
+        fl.read_csv(write(tmp_path / "a.csv", "a,b\n1,2\n"), column_types={0: str})
+
+
 def test_a_european_spreadsheet_and_tabs(debug, tmp_path):
     path = write(tmp_path / "a.csv", "größe;b\n1,5;x\n".encode("cp1252"))
     assert plain(fl.read_csv(path, delimiter=";", decimal=",", encoding="cp1252")) == [

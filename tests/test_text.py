@@ -87,6 +87,29 @@ def test_other_encodings_work_or_are_named(mode, tmp_path):
         fl.read_text(write(tmp_path / "mac.txt", "a\rb\r"))
 
 
+@pytest.mark.parametrize(
+    ("data", "advice"),
+    [
+        (gzip.compress(b"a\n", mtime=0), "compression='gzip'"),
+        (zstd.compress(b"a\n"), "compression='zstd'"),
+        (bz2.compress(b"a\n"), "compression='bz2'"),
+        (lzma.compress(b"a\n"), "compression='xz'"),
+        (b"PK\3\4\x14\0", "zip archive or a spreadsheet"),
+        (b"PAR1\x15\4", "read_parquet"),
+    ],
+    ids=["gzip", "zstd", "bz2", "xz", "zip", "parquet"],
+)
+def test_a_file_of_another_kind_is_named(tmp_path, data, advice):
+    for read in (fl.read_text, fl.read_csv, fl.read_jsonl):
+        with pytest.raises(fl.PipelineError, match=advice):
+            read(write(tmp_path / "data", data))
+
+
+def test_text_may_start_with_the_letters_of_another_kind(debug, tmp_path):
+    for start in ("PK", "PAR1", "BZh9"):
+        assert list(fl.read_text(write(tmp_path / start, start))) == [start]
+
+
 def test_a_bad_line_names_its_place_and_costs_no_other(mode, tmp_path):
     dataset = fl.read_text(write(tmp_path / "a.txt", b"one\nt\xffo\nthree\n"))
     for reading in (dataset, dataset.shuffle()):

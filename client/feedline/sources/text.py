@@ -10,6 +10,7 @@ from feedline.dataset import Dataset
 from feedline.sources.files import BLOCK_BYTES, File, find_files
 from feedline.sources.lines import UTF16_PROBLEM, Lines, is_utf16, line_starts
 from feedline.sources.recoding import codec_name, recoded
+from feedline.sources.signatures import other_kind
 from feedline_protocol.columns import Columns, Values
 from feedline_protocol.errors import PipelineError
 from feedline_protocol.hashing import Indices
@@ -86,12 +87,14 @@ def read_text(
 
 
 def refuse_misleading_start(file: File) -> None:
-    """Refuse the two kinds of text file whose lines would be misread without any error."""
+    """Refuse a file whose lines would be misread, with no error or with one that hides the cause."""
     try:
         with file.open() as stream:
             start = stream.read1(_SAMPLE_BYTES)
     except Exception:  # reading it will give that error in its place
         return
+    if problem := other_kind(start):
+        raise PipelineError(f"{file.path} {problem}")
     if is_utf16(start):
         raise PipelineError(f"{file.path} {UTF16_PROBLEM}")
     if b"\n" not in start and start.rstrip(b"\r").count(b"\r"):

@@ -56,6 +56,11 @@ def read_csv(
         raise PipelineError(f"read_csv's decimal must be '.' or ',', not {decimal!r:.80}.")
     if not isinstance(column_types, Mapping | None):
         raise PipelineError(f"read_csv's column_types must map names to types, not {column_types!r:.80}.")
+    for column in column_types or ():
+        if not isinstance(column, str):
+            raise PipelineError(
+                f"read_csv's column_types takes columns by name, not {column!r:.80}. Put a name in quotes."
+            )
     skipped = checks.integer(skip_rows, "read_csv's skip_rows", 0)
     source = Csv(
         files,
