@@ -2,7 +2,8 @@
 
     python examples/language_model.py
 
-It needs `tokenizers` 1.0 or later.
+It needs `pip install "tokenizers>=1.0"`, and downloads a tokenizer.
+It prints a JSON line a step, with the batch as text.
 """
 
 import argparse

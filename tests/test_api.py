@@ -1,5 +1,6 @@
 """The public names, their arguments and their defaults, as a user writes them."""
 
+import copy
 import inspect
 import re
 from pathlib import Path
@@ -168,8 +169,26 @@ def test_short_keywords(daemon):
 
 def test_publish_takes_keywords(start_daemon):
     start_daemon(workers=1)
-    fl.connect().publish(name="two", ds=Dataset.range(2))
-    assert len(fl.connect().dataset(name="two")) == 2
+    dataset = Dataset.range(2)
+    dataset.class_names = np.unique([7, 3])
+    fl.connect().publish(name="two", ds=dataset)
+    published = fl.connect().dataset(name="two")
+    assert (len(published), published.class_names) == (2, [3, 7])
+
+
+def test_a_copy_of_options_is_its_own():
+    options = fl.Options(seed=1, autotune={"autotune_algorithm": "hill_climb"})
+    other = copy.copy(options)
+    assert other == options
+    other.seed, other.autotune.enabled = 2, False
+    assert (options.seed, options.autotune.enabled) == (1, True)
+
+
+def test_a_maker_of_functions_must_be_called():
+    with pytest.raises(fl.PipelineError, match=r"Call it: fl\.ops\.add\("):
+        Dataset.range(2).map(fl.ops.add)
+    with pytest.raises(fl.PipelineError, match=r"Call it: fl\.vision\.decode\("):
+        Dataset.range(2).map(fl.vision.decode)
 
 
 def test_an_option_can_be_set_by_its_dotted_name():

@@ -176,6 +176,12 @@ def test_load_gives_what_was_saved(mode, folder):
     assert (len(loaded), loaded.class_names) == (200, ["cat", "dog"])
 
 
+@pytest.mark.parametrize(("compression", "shrinks"), [("gzip", True), ("SNAPPY", False)])
+def test_compressions_as_tf_data_and_the_readers_spell_them(debug, folder, compression, shrinks):
+    assert plain(Dataset.from_tensors(np.zeros(9999)).snapshot(folder, compression).map(len)) == [9999]
+    assert (sum(path.stat().st_size for path in folder.rglob("*.chunk")) < 9999) == shrinks
+
+
 def test_a_failed_save_leaves_the_last_one(mode, folder):
     Dataset.range(3).save(folder)
     with pytest.raises(fl.ElementError, match="ZeroDivisionError"):

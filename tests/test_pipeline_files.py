@@ -170,6 +170,7 @@ MISTAKES = [
     (steps("from_tensor_slices: {x: [1]}"), 2, "put it under"),
     (steps("from_tensor_slices: [no, se]"), 2, 'Write false, or "no"'),
     (steps("from_tensor_slices: [010]"), 2, 'Write 10, or "010"'),
+    (steps("from_sequence: transforms:rows"), 2, "must be a list, not 'transforms:rows'"),
     (steps("read_image_folder: absent"), 2, "absent"),
     (steps("range: 3", "map: transform:double"), 3, "Did you mean 'transforms'?"),
     (steps("range: 3", "map: transforms:duble"), 3, "transforms has no 'duble'. Did you mean 'double'?"),

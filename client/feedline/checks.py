@@ -2,8 +2,10 @@
 
 import functools
 import operator
+import re
 from collections.abc import Callable
 from numbers import Real
+from types import FunctionType
 from typing import Any, TypeVar, cast
 
 import numpy as np
@@ -16,6 +18,7 @@ from feedline_protocol.specs import DatasetSpec, TensorSpec
 from feedline_protocol.structure import leaves
 
 LARGEST = (1 << 63) - 1
+_MAKERS = re.compile(r"feedline\.(ops|vision)\.")  # modules whose functions return a pipeline's functions
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
@@ -74,6 +77,9 @@ def seed(value: Any, what: str) -> int | None:
 def function(value: Any, what: str) -> Any:
     if not callable(value):
         raise PipelineError(f"{what} must be a function, not {value!r:.80}.")
+    if isinstance(value, FunctionType) and (maker := _MAKERS.match(value.__module__ or "")):
+        call = f"fl.{maker[1]}.{value.__name__}"
+        raise PipelineError(f"{what} is {call}, which makes a function. Call it: {call}(...).")
     return value
 
 

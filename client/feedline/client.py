@@ -6,6 +6,8 @@ import time
 from functools import cache
 from typing import Any
 
+import numpy as np
+
 from feedline import checks
 from feedline.dataset import Dataset
 from feedline.session.connection import Connection, connection_to
@@ -44,7 +46,7 @@ class Client:
             raise PipelineError(f"publish takes a name and a Dataset, not {name!r:.80} and {dataset!r:.80}.")
         connection = self._connection
         plan = connection.shipper.ship(dataset._plan)
-        names = None if dataset.class_names is None else tuple(dataset.class_names)
+        names = None if dataset.class_names is None else tuple(map(_without_numpy, dataset.class_names))
         path = tuple(filter(is_users_file, import_path()))
         connection.control.ask(Publish(name, plan, path, names), Accepted)
 
@@ -91,3 +93,7 @@ class Client:
                     f"the daemon at {self.address} has not stopped in {_STOP_PATIENCE} s. Kill it."
                 )
             time.sleep(0.01)
+
+
+def _without_numpy(value: Any) -> Any:
+    return value.item() if isinstance(value, np.generic) else value

@@ -159,6 +159,9 @@ class Options(_Group):
     def __dir__(self) -> list[str]:
         return [*super().__dir__(), *self.GROUPS]
 
+    def __copy__(self) -> "Options":
+        return Options(**self._values)
+
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Options) and self._values == other._values
 

@@ -103,6 +103,7 @@ def _folder(path: Any, where: str) -> str:
 
 
 def _compression(name: str | None) -> str | None:
-    if name not in (None, "", "NONE", "AUTO", "GZIP"):
+    # tf.data's AUTO and SNAPPY ask for speed, which no compression gives.
+    if (word := str(name).upper()) not in ("", "NONE", "AUTO", "SNAPPY", "GZIP"):
         raise PipelineError(f"compression must be 'GZIP' or None, not {name!r:.80}.")
-    return "GZIP" if name == "GZIP" else None
+    return "GZIP" if word == "GZIP" else None

@@ -93,6 +93,8 @@ def _argument(operator: str, function: Callable[..., Any], parameter: inspect.Pa
         taken = taken.plus(Kind.AUTO)
     if parameter.name == "output_signature":
         taken = Accepts({Kind.SPEC, Kind.NONE})
+    if (operator, parameter.name) == ("from_sequence", "obj"):  # text would be read letter by letter
+        taken = Accepts({Kind.LIST})
     variadic = parameter.kind == parameter.VAR_POSITIONAL
     required = parameter.default is parameter.empty and not variadic
     return Argument(parameter.name, taken, required, variadic, parameter.default)
