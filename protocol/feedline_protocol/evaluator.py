@@ -1,7 +1,7 @@
 """Turning references into values, an operator at a time over a slice of elements."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from itertools import chain, count, islice, pairwise, repeat
@@ -39,22 +39,14 @@ from feedline_protocol.refs import (
     places,
 )
 from feedline_protocol.runtime import Item, Runtime
-from feedline_protocol.structure import fill, rough_size
+from feedline_protocol.slicing import Slicer
+from feedline_protocol.structure import fill
 from feedline_protocol.wanted import EVERYTHING, Wanted
 
 Trace: TypeAlias = tuple[Hashes, Indices, Indices]  # the keys, sources and records of a run of elements
 NodeKind = TypeVar("NodeKind")
 
-# A slice this long hides Python's overhead, while what it makes stays in the processor's cache.
-_SLICE_SECONDS = 0.003
-# Slow functions push the evaluator itself out of the cache, so slices that make little may last longer.
-_LIGHT_SLICE_SECONDS, _LIGHT_BYTES, _LEAST_ROW_BYTES = 0.012, 1 << 20, 64
-_MOST_SLICE_BYTES = 128 << 20
 _UNWATCHED_CALLS = 128
-
-
-class _Swollen(BaseException):
-    """Elements have grown since the slice was cut. This is no Exception, so that it fails no element."""
 
 
 class Store(Protocol):
@@ -67,9 +59,7 @@ class Evaluator:
     def __init__(self, runtime: Runtime, store: Store | None = None) -> None:
         self.runtime = runtime
         self.store = store
-        self._slice_lengths: dict[object, int] = {}
-        self._made_bytes = 0
-        self._divisible = False  # whether the slice that is being made can be cut again
+        self._slicer = Slicer()
 
     def resolve(self, refs: Refs) -> Refs:
         """Replace positions by the records and operators that make them."""
@@ -91,32 +81,15 @@ class Evaluator:
         return refs
 
     def slices(self, refs: Refs, purpose: object, first_length: int = 1) -> Iterator[Refs]:
-        """Cut `refs` so that the caller spends a few milliseconds on each slice."""
-        start, total = 0, len(refs)
-        while start < total:
-            least = self.appetite(refs)
-            length = 1 if self.runtime.careful else max(self._slice_lengths.get(purpose, first_length), least)
-            began, made = perf_counter(), self._made_bytes
-            yield refs if length >= total and not start else refs[start : start + length]
-            elapsed = perf_counter() - began
-            goal = _LIGHT_SLICE_SECONDS if self._made_bytes - made < _LIGHT_BYTES else _SLICE_SECONDS
-            if elapsed < goal and start + length <= total:
-                self._slice_lengths[purpose] = length * 2
-            elif elapsed > 4 * goal:
-                self._slice_lengths[purpose] = max(1, length // 2)
-            start += length
+        return self._slicer.slices(refs, purpose, self.appetite, self.runtime.careful, first_length)
 
     def made_slices(
         self, refs: Refs, purpose: object, allocate: Allocate = np.empty, copy: bool = True
     ) -> Iterator[tuple[Refs, Values]]:
         """Yield slices with their values. One that would flood the worker's memory is cut again."""
         for part in self.slices(refs, purpose):
-            self._divisible, values = len(part) > self.appetite(part), None
-            with suppress(_Swollen):
-                values = self.values(part, allocate, copy)
-            self._divisible = False
-            if values is None:
-                self._slice_lengths[purpose] = 1
+            make = partial(self.values, part, allocate, copy)
+            if (values := self._slicer.attempt(make, purpose, len(part) > self.appetite(part))) is None:
                 yield from self.made_slices(part, purpose, allocate, copy)
             else:
                 yield part, values
@@ -129,14 +102,14 @@ class Evaluator:
         """Make the elements of resolved `refs`. Without `copy` the caller only reads them, and soon."""
         if not isinstance(refs, Records | Applied | Grouped | Zipped):
             values = self._make(refs, allocate, copy)
-            self._made_bytes += max(rough_bytes(values), _LEAST_ROW_BYTES * len(values))
+            self._slicer.note_made(len(values), rough_bytes(values))
             return values
         with self.runtime.meter.timing(refs.node) as cost:
             values = self._make(refs, allocate, copy)
         nbytes = rough_bytes(values)
         cost.bytes, cost.elements = cost.bytes + nbytes, cost.elements + len(values)
         if type(refs) is not Grouped:
-            self._made_bytes += max(nbytes, _LEAST_ROW_BYTES * len(values))
+            self._slicer.note_made(len(values), nbytes)
         return values
 
     def _make(self, refs: Refs, allocate: Allocate, copy: bool) -> Values:
@@ -216,18 +189,13 @@ class Evaluator:
         with self.calling(node, refs, results.__len__):
             while len(results) < len(inputs):
                 if results and not node.sequential:
-                    self._watch_growth(results, len(inputs), began)
+                    self._slicer.watch_growth(results, len(inputs), began)
                 try:
                     for value in islice(remaining, _UNWATCHED_CALLS):
                         results.append(fn(value))
                 except ELEMENT_ERRORS as error:
                     results.append(self.recover(node, refs, len(results), error, partial(fn, value)))
         return results
-
-    def _watch_growth(self, made: list[Any], total: int, began: float) -> None:
-        overdue = self._divisible and perf_counter() - began > 4 * _SLICE_SECONDS
-        if overdue and (total - len(made)) * rough_size(made[-1]) > _MOST_SLICE_BYTES:
-            raise _Swollen
 
     def _node(self, number: int, kind: type[NodeKind]) -> NodeKind:
         node = self.runtime.nodes[number]
@@ -237,9 +205,8 @@ class Evaluator:
     def _read(self, refs: Records, allocate: Allocate) -> Values:
         node = self.runtime.nodes[refs.node]
         values = [] if self.runtime.careful else self._read_together(node, refs, allocate)
-        if isinstance(values, list) and len(values) < len(
-            refs
-        ):  # one at a time, so that only the culprit fails
+        if isinstance(values, list) and len(values) < len(refs):
+            # One at a time, so that only the culprit fails.
             for item in self.items(refs[len(values) :], [None] * len(refs)):
                 values.append(self.runtime.call(node, item, read_one, node, item.record))
         return values
@@ -258,7 +225,7 @@ class Evaluator:
                     values.extend(islice(remaining, _UNWATCHED_CALLS))
                     if len(values) < expected:
                         break
-                    self._watch_growth(values, len(refs), began)
+                    self._slicer.watch_growth(values, len(refs), began)
         except ELEMENT_ERRORS as error:
             if len(refs) == 1:
                 values.append(self.recover(node, refs, 0, error, partial(read_one, node, refs.indices[0])))

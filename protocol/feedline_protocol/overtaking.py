@@ -34,9 +34,8 @@ def first_relaxed(plan: Node, options: dict[str, Any]) -> Node | None:
 
 
 def _passes_on_any_order(node: Node) -> bool:
-    selects = isinstance(node, Slice) and (
-        node.start or node.step > 1
-    )  # another order would mean other elements
+    # Another order would mean other elements.
+    selects = isinstance(node, Slice) and (node.start or node.step > 1)
     return node.order_blind and not selects and not (isinstance(node, Parallel) and node.sequential)
 
 

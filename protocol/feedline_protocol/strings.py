@@ -91,7 +91,9 @@ class Strings:
                 return self._one_by_one()
             return [whole[start:stop] for start, stop in pairwise(self.bounds().tolist())]
         if len(whole) == nbytes > _LONG_TEXT * count:
-            return [whole[start : stop - 1] for start, stop in pairwise(self.bounds().tolist())]
+            bounds = self.bounds()
+            spans = zip(bounds[:-1].tolist(), (bounds[1:] - 1).tolist(), strict=True)
+            return [whole[start:stop] for start, stop in spans]
         assert isinstance(whole, str)
         texts = whole.split("\0")
         texts.pop()

@@ -45,9 +45,8 @@ class Inbox:
         self._pid, self._closed = os.getpid(), False
         #: At most one message that the thread has received. Only the trainer takes from this.
         self.ahead: deque[Unpacked | Message] = deque()
-        self._owed: deque[tuple[float, float]] = (
-            deque()
-        )  # for each delivery taken: seconds waited, and worked
+        #: For each delivery taken: seconds waited, and worked.
+        self._owed: deque[tuple[float, float]] = deque()
         self._unpacked = self._credited = 0
         self._pause: float | None = None  # between the thread's looks, while the trainer has time to spare
         self._thread: threading.Thread | None = None

@@ -49,9 +49,7 @@ class RemoteJob:
         self.news: News = []
         self._inbox, self._pid = Inbox(connection, opened), os.getpid()
         self._finalizer = weakref.finalize(self, self._inbox.close)
-        self._finalizer.atexit = (
-            False  # a daemon thread may be using the socket, and exiting closes it anyway
-        )
+        self._finalizer.atexit = False  # a daemon thread may be using the socket, and exiting closes it
         self._last_facts: dict[str, Any] = {}
         self._fault: Refused | None = None
         self._interrupted = False

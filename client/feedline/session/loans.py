@@ -63,9 +63,7 @@ class Loans:
         with suppress(IndexError):
             while True:
                 terms = self._held.pop(self._ended.popleft())
-                retire = (
-                    terms.forks != self.forks
-                )  # a child that was forked meanwhile may still read the block
+                retire = terms.forks != self.forks  # a child that was forked meanwhile may still read it
                 if retire:
                     self._mappings.pop(terms.block, None)
                 self._control.notify(Release(terms.block, retire))

@@ -1,10 +1,8 @@
 """Arguments: a worker's, and then Ray's address and the runtime environment as JSON."""
 
-import ctypes
 import json
 import logging
 import os
-import signal
 import socket
 import sys
 from importlib.util import find_spec
@@ -16,8 +14,8 @@ from feedline_protocol.transport import messages as m
 from feedline_protocol.transport import wire
 from feedline_protocol.transport.control import Control
 from feedline_server.commands import worker_routing_id
+from feedline_server.worker.endings import die_with_parent
 
-_PR_SET_PDEATHSIG = 1
 _COUNT_SECONDS = 2.0  # between counts of the cluster's CPUs
 _CONNECT_SECONDS = 10.0
 
@@ -44,8 +42,7 @@ def _join(address: str, runtime_env: str) -> None:
 
 
 def main(number: int, descriptor: int, parent: int, endpoint: str, address: str, runtime_env: str) -> None:
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    die_with_parent()
     os.set_inheritable(descriptor, False)
     _join(address, runtime_env)
     from feedline_server.bridge.holdings import Holdings

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 from feedline_protocol.layout.writing import Buffer
 from feedline_protocol.runtime import enter_worker
@@ -16,6 +16,7 @@ from feedline_protocol.transport import messages as m
 from feedline_protocol.transport import wire
 from feedline_server.bridge.journal import Journal
 from feedline_server.bridge.storage import ActorStorage
+from feedline_server.worker.endings import show_stack_at_exit
 from feedline_server.worker.worker import Worker
 
 #: What faulthandler calls each signal that it reports.
@@ -56,7 +57,7 @@ class Actor:
         for number in (signal.SIGTERM, *FATAL.values()):
             signal.signal(number, signal.SIG_DFL)
         faulthandler.enable()
-        self._report_exits()
+        show_stack_at_exit(lambda status: self._journal.notify(m.Exited(status)))  # Ray does not say how
         enter_worker({})
         self._worker = Worker(self._journal, self._storage)
         self._imported: set[str] = set()
@@ -85,15 +86,3 @@ class Actor:
         return Answer(
             wire.encode(answer or m.Accepted()), written is not None, self._journal.take(), digests
         ), written
-
-    def _report_exits(self) -> None:
-        """Ray does not say how an actor ended."""
-        leave, actor = os._exit, os.getpid()
-
-        def _exit(status: int) -> NoReturn:
-            if os.getpid() == actor:  # a forked child ends this way by rights
-                faulthandler.dump_traceback(2, all_threads=False)
-                self._journal.notify(m.Exited(status & 0xFF))
-            leave(status)
-
-        os._exit = _exit

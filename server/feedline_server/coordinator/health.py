@@ -1,4 +1,4 @@
-"""Workers that are stuck, silent, leaking, slow to start, or busy for nobody."""
+"""Workers that are dead, stuck, silent, leaking, slow to start, or busy for nobody."""
 
 import logging
 from collections.abc import Callable
@@ -7,10 +7,10 @@ from math import inf
 from weakref import WeakKeyDictionary
 
 from feedline_protocol.runtime import users_operators
-from feedline_protocol.transport.messages import Alive, Stuck, Warned
-from feedline_server.commands import Command, DumpStack, Kill
+from feedline_protocol.transport.messages import Alive, Refused, Stuck, Warned
+from feedline_server.commands import CUT_OFF, Command, DumpStack, Kill
 from feedline_server.coordinator.assignment import Assignment
-from feedline_server.coordinator.crashes import users_stack
+from feedline_server.coordinator.crashes import Death, describe_exit, users_stack
 from feedline_server.coordinator.job import Job
 from feedline_server.coordinator.pools import Pools, Worker
 from feedline_server.coordinator.scheduler import Scheduler
@@ -44,6 +44,19 @@ class Health:
         else:
             self._warn(assignment, message.text)
 
+    def bury(self, worker: Worker, status: int) -> None:
+        """Replace a worker that has died, and have its task and its cursors run again."""
+        can_start = self.pools.remove(worker, status)
+        if assignment := worker.assignment:
+            self.scheduler.take_back(worker)
+            if not assignment.run.stage.closed:
+                self._record_death(worker, assignment, status)
+        for job in list(self.scheduler.jobs.values()):
+            job.worker_lost(worker.id)
+            self.scheduler.wake(job)
+        if not can_start:
+            self._fail_pool(worker, status)
+
     def after_task(self, worker: Worker, leaked: int) -> None:
         """Replace a worker that has grown.
 
@@ -72,10 +85,8 @@ class Health:
             if not worker.ready:
                 worker.first_seen = worker.first_seen or now
                 if now - worker.first_seen > _START_SECONDS:
-                    worker.last_words, worker.hung_at_start = (
-                        f"It was not ready after {_START_SECONDS:.0f} s.",
-                        True,
-                    )
+                    worker.last_words = f"It was not ready after {_START_SECONDS:.0f} s."
+                    worker.hung_at_start = True
                     self.emit(Kill(worker.id))
             elif (assignment := worker.assignment) and assignment.run.stage.closed:
                 assignment.orphaned_at = assignment.orphaned_at or now
@@ -83,6 +94,25 @@ class Health:
                     self.emit(Kill(worker.id))
             elif assignment:
                 self._check_silence(worker, assignment, now - assignment.heard)
+
+    def _record_death(self, worker: Worker, assignment: Assignment, status: int) -> None:
+        death, job = Death.of(status, worker.last_words, assignment.time_out), assignment.job
+        line = f"Worker {worker.pid} {death.report.splitlines()[0]} Its task will run again."
+        log.warning("%s", line if line.isprintable() else repr(line))
+        self.scheduler.totals.worker_deaths += 1
+        job.show(Warned(line))
+        if status != CUT_OFF:  # that says nothing against the pipeline
+            job.crashes.record_death(assignment.call, assignment.careful, death)
+        if job.crashes.hopeless:
+            text = f"workers keep dying on this pipeline. The last one {death.report}"
+            self.scheduler.fail(job, Refused("DaemonError", text))
+
+    def _fail_pool(self, worker: Worker, status: int) -> None:
+        text = f"a worker {describe_exit(status)} as it started, with {worker.pool.launch.python}."
+        log.error("%s\n%s", text, worker.last_words)
+        for job in self.scheduler.jobs.values():
+            if job.pool is worker.pool:
+                self.scheduler.fail(job, Refused("DaemonError", f"{text}\n{worker.last_words}".rstrip()))
 
     def _check_silence(self, worker: Worker, assignment: Assignment, silence: float) -> None:
         patience, now, asked = assignment.job.patience, self.scheduler.now, self._asked_at.get(assignment)

@@ -18,13 +18,12 @@ _KEPT_SECONDS, _FIRST_KEPT_SECONDS = 60.0, 3.0
 class RunningOn:
     scheduler: Scheduler
     emit: Callable[[Command], None]
-    _due: dict[TrainerJob, float] = field(default_factory=dict)  # jobs that have cut their last task
-    _started: dict[TrainerJob, float] = field(
-        default_factory=dict
-    )  # their successors, and how long each is kept
-    _active: dict[int, float] = field(
-        default_factory=dict
-    )  # when each one's client last had a job of its own
+    #: Jobs that have cut their last task.
+    _due: dict[TrainerJob, float] = field(default_factory=dict)
+    #: Their successors, and how long each is kept.
+    _started: dict[TrainerJob, float] = field(default_factory=dict)
+    #: When each one's client last had a job of its own.
+    _active: dict[int, float] = field(default_factory=dict)
 
     def note_nearly_done(self, job: TrainerJob) -> None:
         assert job.request.run_on is not None
@@ -46,9 +45,8 @@ class RunningOn:
             successor.output.before = job.output if job.id in self.scheduler.jobs else None
             self._started[successor] = _FIRST_KEPT_SECONDS if job.request.run_on else _KEPT_SECONDS
             self.scheduler.add(successor)
-            for oldest in [other for other in self._started if other.client == job.client][
-                :-_MOST_FOR_A_CLIENT
-            ]:
+            guesses = [other for other in self._started if other.client == job.client]
+            for oldest in guesses[:-_MOST_FOR_A_CLIENT]:
                 self._discard(oldest)
 
     def adopt(self, client: int, request: Open, pool: Pool) -> TrainerJob | None:

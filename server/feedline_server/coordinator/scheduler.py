@@ -17,9 +17,8 @@ from feedline_protocol.transport.messages import (
     Warned,
 )
 from feedline_protocol.transport.wire import refusal
-from feedline_server.commands import CUT_OFF, Command, Send, Wake
+from feedline_server.commands import Command, Send, Wake
 from feedline_server.coordinator.assignment import Assignment
-from feedline_server.coordinator.crashes import Death
 from feedline_server.coordinator.job import Job
 from feedline_server.coordinator.parcels import Parcels
 from feedline_server.coordinator.pools import Pools, Worker
@@ -108,9 +107,7 @@ class Scheduler:
     def dispatch(self) -> None:
         if self._nudged:
             nudged, self._nudged = self._nudged, set()
-            for other in sorted(
-                nudged, key=attrgetter("id")
-            ):  # so that the same events give the same commands
+            for other in sorted(nudged, key=attrgetter("id")):  # the same events must give the same commands
                 self.wake(other)
         postponed = []
         while job := self._turns.first(self._running < self._pools.size):
@@ -153,34 +150,12 @@ class Scheduler:
         self.memory_freed()  # a run that waits for memory may now be the oldest
         self.wake_soon(job)
 
-    def worker_lost(self, worker: Worker, status: int) -> None:
-        if assignment := worker.assignment:
-            job, run = self._unassign(worker, None)
-            run.stage.record_crash(run)
-            self._put_back(run)
-            if not run.stage.closed:
-                self._record_death(worker, assignment, status)
-            self.memory_freed()
-        for job in list(self.jobs.values()):
-            job.worker_lost(worker.id)
-            self.wake(job)
-
-    def _record_death(self, worker: Worker, assignment: Assignment, status: int) -> None:
-        death = Death.of(status, worker.last_words, assignment.time_out)
-        job, line = (
-            assignment.job,
-            f"Worker {worker.pid} {death.report.splitlines()[0]} Its task will run again.",
-        )
-        log.warning("%s", line if line.isprintable() else repr(line))
-        self.totals.worker_deaths += 1
-        job.show(Warned(line))
-        if status != CUT_OFF:  # that says nothing against the pipeline
-            job.crashes.record_death(assignment.call, assignment.careful, death)
-        if job.crashes.hopeless:
-            self.fail(
-                job,
-                Refused("DaemonError", f"workers keep dying on this pipeline. The last one {death.report}"),
-            )
+    def take_back(self, worker: Worker) -> None:
+        """The task of a worker that has died will run again, carefully."""
+        _, run = self._unassign(worker, None)
+        run.stage.record_crash(run)
+        self._put_back(run)
+        self.memory_freed()
 
     def _next_run(self, job: Job) -> Run | None:
         try:

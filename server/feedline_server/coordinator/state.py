@@ -12,7 +12,6 @@ from feedline_protocol.transport import wire
 from feedline_server import commands as c
 from feedline_server.coordinator.bridges import Bridges, NotSized
 from feedline_server.coordinator.clients import Clients
-from feedline_server.coordinator.crashes import describe_exit
 from feedline_server.coordinator.health import Health
 from feedline_server.coordinator.parcels import Parcels
 from feedline_server.coordinator.pools import Pools, Worker
@@ -162,19 +161,10 @@ class Coordinator:
             worker.assignment.job.show(m.Printed(stream, text))
 
     def _worker_lost(self, worker: Worker, status: int) -> None:
-        owner = worker.assignment.job.client if worker.assignment else None
-        can_start = self.pools.remove(worker, status)
-        self.scheduler.worker_lost(worker, status)
-        if owner is not None:
-            self._drop_if_gone(owner)
-        if not can_start:
-            text = f"a worker {describe_exit(status)} as it started, with {worker.pool.launch.python}."
-            log.error("%s\n%s", text, worker.last_words)
-            for job in self.scheduler.jobs.values():
-                if job.pool is worker.pool:
-                    self.scheduler.fail(
-                        job, m.Refused("DaemonError", f"{text}\n{worker.last_words}".rstrip())
-                    )
+        assignment = worker.assignment
+        self.health.bury(worker, status)
+        if assignment:
+            self._drop_if_gone(assignment.job.client)
 
     def _drop_if_gone(self, client: int) -> None:
         if client not in self.clients.by_id and client != NO_CLIENT:
