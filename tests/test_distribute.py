@@ -502,6 +502,33 @@ def test_a_state_after_the_last_step_yields_nothing_on_other_ranks(mode, filtere
     assert rest == [[], []]
 
 
+ENDINGS = {  # what follows distribute, and the steps that three ranks take over 23 elements
+    "rounds": (lambda dataset: dataset, 7),
+    "full batches": (lambda dataset: dataset.batch(3, drop_remainder=True), 2),
+    "take": (lambda dataset: dataset.take(2), 2),
+    "take and batch": (lambda dataset: dataset.take(5).batch(2, drop_remainder=True), 2),
+}
+
+
+@pytest.mark.parametrize("ending", ENDINGS)
+@pytest.mark.parametrize("size", [1, 2, 4])
+def test_an_end_that_was_not_yet_seen_leaves_no_remainder_for_other_ranks(mode, ending, size):
+    after, steps = ENDINGS[ending]
+    _, state = advance(after(numbers(23, True).distribute(0, 3)), steps)
+    other = after(numbers(23, True).distribute(0, size))
+    assert read(other, state=state) == []
+    _, again = advance(other, 0, state)
+    assert read(after(numbers(23, True).distribute(0, 5)), state=again) == []
+
+
+def test_a_pass_that_had_no_whole_step_left_is_over_for_other_ranks(mode):
+    _, state = advance(numbers(23, True).distribute(0, 3).repeat(2), 7)
+    assert read(numbers(23, True).distribute(0, 1).repeat(2), state=state) == read(numbers(23, True))
+    _, state = advance(numbers(23, True).distribute(0, 3).repeat(2), 6)
+    whole = read(numbers(23, True))
+    assert read(numbers(23, True).distribute(0, 1).repeat(2), state=state) == whole[18:] + whole
+
+
 # Streams
 
 

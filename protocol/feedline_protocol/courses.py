@@ -93,6 +93,7 @@ class TurnCourse:
 class RankCourse:
     first: int  # the position of its first input
     whole_input: Any  # a plan that gives the early elements, for padding
+    least: int = 0  # with fewer inputs than this, it had ended under an earlier grouping
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import field
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -76,6 +76,9 @@ class Distribute(Elementwise):
     def _own(self, runtime: Runtime, reading: Pass) -> Iterator[tuple[Item, bool]]:
         course = self.course or RankCourse(0, self.input)
         items, seen = self.input.iterate(runtime, reading), course.first
+        if len(ahead := list(islice(items, course.least))) < course.least:
+            return
+        items = chain(ahead, items)
         early: list[Item] = []
         while len(dealt := list(islice(items, self.parts))) == self.parts:
             if not seen and self.remainder != "drop":

@@ -30,9 +30,9 @@ def distribute(node: Distribute, wanted: Wanted, place: Place) -> Node:
     else:
         source = inner.resume(node.input, Wanted.spanning(first, reached))
         shared = isinstance(node.input, Share) and node.input.mode == AMONG_RANKS
-        resumed = replace(
-            node, inputs=(source,), course=RankCourse(first, node.input.input if shared else node.input)
-        )
+        least = 0 if wanted.start else facts.get("least", 0)
+        course = RankCourse(first, node.input.input if shared else node.input, least)
+        resumed = replace(node, inputs=(source,), course=course)
     return picked(resumed, wanted.after(wanted.first))
 
 

@@ -12,6 +12,8 @@ from feedline_protocol.plan import Node
 from feedline_protocol.resuming.marks import Mark, Place
 from feedline_protocol.resuming.tracing import is_transparent
 
+_ALL_TAKEN = 1 << 52  # elements; JSON holds this exactly everywhere
+
 
 def _spine(plan: Node) -> Iterator[Node]:
     """The operators after `distribute`, last first, and then `distribute` itself."""
@@ -31,24 +33,39 @@ def _unit(node: Node) -> int:
 
 
 def progress(plan: Node, position: int, place: Place) -> dict[str, Any]:
-    """Say how far all ranks together have come, in terms that no grouping affects."""
-    passes, taken = [], []
+    """Say how far all ranks together have come, in terms that no grouping affects.
+
+    Whether the end is known yet depends on timing. So `least` says how many more inputs another step would
+    have needed: with fewer, the epoch or pass was over, and another grouping must not give its remainder.
+    """
+    passes, taken, least = [], [], 1
     for node in _spine(plan):
         step = 0
         if (total := place.total(node)) is not None and not isinstance(node, Lists):
             position = min(position, total)
         if isinstance(node, Distribute):
+            least = _needed(least, node.parts, node.remainder == "drop")
+            least = max(least, 0 if position else place.mark.facts.get("least", 0))
             position = place.mark.facts.get("origin", 0) + position * node.parts
             break
         if isinstance(node, Repeat):
             step, position = _pass_at(node, position, place)
             passes.append(step)
+            least = 1
         elif isinstance(node, Slice):
-            taken.append((place.mark.facts.get("used", 0) + position) * _unit(node))
+            used = place.mark.facts.get("used", 0) + position
+            taken.append(
+                _ALL_TAKEN if node.stop is not None and used + least > node.stop else used * _unit(node)
+            )
         elif isinstance(node, Batch) and not isinstance(node, Lists):
-            position *= node.size
+            position, least = position * node.size, _needed(least, node.size, node.drop_remainder)
         place = place.into(step)
-    return {"position": position, "passes": passes, "taken": taken, "address": list(place.address)}
+    address = list(place.address)
+    return {"position": position, "passes": passes, "taken": taken, "least": least, "address": address}
+
+
+def _needed(groups: int, size: int, only_full: bool) -> int:
+    return groups * size if only_full else (groups - 1) * size + 1
 
 
 def _pass_at(node: Repeat, position: int, place: Place) -> tuple[int, int]:
@@ -80,8 +97,6 @@ def regroup(plan: Node, marks: dict[str, Any], reached: dict[str, Any]) -> dict[
         if isinstance(node, Slice) and taken:
             mark.facts["used"] = round(taken.pop(0) / _unit(node))
         mark = mark.into(step)
-    mark.facts, mark.below = (
-        {"origin": reached["position"], "reached": kept.facts.get("reached", 0)},
-        kept.below,
-    )
+    mark.facts = {"origin": reached["position"], "reached": kept.facts.get("reached", 0)}
+    mark.facts["least"], mark.below = reached["least"], kept.below
     return root.save()

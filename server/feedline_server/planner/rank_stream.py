@@ -25,7 +25,11 @@ class RankStream(Stream):
     def pull(self, limit: int) -> Refs | None:
         node = self._node
         most = min(limit, STRIDE // node.parts + 1)
-        self._arrived.fill(self._source, most * node.parts)
+        least = self._course.least if self._seen == self._course.first else 0
+        self._arrived.fill(self._source, max(least, most * node.parts))
+        if len(self._arrived) < least:
+            self.ended = self._source.ended
+            return None
         if (dealt := self._arrived.take(min(most, len(self._arrived) // node.parts) * node.parts)) is None:
             return self._last_round() if self._source.ended and not self.ended else None
         if not self._seen and node.remainder != "drop":
