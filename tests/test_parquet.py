@@ -1,6 +1,7 @@
 """read_parquet."""
 
 import datetime
+import gzip
 import subprocess
 import sys
 from decimal import Decimal
@@ -123,3 +124,16 @@ def test_importing_feedline_does_not_import_pyarrow():
     subprocess.run(
         [sys.executable, "-c", "import feedline, sys; assert 'pyarrow' not in sys.modules"], check=True
     )
+
+
+@pytest.mark.parametrize(("name", "compression"), [("a.parquet.gz", None), ("a.parquet", "gzip")])
+def test_a_file_that_is_compressed_as_a_whole(mode, tmp_path, name, compression):
+    inside, path = tmp_path / "inside.parquet.gz", tmp_path / name
+    pq.write_table(pa.table({"n": range(10)}), inside, row_group_size=3, compression="gzip")
+    path.write_bytes(gzip.compress(inside.read_bytes()))
+    dataset = fl.read_parquet([path, inside], compression=compression)
+    assert len(dataset) == 20
+    assert [row["n"] for row in dataset.iterator(0)] == [*range(10)] * 2
+    path.write_bytes(path.read_bytes()[:-20])
+    with pytest.raises(fl.ElementError, match=name):
+        list(fl.read_parquet(path, compression=compression).iterator(0))

@@ -95,15 +95,16 @@ def read_parquet(
     path: PathNames,
     columns: Sequence[str] | None = None,
     *,
+    compression: str | None = None,
     storage_options: Mapping[str, Any] | None = None,
     name: str | None = None,
 ) -> Dataset:
     """Each row of Parquet files, as a dict. Only `columns` are read, if they are given."""
     require("tables", "pyarrow")
-    from feedline.sources.tables.parquet import Parquet
+    from feedline.sources.tables.parquet import Parquet, as_stored
 
-    files = find_files(path, "read_parquet", "none", storage_options, (".parquet", ".parq", ".pq"))
-    source = Parquet(files, names(columns, "read_parquet's columns"))
+    files = find_files(path, "read_parquet", compression, storage_options, (".parquet", ".parq", ".pq"))
+    source = Parquet(list(map(as_stored, files)), names(columns, "read_parquet's columns"))
     return Dataset.from_source(source, name=name or "read_parquet")
 
 
