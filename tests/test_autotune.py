@@ -2,7 +2,10 @@
 
 import pytest
 
+from feedline import Dataset
 from feedline_protocol.algorithms import AutotuneAlgorithm
+from feedline_protocol.reporting.meter import Meter
+from feedline_protocol.reporting.statistics import operator_facts
 from feedline_protocol.reporting.verdict import judge
 from feedline_server.autotune.choosing import tuner_for
 from feedline_server.autotune.climbing import Climber
@@ -161,3 +164,11 @@ def test_the_verdict_tells_waiting_from_a_busy_machine(sleeps, advice):
     entry = {"name": "map", "seconds": 1.0, "cpu_seconds": 0.3, "elements": 100, "sleeps": sleeps}
     entry |= {"workers": 2, "could_use_threads": True, "cacheable": True}
     assert advice in judge({"operators": [entry]}, 0.5)["verdict"]
+
+
+def test_the_verdict_does_not_advise_a_cache_that_would_freeze_a_shuffle():
+    plan = Dataset.range(9).shuffle(seed=0).map(abs)._bound()
+    meter = Meter()
+    meter.of(plan.id).seconds = meter.of(plan.id).cpu_seconds = 1.0
+    verdict = judge({"operators": operator_facts(plan, meter, 2, {})}, 0.5)["verdict"]
+    assert "cache() after map(abs)" in verdict and "with the shuffle moved after it" in verdict

@@ -90,6 +90,11 @@ def test_check_needs_no_daemon(numbers, address):
     assert not os.path.exists(address)
 
 
+def test_check_refuses_what_only_the_whole_pipeline_shows(tmp_path, address):
+    (file := tmp_path / "unseeded.yaml").write_text("pipeline: [range: 5, shuffle, distribute]")
+    assert "seed" in refused("check", file, "--address", address)
+
+
 def test_mistakes_get_a_message_and_no_traceback(numbers, address):
     wrong = variant(numbers, "batch", "bacth")
     assert f"{wrong}:6: 'bacth' is not an operator. Did you mean 'batch'?" in refused("check", wrong)

@@ -126,3 +126,13 @@ def test_a_result_that_cannot_travel_fails_only_its_element(daemon):
 def test_a_large_integer_beside_a_float_is_not_rounded(mode):
     (batch,) = Dataset.from_sequence([2**53 + 1, 1.5]).batch(2)
     assert batch.tolist() == [2**53 + 1, 1.5]
+
+
+def test_a_sparse_tensor_passes_through(mode):
+    (found,) = Dataset.range(1).map(lambda _: torch.eye(2).to_sparse()).filter(lambda _: True).iterator(0)
+    assert found.is_sparse and found.to_dense().tolist() == [[1, 0], [0, 1]]
+
+
+def test_a_component_may_be_a_named_tuples_field(mode):
+    (found,) = Dataset.range(1).map(lambda n: Point(1, 2)).map(lambda y: -y, component="y").iterator(0)
+    assert (found.x, found.y) == (1, -2)

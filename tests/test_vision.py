@@ -299,3 +299,18 @@ def test_in_a_pipeline(mode):
     (batch,) = crops.map(vision.normalize(0.5, 0.5, "CHW")).batch(4)
     assert (batch.shape, batch.dtype) == ((4, 3, 32, 32), np.float32)
     assert len({crop.tobytes() for crop in batch}) == 4
+
+
+@pytest.mark.parametrize(
+    ("mistake", "advice"),
+    [
+        (lambda pairs: pairs.map(vision.decode()), "component="),
+        (lambda pairs: pairs.random_map(vision.random_resized_crop(4)), "component="),
+        (lambda pairs: pairs.map(vision.random_resized_crop(4), component=0), "with random_map"),
+        (lambda pairs: pairs.random_map(vision.resize(4), component=0), "with map"),
+    ],
+)
+def test_a_function_in_the_wrong_map_names_the_fix(debug, mistake, advice):
+    pairs = fl.Dataset.from_tensors((np.zeros((8, 8, 3), np.uint8), 1))
+    with pytest.raises(fl.ElementError, match=advice):
+        list(mistake(pairs))

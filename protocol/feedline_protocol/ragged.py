@@ -29,10 +29,10 @@ class Ragged:
         return Ragged(self.values[splits[0] : splits[-1]], splits - splits[0])
 
     def __iter__(self) -> Iterator[Any]:
-        return (self.values[start:stop] for start, stop in pairwise(self.row_splits.tolist()))
+        return (self.values[start:stop] for start, stop in pairwise(np.asarray(self.row_splits).tolist()))
 
     def row_lengths(self) -> NDArray[Any]:
         return np.diff(self.row_splits)
 
     def to_list(self) -> list[Any]:
-        return [row.tolist() for row in self]
+        return [row if isinstance(row, list) else row.tolist() for row in self]

@@ -112,5 +112,8 @@ def rough_size(value: Any) -> int:
         return len(value) * rough_size(value[0])
     if is_nested(value):
         return sum(map(rough_size, parts_of(value)))
-    size = len(value) if isinstance(value, str | bytes) else getattr(value, "nbytes", None)
+    try:
+        size = len(value) if isinstance(value, str | bytes) else getattr(value, "nbytes", None)
+    except Exception:  # a sparse tensor's raises, as may any user's property
+        size = None
     return size if isinstance(size, int) else 8

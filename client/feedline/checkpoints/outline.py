@@ -122,9 +122,7 @@ class Fitter:
                 raise misfit(f"{node.label} has {name}={now!r:.80}, and had {was!r:.80}")
         is_source = isinstance(node, Read | ReadSplits)
         holds_code = not is_source or getattr(node, "foreign", False)
-        if not saved.get("content") or (
-            holds_code and not self.same_python
-        ):  # bytecode differs between Pythons
+        if not saved.get("content") or (holds_code and not self.same_python):  # their bytecode differs
             return
         if set(saved["content"]).isdisjoint(_likenesses(node)):
             raise misfit(

@@ -40,9 +40,8 @@ class ArrayOp(Op, ABC):
         operands = self.operands(arguments)
         row = self.compute([self._array(operand)[None] for operand in operands])[0]
         if any(map(tensors.is_tensor, operands)) and isinstance(row, np.ndarray | np.number | np.bool_):
-            return tensors.from_array(
-                np.array(row, order="C"), row.dtype.name
-            )  # torch has no negative strides
+            ordered = np.array(row, order="C")  # torch has no negative strides
+            return tensors.from_array(ordered, row.dtype.name)
         return row
 
     def batched(self, *arguments: Any) -> Any:

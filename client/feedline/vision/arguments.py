@@ -51,3 +51,13 @@ def _numbers(value: object, count: int, kind: type) -> list[Any]:
     if len(items) != count or any(isinstance(item, bool) or not isinstance(item, kind) for item in items):
         return []
     return items if all(-math.inf < item < math.inf for item in items) else []
+
+
+def refuse_others(others: tuple[object, ...]) -> None:
+    """Name the likely mistake, if a function of one image was given more."""
+    if others and isinstance(others[-1], np.random.Generator):
+        raise TypeError("This image function draws nothing at random. Use it with map, not random_map.")
+    if others:
+        raise TypeError(
+            f"This function takes one image, and the element has {len(others) + 1} parts. Pass component= to the map."
+        )

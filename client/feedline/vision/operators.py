@@ -8,7 +8,15 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from feedline.vision.arguments import PerChannel, Size, height_and_width, interval, per_channel, wrong
+from feedline.vision.arguments import (
+    PerChannel,
+    Size,
+    height_and_width,
+    interval,
+    per_channel,
+    refuse_others,
+    wrong,
+)
 from feedline.vision.opening import ImageLike, open_picture
 from feedline.vision.picture import Pixels
 from feedline.vision.resampling import Span, resample
@@ -18,7 +26,8 @@ _CROP_ATTEMPTS = 10
 
 @dataclass(frozen=True)
 class Decode:
-    def __call__(self, image: ImageLike) -> Pixels:
+    def __call__(self, image: ImageLike, *others: object) -> Pixels:
+        refuse_others(others)
         picture = open_picture(image)
         return np.ascontiguousarray(picture.pixels(slice(0, picture.height), slice(0, picture.width)))
 
@@ -27,7 +36,8 @@ class Decode:
 class Resize:
     size: tuple[int, int]
 
-    def __call__(self, image: ImageLike) -> Pixels:
+    def __call__(self, image: ImageLike, *others: object) -> Pixels:
+        refuse_others(others)
         picture = open_picture(image)
         return resample(picture, Span(0, picture.height), Span(0, picture.width), self.size)
 
@@ -37,7 +47,8 @@ class CenterCrop:
     size: tuple[int, int]
     resize: int | tuple[int, int] | None
 
-    def __call__(self, image: ImageLike) -> Pixels:
+    def __call__(self, image: ImageLike, *others: object) -> Pixels:
+        refuse_others(others)
         picture = open_picture(image)
         height, width = self._resized(picture.height, picture.width)
         if height < self.size[0] or width < self.size[1]:
@@ -68,7 +79,12 @@ class RandomResizedCrop:
     ratio: tuple[float, float]
     flip: bool
 
-    def __call__(self, image: ImageLike, rng: np.random.Generator) -> Pixels:
+    def __call__(self, image: ImageLike, rng: np.random.Generator | None = None, *others: object) -> Pixels:
+        if rng is None or others or not hasattr(rng, "random"):
+            raise TypeError(
+                "random_resized_crop takes one image and a generator. Use it with random_map, not map, and if "
+                "the image is one part of the element, pass component=."
+            )
         picture = open_picture(image)
         # One call costs less than several, and the crop is then the same with and without `flip`.
         coin, down, across, *draws = rng.random(3 + 2 * _CROP_ATTEMPTS).tolist()
@@ -104,7 +120,8 @@ class Normalize:
     std: tuple[float, ...]
     layout: str
 
-    def __call__(self, image: ImageLike) -> NDArray[np.float32]:
+    def __call__(self, image: ImageLike, *others: object) -> NDArray[np.float32]:
+        refuse_others(others)
         is_batch = isinstance(image, np.ndarray) and image.dtype == np.uint8 and image.shape[3:] == (3,)
         pixels = np.asarray(image) if is_batch else Decode()(image)
         gain = (1 / (255 * np.array(self.std))).astype(np.float32)

@@ -80,6 +80,8 @@ def run_batched(
 
 
 def replace_component(value: Any, component: int | str, fn: Callable[..., Any], *extra: Any) -> Any:
+    if isinstance(value, tuple) and component in (names := getattr(value, "_fields", ())):
+        component = names.index(component)
     keys = value if isinstance(value, Mapping) else range(-len(value), len(value)) if is_nested(value) else ()
     if component not in keys:
         raise LookupError(f"there is no component {component!r} in {outline(value)}")

@@ -2,25 +2,29 @@
 
 from typing import Any
 
-from feedline_protocol.kinds import Parallel
+from feedline_protocol.kinds import Expanding, Parallel
 from feedline_protocol.operators.batching import Lists
 from feedline_protocol.operators.caching import Keeping
 from feedline_protocol.operators.expanding import Generate
 from feedline_protocol.operators.joining import Choose, TakingTurns
-from feedline_protocol.operators.mapping import Map, RandomMap
+from feedline_protocol.operators.mapping import Map
+from feedline_protocol.operators.ordering import Shuffle
 from feedline_protocol.operators.trainers import AMONG_RANKS, Share
 from feedline_protocol.operators.tuning import PassThrough
-from feedline_protocol.plan import AUTOTUNE, INFINITE, Node
+from feedline_protocol.plan import AUTOTUNE, INFINITE, Node, Seeded
 from feedline_protocol.reporting.meter import Cost, Meter
 
 
 def operator_facts(plan: Node, meter: Meter, workers: int, threads: dict[int, int]) -> list[dict[str, Any]]:
     """One entry for each operator, after those of its inputs."""
-    entries, cacheable = [], set[Node]()
+    entries, cacheable, shuffled = [], set[Node](), set[Node]()
     for node in plan.walk():
-        varies = isinstance(node, RandomMap | Keeping | Share) or node.cardinality == INFINITE
+        varies = isinstance(node, Keeping | Share) or node.cardinality == INFINITE
+        varies |= isinstance(node, Seeded) and not isinstance(node, Shuffle | Expanding)
         if not varies and cacheable.issuperset(node.inputs):
             cacheable.add(node)
+        if (isinstance(node, Shuffle) and node.reshuffle) or not shuffled.isdisjoint(node.inputs):
+            shuffled.add(node)
         if not is_shown(node):
             continue
         cost = meter.costs.get(node.id) or Cost()
@@ -36,6 +40,7 @@ def operator_facts(plan: Node, meter: Meter, workers: int, threads: dict[int, in
                 "threads": threads.get(node.id, 1),
                 "could_use_threads": isinstance(node, Map) and node.parallel_calls is None,
                 "cacheable": node in cacheable,
+                "shuffled": node in shuffled,
             }
         )
         if isinstance(node, TakingTurns | Choose):

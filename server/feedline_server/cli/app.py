@@ -174,12 +174,13 @@ def peek(
 
 @app.command()
 def check(file: File, sets: Sets = None, address: Address = None) -> None:
-    """Validate a pipeline file. Needs no daemon."""
+    """Validate a pipeline file."""
     import feedline as fl
     from feedline_server.cli.loading import load
 
     _use(address)
     name, dataset = load(file, sets or [])
+    dataset.explain()  # this refuses what only the whole pipeline shows to be wrong
     size = dataset.cardinality()
     unsized = {fl.INFINITE_CARDINALITY: "endless", fl.UNKNOWN_CARDINALITY: "length unknown"}
     say(f"{file}: ok ({name}, {unsized.get(size) or count(size, 'element')})")
