@@ -36,6 +36,17 @@ class Trainer:
             self.take(0.1, ready=self.tuner.depth - 1, cost=cost, rested=True)
 
 
+def test_tasks_are_longer_only_while_the_trainer_does_little_but_wait():
+    trainer = Trainer(Pacer(WORKERS))
+    trainer.take(0.001, waited=0.1)
+    assert trainer.tuner.task_seconds == TASK_SECONDS
+    for _ in range(20):
+        trainer.take(0.001, waited=0.1)
+    assert trainer.tuner.task_seconds > TASK_SECONDS
+    trainer.dawdle(20)
+    assert trainer.tuner.task_seconds == TASK_SECONDS
+
+
 def test_depth_grows_while_the_trainer_waits_and_workers_rest_but_not_for_ever():
     trainer, depths = Trainer(Pacer(WORKERS)), []
     for _ in range(400):

@@ -16,6 +16,8 @@ _MOST_SPARE_SECONDS = 2.0
 _FIRST_CALM, _LONGEST_CALM = 2.0, 64.0  # seconds with no wait, before anything is given back
 _HEADROOM = 2  # times a stage's load
 _CHOICES_KEPT = 32
+# A trainer that does little but wait is best served by fewer, longer tasks.
+_STARVED_SHARE, _STARVED_SECONDS, _STARVED_TASK_SECONDS = 0.8, 1.0, 0.1
 
 
 class Taken(NamedTuple):
@@ -124,6 +126,7 @@ class Pacer(Adaptive):
     def record_taken(self, now: float, taken: Taken) -> None:
         super().record_taken(now, taken)
         self._takes, self._fewest_ready = self._takes + 1, min(self._fewest_ready, taken.ready)
+        self._choose_task_seconds()
         if taken.waited and self._gave_back:
             self._take_back()
         if taken.waited or self._calm_since is None:
@@ -131,6 +134,13 @@ class Pacer(Adaptive):
         elif now - self._calm_since >= self._patience and self._takes >= 2 * self.depth:  # a burst or two
             self._give_back(now - self._calm_since)
             self._start_calm(now)
+
+    def _choose_task_seconds(self) -> None:
+        starved = self.pace.waited > _STARVED_SECONDS and self.pace.wait_share() > _STARVED_SHARE
+        if (seconds := _STARVED_TASK_SECONDS if starved else TASK_SECONDS) != self.task_seconds:
+            self.task_seconds = seconds
+            why = "the trainer does little but wait" if starved else "the trainer has work of its own"
+            self.note("task_seconds", seconds, why)
 
     def _start_calm(self, now: float) -> None:
         self._calm_since, self._takes, self._fewest_ready = now, 0, MOST_DEPTH
