@@ -129,7 +129,8 @@ def test_a_large_integer_beside_a_float_is_not_rounded(mode):
 
 
 def test_a_sparse_tensor_passes_through(mode):
-    (found,) = Dataset.range(1).map(lambda _: torch.eye(2).to_sparse()).filter(lambda _: True).iterator(0)
+    sparse = Dataset.range(1).map(lambda _: torch.eye(2).to_sparse())
+    ((found,),) = sparse.filter(lambda _: True).batch(1).iterator(0)
     assert found.is_sparse and found.to_dense().tolist() == [[1, 0], [0, 1]]
 
 

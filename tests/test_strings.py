@@ -8,9 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import feedline as fl
+from compare import exact, in_debug_mode, on_daemon
 from feedline_protocol.columns import Columns, concatenate, in_batches, pile, take
 from feedline_protocol.layout.pieces import PieceReader, lay_out_piece
-from feedline_protocol.padding import pad
+from feedline_protocol.padding import pad, pad_vectors
 
 
 def through_the_heap(values):
@@ -83,3 +84,27 @@ def test_padding_is_the_same_for_short_long_and_mixed_rows(longest, last):
     batch = pad(rows, np.empty, 700, -1)
     assert batch.dtype == last
     assert batch.tolist() == [[*row.tolist(), *[-1] * (700 - len(row))] for row in rows]
+
+
+@settings(max_examples=300)
+@given(
+    st.lists(st.lists(st.integers(0, 5), min_size=1, max_size=4), min_size=2, max_size=4),
+    st.sampled_from([np.uint8, np.int32, np.float16, np.complex128, bool, ">i4"]),
+    st.sampled_from([None, -1, 3, [5], [None], [2, 2]]),
+    st.sampled_from([None, 1, -1, 0.5, "x", np.array([1, 2])]),
+)
+def test_padding_many_batches_at_once_gives_each_or_gives_way(lengths, dtype, shape, value):
+    groups = [[np.arange(1, length + 1).astype(dtype) for length in group] for group in lengths]
+    rows, bounds = [row for group in groups for row in group], np.cumsum([0, *map(len, groups)])
+    batches = pad_vectors(rows, bounds, np.empty, shape, value)
+    if batches is None:
+        assert shape is not None or value is not None
+    else:
+        assert exact(batches) == exact([pad(group, np.empty, shape, value) for group in groups])
+
+
+@pytest.mark.parametrize("word", ["a", "é\ud800", "\0"])
+def test_a_functions_text_is_batched_alike_in_both_modes(daemon, word):
+    texts = fl.Dataset.range(3000).map(lambda n: word * int(n % 4))
+    for dataset in (texts.batch(7), texts.batch(4).batch(3), fl.Dataset.zip(texts.batch(5), texts.batch(6))):
+        assert on_daemon(dataset) == in_debug_mode(dataset)

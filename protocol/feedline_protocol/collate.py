@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feedline_protocol import tensors
-from feedline_protocol.structure import leaves, map_leaves, zip_leaves
+from feedline_protocol.structure import array_bytes, leaves, map_leaves, zip_leaves
 
 Allocate: TypeAlias = Callable[[tuple[int, ...], np.dtype[Any]], NDArray[Any]]
 
@@ -123,7 +123,7 @@ class Stacker:
     def add(self, elements: Iterable[Any]) -> None:
         elements = list(elements)
         if not self._elements:
-            self._has_large = any(getattr(leaf, "nbytes", 0) >= LARGE for leaf in leaves(elements[0]))
+            self._has_large = any(array_bytes(leaf) >= LARGE for leaf in leaves(elements[0]))
         if not self._has_large:
             self._elements += elements
             return

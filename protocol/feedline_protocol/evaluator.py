@@ -40,6 +40,7 @@ from feedline_protocol.refs import (
 )
 from feedline_protocol.runtime import Item, Runtime
 from feedline_protocol.slicing import Slicer
+from feedline_protocol.strings import Strings
 from feedline_protocol.structure import fill
 from feedline_protocol.wanted import EVERYTHING, Wanted
 
@@ -258,7 +259,7 @@ class Evaluator:
         node = self._node(refs.node, Grouping)
         if node.stacks and len(refs) == 1:
             return self._stack_as_made(node, refs, allocate)
-        return self._group_all(node, refs, allocate, copy if node.passes_members else node.keeps_members)
+        return self._group_all(node, refs, allocate, copy)
 
     def _stack_as_made(self, node: Grouping, refs: Grouped, allocate: Allocate) -> Values:
         stacker = Stacker(len(refs.members), allocate)
@@ -286,16 +287,21 @@ class Evaluator:
 
     def _group_all(self, node: Grouping, refs: Grouped, allocate: Allocate, copy: bool) -> Values:
         direct = node.stacks and type(refs.members) in (Records, Stored)  # then their columns are the batches
-        members = self.values(refs.members, allocate if direct else np.empty, copy)
+        writable = copy if node.passes_members else node.keeps_members
+        members = self.values(refs.members, allocate if direct else np.empty, writable)
         spans = list(pairwise(refs.bounds.tolist()))
         if node.stacks and isinstance(members, list):
-            scalars = stack_scalars(members, set(map(type, members)))
-            members = members if scalars is None else Columns(len(scalars), scalars)
+            kinds = set(map(type, members))
+            # Text that goes straight to a trainer need never be in an array here.
+            column = Strings.of(members) if kinds == {str} and not copy else stack_scalars(members, kinds)
+            members = members if column is None else Columns(len(members), column)
         if node.stacks and isinstance(members, Columns):
             if len({stop - start for start, stop in spans}) > 1:
                 return [members.between(*span) for span in spans]
             return in_batches(members, len(spans))
         members = self.items(refs.members, members) if node.wants_items else list(members)
+        if not self.runtime.careful and (groups := node.combine_all(members, refs.bounds, allocate)):
+            return groups
         numbers = [0] * len(refs) if refs.numbers is None else refs.numbers.tolist()
 
         def combine(firsts: Iterable[Item]) -> list[Any]:

@@ -104,6 +104,10 @@ class Grouping(Parallel):
     def combine(self, members: list[Any], number: int, allocate: Allocate) -> Any:
         raise NotImplementedError
 
+    def combine_all(self, members: list[Any], bounds: Indices, allocate: Allocate) -> list[Any] | None:
+        """Return the results of `combine` for many groups at once, if there is a way."""
+        return None
+
     def process(
         self,
         runtime: Runtime,

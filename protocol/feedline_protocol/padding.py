@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 
 from feedline_protocol import tensors
 from feedline_protocol.collate import Allocate, as_array, common_dtype, like_inputs, stack
+from feedline_protocol.hashing import Indices
+from feedline_protocol.layout.writing import ALIGNMENT
 from feedline_protocol.ragged import Ragged
 from feedline_protocol.structure import is_nested, outline, rebuild, with_arrays, zip_leaves
 
@@ -124,6 +126,36 @@ def _pad_leaf(open_size: int | None, allocate: Allocate, rows: _Rows, shape: Any
         for row, array in enumerate(arrays):
             batch[row][tuple(slice(size) for size in array.shape)] = array
     return like_inputs(batch, rows.leaves)
+
+
+def pad_vectors(
+    rows: list[Any], bounds: Indices, allocate: Allocate, shape: Any, value: Any
+) -> list[NDArray[Any]] | None:
+    """Give what `pad` gives for each group of short vectors, in a few calls for all. Else return None."""
+    if len(bounds) < 3 or is_nested(value) or not (short := _join_short(rows)):
+        return None
+    dtype, counts = shared_dtype([short.values]), np.diff(bounds)
+    widths = np.maximum.reduceat(short.lengths, bounds[:-1]).astype(np.int64)
+    filler = np.empty((), dtype)
+    try:
+        (fixed,) = wanted_dims(shape, 1)
+        filler[...] = 0 if value is None else check_filler(value, dtype, rows[0], "")
+    except (ArithmeticError, TypeError, ValueError):  # `pad` says what is wrong
+        return None
+    if fixed is not None and not widths.max() <= fixed <= _SHORT_ROW:
+        return None
+    if fixed is not None:
+        widths[:] = fixed
+    sizes = counts * widths
+    gaps = -sizes % max(1, ALIGNMENT // dtype.itemsize)
+    runs = np.stack([short.lengths, widths.repeat(counts) - short.lengths], axis=1)  # filled, and then blank
+    runs[bounds[1:] - 1, 1] += gaps
+    ends = (sizes + gaps).cumsum()
+    flat = allocate((int(ends[-1]),), dtype)
+    flat[...] = filler
+    flat[np.tile([True, False], len(rows)).repeat(runs.ravel())] = short.values
+    places = zip((ends - gaps - sizes).tolist(), counts.tolist(), widths.tolist(), strict=True)
+    return [flat[start : start + count * width].reshape(count, width) for start, count, width in places]
 
 
 class _Joined(NamedTuple):

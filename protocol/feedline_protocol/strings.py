@@ -39,6 +39,19 @@ class Strings:
         return cls(encoding, (memoryview(data),), bounds[:-1], bounds[1:])
 
     @classmethod
+    def of(cls, texts: list[str]) -> "Strings | None":
+        """Encode text in one go, unless it holds a NUL."""
+        joined = "\0".join([*texts, ""])
+        data = np.frombuffer(joined.encode(errors="surrogatepass"), np.uint8)
+        if len(data) - np.count_nonzero(data) != len(texts):
+            return None
+        if joined.isascii():
+            ends = np.cumsum(np.fromiter(map(len, texts), np.int64, len(texts)) + 1)
+        else:
+            ends = np.flatnonzero(data == 0) + 1
+        return cls.over("terminated", data, np.append(0, ends))
+
+    @classmethod
     def joined(cls, parts: list["Strings"]) -> "Strings":
         sizes = (sum(map(len, part.buffers)) + len(part.buffers) for part in parts[:-1])
         starts, stops = np.concatenate([p.starts for p in parts]), np.concatenate([p.stops for p in parts])

@@ -112,8 +112,13 @@ def rough_size(value: Any) -> int:
         return len(value) * rough_size(value[0])
     if is_nested(value):
         return sum(map(rough_size, parts_of(value)))
+    return len(value) if isinstance(value, str | bytes) else array_bytes(value)
+
+
+def array_bytes(leaf: Any) -> int:
+    """The size of an array or the like. Any other leaf counts as a pointer."""
     try:
-        size = len(value) if isinstance(value, str | bytes) else getattr(value, "nbytes", None)
+        size = getattr(leaf, "nbytes", None)
     except Exception:  # a sparse tensor's raises, as may any user's property
         size = None
     return size if isinstance(size, int) else 8

@@ -92,8 +92,8 @@ def write_column(values: Values, sink: Gathered) -> Column:
         return "python", _dense(np.array(values, kind), sink)
     if kind is bytes:
         return _write_strings("bytes", values, sink)
-    if kind is str and (lines := _write_terminated(values, sink)):
-        return lines
+    if kind is str and (lines := Strings.of(values)):
+        return _write_stacked(lines, sink)
     if kind is str:
         return _write_strings("str", [text.encode(errors="surrogatepass") for text in values], sink)
     if all(map(tensors.is_tensor, values)) and len({tensor.dtype for tensor in values}) == 1:
@@ -171,19 +171,6 @@ def _write_arrays(arrays: Sequence[NDArray[Any]], sink: Gathered) -> Column:
 
 def _bounds(sizes: list[int], sink: Gathered) -> Column:
     return _dense(np.cumsum([0, *sizes], dtype=np.int64), sink)
-
-
-def _write_terminated(texts: list[str], sink: Gathered) -> Column | None:
-    """Text with no NUL is encoded, and later split, in one go."""
-    joined = "\0".join([*texts, ""])
-    data = np.frombuffer(joined.encode(errors="surrogatepass"), np.uint8)
-    if len(data) - np.count_nonzero(data) != len(texts):
-        return None
-    if joined.isascii():
-        ends = np.cumsum(np.fromiter(map(len, texts), np.int64, len(texts)) + 1)
-    else:
-        ends = np.flatnonzero(data == 0) + 1
-    return "terminated", _dense(data, sink), _dense(np.append(0, ends), sink)
 
 
 def _write_strings(kind: str, strings: list[bytes], sink: Gathered) -> Column:

@@ -10,7 +10,7 @@ from feedline_protocol.collate import Allocate, stack
 from feedline_protocol.errors import PipelineError
 from feedline_protocol.hashing import Indices, Pass
 from feedline_protocol.kinds import Grouping
-from feedline_protocol.padding import for_each_leaf, make_ragged, pad, wanted_dims
+from feedline_protocol.padding import for_each_leaf, make_ragged, pad, pad_vectors, wanted_dims
 from feedline_protocol.plan import INFINITE, operator
 from feedline_protocol.refs import Grouped, Refs, runs
 from feedline_protocol.runtime import Item, Runtime
@@ -91,6 +91,9 @@ class PaddedBatch(Batch):
 
     def combine(self, members: list[Any], number: int, allocate: Allocate) -> Any:
         return pad(members, allocate, *self.user)
+
+    def combine_all(self, members: list[Any], bounds: Indices, allocate: Allocate) -> list[Any] | None:
+        return pad_vectors(members, bounds, allocate, *self.user)
 
     def spec(self, input: Sketch, size: int | None) -> Any:
         return padded_spec(input, size, self.user[0])

@@ -1,6 +1,6 @@
 """Tasks whose inputs give any number of rows. One that gives many is left open, as a cursor."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from itertools import islice
 from time import perf_counter
@@ -28,7 +28,7 @@ _WEIGH_EVERY = 1 << 12  # bytes of rows; small rows are weighed less often
 class _Rows:
     def __init__(self) -> None:
         self.count = self.nbytes = 0
-        self._parts: list[tuple[Values, Trace]] = []
+        self._parts: list[tuple[Values, Callable[[], Trace]]] = []
         self._loose: list[Item] = []
         self.chosen: list[Indices] = []  # the inputs that were kept as they are
         self._row_bytes = self._unweighed = 0
@@ -41,9 +41,11 @@ class _Rows:
             self._loose.append(found)
             self.count, self.nbytes = self.count + 1, self.nbytes + self._row_bytes
         else:
-            self.add_part(found.values, (found.keys, np.full(len(found.keys), found.source), found.records))
+            trace = found.keys, np.full(len(found.keys), found.source), found.records
+            self.add_part(found.values, lambda: trace)
 
-    def add_part(self, values: Values, trace: Trace) -> None:
+    def add_part(self, values: Values, trace: Callable[[], Trace]) -> None:
+        """`trace` is called only if the rows are written."""
         if len(values):
             self._gather_loose()
             self._parts.append((values, trace))
@@ -51,14 +53,14 @@ class _Rows:
 
     def result(self) -> tuple[Values, Trace]:
         self._gather_loose()
-        keys, sources, records = map(np.concatenate, zip(*(trace for _, trace in self._parts), strict=True))
+        keys, sources, records = map(np.concatenate, zip(*(trace() for _, trace in self._parts), strict=True))
         return pile([values for values, _ in self._parts]), (keys, sources, records)
 
     def _gather_loose(self) -> None:
         if items := self._loose:
             keys = np.array([item.key for item in items], np.uint64)
             trace = keys, np.array([item.source for item in items]), np.array([item.record for item in items])
-            self._parts.append(([item.value for item in items], trace))
+            self._parts.append(([item.value for item in items], lambda: trace))
             self._loose = []
 
 
@@ -125,8 +127,7 @@ class Expander:
         for part, values in evaluator.made_slices(refs, (task.node, task.action)):
             calling = partial(evaluator.calling, node, part)
             if not runtime.careful and (kept := node.kept_rows(values, calling)) is not None:
-                keys, sources, records = evaluator.trace(part)
-                rows.add_part(take(values, kept), (keys[kept], sources[kept], records[kept]))
+                rows.add_part(take(values, kept), partial(_trace_of, evaluator, part, kept))
                 rows.chosen.append(kept + len(counts))
                 counts += [0] * len(part)
             else:
@@ -139,6 +140,11 @@ class Expander:
                     yield pick_outputs(outputs, Wanted.onward(task.skip)) if task.skip else outputs
             if perf_counter() > deadline or rows.nbytes > task.nbytes:
                 return
+
+
+def _trace_of(evaluator: Evaluator, refs: Refs, rows: Indices) -> Trace:
+    keys, sources, records = evaluator.trace(refs)
+    return keys[rows], sources[rows], records[rows]
 
 
 def _drain(cursor: Cursor, rows: _Rows, task: Task, node: Expanding) -> Cursor | None:
