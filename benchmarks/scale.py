@@ -168,13 +168,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--pipelines", nargs="+", choices=PIPELINES, default=PIPELINES)
     parser.add_argument("--seconds", type=float, default=2.0, help="for each measurement")
+    parser.add_argument("--jobs", type=int, nargs="+", default=(1, 64), help="to try besides 8")
     parser.add_argument("--quick", action="store_true", help="only 64 workers and 8 jobs")
     options = parser.parse_args()
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # so that the daemon is stopped
     cases = [Case(name, sleep=sleep) for name in options.pipelines for sleep in (TASK_SECONDS, 0)]
     for name in () if options.quick else options.pipelines:
         cases += [Case(name, workers=workers) for workers in (2, 8, 32)]
-        cases += [Case(name, jobs=jobs) for jobs in (1, 64)]
+        cases += [Case(name, jobs=jobs) for jobs in options.jobs]
         cases += [Case(name, size=size) for size in (10**4, 10**12)]
 
     print("pipeline workers jobs elements sleep ms  tasks/s  woken µs  backlog µs  worker µs")

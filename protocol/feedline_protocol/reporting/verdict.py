@@ -43,8 +43,7 @@ def _advice(facts: Entry, slowest: Entry, total: float) -> str:
     saved = sum(entry["seconds"] for entry in kept) / total
     if saved >= _WORTH_CACHING:
         last = next(entry for entry in reversed(kept) if entry["seconds"] >= saved * total / 10 / len(kept))
-        order = (
-            ", with the shuffle moved after it" if last.get("shuffled") else ""
-        )  # or its order would freeze
+        # A cache after a shuffle would freeze its order.
+        order = ", with the shuffle moved after it" if last.get("shuffled") else ""
         return f"cache() after {last['name']} would remove {saved:.0%} of it from later epochs{order}"
     return ""
