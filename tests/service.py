@@ -55,6 +55,10 @@ class Daemon:
     def worker_pids(self):
         return {worker["pid"] for worker in self.status()["workers"]}
 
+    def newest_job(self):
+        """An earlier test's iterator stays open until it is collected."""
+        return max(self.status()["jobs"], key=lambda job: job["id"])
+
     def rows_kept(self):
         """The bytes between stages and in caches, by the daemon's books."""
         memory = self.status()["memory"]

@@ -7,7 +7,7 @@ import signal
 import subprocess
 import sys
 import threading
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import islice
 
 import numpy as np
@@ -27,9 +27,8 @@ def end_daemon(address, number=signal.SIGKILL):
     status = fl.connect(address).status()
     os.kill(status["pid"], number)
     wait_until(lambda: all(is_gone(entry["pid"]) for entry in [status, *status["workers"]]))
-    wait_until(
-        lambda: not psutil.pid_exists(status["pid"]) or psutil.Process(status["pid"]).num_threads() < 2
-    )
+    with suppress(psutil.NoSuchProcess):  # it may be reaped at any moment
+        wait_until(lambda: psutil.Process(status["pid"]).num_threads() < 2)
 
 
 @contextmanager

@@ -96,7 +96,7 @@ def test_a_killed_fill_goes_on_where_it_stopped(daemon, filler, calls, gate, fol
             wait_until(lambda: any(int(path.name.split("-")[0]) == 0 for path in folder.glob("*/*.chunk")))
         finally:
             trainer.kill()
-    wait_until(lambda: not daemon.status()["jobs"])
+    wait_until(lambda: all(job["client_pid"] != trainer.pid for job in daemon.status()["jobs"]))
     assert not is_whole(folder)
     gate.open()
     assert run_trainer(filler(not in_place)) == "True\n"

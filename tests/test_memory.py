@@ -2,6 +2,7 @@
 
 import os
 import time
+from contextlib import suppress
 
 import numpy as np
 import psutil
@@ -27,7 +28,7 @@ def lies_in_shared_memory(array):
 
 def test_batches_are_writable_views_of_reused_blocks(daemon):
     addresses = set()
-    for batch in frames(600, 400_000).batch(4):
+    for batch in frames(600, 400_000).batch(4).prefetch(8):  # or one slow task would widen the window
         assert lies_in_shared_memory(batch)
         batch -= 1
         addresses.add(batch.ctypes.data)
@@ -72,13 +73,15 @@ def test_arrays_go_to_shared_memory_once(start_daemon):
     rows = Dataset.from_tensor_slices(table)
 
     def files():
-        folder = f"/proc/{daemon.pid}/fd"
-        return {entry.stat().st_ino for entry in os.scandir(folder) if "feedline-input" in os.readlink(entry)}
+        for entry in os.scandir(f"/proc/{daemon.pid}/fd"):
+            with suppress(FileNotFoundError):  # the last iterator's socket may be closing
+                if "feedline-input" in os.readlink(entry):
+                    yield entry.stat().st_ino
 
     seen = set()
     for _ in range(3):
         with iter(rows.shuffle().batch(1000)) as iterator:
-            seen |= files()
+            seen.update(files())
             assert sum(int(batch.sum()) for batch in iterator) == table.sum()
     assert len(seen) == 1
     del rows, iterator
@@ -124,10 +127,17 @@ def test_elements_that_grow_in_mid_epoch_still_fit_the_budget(start_daemon, larg
 def test_a_slow_trainers_batches_are_unpacked_ahead_and_all_given_back(start_daemon):
     daemon = start_daemon()
     iterator = Dataset.range(40).map(lambda n: np.full(100_000, n)).iterator(0)
+    inbox = iterator._feed._inbox
+
+    def has_arrived():
+        with inbox._lock:
+            return inbox.ahead or inbox._socket.poll(0)
+
     for expected in range(20):
+        wait_until(has_arrived)  # a trainer that has had to wait is not a slow one
         assert (next(iterator) == expected).all()
         time.sleep(0.005)  # the training step
-    wait_until(lambda: iterator._feed._inbox.ahead)
+    wait_until(lambda: inbox.ahead)
     assert iterator.state_dict()["position"] == 20
     iterator.close()
     wait_until(lambda: daemon.status()["jobs"] == [] and not iterator._feed._connection.loans._held)

@@ -6,6 +6,7 @@ import select
 import signal
 import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import psutil
@@ -316,9 +317,13 @@ def test_a_worker_killed_in_a_shared_stage(start_daemon, gate, mode):
     start_daemon()
     pause = gate.pause_at(17)
     iterators = [iter(fl.Dataset.range(60).map(pause).share("killed", mode)) for _ in range(2)]
-    os.kill(gate.wait_for_holder(), signal.SIGKILL)
-    gate.open()
-    one, other = map(list, iterators)
+    with ThreadPoolExecutor(2) as threads:
+        readings = threads.map(list, iterators)  # read-ahead alone may stop short of the gate
+        try:
+            os.kill(gate.wait_for_holder(), signal.SIGKILL)
+        finally:
+            gate.open()
+        one, other = readings
     assert sorted(one + other) == upto(60) if mode == "split" else one == other == upto(60)
 
 

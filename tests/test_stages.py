@@ -173,6 +173,6 @@ def test_unordered_mode_does_not_change_where_take_while_stops(daemon, gate):
 def test_overlapping_windows_make_each_element_once(daemon, tmp_path):
     calls = Calls(tmp_path / "calls")
     windows = Dataset.range(50).map(calls.noting()).window(3, shift=1).map(list).prefetch()
-    assert list(windows) == [list(range(n, min(n + 3, 50))) for n in range(50)]
+    assert list(windows.iterator(0)) == [list(range(n, min(n + 3, 50))) for n in range(50)]
     assert set(calls.seen().values()) == {1}
     assert "Stage 2" in windows.explain()

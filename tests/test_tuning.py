@@ -67,10 +67,10 @@ def planted():
     }
 
 
-def stats_of(dataset, step=0.0):
+def stats_of(dataset, step=lambda: None):
     with dataset.iterator(0) as iterator:
         for _ in iterator:
-            time.sleep(step)
+            step()
         return iterator.stats()
 
 
@@ -99,20 +99,26 @@ def test_a_planted_delay_is_the_bottleneck_in_an_epoch_of_one_batch(mode):
     assert stats_of(planted()["map"].batch(COUNT))["bottleneck"] == "culprit"
 
 
-def test_a_slow_trainer_is_the_bottleneck(mode):
-    stats = stats_of(D.range(8).map(lambda x: x + 1), step=0.06)
+def test_a_slow_trainer_is_the_bottleneck(mode, request):
+    def step():
+        if mode == "daemon":  # slower than the workers, however slow they are
+            wait_for_rest(request.getfixturevalue("daemon"))
+        time.sleep(0.06)
+
+    stats = stats_of(D.range(8).map(lambda x: x + 1), step)
     assert stats["bottleneck"] == "consumer" and "keeps up" in stats["verdict"]
 
 
 def test_only_a_function_that_sleeps_is_told_to_use_threads(mode):
     def compute(x):
-        until = time.process_time() + 0.01
+        until = time.process_time() + 0.001
         while time.process_time() < until:
             pass
         return x
 
     assert "AUTOTUNE" in stats_of(planted()["map"])["verdict"]
-    assert "AUTOTUNE" not in stats_of(D.range(COUNT).map(compute).filter(lambda x: x > 0))["verdict"]
+    # A worker sleeps whenever its watchdog takes the interpreter. That must stay rare among the elements.
+    assert "AUTOTUNE" not in stats_of(D.range(10 * COUNT).map(compute).filter(lambda x: x > 0))["verdict"]
 
 
 @pytest.mark.parametrize(
@@ -177,11 +183,12 @@ def test_slack_period_keeps_refills_off_the_start_of_a_step(daemon):
     step = 0.1
     with D.range(100).map(lambda _: time.monotonic()).prefetch(2, slack_period=1).iterator(0) as iterator:
         asked, made = [], []
-        for _ in range(7):
+        for n in range(7):
             asked.append(time.monotonic())
             made.append(next(iterator))
             time.sleep(step)
-            wait_for_rest(daemon)
+            # Not for rest: a refill that is still held back runs no task.
+            wait_until(lambda n=n: daemon.newest_job()["delivered"] >= n + 3)
     # Only a least delay is checked, which no load on the machine can shorten.
     assert all(made[n + 2] - asked[n] >= step / 5 for n in range(2, 5))
 

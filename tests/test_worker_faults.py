@@ -126,12 +126,17 @@ def test_a_hang_is_named_in_a_warning_and_may_still_end(daemon, gate, caplog):
     assert received == list(range(8))
 
 
+def warnings_of_calls(caplog):
+    """On a busy machine a new worker is also warned of as it loads, wherever in Feedline it then is."""
+    return "\n".join(text for text in caplog.messages if not text.startswith("A worker has been loading"))
+
+
 def test_a_hang_in_a_thread_shows_only_the_users_frames(daemon, caplog):
     dataset = Dataset.range(300).map(waiting(lambda n: sleep_on() if n == 250 else n), fl.AUTOTUNE)
     options = fl.Options(element_timeout=0.8, hang_warning=0.3)
     assert len(list(dataset.ignore_errors().with_options(options).iterator(0))) == 299
     assert re.search(r"index 250 for .* here:\n +File .*test_worker_faults", caplog.text)
-    assert "threading.py" not in caplog.text
+    assert "threading.py" not in warnings_of_calls(caplog)
 
 
 def sleep_on():
@@ -160,7 +165,7 @@ def test_a_hang_past_the_timeout_fails_its_element(daemon, caplog, hang):
     assert ("has been running on" in str(caught.value)) == (hang is not hold_the_interpreter)
     assert "timed out, past element_timeout=0.6. Its task will run again." in caplog.text
     for noise in ("with_options", "feedline_server", "feedline_protocol", "element_timeout=seconds"):
-        assert noise not in f"{caught.value}{caplog.text}"
+        assert noise not in f"{caught.value}{warnings_of_calls(caplog)}"
 
 
 class SlowToLoad:

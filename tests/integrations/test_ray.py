@@ -112,7 +112,7 @@ def test_stages_give_what_debug_mode_gives(name, host):
 
 
 def test_rows_lie_in_the_object_store_until_they_are_not_needed(host):
-    with staged().iterator(0) as iterator:
+    with staged().prefetch(1).iterator(0) as iterator:  # or read-ahead could finish the epoch
         next(iterator)
         now = status()
         assert sum(pool["rows"] for pool in now["ray"]) > 0
@@ -217,9 +217,11 @@ def test_a_lost_node_changes_nothing(private_folders, caplog):
     expected = [in_debug_mode(dataset, epoch) for epoch in range(2)]
     # The head has no CPU, and the first actors go to the largest node, which is the one that is lost.
     with hosting(0, 1, 2) as host:
+        # All three must be ready, or the first to start could make every row on the node that stays.
+        assert list(Dataset.range(1).iterator(0)) == [0]
+        wait_until(lambda: [worker["state"] for worker in status()["workers"]] == ["idle"] * 3, 60)
         with dataset.iterator(0) as iterator:
             seen = outcomes(iterator, 5)
-            wait_until(lambda: len(status()["workers"]) == 3)
             host.lose_node()
             seen += outcomes(iterator)
         assert all(type(worker["pid"]) is int for worker in status()["workers"])  # while Ray replaces two
