@@ -55,6 +55,16 @@ def test_a_lost_workers_task_goes_to_another():
     assert sum(isinstance(command, c.Spawn) for command in bench.commands) == 1
 
 
+def test_a_worker_that_is_being_killed_gets_no_new_task():
+    bench = Bench(workers=1)
+    client, opened, (orphan,) = bench.open(Dataset.range(1))
+    bench.handle(c.FromClient(client, m.Close(opened.job, 0)))
+    bench.open(Dataset.range(1))
+    killed = [command for now in (1.0, 3.0) for command in bench.state.handle(c.Tick(), now)]
+    assert c.Kill(bench.workers[0]) in killed
+    assert bench.finish(orphan, m.Task) == []
+
+
 def test_a_ray_pool_follows_the_clusters_cpus_and_leaves_local_cores_free():
     bench = Bench(workers=1)
     client = bench.state.new_id()

@@ -94,6 +94,8 @@ def _automatic(address: str) -> Connection:
             return _existing(address) or _absent(address)
         except DaemonError:
             if time.monotonic() > deadline:
+                if found := _existing(address):  # on a busy machine, losing the race may itself take long
+                    return found
                 raise
             check_folder(address)
             time.sleep(0.05)

@@ -76,8 +76,7 @@ class Health:
         log.warning("%s", text)
         for job in jobs:
             job.show(Warned(text))
-        worker.pool.idle.pop(worker.id, None)
-        self.emit(Kill(worker.id))
+        self._kill(worker)
 
     def tick(self) -> None:
         now = self.scheduler.now
@@ -87,13 +86,18 @@ class Health:
                 if now - worker.first_seen > _START_SECONDS:
                     worker.last_words = f"It was not ready after {_START_SECONDS:.0f} s."
                     worker.hung_at_start = True
-                    self.emit(Kill(worker.id))
+                    self._kill(worker)
             elif (assignment := worker.assignment) and assignment.run.stage.closed:
                 assignment.orphaned_at = assignment.orphaned_at or now
                 if now - assignment.orphaned_at >= _ORPHAN_SECONDS:
-                    self.emit(Kill(worker.id))
+                    self._kill(worker)
             elif assignment:
                 self._check_silence(worker, assignment, now - assignment.heard)
+
+    def _kill(self, worker: Worker) -> None:
+        worker.doomed = True
+        worker.pool.idle.pop(worker.id, None)
+        self.emit(Kill(worker.id))
 
     def _record_death(self, worker: Worker, assignment: Assignment, status: int) -> None:
         death, job = Death.of(status, worker.last_words, assignment.time_out), assignment.job
@@ -135,7 +139,7 @@ class Health:
         if assignment.time_out is None:
             limit = assignment.job.patience.timeout
             assignment.time_out = f"timed out, past element_timeout={limit:g}.\n{text}"
-        self.emit(Kill(worker.id))
+        self._kill(worker)
 
     def _warn(self, assignment: Assignment, text: str) -> None:
         if assignment.job.patience.timeout == inf and not assignment.loading:

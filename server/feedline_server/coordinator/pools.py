@@ -31,6 +31,7 @@ class Worker:
     last_words: str = ""
     first_seen: float | None = None
     hung_at_start: bool = False
+    doomed: bool = False  # it is being killed, so it gets no task even if it finishes its last
 
     @cached_property
     def routing_id(self) -> bytes:

@@ -129,7 +129,8 @@ class Scheduler:
     def finish(self, worker: Worker, outcome: Done | Abandoned) -> None:
         job, run = self._unassign(worker, outcome)
         self.totals.tasks += isinstance(outcome, Done)
-        worker.pool.idle[worker.id] = worker
+        if not worker.doomed:
+            worker.pool.idle[worker.id] = worker
         store = worker.pool.store
         if store and isinstance(outcome, Done) and outcome.piece is not None:
             run.piece = store.add(outcome.piece, outcome.size)

@@ -16,7 +16,7 @@ from typing import Any
 
 from feedline_protocol.failure import users_frames
 from feedline_protocol.runtime import Calls, Item, Runtime
-from feedline_protocol.transport.messages import Alive, Stuck
+from feedline_protocol.transport.messages import Alive, Calling, Stuck
 from feedline_server.patience import BEAT_SECONDS, Patience
 from feedline_server.worker import threads
 from feedline_server.worker.channel import Notices
@@ -41,7 +41,7 @@ class _Watch:
     held_since: float = inf  # when the watchdog was last kept from looking
     runtime: Runtime | None = None  # until the plan is loaded
     sightings: dict[int, _Sighting] = field(default_factory=dict)
-    warned: bool = False
+    warned: set[bool] = field(default_factory=set)  # once between calls, and once in a call
 
 
 class Watchdog:
@@ -62,6 +62,11 @@ class Watchdog:
             yield self._watch
         finally:
             self._watch = None
+
+    def announce(self, call: Calling) -> None:
+        """This has been sent when it returns. A notice that met one of the thread's would only be queued."""
+        with self._looking:
+            self._control.notify(call)
 
     def _run(self) -> None:
         while True:
@@ -99,9 +104,10 @@ class Watchdog:
             watch.sightings[thread] = seen
             if thread in importing:
                 seen.imported = now
-            timed_out = calls is not None and now - max(seen.since, seen.imported) >= watch.patience.timeout
-            if timed_out or (now - seen.since >= watch.patience.warning and not watch.warned):
-                watch.warned = True
+            in_call = calls is not None
+            timed_out = in_call and now - max(seen.since, seen.imported) >= watch.patience.timeout
+            if timed_out or (now - seen.since >= watch.patience.warning and in_call not in watch.warned):
+                watch.warned.add(in_call)
                 self._control.notify(Stuck(self._report(thread, seen, now - seen.since), timed_out))
 
     def _report(self, thread: int, seen: _Sighting, seconds: float) -> str:

@@ -91,7 +91,7 @@ class Worker:
         poisoned = {(node, key): (reason, passing) for node, key, reason, passing in task.poisoned}
 
         def announce(node: Node, key: int) -> Verdict | None:
-            self._control.notify(m.Calling(node.id, key))
+            self._watchdog.announce(m.Calling(node.id, key))
             return poisoned.get((node.id, key))
 
         evaluator.runtime.watch = announce if task.careful else None
