@@ -11,7 +11,7 @@ from feedline_server.autotune.choosing import tuner_for
 from feedline_server.autotune.climbing import Climber
 from feedline_server.autotune.load import Load
 from feedline_server.autotune.sizing import TASK_SECONDS, TaskSizer
-from feedline_server.autotune.threading import MOST_THREADS, Usage, next_threads
+from feedline_server.autotune.threading import MOST_THREADS, Usage, calls_in_a_row, next_threads
 from feedline_server.autotune.tuner import MOST_DEPTH, Pacer, Taken
 
 WORKERS = 8
@@ -127,6 +127,11 @@ def test_threads_grow_for_waiting_and_shrink_for_computing():
     for _ in range(6):
         threads = next_threads(threads, threads, Usage(0.001 * threads, 0.001 * threads, threads), 0.001)
     assert threads == 1
+
+
+def test_threads_make_several_calls_in_a_row_only_when_they_can_grow_no_more_and_calls_are_short():
+    assert calls_in_a_row(MOST_THREADS, 0.02) > 1
+    assert calls_in_a_row(MOST_THREADS, 5.0) == calls_in_a_row(MOST_THREADS // 4, 0.02) == 1
 
 
 def test_a_busy_machine_brings_no_threads():

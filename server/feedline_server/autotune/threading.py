@@ -8,6 +8,7 @@ _GROWTH = 4
 _WAITING = 0.4  # a function waits if its process computes for less than this part of the time
 _COMPUTING = 0.5  # and computes if that would be so for this part even with one thread
 _SHORTEST_WAIT = 0.0005
+_ROW_SECONDS, _LONGEST_ROW = 0.1, 4
 
 
 class Usage(NamedTuple):
@@ -24,3 +25,10 @@ def next_threads(threads: int, calls: int, usage: Usage, seconds_alone: float) -
     if threads > 1 and usage.cpu_seconds / calls > _COMPUTING * seconds_alone:
         return max(1, threads // _GROWTH)
     return threads
+
+
+def calls_in_a_row(threads: int, seconds_each: float) -> int:
+    """How many calls each thread should make before all meet again. Meeting takes long when they are many."""
+    if threads < MOST_THREADS:
+        return 1
+    return max(1, min(_LONGEST_ROW, int(_ROW_SECONDS / max(seconds_each, _SHORTEST_WAIT))))

@@ -2,7 +2,6 @@
 
 import resource
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from time import perf_counter, process_time
 from typing import Any
@@ -13,21 +12,24 @@ from feedline_protocol.kinds import Elementwise
 from feedline_protocol.plan import AUTOTUNE
 from feedline_protocol.refs import Applied, Grouped, Merged, Refs, Zipped
 from feedline_protocol.runtime import Runtime
-from feedline_server.autotune.threading import MOST_THREADS, Usage, next_threads
+from feedline_server.autotune.threading import Usage, calls_in_a_row, next_threads
+from feedline_server.worker.crew import Crew
 
 
 class ThreadedEvaluator(Evaluator):
     def __init__(self, runtime: Runtime, store: Store) -> None:
         super().__init__(runtime, store)
         self.threads: dict[int, int] = {}  # by node
-        self._pool = ThreadPoolExecutor(MOST_THREADS)  # it starts threads as they are needed
+        self._in_a_row: dict[int, int] = {}
+        self._crew = Crew()
 
     def close(self) -> None:
-        self._pool.shutdown(wait=False)
+        self._crew.close()
 
     def appetite(self, refs: Refs) -> int:
         if self.threads and isinstance(refs, Applied):
-            return max(self.threads.get(refs.node, 1), self.appetite(refs.input))
+            calls = self.threads.get(refs.node, 1) * self._in_a_row.get(refs.node, 1)
+            return max(calls, self.appetite(refs.input))
         if self.threads and isinstance(refs, Grouped):
             return max(1, self.appetite(refs.members) * len(refs) // len(refs.members))
         if self.threads and isinstance(refs, Zipped | Merged):
@@ -49,6 +51,7 @@ class ThreadedEvaluator(Evaluator):
         used = Usage(*(now - then for now, then in zip(_usage(), before, strict=True)))
         if (chosen := next_threads(threads, len(inputs), used, min(durations))) != threads:
             self.threads[node.id] = chosen
+        self._in_a_row[node.id] = calls_in_a_row(chosen, sum(durations) / len(durations))
         return results
 
     def _call_in_threads(
@@ -67,8 +70,7 @@ class ThreadedEvaluator(Evaluator):
                     except ELEMENT_ERRORS as error:
                         errors[row] = error
 
-        for future in [self._pool.submit(work) for _ in range(min(threads, len(inputs)))]:
-            future.result()
+        self._crew.run(work, min(threads, len(inputs)))
         for row, error in errors.items():
             results[row] = self.recover(node, refs, row, error, partial(fn, inputs[row]))
         return results
