@@ -1,7 +1,6 @@
 """Stacking elements into a batch, leaf by leaf."""
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -9,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feedline_protocol import tensors
-from feedline_protocol.structure import array_bytes, leaves, map_leaves, zip_leaves
+from feedline_protocol.structure import zip_leaves
 
 Allocate: TypeAlias = Callable[[tuple[int, ...], np.dtype[Any]], NDArray[Any]]
 
@@ -48,7 +47,7 @@ def like_inputs(result: NDArray[Any], inputs: list[Any]) -> Any:
 
 
 def stack(elements: list[Any], allocate: Allocate = np.empty) -> Any:
-    return zip_leaves(partial(_stack_leaves, allocate), elements)
+    return zip_leaves(partial(stack_leaves, allocate), elements)
 
 
 def stack_scalars(values: list[Any], kinds: set[type]) -> NDArray[Any] | None:
@@ -63,14 +62,8 @@ def stack_scalars(values: list[Any], kinds: set[type]) -> NDArray[Any] | None:
         return None
 
 
-def _stack_leaves(allocate: Allocate, values: list[Any], path: str) -> Any:
+def stack_leaves(allocate: Allocate, values: list[Any], path: str) -> Any:
     kinds = set(map(type, values))
-    if _Placed in kinds:
-        first = values[0]
-        if len(kinds) == 1 and all(value.batch is first.batch for value in values):
-            return first.like_original(first.batch)
-        unplaced = [v.like_original(v.batch[v.row]) if type(v) is _Placed else v for v in values]
-        return _stack_leaves(allocate, unplaced, path)
     if (scalars := stack_scalars(values, kinds)) is not None:
         return scalars
     if kinds == {int}:
@@ -96,54 +89,3 @@ def _stack_leaves(allocate: Allocate, values: list[Any], path: str) -> Any:
     for row, array in enumerate(arrays):
         batch[row, ...] = array
     return like_inputs(batch, values)
-
-
-@dataclass(slots=True)
-class _Placed:
-    """Stands for a leaf that is already in its row of the batch."""
-
-    batch: NDArray[Any]
-    row: int
-    tensor_dtype: str | None
-
-    def like_original(self, array: NDArray[Any]) -> Any:
-        return tensors.from_array(array, self.tensor_dtype) if self.tensor_dtype else array
-
-
-class Stacker:
-    """Gives the result of `stack`, but moves large leaves into the batch as each element arrives."""
-
-    def __init__(self, size: int, allocate: Allocate) -> None:
-        self._size, self._allocate = size, allocate
-        self._elements: list[Any] = []
-        self._batches: dict[int, NDArray[Any]] = {}  # by the leaf's number
-        self._leaf = 0
-        self._has_large = False
-
-    def add(self, elements: Iterable[Any]) -> None:
-        elements = list(elements)
-        if not self._elements:
-            self._has_large = any(array_bytes(leaf) >= LARGE for leaf in leaves(elements[0]))
-        if not self._has_large:
-            self._elements += elements
-            return
-        for element in elements:
-            self._leaf = 0
-            self._elements.append(map_leaves(self._place, element))
-
-    def result(self) -> Any:
-        return stack(self._elements, self._allocate)
-
-    def _place(self, leaf: Any) -> Any:
-        self._leaf += 1
-        array, tensor_dtype = tensors.to_array(leaf) if tensors.is_tensor(leaf) else (leaf, None)
-        if type(array) is not np.ndarray or array.nbytes < LARGE or array.dtype.kind not in "biufc":
-            return leaf
-        row = len(self._elements)
-        if row == 0:
-            self._batches[self._leaf] = self._allocate((self._size, *array.shape), common_dtype([array]))
-        batch = self._batches.get(self._leaf)
-        if batch is None or batch.shape[1:] != array.shape or batch.dtype != array.dtype:
-            return leaf
-        batch[row] = array
-        return _Placed(batch, row, tensor_dtype)

@@ -11,7 +11,7 @@ from typing import Any, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 
-from feedline_protocol.collate import Allocate, Stacker, stack_scalars
+from feedline_protocol.collate import Allocate, stack_scalars
 from feedline_protocol.columns import (
     Columns,
     Values,
@@ -40,6 +40,7 @@ from feedline_protocol.refs import (
 )
 from feedline_protocol.runtime import Item, Runtime
 from feedline_protocol.slicing import Slicer
+from feedline_protocol.stacker import Stacker
 from feedline_protocol.strings import Strings
 from feedline_protocol.structure import fill
 from feedline_protocol.wanted import EVERYTHING, Wanted
