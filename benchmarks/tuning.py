@@ -24,6 +24,7 @@ from workloads import CORES, fetch, tiny
 
 SETTLING, MEASURING = 2.5, 2.5  # seconds: the tuner has five in all
 TRIAL_SETTLING, TRIAL = 0.25, 0.45  # for each setting of the sweep; the best is then measured again
+ROUNDS = 3  # in which the tuner and the best setting take turns, since machines drift
 BATCH, ENDLESS = 16, 10**9
 
 
@@ -72,20 +73,25 @@ class Scenario:
                 time.sleep(self.pause)
         return elements / elapsed
 
-    def best_by_hand(self, change: float) -> tuple[str, float]:
+    def rate_of(self, dataset: fl.Dataset, settling: float, measuring: float) -> float:
+        with dataset.iterator(0) as batches:
+            return self.rate(batches, settling, measuring)
+
+    def best_by_hand(self, change: float) -> tuple[str, fl.Dataset]:
         plain = self.dataset(change)
         settings = {f"prefetch({n})": plain.prefetch(n) for n in (4, 32, 512)} | {
             f"cpu_budget={max(1, CORES // 2)}": plain.model(cpu_budget=max(1, CORES // 2)),
             f"num_parallel_calls={CORES}": self.dataset(change, CORES),
             "autotune off": plain.with_options(fl.Options(autotune={"enabled": False})),
         }
+        return max(settings.items(), key=lambda setting: self.rate_of(setting[1], TRIAL_SETTLING, TRIAL))
 
-        def rate(name: str, settling: float, measuring: float) -> float:
-            with settings[name].iterator(0) as batches:
-                return self.rate(batches, settling, measuring)
-
-        best = max(settings, key=lambda name: rate(name, TRIAL_SETTLING, TRIAL))
-        return best, rate(best, 3 * TRIAL_SETTLING, MEASURING)
+    def take_turns(self, before: fl.Dataset, after: fl.Dataset) -> tuple[tuple[float, float], ...]:
+        """Return the rates by hand and untuned, before the costs change and after."""
+        first = self.rate_of(before, 3 * TRIAL_SETTLING, MEASURING)
+        with self.dataset(time.monotonic() + SETTLING + MEASURING).iterator(0) as batches:
+            untuned = [self.rate(batches, SETTLING, MEASURING) for _ in range(2)]
+        return (first, untuned[0]), (self.rate_of(after, 3 * TRIAL_SETTLING, MEASURING), untuned[1])
 
 
 SCENARIOS = {
@@ -105,10 +111,10 @@ def untuned(daemon: int) -> Iterator[Finding]:
     for name, scenario in SCENARIOS.items():
         with scenario.dataset(inf).iterator(0) as batches:
             next(batches)  # the workers start
-        with scenario.dataset(time.monotonic() + SETTLING + MEASURING).iterator(0) as batches:
-            rates = [scenario.rate(batches, SETTLING, MEASURING) for _ in range(2)]
-        for what, change, rate in zip((name, "  after a change"), (inf, 0.0), rates, strict=True):
-            setting, best = scenario.best_by_hand(change)
+        settings, datasets = zip(*map(scenario.best_by_hand, (inf, 0.0)), strict=True)
+        phases = zip(*(scenario.take_turns(*datasets) for _ in range(ROUNDS)), strict=True)
+        for what, setting, rounds in zip((name, "  after a change"), settings, phases, strict=True):
+            best, rate = sorted(rounds, key=lambda rates: rates[1] / rates[0])[ROUNDS // 2]
             yield Finding(f"{what}, against {setting}", "/s", best, rate, 0.95)
 
 
