@@ -1,5 +1,7 @@
 """The tuner's logic, fed with measurements."""
 
+from math import ceil
+
 import pytest
 
 from feedline import Dataset
@@ -117,6 +119,15 @@ def test_tasks_are_sized_by_time_and_bytes_and_follow_a_change(seconds, nbytes, 
     for each in [(0.002, 100)] * 20 + [(seconds, nbytes)] * 40:
         sizer.record(sizer.length, sizer.length * each[0], sizer.length * each[1], TASK_SECONDS, 16 << 20)
     assert sizer.length == pytest.approx(length, abs=1)
+
+
+@pytest.mark.parametrize(("wait", "waves"), [(0.05, 1), (0.03, 3), (0.5, 1)])
+def test_a_task_of_waits_fills_its_threads_a_whole_number_of_times(wait, waves):
+    sizer, threads = TaskSizer(), 256
+    for _ in range(30):
+        seconds = ceil(sizer.length / threads) * wait * 1.05
+        sizer.record(sizer.length, seconds, 8 * sizer.length, 0.1, 16 << 20, threads)
+    assert sizer.length == waves * threads
 
 
 def test_threads_grow_for_waiting_and_shrink_for_computing():

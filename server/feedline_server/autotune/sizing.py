@@ -31,4 +31,6 @@ class TaskSizer:
         by_time = max(goal * self._elements / max(self._seconds, 1e-9), appetite)
         by_size = byte_limit * self._elements / max(self._bytes, 1)
         reach = max(self.length, _GROWTH * elements, appetite)
-        self.length = max(1, int(min(by_time, by_size, reach, _MOST_ELEMENTS)))
+        length = max(1, int(min(by_time, by_size, reach, _MOST_ELEMENTS)))
+        # A few inputs more than the threads take at once would cost a whole further wait.
+        self.length = length - length % appetite if length > appetite else length
