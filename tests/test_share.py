@@ -419,18 +419,19 @@ def test_consumers_keeps_readers_in_step_until_one_leaves(start_daemon, readers,
     assert calls.seen() == Counter(range(2500))
 
 
-def test_consumers_stay_in_step_from_one_epoch_to_the_next(start_daemon, readers, calls, share):
+@pytest.mark.parametrize(("count", "width"), [(1500, 8192), (30, 400_000)], ids=["small", "past the window"])
+def test_consumers_stay_in_step_from_one_epoch_to_the_next(start_daemon, readers, calls, share, count, width):
     daemon = start_daemon(memory=32 << 20)
     fast, slow = group = readers(2)
-    together(group, f"ds = {noted(calls, 1500)}.map(wide){share(consumers=2)}; 0")
-    assert together(group, "firsts(ds)") == [upto(1500)] * 2
+    together(group, f"ds = {noted(calls, count)}.map(lambda n: np.full({width}, n)){share(consumers=2)}; 0")
+    assert together(group, "firsts(ds)") == [upto(count)] * 2
     fast.begin("firsts(ds)")
     assert_idle(daemon)
-    assert slow("firsts(ds)") == fast.answer() == upto(1500)
-    assert calls.seen() == dict.fromkeys(range(1500), 2)
+    assert slow("firsts(ds)") == fast.answer() == upto(count)
+    assert calls.seen() == dict.fromkeys(range(count), 2)
     fast.begin("firsts(ds)")
     slow.kill()
-    assert fast.answer() == upto(1500)
+    assert fast.answer() == upto(count)
 
 
 @pytest.mark.parametrize("closes", [False, True])

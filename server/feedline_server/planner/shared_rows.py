@@ -137,6 +137,8 @@ class SharedRows:
         self._wake_stages()
 
     def _trim(self) -> None:
+        if self.expects:  # that reader needs the start, and holds the others back meanwhile
+            return
         while len(self._chunks) > 1 and self._weight - self._chunks[0].weight > self._most_bytes():
             self._past, second = None, self._chunks[1].start
             behind = [reader for reader in self.readers if reader.position < second]
