@@ -131,7 +131,7 @@ def request_for(control, dataset):
         parcel, _ = parcels.pack(parcels.pickle_parts(node.user))
         return control.ask(m.Upload(parcel), m.Uploaded).parcel
 
-    return m.Open(encode_plan(dataset._bound(), upload), 0, current_environment({}))
+    return m.Open(encode_plan(dataset._bound(), upload), 0, current_environment(dataset._plan))
 
 
 def with_fields(request, **values):

@@ -1,16 +1,18 @@
 """Running a plan in the calling thread, through each operator's sequential definition."""
 
 import logging
+import os
 from collections.abc import Iterator
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
+from feedline_protocol.call_seeds import caller_for
 from feedline_protocol.failure import Disagreement, Failure
 from feedline_protocol.hashing import Pass
-from feedline_protocol.operators.tuning import runtime_for
+from feedline_protocol.operators.tuning import options_of, runtime_for
 from feedline_protocol.plan import Node
 from feedline_protocol.reporting.statistics import operator_facts
-from feedline_protocol.runtime import global_generators_kept, inside_pipeline, is_inside_pipeline
+from feedline_protocol.runtime import inside_pipeline, is_inside_pipeline
 from feedline_protocol.sketch import private_copy
 
 _enabled = False
@@ -31,15 +33,17 @@ class LocalJob:
         """`rest` is the part of `plan` that is left to run, if any is."""
         self._plan, self._runtime = plan, runtime_for(plan)
         self._runtime.meters_calls = True
+        # Inside another pipeline's function, that call's seed covers this dataset's draws too.
+        self._runtime.caller = None if is_inside_pipeline() else caller_for(plan)
+        self._variables = options_of(plan).get("worker_env", {})
         self._skipped: list[str] = []
         self._fault: Failure | None = None
         self.news = self._runtime.news
         self._items = rest.iterate(self._runtime, Pass.of_epoch(epoch)) if rest else iter(())
 
     def next_run(self) -> tuple[int, Iterator[Any]] | None:
-        # Seeding for the pipeline's functions must not reach the trainer's own draws.
-        shield = global_generators_kept() if self._runtime.seed_globals else nullcontext()
-        with shield, inside_pipeline(self._runtime.variables):
+        session = caller.session(in_worker=False) if (caller := self._runtime.caller) else nullcontext()
+        with session, _environment(self._variables), inside_pipeline(self._runtime.variables):
             try:
                 item = next(self._items, None)
             except Disagreement as fault:
@@ -61,3 +65,15 @@ class LocalJob:
 
     def close(self) -> None:
         self._items = iter(())
+
+
+@contextmanager
+def _environment(variables: dict[str, str]) -> Iterator[None]:
+    before = {name: os.environ[name] for name in variables if name in os.environ}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name in variables:
+            os.environ.pop(name, None)
+        os.environ.update(before)

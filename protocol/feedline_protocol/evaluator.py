@@ -117,9 +117,9 @@ class Evaluator:
     def _make(self, refs: Refs, allocate: Allocate, copy: bool) -> Values:
         match refs:
             case Records():
-                return self._read(refs, allocate)
+                return self._read(refs, allocate, copy)
             case Applied():
-                return self._apply(refs)
+                return self._apply(refs, copy)
             case Grouped():
                 return self._group(refs, allocate, copy)
             case Zipped():
@@ -199,14 +199,24 @@ class Evaluator:
                     results.append(self.recover(node, refs, len(results), error, partial(fn, value)))
         return results
 
+    def call_singly(
+        self, node: Elementwise, fn: Callable[[Any], Any], inputs: list[Any], refs: Refs
+    ) -> list[Any]:
+        """As `call_all`, where `fn` goes through `Runtime.call`."""
+        return self.call_all(node, fn, inputs, refs)
+
     def _node(self, number: int, kind: type[NodeKind]) -> NodeKind:
         node = self.runtime.nodes[number]
         assert isinstance(node, kind)
         return node
 
-    def _read(self, refs: Records, allocate: Allocate) -> Values:
+    def _read(self, refs: Records, allocate: Allocate, copy: bool) -> Values:
         node = self.runtime.nodes[refs.node]
-        values = [] if self.runtime.careful else self._read_together(node, refs, allocate)
+        caller = self.runtime.caller if node.guards_results else None
+        together = self.runtime.may_loop(node) and (not caller or caller.may_keep(node, read_only=not copy))
+        values = self._read_together(node, refs, allocate) if together else []
+        if caller and isinstance(values, list):
+            caller.check_kept(node, values, [])
         if isinstance(values, list) and len(values) < len(refs):
             # One at a time, so that only the culprit fails.
             for item in self.items(refs[len(values) :], [None] * len(refs)):
@@ -233,20 +243,25 @@ class Evaluator:
                 values.append(self.recover(node, refs, 0, error, partial(read_one, node, refs.indices[0])))
         return values
 
-    def _apply(self, refs: Applied) -> Values:
-        node = self._node(refs.node, Elementwise)
+    def _apply(self, refs: Applied, copy: bool) -> Values:
+        node, runtime = self._node(refs.node, Elementwise), self.runtime
         given = self.values(refs.input)
-        if not self.runtime.careful and (columns := node.apply_to_all(given)):
+        if not runtime.careful and (columns := node.apply_to_all(given)):
             return columns
         inputs = given if isinstance(given, list) else list(given)
         kinds = set(map(type, inputs))
-        fn = None if self.runtime.careful or Failure in kinds else node.plain_function(kinds)
-        if fn is None:
+        starts_series = node.sequential and refs.numbers is not None and not refs.numbers.all()
+        fn = None if Failure in kinds or starts_series else node.plain_function(kinds)
+        if fn is None or not runtime.may_loop(node):
             numbers = [0] * len(refs) if refs.numbers is None else refs.numbers.tolist()
-            inputs = list(zip(self.items(refs.input, inputs), numbers, strict=True))
-            results = self.call_all(node, lambda pair: node.process(self.runtime, *pair), inputs, refs)
-        else:
-            results = self.call_all(node, fn, inputs, refs)
+            pairs = list(zip(self.items(refs.input, inputs), numbers, strict=True))
+            return self.call_singly(node, lambda pair: node.process(runtime, *pair), pairs, refs)
+        if not (caller := runtime.caller):
+            return self.call_all(node, fn, inputs, refs)
+        if not caller.may_keep(node, read_only=not copy):
+            return self.call_all(node, caller.protected(node, fn), inputs, refs)
+        results = self.call_all(node, fn, inputs, refs)
+        caller.check_kept(node, results, inputs)
         return results
 
     def _zip(self, refs: Zipped, copy: bool) -> Values:

@@ -67,6 +67,8 @@ class Elementwise(Parallel):
         return None
 
     def process(self, runtime: Runtime, item: Item, number: int) -> Any:
+        if not number and self.sequential and runtime.caller:
+            runtime.caller.start_series(self, item.key)
         return runtime.call(self, item, self.apply, item.value, item.key, number)
 
     def over(self, runtime: Runtime, items: Iterator[Item]) -> Iterator[Item]:

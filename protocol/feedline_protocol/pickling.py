@@ -17,12 +17,14 @@ import cloudpickle
 import numpy as np
 
 from feedline_protocol import tensors
+from feedline_protocol.functions import generators
 
 #: A script's module has the second name in a process that `multiprocessing` has spawned.
 SCRIPTS = ("__main__", "__mp_main__")
 
 _UNSHARED_MARSHAL = 2  # later versions write bytes that depend on reference counts
 _MOST_SEARCHED = 1000  # parts of one container
+_COMPARED_AT_ONCE = 1 << 20  # bytes
 _MEMOISED = type(lru_cache(len))
 
 # Classes of scripts and notebooks travel by value.
@@ -43,6 +45,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return _memoise, (value.__wrapped__, value.cache_parameters())
         if type(value) is cached_property:  # it holds a lock in Python 3.11
             return cached_property, (value.func,), {"attrname": value.attrname}
+        if generators.is_generator(value) and value in (own := generators.global_generators()):
+            return generators.global_generator, (own.index(value),)  # `from random import random` holds one.
         reduced = super().reducer_override(value)
         if isinstance(value, type) and reduced is not NotImplemented and len(reduced) == 6:
             make, arguments, state, _, _, fill = reduced
@@ -78,6 +82,15 @@ def dumps(value: Any, in_band: Callable[[pickle.PickleBuffer], bool] | None = No
     # Protocol 5 would bring read-only arrays back read-only.
     _Pickler(file, protocol=5 if in_band else 4, buffer_callback=in_band).dump(value)
     return file.getvalue()
+
+
+def same_bytes(one: Any, other: Any) -> bool:
+    """Whether two buffers are equal. This takes little memory, however large they are."""
+    old, new = np.frombuffer(one, np.uint8), np.frombuffer(other, np.uint8)
+    return len(old) == len(new) and all(
+        np.array_equal(old[start : start + _COMPARED_AT_ONCE], new[start : start + _COMPARED_AT_ONCE])
+        for start in range(0, len(old), _COMPARED_AT_ONCE)
+    )
 
 
 def path_to_unpicklable(value: Any) -> str:

@@ -69,6 +69,9 @@ class Node:
     site: str = ""  # the file and line of that call
     id: int = -1  # set by `bind`
     call_number: int = field(default=0, metadata=DERIVED)  # likewise: its place among those that call users
+    #: Drawn as the user makes the operator. It tells one operator that is used twice from two equal ones,
+    #: and seeds its function's draws if the pipeline has no seed.
+    nonce: int = field(default=0, metadata=DERIVED)
 
     #: Whether the operator calls a user's function.
     calls_user: ClassVar[bool] = False
@@ -77,6 +80,8 @@ class Node:
     #: Whether its input must give the same elements in whatever pipeline it stands.
     isolates_input: ClassVar[bool] = False
     payload_is_derived: ClassVar[bool] = False
+    #: Whether it pairs its inputs' elements by position, so that a shuffle in two of them must give one order.
+    pairs_inputs: ClassVar[bool] = False
 
     if not TYPE_CHECKING:
 
@@ -128,6 +133,16 @@ class Node:
     def keeps_positions(self) -> bool:
         """Whether each element is made from the input's at the same position, and from nothing else."""
         return False
+
+    @property
+    def runs_user_code(self) -> bool:
+        """Whether it calls a user's function, or reads a source that a user wrote."""
+        return self.calls_user
+
+    @property
+    def guards_results(self) -> bool:
+        """Whether the user's code may return an object that it will write to again."""
+        return self.calls_user
 
     def fused(self) -> Iterator[Node]:
         """Yield the operators that a task runs to make this one's elements from stored rows."""
@@ -194,6 +209,11 @@ class Seeded(Node):
     #: Whether operators downstream that have no seed take this one's.
     lends_seed: ClassVar[bool] = False
 
+    @property
+    def decides_order(self) -> bool:
+        """Whether its draws choose or arrange elements, and do not only change their values."""
+        return not self.keeps_positions
+
 
 class HasPlan:
     """The part of a Dataset that operators need when a user's function returns one."""
@@ -227,12 +247,18 @@ class _Binder:
     nodes: int = 0
     random_nodes: int = 0
     user_nodes: int = 0
+    #: Inside a zip: the salt that each operator which decides the order was given first.
+    paired: dict[tuple[int, int], int] | None = None
 
     def visit(self, node: Node) -> tuple[Node, int | None]:
         """Return the bound node, and the seed that it lends to those after it."""
         binder = _Binder(self.seed, self.fallback_seed, self.nodes) if node.isolates_input else self
         own_seed, binder.seed = self.seed, node.seed_for_inputs(self.seed)
+        paired = self.paired
+        if node.pairs_inputs and paired is None:
+            self.paired = {}
         visited = [binder.visit(child) for child in node.inputs]
+        self.paired = paired
         self.seed, self.nodes = own_seed, binder.nodes
         upstream = next((lent for _, lent in visited if lent is not None), None)
         changes: dict[str, Any] = {"inputs": tuple(child for child, _ in visited), "id": self.nodes}
@@ -250,6 +276,8 @@ class _Binder:
                     seed for seed in (self.seed, upstream, self.fallback_seed, node.drawn) if seed is not None
                 )
                 changes["salt"] = mix(inherited, self.random_nodes)
+            if paired is not None and node.nonce and node.decides_order:
+                changes["salt"] = paired.setdefault((node.nonce, node.extent), changes["salt"])
         return replace(node, **changes), upstream
 
 

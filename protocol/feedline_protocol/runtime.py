@@ -1,7 +1,5 @@
 """What operators need while they run: calling users' functions, and naming the elements that fail."""
 
-import random
-import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -15,7 +13,11 @@ import numpy as np
 
 from feedline_protocol.columns import Values, take
 from feedline_protocol.courses import News
+from feedline_protocol.errors import PipelineError
 from feedline_protocol.failure import ELEMENT_ERRORS, Disagreement, Failure, may_pass
+from feedline_protocol.functions import ranks
+from feedline_protocol.functions.caller import Caller
+from feedline_protocol.functions.seeding import Draws
 from feedline_protocol.hashing import Hashes, Indices, mix
 from feedline_protocol.plan import Node
 from feedline_protocol.reporting.meter import Meter, NestedMeter
@@ -115,10 +117,13 @@ class Calls(NamedTuple):
 class Runtime:
     """The setting in which one bound plan runs."""
 
-    def __init__(self, nodes: list[Node], seed: int, seed_globals: bool = False) -> None:
+    def __init__(self, nodes: list[Node]) -> None:
         self.nodes = nodes
-        self.seed = seed  # for global generators and nested datasets
-        self.seed_globals = seed_globals
+        #: Seeds and protects the calls of users' code. Without one, as inside another pipeline's function,
+        #: they draw from the generators as they find them.
+        self.caller: Caller | None = None
+        #: The operator through which other ranks get the results of the present task, if there is one.
+        self.common_to_ranks: Node | None = None
         #: Told of each call before it is made. It may answer with a verdict that fails the call instead.
         self.watch: Callable[[Node, int], Verdict | None] | None = None
         self.variables: Mapping[str, Any] = {}
@@ -138,7 +143,7 @@ class Runtime:
     def nest_in(self, outer: "Runtime", node: Node, item: Item) -> None:
         """This runs the dataset that `node` has made from `item`."""
         self._outer, self.skipped = (outer, node, item), outer.skipped
-        self.seed, self.seed_globals = outer.seed, outer.seed_globals or self.seed_globals
+        self.caller = outer.caller and outer.caller.inside(node)
         self.under_way = outer.under_way
         if outer.meters_calls:
             self.meter, self.meters_calls = NestedMeter(outer.meter, node.id), True
@@ -155,12 +160,30 @@ class Runtime:
     @property
     def careful(self) -> bool:
         """Whether every call must go through `call`, rather than a faster loop."""
-        return self.seed_globals or self.watch is not None
+        return self.watch is not None
+
+    def may_loop(self, node: Node) -> bool:
+        """Whether `node`'s code may be called many times in a row without `call`. If so, do that next."""
+        return not self.careful and (not node.runs_user_code or not self.caller or self.caller.may_loop(node))
+
+    def check_calls(self) -> None:
+        """Raise RunAgain if a function has done what its faster path assumed it would not."""
+        if self.caller:
+            self.caller.check()
+        if ranks.asked and self.common_to_ranks:
+            raise PipelineError(
+                f"a function before {self.common_to_ranks.label} has asked for its rank, by {min(ranks.asked)}, but "
+                "all ranks share those results. Move the function after that operator, or read the rank in the "
+                "trainer and pass it to the function as a value."
+            )
 
     def call(
-        self, node: Node, item: Item, fn: Callable[..., Any], *arguments: Any, once: bool = False
+        self, node: Node, item: Item, fn: Callable[..., Any], *arguments: Any, series: Draws | None = None
     ) -> Any:
-        """Return `fn(*arguments)`, or the Failure that it or the item already is. `once` rules out retries."""
+        """Return `fn(*arguments)`, or the Failure that it or the item already is.
+
+        With a `series`, this is one step of a Python generator: it draws on from the last, and is never retried.
+        """
         if type(item.value) is Failure:
             return item.value
         if self.watch and (verdict := self.watch(node, item.key)):
@@ -171,18 +194,20 @@ class Runtime:
             if self.meters_calls and self.meter.node != node.id:
                 with self.meter.timing(node.id) as cost:
                     cost.elements += node.keeps_positions  # only then is a call an element
-                    return self._seeded(node, item, fn, arguments)
-            return self._seeded(node, item, fn, arguments) if self.seed_globals else fn(*arguments)
+                    return self._invoke(node, item, fn, arguments, series)
+            return self._invoke(node, item, fn, arguments, series)
         except ELEMENT_ERRORS as error:
-            if once:
+            if series:
                 return self.failure(node, item, error)
-            return self.recover(node, item, error, lambda: self._seeded(node, item, fn, arguments))
+            return self.recover(node, item, error, lambda: self._invoke(node, item, fn, arguments, None))
         finally:
             under_way[thread] = outer
 
-    def _seeded(self, node: Node, item: Item, fn: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
-        if self.seed_globals:
-            seed_global_generators(mix(mix(self.seed, node.call_number), item.key))
+    def _invoke(
+        self, node: Node, item: Item, fn: Callable[..., Any], arguments: tuple[Any, ...], series: Draws | None
+    ) -> Any:
+        if self.caller and node.runs_user_code:
+            return self.caller.call(node, item.key, fn, arguments, series)
         return fn(*arguments)
 
     def recover(self, node: Node, item: Item, error: BaseException, again: Callable[[], Any]) -> Any:
@@ -198,6 +223,8 @@ class Runtime:
         return self.failure(node, item, error)
 
     def failure(self, node: Node, item: Item, error: BaseException) -> Failure:
+        if self.caller:
+            self.caller.reuse.check_constants(after_error=True)
         return self.keep(node, Failure.of(error, node.label, self.origin(item)))
 
     def keep(self, node: Node, failure: Failure) -> Failure:
@@ -212,24 +239,3 @@ class Runtime:
             return own
         outer, node, parent = self._outer
         return f"{own}, inside {node.short_label} on {outer.origin(parent)}"
-
-
-@contextmanager
-def global_generators_kept() -> Iterator[None]:
-    python, numpy = random.getstate(), np.random.get_state()
-    generator = getattr(sys.modules.get("torch"), "default_generator", None)
-    torch = generator and generator.get_state()
-    try:
-        yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
-        if generator:
-            generator.set_state(torch)
-
-
-def seed_global_generators(seed: int) -> None:
-    random.seed(seed)
-    np.random.seed([seed >> 32, seed & 0xFFFFFFFF])
-    if generator := getattr(sys.modules.get("torch"), "default_generator", None):
-        generator.manual_seed(seed)

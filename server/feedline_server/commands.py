@@ -64,11 +64,6 @@ class WorkerLost:
 
 
 @dataclass(slots=True)
-class FilesChanged:
-    paths: set[str]
-
-
-@dataclass(slots=True)
 class Tick:
     pass
 
@@ -86,7 +81,6 @@ Event: TypeAlias = (
     | WorkerStarted
     | WorkerWrote
     | WorkerLost
-    | FilesChanged
     | Tick
     | Woken
 )

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 
+from feedline_protocol.call_seeds import seeded_by_nonce
 from feedline_protocol.operators.trainers import distribution_of
 from feedline_protocol.operators.tuning import WithOptions
 from feedline_protocol.plan import Node, Seeded, transform
@@ -17,6 +18,8 @@ def parsed(text: str) -> int:
 
 def with_drawn(plan: Node, replacements: dict[int, int]) -> Node:
     def swap(node: Node) -> Node:
+        if node.nonce in replacements:
+            node = replace(node, nonce=replacements[node.nonce])
         if isinstance(node, Seeded | WithOptions) and node.drawn in replacements:
             return replace(node, drawn=replacements[node.drawn])
         return node
@@ -25,11 +28,12 @@ def with_drawn(plan: Node, replacements: dict[int, int]) -> Node:
 
 
 def loose_drawn(plan: Node) -> list[int]:
-    """Those that an outline leaves out: of options, and of the operators after `distribute`."""
+    """Those that an outline leaves out: of options, of the operators after `distribute`, and of functions."""
     distribute, nodes = distribution_of(plan), list(plan.walk())
     after = nodes[distribute.extent :] if distribute else []
     options = [node.drawn for node in nodes if isinstance(node, WithOptions)]
-    return [options[0] if options else 0, *(node.drawn for node in after if isinstance(node, Seeded))]
+    later = [node.drawn for node in after if isinstance(node, Seeded)]
+    return [options[0] if options else 0, *later, *(node.nonce for node in seeded_by_nonce(plan))]
 
 
 def salts_of(plan: Node) -> dict[str, str]:

@@ -1,6 +1,7 @@
 """What every Dataset has: a plan, a count of epochs, facts and iteration."""
 
 import os
+import secrets
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
@@ -24,13 +25,14 @@ from feedline.preparing.rewrites import Rewriter
 from feedline.session.reconnecting import patiently
 from feedline.sources.memory import Items
 from feedline_protocol.errors import PipelineError
+from feedline_protocol.functions.generators import global_generators_kept
 from feedline_protocol.operators.mapping import Map
 from feedline_protocol.operators.reading import Read, ReadSplits
 from feedline_protocol.operators.trainers import Share
 from feedline_protocol.operators.tuning import WithOptions, destination_of, options_of
 from feedline_protocol.plan import INFINITE, UNKNOWN, HasPlan, Node, Payload, check_size, sketch_of, transform
 from feedline_protocol.reporting.explain import explain
-from feedline_protocol.runtime import global_generators_kept, inside_pipeline
+from feedline_protocol.runtime import inside_pipeline
 
 Result = TypeVar("Result")
 
@@ -65,7 +67,9 @@ class DatasetBase(HasPlan, HasSpec):
         if name is not None and not isinstance(name, str):
             raise PipelineError(f"the name of {title} must be a string, not {name!r:.80}.")
         inputs = tuple(parent._plan for parent in parents)
-        node = kind(inputs=inputs, title=title, name=name, site=_call_site(), **fields)
+        node = kind(
+            inputs=inputs, title=title, name=name, site=_call_site(), nonce=secrets.randbits(63), **fields
+        )
         if not isinstance(node, WithOptions) and (
             last := next(filter(None, map(destination_of, inputs)), None)
         ):

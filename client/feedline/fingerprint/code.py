@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import dis
 import inspect
 import sys
-from dataclasses import dataclass, field
-from functools import lru_cache
-from types import CellType, CodeType, FunctionType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import TYPE_CHECKING, Any
 
-from feedline.fingerprint.modules import Import, Owner
+from feedline.fingerprint.modules import Owner
+from feedline_protocol.functions.bytecode import Uses, cell_content, uses_of
 
 if TYPE_CHECKING:
     from feedline.fingerprint.values import Digester
@@ -24,37 +22,6 @@ _BOOKKEEPING = frozenset(
         *("__dataclass_fields__", "__orig_bases__", "__parameters__", "__type_params__"),
     }
 )
-
-
-@dataclass
-class _Uses:
-    read: set[str] = field(default_factory=set)
-    assigned: set[str] = field(default_factory=set)
-    attributes: set[str] = field(default_factory=set)
-    imports: list[Import] = field(default_factory=list)
-    own_constants: set[int | None] = field(default_factory=set)  # by index, without those of nested code
-
-
-@lru_cache(maxsize=4096)
-def uses_of(outermost: CodeType) -> _Uses:
-    uses, pending = _Uses(), [outermost]
-    while pending:
-        code = pending.pop()
-        pending += [constant for constant in code.co_consts if isinstance(constant, CodeType)]
-        steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
-        for number, step in enumerate(steps):
-            if step.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
-                uses.read.add(step.argval)
-            elif step.opname == "STORE_GLOBAL":
-                uses.assigned.add(step.argval)
-            elif step.opname in ("LOAD_ATTR", "LOAD_METHOD"):
-                uses.attributes.add(step.argval)
-            elif step.opcode in dis.hasconst and code is outermost:
-                uses.own_constants.add(step.arg)
-            elif step.opname == "IMPORT_NAME":
-                level, names = steps[number - 2].argval, steps[number - 1].argval
-                uses.imports.append(Import(step.argval, names or (), level))
-    return uses
 
 
 def of_code(digester: Digester, code: CodeType) -> bytes:
@@ -92,7 +59,7 @@ def of_function(digester: Digester, function: FunctionType) -> bytes:
     return digester.join("function", home, own, outside, reached, modules.imported(namespace, uses.imports))
 
 
-def _attributes(digester: Digester, value: Any, uses: _Uses) -> dict[str, Any]:
+def _attributes(digester: Digester, value: Any, uses: Uses) -> dict[str, Any]:
     """Return what a function may read from a user's module, such as `config.SIZE`."""
     if not isinstance(value, ModuleType) or digester.modules.owner(vars(value)) is Owner.INSTALLED:
         return {}
@@ -100,13 +67,6 @@ def _attributes(digester: Digester, value: Any, uses: _Uses) -> dict[str, Any]:
     return {
         name: found[name] for name in sorted(uses.attributes) if name in found and not name.startswith("__")
     }
-
-
-def cell_content(cell: CellType) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:
-        return CellType  # not assigned yet
 
 
 def of_class(digester: Digester, kind: type) -> bytes:

@@ -13,12 +13,12 @@ import sys
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 from enum import Enum, auto
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from typing import Any
 
+from feedline_protocol.functions.bytecode import Import
 from feedline_protocol.pickling import SCRIPTS
 from feedline_protocol.stamps import is_users_file
 
@@ -32,13 +32,6 @@ class Owner(Enum):
     SCRIPT = auto()  # also a notebook, or code from `exec`
     USER = auto()
     INSTALLED = auto()
-
-
-@dataclass(frozen=True)
-class Import:
-    module: str
-    names: tuple[str, ...]
-    level: int
 
 
 class Modules:

@@ -4,35 +4,68 @@ import json
 import os
 import re
 import sys
+from contextlib import suppress
 
+from feedline.preparing import ranks
+from feedline_protocol.errors import PipelineError
+from feedline_protocol.functions.context import Context
+from feedline_protocol.functions.ranks import RANK_VARIABLE
+from feedline_protocol.operators.trainers import distribution_of
+from feedline_protocol.operators.tuning import options_of
+from feedline_protocol.plan import Node
 from feedline_protocol.stamps import imported_sources
 from feedline_protocol.transport.messages import Cluster, Environment
 
-# These differ between ranks, terminals or moments. Leaving them out lets such processes share workers.
+# These differ between ranks, terminals or moments. Leaving them out lets the ranks of a run share workers.
+# Each job's context has those that give its rank.
 _PRIVATE = re.compile(
-    r"(LOCAL_|GROUP_|ROLE_|NODE_)?RANK|(TORCHELASTIC|OMPI|PMIX?|SSH|TMUX)(_.*)?"
-    r"|SLURM_(PROCID|LOCALID|NODEID|TASK_PID|GTIDS|CPU_BIND.*)|(CUDA|HIP|ROCR)_VISIBLE_DEVICES"
+    rf"{RANK_VARIABLE.pattern}|(TORCHELASTIC|PMIX?|SSH|TMUX)(_(?!SIZE).*)?|OMPI_(?!COMM_WORLD_(LOCAL_)?SIZE).*"
+    r"|SLURM_(TASK_PID|GTIDS|CPU_BIND.*)|(CUDA|HIP|ROCR)_VISIBLE_DEVICES"
     r"|_|HOSTNAME|OLDPWD|SHLVL|WINDOWID|COLUMNS|LINES|PYTEST_CURRENT_TEST|FEEDLINE_ADDRESS"
 )
 
 
 def import_path() -> tuple[str, ...]:
-    return tuple(os.path.abspath(entry) for entry in sys.path)
+    folder = _working_folder()
+    return tuple(os.path.normpath(os.path.join(folder, entry)) for entry in sys.path)
 
 
-def current_environment(overrides: dict[str, str], executor: str | None = None) -> Environment:
+def current_environment(plan: Node, context: Context | None = None) -> Environment:
+    """Describe where the functions of a prepared plan are to run."""
+    options = options_of(plan)
+    executor = options.get("executor")
     variables = {name: value for name, value in os.environ.items() if not _PRIVATE.fullmatch(name)}
-    cluster = _known_cluster() if executor == "ray" else None
+    rank, world_size = _rank(plan)
     return Environment(
         sys.executable,
         import_path(),
-        os.getcwd(),
+        _working_folder(),
         variables,
-        overrides,
+        options.get("worker_env", {}),
         imported_sources(),
         executor=executor,
-        cluster=cluster,
+        cluster=_known_cluster() if executor == "ray" else None,
+        rank=rank,
+        world_size=world_size,
+        values=context.checksums() if context else {},
     )
+
+
+def _rank(plan: Node) -> tuple[int, int]:
+    with suppress(PipelineError):  # Only `distribute` depends on a launcher's variables being complete.
+        if (detected := ranks.detect())[1] > 1:
+            return detected
+    given = distribution_of(plan)
+    return (given.rank or 0, given.world_size or 1) if given else (0, 1)
+
+
+def _working_folder() -> str:
+    try:
+        return os.getcwd()
+    except FileNotFoundError:
+        raise PipelineError(
+            "this process's working folder has been deleted, so workers cannot enter it. Change to one that exists."
+        ) from None
 
 
 def _known_cluster() -> Cluster | None:

@@ -15,7 +15,7 @@ from feedline.session.environment import current_environment
 from feedline.session.inbox import Inbox, Unpacked
 from feedline_protocol.courses import News
 from feedline_protocol.errors import DaemonError, DaemonGone
-from feedline_protocol.operators.tuning import options_of, prefetch_bound
+from feedline_protocol.operators.tuning import prefetch_bound
 from feedline_protocol.plan import Node
 from feedline_protocol.transport import wire
 from feedline_protocol.transport.messages import (
@@ -42,10 +42,13 @@ class RemoteJob:
         run_on: float | None,
     ) -> None:
         self._connection, self._plan = connection, plan  # the plan's payloads must outlive the job
-        options = options_of(plan)
-        environment = current_environment(options.get("worker_env", {}), options.get("executor"))
-        request = Open(connection.shipper.ship(plan), epoch, environment, position, marks, run_on)
-        opened = connection.control.ask(request, Opened)
+        with connection.shipper.lock:
+            skeleton = connection.shipper.ship(plan)
+            parcel, context = connection.shipper.ship_context(plan) or (None, None)
+            request = Open(
+                skeleton, epoch, current_environment(plan, context), position, marks, run_on, parcel
+            )
+            opened = connection.control.ask(request, Opened)
         self.news: News = []
         self._inbox, self._pid = Inbox(connection, opened), os.getpid()
         self._finalizer = weakref.finalize(self, self._inbox.close)

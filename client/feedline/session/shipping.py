@@ -1,22 +1,22 @@
 """Sending a plan's payloads to the daemon: once each, and again only if they have changed."""
 
 import os
+import threading
 import weakref
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
-from feedline.sources.memory import Factory
+from feedline.sources.memory import Factory, Items
 from feedline_protocol.errors import PipelineError
-from feedline_protocol.pickling import path_to_unpicklable
+from feedline_protocol.functions.context import Context
+from feedline_protocol.functions.reach import Reach
+from feedline_protocol.operators.tuning import options_of
+from feedline_protocol.pickling import path_to_unpicklable, same_bytes
 from feedline_protocol.plan import Node, Payload
 from feedline_protocol.transport import parcels
 from feedline_protocol.transport.control import Control
 from feedline_protocol.transport.messages import Drop, FetchFile, Parcel, Upload, Uploaded
 from feedline_protocol.transport.plan_codec import Skeleton, encode_plan
-
-_COMPARED_AT_ONCE = 1 << 20
 
 
 @dataclass
@@ -24,6 +24,7 @@ class _Shipment:
     control: Control
     number: int
     parts: list[Any] | None  # what was sent, or None if it cannot change
+    reach: Reach | None = None  # a walk of it, once that is needed
 
     def __del__(self) -> None:
         self.control.notify(Drop(self.number))
@@ -33,6 +34,9 @@ class Shipper:
     def __init__(self, control: Control) -> None:
         self._control = control
         self._shipments: weakref.WeakKeyDictionary[Payload, _Shipment] = weakref.WeakKeyDictionary()
+        self._contexts: weakref.WeakKeyDictionary[Payload, Payload] = weakref.WeakKeyDictionary()
+        #: Hold this from shipping until the daemon has the request: another thread's may replace a parcel.
+        self.lock = threading.RLock()
 
     def ship(self, plan: Node) -> Skeleton:
         shipped: dict[Payload | None, int] = {}  # a plan may use one payload twice
@@ -43,6 +47,28 @@ class Shipper:
             return shipped[node.payload]
 
         return encode_plan(plan, parcel_of)
+
+    def ship_context(self, plan: Node) -> tuple[int, Context] | None:
+        """Send what the functions of a plan that has been shipped see of this process, if it has any."""
+        nodes = [node for node in plan.walk() if node.payload and node.runs_user_code]
+        if not nodes:
+            return None
+        reaches = []
+        for node in (
+            *nodes,
+            *(each for each in plan.walk() if each.payload and isinstance(each.user, Items)),
+        ):
+            assert node.payload
+            shipment = self._shipments[node.payload]
+            shipment.reach = shipment.reach or Reach([node.user])
+            reaches.append(shipment.reach)
+        assert nodes[-1].payload
+        payload = self._contexts.setdefault(nodes[-1].payload, Payload(None))
+        context = payload.value = Context.take(reaches, hidden=options_of(plan).get("worker_env", {}))
+        try:
+            return self.parcel_of(Node(payload=payload)), context
+        finally:
+            payload.value = None
 
     def receive(self, number: int, parcel: Parcel) -> Payload:
         """Load a published payload. Jobs then use the daemon's copy of it."""
@@ -65,7 +91,7 @@ class Shipper:
                 f"{node.label} cannot be sent to the workers{held}: {error}. Open files, locks and connections "
                 "inside the function, or in the function given to Dataset.from_factory."
             ) from error
-        if last and last.parts and len(last.parts) == len(parts) and all(map(_same, last.parts, parts)):
+        if last and last.parts and len(last.parts) == len(parts) and all(map(same_bytes, last.parts, parts)):
             return last.number
         parcel, descriptor = parcels.pack(parts)
         frozen = getattr(node.user, "frozen", False) is True
@@ -86,7 +112,7 @@ class Shipper:
         """Given its `parts`, use an equal parcel if the daemon has one, so that all ranks hold one copy."""
         digest = parcels.sampled_digest(parts) if parts else b""
         reply = self._control.ask(Upload(parcel, digest), Uploaded, descriptor)
-        if parts and reply.earlier and not all(map(_same, self._mapped(reply.parcel, parcel), parts)):
+        if parts and reply.earlier and not all(map(same_bytes, self._mapped(reply.parcel, parcel), parts)):
             self._control.notify(Drop(reply.parcel))
             return self._upload(parcel, descriptor, None)
         return reply.parcel
@@ -97,11 +123,3 @@ class Shipper:
             return parcels.map_parts(parcel, descriptor)
         finally:
             os.close(descriptor)
-
-
-def _same(sent: Any, current: memoryview) -> bool:
-    old, new = np.frombuffer(sent, np.uint8), np.frombuffer(current, np.uint8)
-    return len(old) == len(new) and all(
-        np.array_equal(old[start : start + _COMPARED_AT_ONCE], new[start : start + _COMPARED_AT_ONCE])
-        for start in range(0, len(old), _COMPARED_AT_ONCE)
-    )

@@ -14,8 +14,8 @@ from feedline.torch.seeding import LazySeeds, Seed
 from feedline.torch.workers import acting_as, private_copy_of, start_worker
 from feedline_protocol import tensors
 from feedline_protocol.collate import Allocate
+from feedline_protocol.functions.generators import global_generators_kept
 from feedline_protocol.hashing import mix
-from feedline_protocol.runtime import global_generators_kept
 
 
 class Order(NamedTuple):

@@ -9,8 +9,8 @@ import torch
 
 from feedline.torch.generators import GLOBALS, Generator, of_torch
 from feedline_protocol.errors import PipelineError
+from feedline_protocol.functions.generators import global_generators_kept
 from feedline_protocol.plain import from_plain, to_plain
-from feedline_protocol.runtime import global_generators_kept
 
 VERSION = 1
 

@@ -15,7 +15,7 @@ from feedline.torch.collating import collate_into
 from feedline.torch.generators import OwnStreams
 from feedline.torch.sampling import begin
 from feedline.torch.workers import acting_as, private_copy_of, start_worker
-from feedline_protocol.runtime import global_generators_kept
+from feedline_protocol.functions.generators import global_generators_kept
 
 _END = object()
 

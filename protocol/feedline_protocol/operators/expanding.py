@@ -12,6 +12,7 @@ from feedline_protocol.columns import Columns, Values, as_columns
 from feedline_protocol.courses import InterleaveCourse
 from feedline_protocol.errors import PipelineError
 from feedline_protocol.failure import ELEMENT_ERRORS, Failure
+from feedline_protocol.functions.seeding import Draws
 from feedline_protocol.hashing import Indices, Pass, mix
 from feedline_protocol.kinds import Calling, Expanding
 from feedline_protocol.operators.mapping import run_batched
@@ -154,15 +155,15 @@ class Generate(Expanding):
     may_block = True
 
     def expand(self, runtime: Runtime, item: Item, reading: Pass) -> Iterator[Item]:
-        values = self._values()
+        values, draws = self._values(), Draws(item.key)
         for index in count():
             found = Item(None, mix(item.key, index), self.id, index)
-            found.value = runtime.call(self, found, next, values, _END, once=True)
+            found.value = runtime.call(self, found, next, values, _END, series=draws)
             if found.value is _END:
                 return
             ended = type(found.value) is Failure
             if self.user[2] is not None:
-                found.value = runtime.call(self, found, conform, found.value, self.user[2])
+                found.value = runtime.call(self, found, conform, found.value, self.user[2], series=draws)
             yield found
             if ended:
                 return

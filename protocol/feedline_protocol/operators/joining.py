@@ -25,6 +25,8 @@ from feedline_protocol.wanted import NONE
 class Zip(Node):
     """The payload is the structure, with a leaf for each input."""
 
+    pairs_inputs = True
+
     def iterate(self, runtime: Runtime, reading: Pass) -> Iterator[Item]:
         for items in zip(*(node.iterate(runtime, reading) for node in self.inputs), strict=False):
             values = [item.value for item in items]

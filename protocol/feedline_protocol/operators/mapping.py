@@ -151,6 +151,8 @@ class Scan(Elementwise):
     def process(self, runtime: Runtime, item: Item, number: int) -> Any:
         if number == 0:
             runtime.states[self.id] = deepcopy(self.user[0])
+            if runtime.caller:
+                runtime.caller.start_series(self, item.key)
         return runtime.call(self, item, self._step, runtime.states, item.value)
 
     def _step(self, states: dict[int, Any], value: Any) -> Any:

@@ -1,6 +1,7 @@
 """Operators that start a pipeline."""
 
 from collections.abc import Iterable, Iterator
+from functools import cached_property
 from itertools import count, islice
 from typing import Any
 
@@ -21,6 +22,10 @@ from feedline_protocol.wanted import Wanted
 _READ_SINGLY = 3  # records, up to which reading them together costs more than it saves
 
 
+def _is_users(source: Any) -> bool:
+    return type(source).__module__.partition(".")[0] != "feedline"
+
+
 @operator
 class Read(Node):
     """The records of a Source, which is the payload."""
@@ -28,6 +33,14 @@ class Read(Node):
     length: int  # or INFINITE
     #: Whether the source's own code is a user's, as with from_sequence.
     foreign: bool = False
+
+    @cached_property
+    def runs_user_code(self) -> bool:
+        return self.foreign or _is_users(self.user)
+
+    @property
+    def guards_results(self) -> bool:
+        return self.foreign  # A Source promises records that the caller may write to.
 
     def iterate(self, runtime: Runtime, reading: Pass) -> Iterator[Item]:
         if not self.foreign and not 0 <= self.length <= _READ_SINGLY:
@@ -94,6 +107,10 @@ class ReadSplits(Expanding):
     length: int = UNKNOWN
 
     order_blind = True
+
+    @cached_property
+    def runs_user_code(self) -> bool:
+        return _is_users(self.user)
 
     def expand(self, runtime: Runtime, item: Item, reading: Pass) -> Iterator[Item | Items]:
         split = int(item.value)

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from typing import Any
 
-from feedline_protocol.hashing import Indices, Pass, mix
+from feedline_protocol.hashing import Indices, Pass
 from feedline_protocol.kinds import Expanding, Measuring
 from feedline_protocol.operators.trainers import distribution_of
-from feedline_protocol.plan import AUTOTUNE, Node, Seeded, operator
+from feedline_protocol.plan import AUTOTUNE, Node, operator
 from feedline_protocol.refs import Refs
 from feedline_protocol.runtime import Item, Runtime
 
@@ -48,7 +48,7 @@ class ToDevice(Prefetch):
 @operator
 class WithOptions(PassThrough):
     values: dict[str, Any]  # only those that were set
-    drawn: int  # the seed of last resort for `seed_globals`
+    drawn: int  # With `seed_globals`, the seed of last resort.
 
 
 @operator
@@ -104,11 +104,7 @@ def options_of(plan: Node) -> dict[str, Any]:
 
 def runtime_for(plan: Node) -> Runtime:
     """Set up to run a bound plan."""
-    nodes, options = list(plan.walk()), options_of(plan)
-    given = [options.get("seed"), *(node.seed for node in reversed(nodes) if isinstance(node, Seeded))]
-    drawn = [node.drawn for node in nodes if isinstance(node, Seeded | WithOptions)]
-    seed = next(seed for seed in (*given, *drawn, 0) if seed is not None)
-    runtime = Runtime(nodes, mix(seed, 0), options.get("seed_globals", False))
+    runtime = Runtime(list(plan.walk()))
     if isinstance(plan, WithVariables):
         runtime.variables = plan.user
     if distribute := distribution_of(plan):

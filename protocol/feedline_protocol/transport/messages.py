@@ -51,6 +51,10 @@ class Environment(Message):
     version: str = field(default_factory=python_version)
     executor: str | None = None  # "local" or "ray". None leaves it to the daemon
     cluster: Cluster | None = None  # the one that the trainer knows of
+    rank: int = 0
+    world_size: int = 1
+    #: A checksum of each value in the job's context that ranks must agree on to share workers.
+    values: dict[str, int] = field(default_factory=dict)
 
 
 class Parcel(Message):
@@ -91,6 +95,7 @@ class Open(Message):
     marks: dict[str, Any] = field(default_factory=dict)
     #: If the next epoch is likely to be read too: how long after this one's last task to start on it.
     run_on: float | None = None
+    context: int | None = None  # the parcel of a Context, if the plan runs users' code
 
 
 class Opened(Message):
@@ -226,6 +231,7 @@ class Load(Message):
     job: int
     plan: Skeleton
     parcels: dict[int, Parcel]
+    context: int | None
 
 
 class Action(IntEnum):

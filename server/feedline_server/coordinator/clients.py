@@ -107,6 +107,7 @@ class Clients:
                 self.scheduler.remove(job)
             self.running_on.forget(lambda job: job.client == number)
             self.sharing.release(number)
+            self.pools.close_to_newcomers(number)
             for pool in client.pools:
                 self.pools.release(pool)
             self.parcels.release(client.parcels.elements())
@@ -122,7 +123,7 @@ class Clients:
         return m.Uploaded(kept, kept != number)
 
     def _open(self, client: Client, message: m.Open) -> m.Opened:
-        self._check_held(client, parcels_of(message.plan))
+        self._check_held(client, parcels_of(message.plan) | ({message.context} if message.context else set()))
         admit(message)
         pool = self._pool_for(client, message.environment)
         if pool.store and not pool.cpus:
@@ -136,7 +137,7 @@ class Clients:
         return m.Opened(job.id, job.token)
 
     def _pool_for(self, client: Client, environment: m.Environment) -> Pool:
-        pool = self.pools.pool_for(environment, client.pools)
+        pool = self.pools.pool_for(client.id, environment, client.pools)
         if pool in client.pools:
             client.pools.remove(pool)
         else:

@@ -50,13 +50,15 @@ class Job:
         client: int,
         skeleton: Skeleton,
         plan: Node,
+        context: int | None,
         pool: Pool,
         services: Services,
         tuner: Tuner | None = None,
     ) -> None:
         self.id, self.client = services.new_id(), client
         self.skeleton, self.plan, self.pool, self.services = skeleton, plan, pool, services
-        self.parcels = parcels_of(skeleton)
+        self.context = context
+        self.parcels = parcels_of(skeleton) | ({context} if context else set())
         options = options_of(plan)
         self.most_running = min(services.workers, options.get("autotune.cpu_budget", services.workers))
         ram, share = options.get("autotune.ram_budget"), services.memory_share

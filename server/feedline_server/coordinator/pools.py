@@ -1,8 +1,12 @@
-"""Workers, in one pool for each environment that trainers run in."""
+"""Workers, in a pool for each trainer. The ranks of one run share theirs.
+
+A worker keeps what its functions have imported and memoised, so it never serves a later run. Fresh ones are started
+ahead instead.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -44,20 +48,30 @@ class Pool:
     environment: Environment | None = None  # None until a trainer adopts these warm workers
     workers: dict[int, Worker] = field(default_factory=dict)
     idle: dict[int, Worker] = field(default_factory=dict)
-    claimed: Stamps = field(default_factory=dict)  # what its trainers have imported
-    loaded: Stamps = field(default_factory=dict)  # what its workers have imported
-    stale: bool = False  # a file in `loaded` has changed, so no new trainer may join
+    sources: Stamps = field(default_factory=dict)  # what its trainers have imported
+    values: dict[str, int] = field(default_factory=dict)  # the checksums of their modules' variables
+    ranks: dict[int, int] = field(default_factory=dict)  # by client
+    closed: bool = False  # one of its trainers has ended, so a new one is of another run
+    wanted: int = 0  # how many workers it should have
     users: int = 0  # jobs, and clients that may start one
     failed_starts: int = 0
     # The rest is for a pool of Ray actors.
     store: ObjectStore | None = None
     bridge: Worker | None = None
     cpus: int = 0  # the most actors that it may have; 0 until its bridge has said
-    wanted: int = 0  # the most that any of its jobs could use
 
-    def suits(self, environment: Environment, sources: Stamps) -> bool:
-        agreed = all(self.claimed.get(path, stamp) == stamp for path, stamp in sources.items())
-        return agreed and self.environment == environment
+    def suits(self, client: int, environment: Environment, asked: Environment) -> bool:
+        """`environment` is `asked`, less all that may differ between the trainers of one pool."""
+        if self.environment != environment or not _agree(self.sources, asked.sources):
+            return False
+        if client in self.ranks:
+            return len(self.ranks) == 1 or _agree(self.values, asked.values)
+        is_another_rank = asked.world_size > 1 and asked.rank not in self.ranks.values()
+        return is_another_rank and not self.closed and _agree(self.values, asked.values)
+
+
+def _agree(one: Mapping[str, object], other: Mapping[str, object]) -> bool:
+    return all(one.get(name, value) == value for name, value in other.items())
 
 
 class Pools:
@@ -75,33 +89,46 @@ class Pools:
 
     def warm_up(self, launch: Launch) -> None:
         if not self._cluster:
-            self.pools.append(Pool(launch))
+            self.pools.append(Pool(launch, wanted=self.size))
             self._fill(self.pools[-1])
 
     def size_of(self, pool: Pool) -> int:
-        return min(pool.cpus, pool.wanted) if pool.store else self.size
+        return min(pool.cpus if pool.store else self.size, pool.wanted)
 
-    def pool_for(self, asked: Environment, own: list[Pool]) -> Pool:
+    def pool_for(self, client: int, asked: Environment, own: list[Pool]) -> Pool:
         """Return a pool for a client that has used the pools in `own`."""
         variables = worker_variables(asked.variables, asked.overrides)
-        environment = replace(asked, variables=variables, overrides={}, sources={})
+        environment = replace(asked, variables=variables, overrides={}, sources={}, values={}, rank=0)
         environment.executor, environment.cluster = None, self._cluster_for(asked)
-        offered = [*own, *(pool for pool in self.pools if not pool.stale)]
-        pool = next((pool for pool in offered if pool.suits(environment, asked.sources)), None)
+        pool = next((pool for pool in (*own, *self.pools) if pool.suits(client, environment, asked)), None)
         if pool is None:
             pool = self._new_pool(environment)
-        pool.claimed |= asked.sources
-        pool.failed_starts = 0
+        pool.sources |= asked.sources
+        pool.values |= asked.values
+        pool.ranks[client], pool.failed_starts = asked.rank, 0
         self._fill(pool)
         return pool
 
+    def close_to_newcomers(self, client: int) -> None:
+        for pool in self.pools:
+            pool.closed |= client in pool.ranks
+
     def release(self, pool: Pool) -> None:
         pool.users -= 1
-        if not pool.users and (len(self.pools) > 1 or pool.store):
+        if not pool.users:
             self._dissolve(pool)
+            if not pool.store and not pool.failed_starts and all(other.environment for other in self.pools):
+                self.warm_up(pool.launch)
 
-    def want(self, pool: Pool, actors: int) -> None:
-        pool.wanted = max(pool.wanted, actors)
+    def grow(self, waiting: Iterable[Pool]) -> None:
+        """Cores are free, so double each pool whose jobs find no worker idle."""
+        for pool in waiting:
+            is_small = not pool.store and pool.wanted < self.size
+            if is_small and not pool.idle and all(worker.ready for worker in pool.workers.values()):
+                self.want(pool, 2 * pool.wanted)
+
+    def want(self, pool: Pool, workers: int) -> None:
+        pool.wanted = max(pool.wanted, workers)
         self._fill(pool)
 
     def resize(self, pool: Pool, cpus: int) -> None:
@@ -137,10 +164,6 @@ class Pools:
             self._spawn(pool)
         return True
 
-    def mark_stale(self, paths: set[str]) -> None:
-        for pool in self.pools:
-            pool.stale |= not paths.isdisjoint(pool.loaded)
-
     def _cluster_for(self, asked: Environment) -> Cluster | None:
         if asked.executor != "ray":
             return None if asked.executor else self._cluster
@@ -167,6 +190,8 @@ class Pools:
         if pool not in self.pools:
             self.pools.append(pool)
         pool.environment = environment
+        # Many trainers at once start with a share of the cores each, since only so many tasks can run.
+        pool.wanted = max(pool.wanted, -(-self.size // sum(not other.store for other in self.pools)))
         for worker in pool.idle.values():
             self._adopt(worker)
         return pool

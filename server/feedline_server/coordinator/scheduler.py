@@ -121,6 +121,8 @@ class Scheduler:
                 postponed.append(job)
                 if job.scope.unfinished:
                     self._emit(Wake())
+        if self._running < self._pools.size:
+            self._pools.grow(self._turns.waiting_pools())
         for job in postponed:
             self._turns.join(job)
         if self._nudged:
@@ -144,7 +146,6 @@ class Scheduler:
                 self.fail(job, Lapsed(lost=True))
                 self._parcels.caches.drop_lost(store, set(outcome.lost))
         else:
-            worker.pool.loaded |= outcome.sources
             if run.block:
                 run.block.move(State.READY)
             job.finish(run, outcome, self._memory.loan_allowance(len(self._jobs_of) or 1))
@@ -197,7 +198,7 @@ class Scheduler:
             new = {number: self._parcels.by_id[number] for number in job.parcels - worker.parcels}
             worker.jobs.add(job.id)
             worker.parcels |= job.parcels
-            self._emit(Send(worker.routing_id, Load(job.id, job.skeleton, new)))
+            self._emit(Send(worker.routing_id, Load(job.id, job.skeleton, new, job.context)))
         limits = _OVERRUN * stage.task_seconds, max(2 * stage.task_bytes, run.nbytes)
         task = Task(
             job.id,

@@ -17,7 +17,7 @@ NO_CLIENT = 0
 
 class SharedJob(Job):
     def __init__(self, opener: Job, node: Share, pool: Pool, most_bytes: Callable[[], int]) -> None:
-        super().__init__(NO_CLIENT, opener.skeleton, opener.plan, pool, opener.services)
+        super().__init__(NO_CLIENT, opener.skeleton, opener.plan, opener.context, pool, opener.services)
         self.scope.tuner.threads = opener.scope.tuner.threads
         self._node = node
         wake_stages = self.scope.wake

@@ -90,8 +90,6 @@ class Coordinator:
                 self._from_client(event)
             case c.ClientLost():
                 self._remove_client(event.client)
-            case c.FilesChanged():
-                self.pools.mark_stale(event.paths)
             case c.Woken(int(job)):
                 self.scheduler.nudge(job)
             case c.Tick():

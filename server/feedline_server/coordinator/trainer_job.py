@@ -41,7 +41,9 @@ class TrainerJob(Job):
     def __init__(
         self, client: int, request: Open, pool: Pool, services: Services, tuner: Tuner | None = None
     ) -> None:
-        super().__init__(client, request.plan, decode_plan(request.plan), pool, services, tuner)
+        super().__init__(
+            client, request.plan, decode_plan(request.plan), request.context, pool, services, tuner
+        )
         self.request, self.token = request, b"j%d" % self.id
         if batch := _batch_to_spread(self.plan, self.most_running):
             self.scope.spread = batch.id, lambda: self.output.most_begun()

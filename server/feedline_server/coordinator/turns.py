@@ -1,6 +1,7 @@
 """Whose turn it is: of the jobs that may have a task to start, the one that has had least of the workers."""
 
 from bisect import bisect_left, insort
+from collections.abc import Iterable
 
 from feedline_server.autotune.sizing import TASK_SECONDS
 from feedline_server.coordinator.job import Job
@@ -47,3 +48,7 @@ class Turns:
     def note_served(self, job: Job) -> None:
         self._served = job.used_seconds
         self.join(job)
+
+    def waiting_pools(self) -> Iterable[Pool]:
+        """Those with a job that may have a task to start."""
+        return self._queues.keys()

@@ -45,7 +45,11 @@ class AppliedStream(OneForOne):
 
     def made_of(self, refs: Refs, first: int) -> Refs:
         node = self._node
-        numbers = node.numbering.at(np.arange(first, first + len(refs))) if node.numbered else None
+        numbers = (
+            node.numbering.at(np.arange(first, first + len(refs)))
+            if node.numbered or node.sequential
+            else None
+        )
         return Applied(node.id, refs, numbers)
 
 

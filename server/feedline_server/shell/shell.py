@@ -10,7 +10,6 @@ from time import monotonic
 
 import zmq
 
-from feedline_protocol.stamps import stamp
 from feedline_protocol.transport import messages as m
 from feedline_protocol.transport import wire
 from feedline_protocol.transport.control import peer_uid
@@ -195,9 +194,6 @@ class Shell:
         if isinstance(message, m.Upload) and descriptors:
             event.file = self._coordinator.new_id()
             self._files.descriptors[event.file] = descriptors.popleft()
-        elif isinstance(message, m.Hello):
-            loaded = (item for pool in self._coordinator.pools.pools for item in pool.loaded.items())
-            self.report(c.FilesChanged({path for path, seen in loaded if stamp(path) != seen}))
         if isinstance(message, m.Lookup) and self.held_lookups is not None:
             self.held_lookups.append(event)
         else:

@@ -101,6 +101,7 @@ class Expander:
             counts.append(rows.count - before)
             if parked:
                 break
+        evaluator.runtime.check_calls()
         cost = evaluator.runtime.meter.of(node.id)
         cost.bytes, cost.elements = rows.nbytes, rows.count
         done = Done(len(counts) - parked, rows.count, parked=parked, appetite=evaluator.appetite(refs))
@@ -126,7 +127,11 @@ class Expander:
         parts = {number: Wanted(held, start, 1, stop) for number, held, start, stop in task.parts}
         for part, values in evaluator.made_slices(refs, (task.node, task.action)):
             calling = partial(evaluator.calling, node, part)
-            if not runtime.careful and (kept := node.kept_rows(values, calling)) is not None:
+            if (
+                not node.fans_out
+                and runtime.may_loop(node)
+                and (kept := node.kept_rows(values, calling)) is not None
+            ):
                 rows.add_part(take(values, kept), partial(_trace_of, evaluator, part, kept))
                 rows.chosen.append(kept + len(counts))
                 counts += [0] * len(part)

@@ -4,25 +4,35 @@ import traceback
 from dataclasses import replace
 from typing import Any
 
+from feedline_protocol.call_seeds import caller_for
 from feedline_protocol.errors import PipelineError
+from feedline_protocol.functions.context import Context
+from feedline_protocol.functions.settings import apply_settings
 from feedline_protocol.kinds import Parallel
+from feedline_protocol.operators.caching import Keeping
+from feedline_protocol.operators.trainers import Share
 from feedline_protocol.operators.tuning import options_of, runtime_for
 from feedline_protocol.plan import Node, Payload
+from feedline_protocol.runtime import Runtime
 from feedline_protocol.transport import parcels
 from feedline_protocol.transport.messages import Forget, Load, Parcel
 from feedline_protocol.transport.plan_codec import decode_plan, parcels_of
 from feedline_server.patience import Patience
 from feedline_server.worker.storage import Storage
+from feedline_server.worker.surroundings import Surroundings
 from feedline_server.worker.threads import ThreadedEvaluator
 
 
 class Plans:
-    def __init__(self, storage: Storage) -> None:
-        self._storage = storage
+    def __init__(self, storage: Storage, surroundings: Surroundings) -> None:
+        self._storage, self._surroundings = storage, surroundings
+        self._contexts: dict[int, int | None] = {}  # each job's parcel
+        self._entered: int | None = None  # the job whose surroundings these are
         self._skeletons: dict[int, Node] = {}
         self._evaluators: dict[int, ThreadedEvaluator] = {}
         self.patience: dict[int, Patience] = {}
         self.kinds: dict[int, frozenset[int]] = {}  # equal for the epochs of one pipeline
+        self.common_to_ranks: dict[int, dict[int, Node]] = {}
         self._parcels: dict[int, Parcel] = {}
         self._payloads: dict[int, Payload] = {}  # they outlive jobs, so each is unpickled once
 
@@ -30,25 +40,51 @@ class Plans:
         plan = self._skeletons[load.job] = decode_plan(load.plan)
         self.patience[load.job] = Patience.of(options_of(plan))
         self.kinds[load.job] = frozenset(parcels_of(load.plan))
+        self._contexts[load.job] = load.context
+        self.common_to_ranks[load.job] = _common_to_ranks(plan) if self._surroundings.has_other_ranks else {}
         self._parcels |= load.parcels
 
     def is_loaded(self, job: int) -> bool:
         return job in self._evaluators
 
     def evaluator(self, job: int) -> ThreadedEvaluator:
+        """Get ready for a task of `job`."""
+        if job != self._entered:
+            self._entered = None
+            self._surroundings.enter(self._context(job))
         if job not in self._evaluators:
-            plan = self._attach(self._skeletons[job])
-            self._evaluators[job] = ThreadedEvaluator(runtime_for(plan), self._storage)
+            self._evaluators[job] = ThreadedEvaluator(self._runtime(job), self._storage)
+        self._entered = job
         return self._evaluators[job]
 
     def forget(self, message: Forget) -> None:
         for job in message.jobs:
-            del self._skeletons[job], self.patience[job], self.kinds[job]
+            del self._skeletons[job], self.patience[job], self.kinds[job], self._contexts[job]
+            del self.common_to_ranks[job]
             if evaluator := self._evaluators.pop(job, None):
                 evaluator.close()
         for number in message.files:
             self._parcels.pop(number, None)
             self._payloads.pop(number, None)
+
+    def _context(self, job: int) -> Context | None:
+        if (number := self._contexts[job]) is None:
+            return None
+        if number not in self._payloads:
+            self._payloads[number] = Payload(parcels.unpickle(self._parts(number)))
+        return self._payloads[number].value  # type: ignore[no-any-return]
+
+    def _runtime(self, job: int) -> Runtime:
+        plan = self._attach(self._skeletons[job])
+        runtime = runtime_for(plan)
+        if context := self._context(job):
+            apply_settings(context.settings)  # Again, since loading the functions has imported modules.
+            runtime.caller = caller_for(plan, context)
+        return runtime
+
+    def _parts(self, number: int) -> list[Any]:
+        parcel = self._parcels[number]
+        return self._storage.parcel_parts(number, parcel) if parcel.spans else [parcel.data]
 
     def _attach(self, node: Node) -> Node:
         """Replace each payload's number by its value."""
@@ -62,8 +98,7 @@ class Plans:
         return replace(node, inputs=inputs, payload=payload)
 
     def _load(self, node: Node) -> Payload:
-        parcel = self._parcels[node.user]
-        parts: list[Any] = self._storage.parcel_parts(node.user, parcel) if parcel.spans else [parcel.data]
+        parts = self._parts(node.user)
         try:
             return Payload(parcels.unpickle(parts))
         except (Exception, SystemExit) as error:
@@ -72,3 +107,12 @@ class Plans:
                 "function comes from, and to unpickle what it captures. Make handles inside the function, or in "
                 f"the function given to Dataset.from_factory.\n\n{traceback.format_exc()}"
             ) from None
+
+
+def _common_to_ranks(plan: Node) -> dict[int, Node]:
+    """For each stage whose results other processes may read, the operator through which they do."""
+    found: dict[int, Node] = {}
+    for node in reversed(list(plan.walk())):
+        if isinstance(node, Share) or (isinstance(node, Keeping) and node.title != "save"):
+            found |= dict.fromkeys((each.id for each in node.walk()), node)
+    return found

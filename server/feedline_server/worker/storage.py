@@ -16,7 +16,7 @@ from feedline_protocol.layout.mapping import POPULATED, Mapping, write_at
 from feedline_protocol.layout.pieces import SPILL_HEAP, PieceReader, place_of
 from feedline_protocol.layout.writing import INLINE, Buffer, Gathered
 from feedline_protocol.refs import Stored, places
-from feedline_protocol.transport.messages import FetchFile, File, Message, Parcel, Reserve
+from feedline_protocol.transport.messages import FetchFile, File, Message, Parcel, Reserve, Task
 from feedline_protocol.transport.parcels import map_parts
 from feedline_server.memory.sizes import size_class
 from feedline_server.worker.channel import Requests
@@ -130,9 +130,9 @@ class Storage:
 class BlockWriter(Gathered):
     """A sink for one delivery. Large batches are made in the block; the rest is copied there at the end."""
 
-    def __init__(self, storage: Storage, block: File | None) -> None:
+    def __init__(self, storage: Storage, task: Task) -> None:
         super().__init__()
-        self._storage, self._block = storage, block
+        self._storage, self._task = storage, task
         self._mapped: dict[int, Buffer] = {}  # by address: the block gets a new one when it grows
 
     def allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
@@ -154,13 +154,14 @@ class BlockWriter(Gathered):
 
     def finish(self) -> bytes:
         """Return the delivery if it is small enough for a message. Else it is in the block."""
-        if self._block is None and self.size <= INLINE:
+        if self._task.block is None and self.size <= INLINE:
             return self.copy_to(np.zeros(self.size, np.uint8)).tobytes()
         self.copy_to(self._room())
         return b""
 
     def _room(self) -> Buffer:
-        self._block, buffer = self._storage.reserve_block(self.size, self._block)
+        # The task keeps the block, in case it has to run again.
+        self._task.block, buffer = self._storage.reserve_block(self.size, self._task.block)
         return buffer
 
 

@@ -21,7 +21,7 @@ Written = TypeVar("Written")
 
 def deliver(task: Task, evaluator: Evaluator, storage: Storage) -> Done:
     deadline = perf_counter() + task.seconds
-    refs, writer = evaluator.resolve(task.refs), BlockWriter(storage, task.block)
+    refs, writer = evaluator.resolve(task.refs), BlockWriter(storage, task)
     tables, consumed = [], 0
     for part, values in evaluator.made_slices(refs, (task.node, task.action), writer.allocate, copy=False):
         column, _ = _write(
@@ -31,6 +31,7 @@ def deliver(task: Task, evaluator: Evaluator, storage: Storage) -> Done:
         consumed += len(part)
         if perf_counter() > deadline or writer.size > task.nbytes:
             break
+    evaluator.runtime.check_calls()
     inline = writer.finish()
     return Done(consumed, consumed, writer.size, tuple(tables), inline, evaluator.appetite(refs))
 
@@ -68,6 +69,7 @@ def store_rows(
     values: Values, trace: Trace, task: Task, evaluator: Evaluator, storage: Storage
 ) -> tuple[int, Values]:
     """Leave rows in the heap. Return their size, and the rows as they were stored."""
+    evaluator.runtime.check_calls()
     piece, values = _write(lambda rows: lay_out_piece(rows, trace), values, lambda: trace, task, evaluator)
     if not task.block or not storage.write_if_suited(piece, task.block):
         storage.write_piece(piece)

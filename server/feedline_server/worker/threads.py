@@ -36,10 +36,18 @@ class ThreadedEvaluator(Evaluator):
             return max(map(self.appetite, refs.parts if isinstance(refs, Zipped) else refs.parts.values()))
         return 1
 
+    def call_singly(
+        self, node: Elementwise, fn: Callable[[Any], Any], inputs: list[Any], refs: Refs
+    ) -> list[Any]:
+        """All threads share the generators, so calls that are seeded take turns."""
+        if node.parallel_calls == AUTOTUNE and self.runtime.may_loop(node):
+            return self.call_all(node, fn, inputs, refs)
+        return super().call_all(node, fn, inputs, refs)
+
     def call_all(
         self, node: Elementwise, fn: Callable[[Any], Any], inputs: list[Any], refs: Refs
     ) -> list[Any]:
-        if node.parallel_calls != AUTOTUNE or self.runtime.careful:
+        if node.parallel_calls != AUTOTUNE:
             return super().call_all(node, fn, inputs, refs)
         threads, before = self.threads.get(node.id, 1), _usage()
         durations = [0.0]

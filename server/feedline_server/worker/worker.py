@@ -1,19 +1,18 @@
 """What a worker does with each message."""
 
-import os
 import pickle
-import secrets
 import sys
 import traceback
-from contextlib import suppress
 from math import inf
 from time import perf_counter
 
 from feedline_protocol.errors import DaemonError, FeedlineError
 from feedline_protocol.failure import Disagreement
+from feedline_protocol.functions import ranks
+from feedline_protocol.functions.seeding import RunAgain
 from feedline_protocol.plan import Node
 from feedline_protocol.reporting.statistics import first_shown
-from feedline_protocol.runtime import Verdict, enter_worker, seed_global_generators
+from feedline_protocol.runtime import Verdict, enter_worker
 from feedline_protocol.stamps import imported_sources
 from feedline_protocol.transport import messages as m
 from feedline_protocol.transport import wire
@@ -22,6 +21,7 @@ from feedline_server.worker.expansion import Expander
 from feedline_server.worker.growth import Growth
 from feedline_server.worker.plans import Plans
 from feedline_server.worker.storage import NoRoom, Storage
+from feedline_server.worker.surroundings import Surroundings
 from feedline_server.worker.tasks import deliver, store
 from feedline_server.worker.threads import ThreadedEvaluator
 from feedline_server.worker.watchdog import Watchdog
@@ -31,7 +31,8 @@ class Worker:
     def __init__(self, control: Notices, storage: Storage) -> None:
         self._control = control
         self._storage = storage
-        self._plans = Plans(self._storage)
+        self._surroundings = Surroundings()
+        self._plans = Plans(self._storage, self._surroundings)
         self._expander = Expander(self._storage)
         self._watchdog, self._growth = Watchdog(control), Growth()
         self._module_count = 0
@@ -47,14 +48,7 @@ class Worker:
                 self._plans.forget(message)
                 self._storage.forget(message.files)
             case m.Adopt(environment):
-                os.environ.clear()
-                os.environ.update(environment.variables)
-                sys.path[:] = [
-                    *environment.path,
-                    *(entry for entry in sys.path if entry not in environment.path),
-                ]
-                with suppress(OSError):  # then only relative paths fail, as they would in the trainer
-                    os.chdir(environment.folder)
+                self._surroundings.adopt(environment)
         return None
 
     def _answer(self, task: m.Task) -> m.Message:
@@ -87,7 +81,6 @@ class Worker:
         return evaluator
 
     def _run(self, task: m.Task, evaluator: ThreadedEvaluator) -> m.Done:
-        sources = self._note_imports()
         poisoned = {(node, key): (reason, passing) for node, key, reason, passing in task.poisoned}
 
         def announce(node: Node, key: int) -> Verdict | None:
@@ -98,25 +91,41 @@ class Worker:
         evaluator.threads = task.threads | evaluator.threads
         began = perf_counter()
         enter_worker(evaluator.runtime.variables)
+        evaluator.runtime.common_to_ranks = self._plans.common_to_ranks[task.job].get(task.node)
+        ranks.asked.clear()
         # Writing the results counts as the stage's last operator's time.
         with evaluator.runtime.meter.timing(first_shown(evaluator.runtime.nodes[task.node]).id) as cost:
-            if task.action == m.Action.EXPAND:
-                done = self._expander.run(task, evaluator)
-            else:
-                done = (deliver if task.action == m.Action.DELIVER else store)(task, evaluator, self._storage)
+            done = self._run_until_trusted(task, evaluator)
             own_sleeps = cost.sleeps
         cost.sleeps = own_sleeps  # waiting for the daemon to give memory is not the operator's doing
         done.skipped = tuple(evaluator.runtime.skipped)
         evaluator.runtime.skipped.clear()
         done.seconds, done.readings = perf_counter() - began, evaluator.runtime.meter.take()
         done.threads = evaluator.threads
-        done.sources = sources | self._note_imports()
+        done.sources = self._note_imports()
         return done
+
+    def _run_until_trusted(self, task: m.Task, evaluator: ThreadedEvaluator) -> m.Done:
+        runtime, node = evaluator.runtime, evaluator.runtime.nodes[task.node]
+        if not runtime.caller:
+            return self._run_once(task, evaluator)
+        try:
+            # A function that keeps state cannot be given its inputs twice.
+            with runtime.caller.session(in_worker=True, may_run_again=not getattr(node, "sequential", False)):
+                return self._run_once(task, evaluator)
+        except RunAgain:
+            self._expander.forget([task.cursor])
+            runtime.skipped.clear()
+        with runtime.caller.session(in_worker=True):
+            return self._run_once(task, evaluator)
+
+    def _run_once(self, task: m.Task, evaluator: ThreadedEvaluator) -> m.Done:
+        if task.action == m.Action.EXPAND:
+            return self._expander.run(task, evaluator)
+        return (deliver if task.action == m.Action.DELIVER else store)(task, evaluator, self._storage)
 
     def _note_imports(self) -> m.Stamps:
         if len(sys.modules) == self._module_count:
             return {}
-        # A module that seeds a global generator as it is imported would make all workers draw alike.
-        seed_global_generators(secrets.randbits(64))
         self._module_count = len(sys.modules)
         return imported_sources()

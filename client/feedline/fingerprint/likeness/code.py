@@ -7,9 +7,9 @@ from functools import lru_cache
 from types import CodeType, FunctionType, GetSetDescriptorType, MemberDescriptorType, ModuleType
 from typing import Any
 
-from feedline.fingerprint.code import cell_content, uses_of
 from feedline.fingerprint.likeness import origins
 from feedline.fingerprint.sampling import ATOMS, encoded
+from feedline_protocol.functions.bytecode import cell_content, uses_of
 
 _CALLING_FLAGS = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS | inspect.CO_GENERATOR | inspect.CO_COROUTINE
 _WHEREABOUTS = frozenset({"__name__", "__file__", "__doc__", "__package__", "__spec__", "__builtins__"})

@@ -1,0 +1,140 @@
+"""Answering a function that asks for its rank, in a worker that belongs to no process group."""
+
+import importlib.util
+import os
+import re
+import sys
+import traceback
+from collections.abc import Callable, Container, Iterator
+from dataclasses import dataclass, field
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+#: The environment variables that differ between the ranks of one run.
+RANK_VARIABLE = re.compile(
+    r"(LOCAL_|GROUP_|ROLE_|NODE_)?RANK|OMPI_COMM_WORLD_(LOCAL_|NODE_)?RANK|PMIX?_RANK|MPI_LOCALRANKID"
+    r"|SLURM_(PROCID|LOCALID|NODEID)"
+)
+#: The functions that give a rank.
+RANK_FUNCTIONS = frozenset({"get_rank", "process_index"})
+_QUESTIONS = {
+    "torch": ("is_initialized", "get_rank", "get_world_size"),
+    "jax": ("process_index", "process_count"),
+}
+_TORCH = ("torch.distributed", "torch.distributed.distributed_c10d")
+_JAX = ("jax", "jax._src.xla_bridge")
+
+
+@dataclass
+class Ranks:
+    """What a trainer would answer."""
+
+    variables: dict[str, str] = field(default_factory=dict)
+    #: For each framework whose group is initialised: the trainer's rank in it, and the group's size.
+    groups: dict[str, tuple[int, int]] = field(default_factory=dict)
+
+    @classmethod
+    def of_this_process(cls, hidden: Container[str]) -> "Ranks":
+        names = [name for name in filter(RANK_VARIABLE.fullmatch, os.environ) if name not in hidden]
+        found = cls({name: os.environ[name] for name in names})
+        torch, jax = sys.modules.get("torch.distributed"), sys.modules.get("jax")
+        if torch and torch.is_available() and torch.is_initialized():
+            found.groups["torch"] = torch.get_rank(), torch.get_world_size()
+        if jax and jax.distributed.is_initialized():
+            found.groups["jax"] = jax.process_index(), jax.process_count()
+        return found
+
+    def enter(self) -> None:
+        """Make this worker answer so."""
+        global _current
+        _current = self
+        os.environ.update(self.variables)
+        os.environ.__class__ = _WatchedEnviron
+        if self.groups and not any(isinstance(finder, _PatchAfterImport) for finder in sys.meta_path):
+            sys.meta_path.insert(0, _PatchAfterImport())
+            for name in sys.modules.keys() & {*_TORCH, *_JAX}:
+                _patch(sys.modules[name])
+
+
+_current = Ranks()
+#: How functions have asked for the rank. The worker empties this.
+asked: set[str] = set()
+
+
+def _note(question: str) -> None:
+    # Libraries look at the rank as they are imported, to set up their logging.
+    if not any(
+        frame.f_code.co_filename.startswith("<frozen importlib") for frame, _ in traceback.walk_stack(None)
+    ):
+        asked.add(question)
+
+
+class _WatchedEnviron(os._Environ):  # type: ignore[type-arg]
+    """Notes a rank's variable that is read by name, but not one that is listed with all the others."""
+
+    _listed = False
+
+    def __getitem__(self, name: str) -> Any:
+        if name in _current.variables and not self._listed:
+            _note(name)
+        return super().__getitem__(name)
+
+    def __iter__(self) -> Iterator[Any]:
+        self._listed = True
+        try:
+            yield from super().__iter__()
+        finally:
+            self._listed = False
+
+    def copy(self) -> dict[Any, Any]:
+        return {name: self[name] for name in self}
+
+
+def _answering(framework: str, original: Callable[..., Any]) -> Callable[..., Any]:
+    def answer(group: Any = None) -> Any:
+        name = original.__name__
+        if framework not in _current.groups or (framework == "torch" and group is not None):
+            return original() if group is None else original(group)
+        if name == "is_initialized":
+            return True
+        if name in RANK_FUNCTIONS:
+            _note(f"{name}()")
+        return _current.groups[framework][name not in RANK_FUNCTIONS]
+
+    answer.__name__, answer.__qualname__, answer.__module__ = (
+        original.__name__,
+        original.__name__,
+        original.__module__,
+    )
+    return answer
+
+
+def _patch(module: ModuleType) -> None:
+    framework = module.__name__.partition(".")[0]
+    for name in vars(module).keys() & _QUESTIONS[framework]:
+        setattr(module, name, _answering(framework, getattr(module, name)))
+
+
+class _PatchAfterImport:
+    """Importing a framework takes seconds, so a worker waits until a function does."""
+
+    _searching = False
+
+    def find_spec(self, name: str, *_: Any) -> ModuleSpec | None:
+        if name not in (_TORCH[1], _JAX[1]) or self._searching:
+            return None
+        self._searching = True
+        try:
+            spec: Any = importlib.util.find_spec(name)
+        finally:
+            self._searching = False
+        if spec:
+            run = spec.loader.exec_module
+
+            def run_and_patch(module: ModuleType) -> None:
+                run(module)
+                _patch(module)
+
+            spec.loader.exec_module = run_and_patch
+        return spec  # type: ignore[no-any-return]

@@ -1,0 +1,81 @@
+"""Process-wide settings of Python and of common libraries that change what a function computes."""
+
+import importlib
+import sys
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+
+class _Setting(NamedTuple):
+    module: str
+    default: Any
+    read: Callable[[Any], Any]  # Both take the module.
+    write: Callable[[Any, Any], Any]
+
+
+def _attribute(module: str, name: str, default: Any) -> _Setting:
+    return _Setting(module, default, lambda m: getattr(m, name), lambda m, value: setattr(m, name, value))
+
+
+def _accessors(module: str, getter: str, setter: str, default: Any) -> _Setting:
+    return _Setting(
+        module, default, lambda m: getattr(m, getter)(), lambda m, value: getattr(m, setter)(value)
+    )
+
+
+def _set_decimal(decimal: Any, value: tuple[int, str]) -> None:
+    decimal.getcontext().prec, decimal.getcontext().rounding = value
+
+
+_SETTINGS = {
+    "torch's default dtype": _Setting(
+        "torch",
+        "float32",
+        lambda torch: str(torch.get_default_dtype()).removeprefix("torch."),
+        lambda torch, name: torch.set_default_dtype(getattr(torch, name)),
+    ),
+    "JAX's 64-bit mode": _Setting(
+        "jax",
+        False,
+        lambda jax: jax.config.jax_enable_x64,
+        lambda jax, on: jax.config.update("jax_enable_x64", on),
+    ),
+    "numpy's floating-point errors": _Setting(
+        "numpy",
+        {"divide": "warn", "over": "warn", "under": "ignore", "invalid": "warn"},
+        lambda numpy: numpy.geterr(),
+        lambda numpy, modes: numpy.seterr(**modes),
+    ),
+    "Pillow's truncated images": _attribute("PIL.ImageFile", "LOAD_TRUNCATED_IMAGES", False),
+    "Pillow's pixel limit": _attribute("PIL.Image", "MAX_IMAGE_PIXELS", 1024**3 // 4 // 3),
+    "Pillow's text chunk limit": _attribute("PIL.PngImagePlugin", "MAX_TEXT_CHUNK", 1024**2),
+    "torchvision's image backend": _accessors("torchvision", "get_image_backend", "set_image_backend", "PIL"),
+    "csv's field size limit": _accessors("csv", "field_size_limit", "field_size_limit", 128 * 1024),
+    "decimal's precision": _Setting(
+        "decimal",
+        (28, "ROUND_HALF_EVEN"),
+        lambda decimal: (decimal.getcontext().prec, decimal.getcontext().rounding),
+        _set_decimal,
+    ),
+    "the locale of numbers": _Setting(
+        "locale", "C", lambda m: m.setlocale(m.LC_NUMERIC), lambda m, name: m.setlocale(m.LC_NUMERIC, name)
+    ),
+    "the locale of dates": _Setting(
+        "locale", "C", lambda m: m.setlocale(m.LC_TIME), lambda m, name: m.setlocale(m.LC_TIME, name)
+    ),
+}
+
+
+def changed_settings() -> dict[str, Any]:
+    """The settings that differ from their defaults in this process."""
+    loaded = {name: each for name, each in _SETTINGS.items() if each.module in sys.modules}
+    values = {name: each.read(sys.modules[each.module]) for name, each in loaded.items()}
+    return {name: value for name, value in values.items() if value != _SETTINGS[name].default}
+
+
+def apply_settings(changed: dict[str, Any]) -> None:
+    """Give the `changed` settings those values, and all others their defaults."""
+    now = changed_settings()
+    for name in (now | changed).keys() if now != changed else ():
+        setting = _SETTINGS[name]
+        setting.write(importlib.import_module(setting.module), changed.get(name, setting.default))

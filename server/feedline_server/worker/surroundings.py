@@ -1,0 +1,46 @@
+"""A worker's folder, environment variables and module state, which it makes those of each job's trainer."""
+
+import importlib
+import os
+import sys
+
+from feedline_protocol.errors import PipelineError
+from feedline_protocol.functions.context import Context
+from feedline_protocol.transport.messages import Environment
+
+
+class Surroundings:
+    def __init__(self) -> None:
+        self._environment: Environment | None = None
+
+    def adopt(self, environment: Environment) -> None:
+        self._environment = environment
+        sys.path[:] = [*environment.path, *(entry for entry in sys.path if entry not in environment.path)]
+        importlib.invalidate_caches()
+
+    @property
+    def has_other_ranks(self) -> bool:
+        return self._environment is not None and self._environment.world_size > 1
+
+    def enter(self, context: Context | None) -> None:
+        """Undo what an earlier job's functions have changed. A job without users' code has no `context`."""
+        assert self._environment
+        _set_variables(self._environment.variables)
+        try:
+            os.chdir(self._environment.folder)
+        except OSError as error:
+            if context:
+                raise PipelineError(
+                    f"the workers cannot enter the trainer's working folder, {self._environment.folder}: "
+                    f"{error.strerror}. A relative path would mean another file there. Give them that folder at "
+                    "the same path, or start the trainer in one that they have."
+                ) from None
+        if context:
+            context.enter()
+
+
+def _set_variables(wanted: dict[str, str]) -> None:
+    present = os.environ.copy()
+    for name in present.keys() - wanted.keys():
+        del os.environ[name]
+    os.environ.update({name: value for name, value in wanted.items() if present.get(name) != value})
