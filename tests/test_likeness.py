@@ -288,6 +288,6 @@ def test_remote_files_count_by_name_and_size():
 
 
 def test_a_saved_dataset_can_move(tmp_path):
-    golden = Path(__file__).parent / "golden" / "save-v1"
+    golden = Path(__file__).parent / "compat/stored/saves/every-tag"
     copy = shutil.copytree(golden, tmp_path / "copy")
     assert payloads(fl.Dataset.load(copy)) == payloads(fl.Dataset.load(golden))

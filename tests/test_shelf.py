@@ -24,7 +24,7 @@ from feedline.saved import Shelf, abort_save, begin_save, commit_save, open_save
 from feedline_protocol.ragged import Ragged
 from test_elements import VALUES, Point
 
-GOLDEN = Path(__file__).parent / "golden" / "save-v1"
+GOLDEN = Path(__file__).parent / "compat/stored/saves/every-tag"
 Pair = collections.namedtuple("Pair", "left right")
 # Never change these or the golden folder: it stands for what users have already saved.
 GOLDEN_VALUES = [

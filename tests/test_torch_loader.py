@@ -328,7 +328,7 @@ def test_a_state_that_does_not_fit_is_refused(state):
 
 
 def test_a_state_of_version_1_still_resumes(debug):
-    golden = json.loads((Path(__file__).parent / "golden" / "loader-state-v1.json").read_text())
+    golden = json.loads((Path(__file__).parent / "compat/stored/loader-state-random.json").read_text())
     loader = fl.torch.DataLoader(Made(9, lambda n: (n, random.randrange(1000))), 2, shuffle=True)
     loader.load_state_dict(golden["state"])
     assert [[part.tolist() for part in batch] for batch in loader] == golden["rest"]

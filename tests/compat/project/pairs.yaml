@@ -1,0 +1,3 @@
+pipeline:
+  - range: 3
+  - map: user_steps:paired

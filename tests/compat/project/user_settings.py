@@ -1,0 +1,2 @@
+SCALE = 3
+NAMES = {"even": 0, "odd": 1}

@@ -1,0 +1,18 @@
+"""DataLoader states that an earlier release saved."""
+
+import gzip
+import json
+from pathlib import Path
+
+import pytest
+from released_loaders import LOADERS
+
+pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
+
+
+@pytest.mark.parametrize("name", LOADERS)
+def test_a_saved_state_resumes_at_the_same_samples(mode, name):
+    path = Path(__file__).parent / "stored" / "loader-states" / f"{name}.json.gz"
+    saved, loader = json.loads(gzip.decompress(path.read_bytes())), LOADERS[name]()
+    loader.load_state_dict(saved["state"])
+    assert [batch.tolist() for batch in loader] == saved["rest"]
