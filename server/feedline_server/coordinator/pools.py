@@ -117,7 +117,7 @@ class Pools:
         pool.users -= 1
         if not pool.users:
             self._dissolve(pool)
-            if not pool.store and not pool.failed_starts and all(other.environment for other in self.pools):
+            if not pool.store and all(other.environment for other in self.pools):
                 self.warm_up(pool.launch)
 
     def grow(self, waiting: Iterable[Pool]) -> None:
