@@ -63,7 +63,7 @@ def test_batch_stacks_python_values_to_64_bits_and_text_to_objects(mode):
             "n": np.array([1, 2], np.int64),
             "f": np.array([0.5, 1.0], np.float64),
             "s": np.array(["a\0", "bcd"], object),
-            "l": [np.array([1, 3]), np.array([2, 4])],
+            "l": np.array([[1, 2], [3, 4]]),
             "o": np.array([Box(1), None], object),
         }
     )

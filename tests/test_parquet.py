@@ -17,6 +17,7 @@ from compare import exact, outcomes, plain
 from feedline.sources.files import find_files
 from feedline.sources.tables import parquet
 from feedline_protocol.collate import stack
+from feedline_protocol.structure import ListValue
 
 DAY = datetime.date(2020, 1, 2)
 TENSORS = np.arange(12, dtype=np.uint8).reshape(3, 2, 2)
@@ -33,7 +34,7 @@ KINDS = {
     "holes": (pa.array([[1, None], [2], [3]]), [[np.int64(1), None], np.array([2]), np.array([3])]),
     "boxes": (
         pa.array([[[1, 2]], [[1], [2, 3]], []]),
-        [np.array([[1, 2]]), [np.array([1]), np.array([2, 3])], np.empty((0, 0), np.int64)],
+        [np.array([[1, 2]]), ListValue([np.array([1]), np.array([2, 3])]), np.empty((0, 0), np.int64)],
     ),
     "chat": (pa.array([[{"say": "a"}], [], [None]]), [[{"say": "a"}], [], [None]]),
     "nest": (pa.array([{"a": 0.5}, None, {"a": None}]), [{"a": np.float64(0.5)}, None, {"a": None}]),

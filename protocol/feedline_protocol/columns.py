@@ -21,6 +21,7 @@ from feedline_protocol.structure import (
     parts_of,
     rebuild,
     rough_size,
+    zip_fields,
     zip_leaves,
 )
 
@@ -98,7 +99,7 @@ def as_columns(values: Values) -> Columns | None:
     if len(values) < 2 or rough_size(values[0]) > _WORTH_STACKING or len(set(map(type, values))) > 1:
         return None
     try:
-        return Columns(len(values), zip_leaves(_stack_alike, values))
+        return Columns(len(values), zip_fields(_stack_alike, values))
     except ValueError:
         return None
 

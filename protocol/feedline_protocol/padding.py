@@ -10,9 +10,10 @@ from numpy.typing import NDArray
 from feedline_protocol import tensors
 from feedline_protocol.collate import Allocate, as_array, common_dtype, like_inputs, stack
 from feedline_protocol.hashing import Indices
+from feedline_protocol.labels import IGNORED, LabelPadding, label_dtype, with_label_padding
 from feedline_protocol.layout.writing import ALIGNMENT
 from feedline_protocol.ragged import Ragged
-from feedline_protocol.structure import is_nested, outline, rebuild, with_arrays, zip_leaves
+from feedline_protocol.structure import as_sequence, is_nested, outline, rebuild, with_arrays, zip_leaves
 
 Dims = tuple[int | None, ...]
 
@@ -28,7 +29,7 @@ def shared_dtype(arrays: list[NDArray[Any]]) -> np.dtype[Any]:
 
 def check_filler(value: Any, dtype: np.dtype[Any], leaf: Any, what: str) -> Any:
     """Return `value`, unless numpy would round or wrap it on its way into an array of `dtype`."""
-    if tensors.is_tensor(leaf) and tensors.to_array(leaf)[1] != as_array(leaf).dtype.name:
+    if tensors.is_any_tensor(leaf) and tensors.to_array(leaf)[1] != as_array(leaf).dtype.name:
         return as_array(leaf.new_full((1,), value))[0]  # bfloat16 and the like are held as their bits
     if dtype.kind in "biu":
         given = np.asarray(value)
@@ -40,10 +41,10 @@ def check_filler(value: Any, dtype: np.dtype[Any], leaf: Any, what: str) -> Any:
     return value
 
 
-def for_each_leaf(fn: Callable[..., Any], like: Any, *settings: Any) -> Any:
+def for_each_leaf(fn: Callable[..., Any], like: Any, *settings: Any, pads: bool = False) -> Any:
     """Call `fn(leaf, *settings)`. A setting has the structure of `like`, or is one value for all of it.
 
-    A key that a setting leaves out gets None.
+    A key that a setting leaves out gets None. With `pads`, the last setting is the padding values.
     """
     if not is_nested(like):
         return fn(like, *settings)
@@ -52,8 +53,10 @@ def for_each_leaf(fn: Callable[..., Any], like: Any, *settings: Any) -> Any:
             raise ValueError(
                 f"the element is {outline(like)}, but its padding is given as {outline(setting)}"
             )
+    if pads and isinstance(like, Mapping):
+        settings = (*settings[:-1], with_label_padding(like, settings[-1]))
     keys = like if isinstance(like, Mapping) else range(len(like))
-    parts = (for_each_leaf(fn, like[k], *(_part(s, k) for s in settings)) for k in keys)
+    parts = (for_each_leaf(fn, like[k], *(part_of(s, k) for s in settings), pads=pads) for k in keys)
     return rebuild(like, parts)
 
 
@@ -63,7 +66,7 @@ def _fits(setting: Any, like: Any) -> bool:
     return not isinstance(setting, Mapping) and len(setting) == len(like)
 
 
-def _part(setting: Any, key: Any) -> Any:
+def part_of(setting: Any, key: Any) -> Any:
     if isinstance(setting, Mapping):
         return setting.get(key)
     return setting[key] if is_nested(setting) else setting
@@ -93,12 +96,12 @@ def pad(
 ) -> Any:
     plain = set(map(type, elements)) == {np.ndarray}
     rows = _Rows(elements, "") if plain else zip_leaves(_Rows, list(map(with_arrays, elements)))
-    return for_each_leaf(partial(_pad_leaf, open_size, allocate), rows, shapes, values)
+    return for_each_leaf(partial(_pad_leaf, open_size, allocate), rows, shapes, values, pads=True)
 
 
 def _pad_leaf(open_size: int | None, allocate: Allocate, rows: _Rows, shape: Any, value: Any) -> Any:
     short = _join_short(rows.leaves)
-    arrays = rows.leaves if short else list(map(as_array, rows.leaves))
+    arrays = rows.leaves if short else [_rectangular(as_array(leaf), value) for leaf in rows.leaves]
     longest = (int(short.lengths.max()),) if short else _longest(arrays, rows.path)
     wanted = wanted_dims(shape, len(longest), open_size)
     if not longest:
@@ -108,7 +111,11 @@ def _pad_leaf(open_size: int | None, allocate: Allocate, rows: _Rows, shape: Any
         raise ValueError(
             f"element{rows.path} reaches shape {longest}, beyond the padded shape {dims}. Cut it first."
         )
-    batch = allocate((len(arrays), *dims), shared_dtype([short.values] if short else arrays))
+    dtype = shared_dtype([short.values] if short else arrays)
+    if value is LabelPadding:
+        signed = label_dtype(dtype)
+        dtype, value = (dtype, None) if signed is None else (signed, IGNORED)
+    batch = allocate((len(arrays), *dims), dtype)
     what = f"the padding value of element{rows.path}"
     batch[...] = (
         _blank(arrays, batch.dtype)
@@ -126,6 +133,16 @@ def _pad_leaf(open_size: int | None, allocate: Allocate, rows: _Rows, shape: Any
         for row, array in enumerate(arrays):
             batch[row][tuple(slice(size) for size in array.shape)] = array
     return like_inputs(batch, rows.leaves)
+
+
+def _rectangular(array: NDArray[Any], value: Any) -> NDArray[Any]:
+    """Pad the inner sequences of a list of lists."""
+    if array.dtype.kind != "O" or array.ndim != 1 or not array.size:
+        return array
+    if not all(isinstance(item, list | np.ndarray) for item in array):
+        return array
+    inner = [as_sequence(item) for item in array]
+    return as_array(_pad_leaf(None, np.empty, _Rows(inner, ""), None, value))
 
 
 def pad_vectors(
@@ -186,7 +203,10 @@ def _longest(arrays: list[NDArray[Any]], path: str) -> tuple[int, ...]:
 def _blank(arrays: list[NDArray[Any]], dtype: np.dtype[Any]) -> Any:
     if dtype.kind != "O":
         return 0
-    return "" if any(isinstance(array.flat[0], str) for array in arrays if array.size) else b""
+    firsts = [array.flat[0] for array in arrays if array.size]
+    if any(isinstance(first, str) for first in firsts):
+        return ""
+    return None if any(map(is_nested, firsts)) else b""
 
 
 def make_ragged(elements: list[Any], splits_dtype: str) -> Any:

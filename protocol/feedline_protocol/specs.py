@@ -127,7 +127,7 @@ def _conform(value: Any, spec: Any, path: str) -> Any:
         value = np.array(value, object if spec.dtype.kind == "O" else None)
     array = as_array(value)
     if (
-        tensors.is_tensor(value)
+        tensors.is_any_tensor(value)
         and value.is_floating_point()
         and array.dtype.kind != "f"
         and array.dtype != spec.dtype
@@ -136,9 +136,9 @@ def _conform(value: Any, spec: Any, path: str) -> Any:
     if not spec.allows(array.shape):
         raise ValueError(f"element{path} has shape {array.shape}, but output_signature declares {spec.shape}")
     if array.dtype == spec.dtype:
-        return value if spec.dtype.kind == "O" or tensors.is_tensor(value) else array[()]
+        return value if spec.dtype.kind == "O" or tensors.is_any_tensor(value) else array[()]
     if array.dtype.kind in "biuf" and spec.dtype.kind in "biufc":
         cast = array.astype(spec.dtype)
         if spec.dtype.kind in "fc" or np.array_equal(cast, array):
-            return tensors.from_array(cast, cast.dtype.name) if tensors.is_tensor(value) else cast[()]
+            return tensors.from_array(cast, cast.dtype.name) if tensors.is_any_tensor(value) else cast[()]
     raise ValueError(f"element{path} has dtype {array.dtype}, but output_signature declares {spec.dtype}")

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from feedline_protocol import tensors
 from feedline_protocol.collate import LARGE, Allocate, common_dtype, stack, stack_leaves
-from feedline_protocol.structure import array_bytes, fill, leaves, map_leaves, zip_leaves
+from feedline_protocol.structure import array_bytes, fill, map_fields, zip_fields, zip_leaves
 
 _BLANK = np.empty(0)
 
@@ -24,16 +24,18 @@ class Stacker:
 
     def add(self, more: Iterable[Any]) -> None:
         elements = list(more)
-        first = not self._columns and not self._whole
-        if first and any(array_bytes(leaf) >= LARGE for leaf in leaves(elements[0])):
-            self._like = map_leaves(lambda _: _BLANK, elements[0])
-            self._columns = [_Column(leaf, self._size, self._allocate) for leaf in leaves(elements[0])]
+        if not self._columns and not self._whole:
+            firsts: list[Any] = []
+            map_fields(firsts.append, elements[0])
+            if any(array_bytes(leaf) >= LARGE for leaf in firsts):
+                self._like = map_fields(lambda _: _BLANK, elements[0])
+                self._columns = [_Column(leaf, self._size, self._allocate) for leaf in firsts]
         if not self._columns:
             self._whole += elements
             return
         by_leaf: list[list[Any]] = []
         try:
-            zip_leaves(lambda values, _: by_leaf.append(values[1:]), [self._like, *elements])
+            zip_fields(lambda values, _: by_leaf.append(values[1:]), [self._like, *elements])
         except ValueError:  # `stack` will say which sample differs
             rows = zip(*(column.values() for column in self._columns), strict=True)
             self._whole, self._columns = [*(fill(self._like, row) for row in rows), *elements], []
@@ -56,7 +58,7 @@ class _Column:
         self._placed = 0
         self._rest: list[Any] = []
         self._tensor_dtype: str | None
-        array, self._tensor_dtype = tensors.to_array(first) if tensors.is_tensor(first) else (first, None)
+        array, self._tensor_dtype = tensors.to_array(first) if tensors.is_any_tensor(first) else (first, None)
         if type(array) is np.ndarray and array.nbytes >= LARGE and array.dtype.kind in "biufc":
             self._batch = allocate((size, *array.shape), common_dtype([array]))
             self._form = array.shape, first.dtype
@@ -81,7 +83,7 @@ class _Column:
         return stack_leaves(allocate, self.values(), path)
 
     def _are_like_first(self, values: list[Any]) -> bool:
-        same_kind = all(map(tensors.is_tensor, values)) if self._tensor_dtype else _are_arrays(values)
+        same_kind = all(map(tensors.is_any_tensor, values)) if self._tensor_dtype else _are_arrays(values)
         return same_kind and {(value.shape, value.dtype) for value in values} == {self._form}
 
     def _like_first(self, array: NDArray[Any]) -> Any:

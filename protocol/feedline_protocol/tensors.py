@@ -10,12 +10,26 @@ _NUMPY_LACKS = ("bfloat16", "float8")
 
 
 def is_tensor(value: Any) -> bool:
+    """Whether an array and a dtype say all of it, so that it can be sent or stored as those."""
     torch = sys.modules.get("torch")
     return (
         type(value) is getattr(torch, "Tensor", None)
         and value.is_cpu
         and value.layout is torch.strided  # type: ignore[union-attr]
         and not value.is_quantized
+    )
+
+
+def is_any_tensor(value: Any) -> bool:
+    """Like `is_tensor`, but also true of subclasses that hold their own values, such as torchvision's."""
+    torch: Any = sys.modules.get("torch")
+    kind: Any = type(value)
+    return (
+        issubclass(kind, getattr(torch, "Tensor", ()))
+        and value.is_cpu
+        and value.layout is torch.strided
+        and not value.is_quantized
+        and kind.__torch_dispatch__ is torch.Tensor.__torch_dispatch__
     )
 
 

@@ -37,3 +37,10 @@ def test_a_transform_sees_one_row_at_a_time(daemon):
     rows = rows.with_transform(lambda batch: {"among": [len(batch["n"])] * len(batch["n"])})
     (batch,) = fl.Dataset.from_sequence(rows).batch(512)
     assert batch["among"].tolist() == [1] * 512
+
+
+def test_a_batch_keeps_each_list_in_its_row(daemon):
+    say = {"role": "user", "content": "hello"}
+    columns = {"ids": [[1, 2], [3, 4]], "words": [["a", "b"], ["c"]], "messages": [[say], [say, say]]}
+    (batch,) = fl.Dataset.from_sequence(datasets.Dataset.from_dict(columns)).batch(2)
+    assert {name: column.tolist() for name, column in batch.items()} == columns

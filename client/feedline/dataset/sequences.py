@@ -26,7 +26,10 @@ class SequenceMethods(DatasetBase):
         drop_remainder: bool = False,
         name: str | None = None,
     ) -> Self:
-        """Batch, padding each leaf to the longest in its batch or to `padded_shapes`."""
+        """Batch, padding each leaf to the longest in its batch or to `padded_shapes`.
+
+        Beside `input_ids`, `labels` are padded with -100 and masks with 0, unless `padding_values` names them.
+        """
         fields = batch_fields("padded_batch", batch_size, drop_remainder)
         payload = Payload((padded_shapes, padding_values))
         return self._then(PaddedBatch, f"padded_batch({batch_size})", name, payload=payload, **fields)
@@ -85,12 +88,23 @@ class SequenceMethods(DatasetBase):
         length_fn: Callable[..., Any] | None = None,
         collate_fn: Callable[[list[Any]], Any] | None = None,
         name: str | None = None,
+        *,
+        padding_values: Any = None,
     ) -> Self:
-        """Make padded batches of consecutive elements, in which rows x longest is at most `max_tokens`."""
+        """Make padded batches of consecutive elements, in which rows x longest is at most `max_tokens`.
+
+        Args:
+            max_tokens: The most tokens in a batch, padding included.
+            length_fn: Gives an element's length. The default is that of its longest sequence.
+            collate_fn: Makes a batch from a list of elements, in place of padding them.
+            name: The operator's name in errors and statistics.
+            padding_values: As in `padded_batch`.
+        """
+        if collate_fn is not None and padding_values is not None:
+            raise PipelineError("batch_by_tokens pads only without collate_fn. Give it or padding_values.")
         given = {"length_fn": length_fn, "collate_fn": collate_fn}
-        payload = Payload(
-            tuple(None if fn is None else checks.function(fn, what) for what, fn in given.items())
-        )
+        functions = tuple(None if fn is None else checks.function(fn, what) for what, fn in given.items())
+        payload = Payload(functions if padding_values is None else (*functions, padding_values))
         most = checks.integer(max_tokens, "max_tokens", 1)
         return self._then(BatchByTokens, f"batch_by_tokens({most})", name, payload=payload, most=most)
 
@@ -106,6 +120,7 @@ class SequenceMethods(DatasetBase):
 
         "split" carries what does not fit into the next sequence. With "truncate", "drop" or "error" a
         document stays in one sequence, and the word says what happens to one that is longer than `length`.
+        `labels` are padded with -100, and get no loss that their document alone would not have.
         """
         checks.choice(overflow, "pack's overflow", OVERFLOWS)
         size = checks.integer(length, "pack's length", 1)

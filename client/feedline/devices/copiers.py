@@ -61,13 +61,13 @@ class PlainCopier:
 def place_in_torch(device: Any, leaf: Any) -> Any:
     """On the CPU nothing is copied."""
     leaf = as_tensor(leaf)
-    return leaf.to(device) if tensors.is_tensor(leaf) else leaf
+    return leaf.to(device) if tensors.is_any_tensor(leaf) else leaf
 
 
 def place_in_jax(target: Any, leaf: Any) -> Any:
     import jax
 
-    if tensors.is_tensor(leaf):
+    if tensors.is_any_tensor(leaf):
         values, dtype = tensors.to_array(leaf)
         array = values.view(jax.numpy.dtype(dtype))
     elif _is_numeric(leaf):

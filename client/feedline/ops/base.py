@@ -39,7 +39,7 @@ class ArrayOp(Op, ABC):
     def __call__(self, *arguments: Any) -> Any:
         operands = self.operands(arguments)
         row = self.compute([self._array(operand)[None] for operand in operands])[0]
-        if any(map(tensors.is_tensor, operands)) and isinstance(row, np.ndarray | np.number | np.bool_):
+        if any(map(tensors.is_any_tensor, operands)) and isinstance(row, np.ndarray | np.number | np.bool_):
             ordered = np.array(row, order="C")  # torch has no negative strides
             return tensors.from_array(ordered, row.dtype.name)
         return row
@@ -86,7 +86,7 @@ class ArrayOp(Op, ABC):
         if is_nested(value):
             raise TypeError(f"{self!r} takes an array, but was given {outline(value)}. {_PICK_ONE}")
         array = as_array(value)
-        if tensors.is_tensor(value) and tensors.to_array(value)[1] != array.dtype.name:
+        if tensors.is_any_tensor(value) and tensors.to_array(value)[1] != array.dtype.name:
             raise TypeError(f"{self!r} runs on numpy, which has no {value.dtype}. Call .float() on it first.")
         return array
 

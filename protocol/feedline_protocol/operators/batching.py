@@ -1,22 +1,24 @@
 """Operators that group a fixed number of consecutive elements."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from itertools import cycle, islice
 from typing import Any
 
 import numpy as np
 
-from feedline_protocol.collate import Allocate, stack
+from feedline_protocol.collate import Allocate, as_array, stack
 from feedline_protocol.errors import PipelineError
 from feedline_protocol.hashing import Indices, Pass
 from feedline_protocol.kinds import Grouping
+from feedline_protocol.labels import LabelPadding, label_dtype
 from feedline_protocol.padding import for_each_leaf, make_ragged, pad, pad_vectors, wanted_dims
 from feedline_protocol.plan import INFINITE, operator
 from feedline_protocol.refs import Grouped, Refs, runs
 from feedline_protocol.runtime import Item, Runtime
 from feedline_protocol.sketch import Sketch, try_each
-from feedline_protocol.specs import TensorSpec
-from feedline_protocol.structure import map_leaves
+from feedline_protocol.specs import TensorSpec, common_spec, same_layout, spec_of
+from feedline_protocol.structure import as_numbers, map_fields, map_leaves
 
 _LARGEST_TRIAL = 1 << 12  # batch(10**9) is a way to say "all of them"
 
@@ -76,7 +78,7 @@ class Batch(Grouping):
         return self.drop_remainder
 
     def spec(self, input: Sketch, size: int | None) -> Any:
-        return batched_spec(input.spec, size)
+        return batched_spec(row_spec(input), size)
 
 
 @operator
@@ -96,7 +98,7 @@ class PaddedBatch(Batch):
         return pad_vectors(members, bounds, allocate, *self.user)
 
     def spec(self, input: Sketch, size: int | None) -> Any:
-        return padded_spec(input, size, self.user[0])
+        return padded_spec(input, size, *self.user)
 
 
 @operator
@@ -109,7 +111,7 @@ class RaggedBatch(Batch):
         return make_ragged(members, self.splits_dtype)
 
     def spec(self, input: Sketch, size: int | None) -> Any:
-        return padded_spec(input, size, None)
+        return batched_spec(input.sequence_spec(), size)
 
 
 @operator
@@ -172,21 +174,46 @@ def trial_groups(sketch: Sketch, sizes: Iterable[int]) -> list[list[Any]]:
     return [list(islice(endless, size)) for size in sizes] if values else []
 
 
+def row_spec(input: Sketch) -> Any:
+    """The spec of elements as `stack` sees them, with one leaf for each list that is a field's value."""
+    lists = []
+
+    def as_leaf(leaf: Any) -> Any:
+        if not isinstance(leaf, list):
+            return leaf
+        lists.append(leaf)
+        return as_array(leaf) if (numbers := as_numbers(leaf)) is None else numbers
+
+    rows = [map_fields(as_leaf, sample) for sample in input.examples]
+    if lists:
+        with suppress(ValueError):
+            # Made-up values show which dimensions vary, but make arrays of lists whose lengths do.
+            invented = [
+                value for value in input.made_up() if same_layout(spec_of(value), spec_of(input.examples[0]))
+            ]
+            return common_spec(
+                [spec_of(row) for row in rows + [map_fields(as_leaf, each) for each in invented]]
+            )
+    return input.spec
+
+
 def batched_spec(spec: Any, size: int | None) -> Any:
     return map_leaves(
         lambda s: s.batched(size) if isinstance(s, TensorSpec) else TensorSpec((size,), object), spec
     )
 
 
-def padded_spec(input: Sketch, size: int | None, shapes: Any, keep_known: bool = True) -> Any:
-    def padded(spec: Any, shape: Any) -> Any:
+def padded_spec(input: Sketch, size: int | None, shapes: Any, values: Any, keep_known: bool = True) -> Any:
+    def padded(spec: Any, shape: Any, value: Any) -> Any:
         if not isinstance(spec, TensorSpec) or spec.shape is None:
             return spec
+        if value is LabelPadding and spec.shape and (signed := label_dtype(spec.dtype)) is not None:
+            spec = TensorSpec(spec.shape, signed)
         if shape is None and keep_known:
             return spec
         return TensorSpec(wanted_dims(shape, len(spec.shape)), spec.dtype)
 
     try:
-        return batched_spec(for_each_leaf(padded, input.sequence_spec(), shapes), size)
+        return batched_spec(for_each_leaf(padded, input.sequence_spec(), shapes, values, pads=True), size)
     except ValueError as error:
-        raise PipelineError(f"padded_shapes does not fit the elements: {error}.") from None
+        raise PipelineError(f"padded_shapes or padding_values does not fit the elements: {error}.") from None

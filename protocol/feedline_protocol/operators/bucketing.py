@@ -12,7 +12,7 @@ from feedline_protocol.arrangers import Arranger, Group, InOrder
 from feedline_protocol.collate import Allocate, as_array, stack
 from feedline_protocol.hashing import Pass
 from feedline_protocol.kinds import Arranging
-from feedline_protocol.operators.batching import batched_spec, padded_spec, trial_groups
+from feedline_protocol.operators.batching import batched_spec, padded_spec, row_spec, trial_groups
 from feedline_protocol.padding import pad
 from feedline_protocol.plan import operator
 from feedline_protocol.sketch import Sketch, try_each
@@ -128,16 +128,25 @@ class Bucket(Arranging):
         )
         if self.no_padding:
             return Sketch(batched_spec(inputs[0].sequence_spec(), size), batches)
-        return Sketch(padded_spec(inputs[0], size, self.user[1], keep_known=not self.to_boundary), batches)
+        return Sketch(
+            padded_spec(inputs[0], size, self.user[1], self.user[2], keep_known=not self.to_boundary), batches
+        )
 
 
 @operator
 class BatchByTokens(Arranging):
-    """The payload: the length's function and the collating function, either of which may be None."""
+    """The payload: the length's function and the collating function, either of which may be None.
+
+    Padding values follow only if there are any, since the payload is part of fingerprints and checkpoints.
+    """
 
     most: int
 
     calls_user = True
+
+    @property
+    def padding_values(self) -> Any:
+        return self.user[2] if len(self.user) > 2 else None
 
     def measure(self, value: Any) -> int:
         length = int(call(self.user[0], value)) if self.user[0] else _longest(value)
@@ -151,13 +160,15 @@ class BatchByTokens(Arranging):
         return _ByTokens(self.most)
 
     def combine(self, members: list[Any], number: int, allocate: Allocate) -> Any:
-        return self.user[1](members) if self.user[1] else pad(members, allocate)
+        return self.user[1](members) if self.user[1] else pad(members, allocate, None, self.padding_values)
 
     def sketch(self, inputs: list[Sketch]) -> Sketch:
         made = Sketch(None, trial_groups(inputs[0], [1, 2, 3])).through(
             lambda g: self.combine(g, 0, np.empty), self.label
         )
-        return made if self.user[1] else Sketch(padded_spec(inputs[0], None, None), made.examples)
+        if self.user[1]:
+            return made
+        return Sketch(padded_spec(inputs[0], None, None, self.padding_values), made.examples)
 
 
 def _longest(value: Any) -> int:
@@ -210,7 +221,8 @@ class BatchInTurn(Arranging):
 
     def sketch(self, inputs: list[Sketch]) -> Sketch:
         return Sketch(
-            batched_spec(inputs[0].spec, None), try_each(stack, trial_groups(inputs[0], self.sizes[:2]))[0]
+            batched_spec(row_spec(inputs[0]), None),
+            try_each(stack, trial_groups(inputs[0], self.sizes[:2]))[0],
         )
 
 

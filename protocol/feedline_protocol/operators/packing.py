@@ -1,6 +1,6 @@
 """Packing documents into sequences of one length."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, Literal, TypeAlias, get_args
 
 import numpy as np
@@ -10,6 +10,7 @@ from feedline_protocol.arrangers import Arranger, Group, InOrder
 from feedline_protocol.collate import Allocate, as_array, like_inputs
 from feedline_protocol.hashing import Pass
 from feedline_protocol.kinds import Arranging
+from feedline_protocol.labels import IGNORED, label_dtype, repeat_tokens
 from feedline_protocol.operators.batching import trial_groups
 from feedline_protocol.padding import check_filler, shared_dtype
 from feedline_protocol.plan import operator
@@ -59,19 +60,52 @@ class Pack(Arranging):
         packed = {}
         for name in names:
             fields = [document[name] for document in documents]
-            packed[name], sizes = self._pack_field(fields, name, name in token_names, number)
+            eos, pad = (_setting(setting, name, name in token_names) for setting in self.user)
+            if name == "labels" and (inputs := inputs_of(names)):
+                tokens = [as_array(document[inputs]) for document in documents]
+                result, sizes = self._pack_labels(fields, tokens, inputs, number)
+            else:
+                result, sizes = self._pack_field(fields, name, eos, pad, number)
+            packed[name] = like_inputs(result, fields)
         segments, positions = np.zeros(self.length, np.int32), np.zeros(self.length, np.int32)
         used = sum(sizes)
         segments[:used] = np.repeat(np.arange(1, len(sizes) + 1), sizes)
         positions[:used] = np.arange(used) - np.repeat(np.cumsum(sizes) - sizes, sizes)
         return packed | dict(zip(_MARKS, (segments, positions), strict=True))
 
-    def _pack_field(
-        self, fields: list[Any], name: Any, holds_tokens: bool, start: int
-    ) -> tuple[Any, list[int]]:
+    def _pack_labels(
+        self, fields: list[Any], tokens: list[NDArray[Any]], inputs: str, start: int
+    ) -> tuple[NDArray[Any], list[int]]:
+        """Pack labels so that the loss covers only what it would cover in each document alone."""
         arrays = list(map(as_array, fields))
-        eos, pad = (s.get(name) if isinstance(s, Mapping) else s if holds_tokens else None for s in self.user)
-        dtype = shared_dtype(arrays)
+        eos, pad = _setting(self.user[0], "labels", True), _setting(self.user[1], "labels", False)
+        if (dtype := label_dtype(shared_dtype(arrays))) is None:
+            return self._pack_field(fields, "labels", eos, pad, start)
+        # A long document is in many sequences, so each looks only at its own part.
+        parts = [slice(max(start - 1, 0), start + self.length), *[slice(self.length)] * (len(arrays) - 1)]
+        ours, theirs = (
+            [each[part] for each, part in zip(side, parts, strict=True)] for side in (arrays, tokens)
+        )
+        shifted = repeat_tokens(ours, theirs)
+        if eos is None and shifted:
+            eos = _setting(self.user[0], inputs, True)
+        result, sizes = self._pack_field(fields, "labels", eos, IGNORED if pad is None else pad, start, dtype)
+        ignored = check_filler(IGNORED, result.dtype, fields[0], "the ignored label")
+        used = 0
+        for array, size in zip(arrays, sizes, strict=True):
+            if size > len(array) - start and len(array):  # the segment ends with `eos`
+                end = slice(used + size - 1, used + size)
+                result[end][array[-1:] == ignored] = ignored
+            if shifted:  # or the model would predict it from the document before
+                result[used] = ignored
+            used, start = used + size, 0
+        return result, sizes
+
+    def _pack_field(
+        self, fields: list[Any], name: Any, eos: Any, pad: Any, start: int, dtype: np.dtype[Any] | None = None
+    ) -> tuple[NDArray[Any], list[int]]:
+        arrays = list(map(as_array, fields))
+        dtype = shared_dtype(arrays) if dtype is None else dtype
         if eos is not None and dtype == np.float64 and not any(array.size for array in arrays):
             dtype = as_array(eos).dtype  # np.array([]) is of floats
         eos, pad = (
@@ -91,7 +125,7 @@ class Pack(Arranging):
             sizes.append(size)
             used, start = used + size, 0
         result[used:] = pad or 0
-        return like_inputs(result, fields), sizes
+        return result, sizes
 
     def sketch(self, inputs: list[Sketch]) -> Sketch:
         def pack_alone(group: list[Any]) -> Any:
@@ -99,6 +133,15 @@ class Pack(Arranging):
             return self.combine(group, 0, np.empty)
 
         return Sketch(None, trial_groups(inputs[0], [1, 1])).through(pack_alone, self.label)
+
+
+def inputs_of(names: Collection[Any]) -> str | None:
+    """The field of tokens that `labels` belong to."""
+    return next((name for name in ("input_ids", "tokens") if name in names), None)
+
+
+def _setting(setting: Any, name: Any, takes_single: bool) -> Any:
+    return setting.get(name) if isinstance(setting, Mapping) else setting if takes_single else None
 
 
 def _shapes(value: Any) -> dict[Any, tuple[int, ...]]:

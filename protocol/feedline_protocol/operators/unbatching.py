@@ -17,7 +17,7 @@ from feedline_protocol.ragged import Ragged
 from feedline_protocol.runtime import Item, Items, Runtime
 from feedline_protocol.sketch import REAL_EXAMPLES, Sketch, try_each
 from feedline_protocol.specs import TensorSpec
-from feedline_protocol.structure import leaves, map_leaves, with_arrays
+from feedline_protocol.structure import is_nested, leaves, map_leaves, parts_of, with_arrays
 
 
 @operator
@@ -63,7 +63,7 @@ def first_dimension(spec: Any) -> int | None:
 
 def _rows_of(batch: Any) -> Columns | list[Any]:
     arrays = map_leaves(
-        lambda leaf: leaf if type(leaf) is Ragged or tensors.is_tensor(leaf) else as_array(leaf),
+        lambda leaf: leaf if type(leaf) is Ragged or tensors.is_any_tensor(leaf) else as_array(leaf),
         with_arrays(batch),
     )
     shapes = [(len(leaf),) if type(leaf) is Ragged else tuple(leaf.shape) for leaf in leaves(arrays)]
@@ -73,4 +73,11 @@ def _rows_of(batch: Any) -> Columns | list[Any]:
             "For a list of whole elements, use flat_map(Dataset.from_sequence)."
         )
     columns = Columns(shapes[0][0], arrays)
-    return columns if all(map(stacks_back, leaves(arrays))) else list(columns)
+    return columns if _stacks_back(arrays) else list(columns)
+
+
+def _stacks_back(arrays: Any) -> bool:
+    """The rows of a list of arrays may be lists of scalars, which `batch` takes for values."""
+    if not is_nested(arrays):
+        return stacks_back(arrays)
+    return not isinstance(arrays, list) and all(map(_stacks_back, parts_of(arrays)))

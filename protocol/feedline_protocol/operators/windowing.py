@@ -17,7 +17,15 @@ from feedline_protocol.refs import Grouped, Refs, runs
 from feedline_protocol.runtime import Item, Runtime
 from feedline_protocol.sketch import Sketch, private_copy, try_each
 from feedline_protocol.specs import DatasetSpec
-from feedline_protocol.structure import fill, holds_sequences, leaves, map_leaves, with_arrays, zip_leaves
+from feedline_protocol.structure import (
+    fill,
+    holds_sequences,
+    leaves,
+    map_fields,
+    map_leaves,
+    with_arrays,
+    zip_leaves,
+)
 
 
 class _Leaf:
@@ -48,7 +56,7 @@ class Window(Grouping):
         return self.shift < self.span and any(node.calls_user for node in self.input.fused())
 
     def combine(self, members: list[Any], number: int, allocate: Allocate) -> Any:
-        boxed = [map_leaves(_Leaf, member, holds_sequences) for member in members]
+        boxed = [map_fields(_Leaf, member, holds_sequences) for member in members]
         return zip_leaves(lambda column, _: self.user([private_copy(c.value) for c in column], None), boxed)
 
     def iterate(self, runtime: Runtime, reading: Pass) -> Iterator[Item]:

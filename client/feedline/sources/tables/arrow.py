@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import types
 
-from feedline.sources.tables.rows import cells, table_of
+from feedline.sources.tables.rows import as_value, cells, table_of
 from feedline_protocol.collate import objects
 from feedline_protocol.columns import Columns, Values
 from feedline_protocol.strings import Strings
@@ -120,7 +120,7 @@ def _lists(array: Any) -> Any:
         inner, levels = inner.value_type, levels + 1
     if not _is_dense(inner):
         items = list(cells(column_of(flat), len(flat)))
-        return [items[start:stop] for start, stop in spans]
+        return [as_value(items[start:stop]) for start, stop in spans]
     empty = np.empty((0,) * levels, pa.array([], inner).to_numpy(zero_copy_only=False).dtype)
     column = column_of(flat)
     if type(column) is np.ndarray and column.dtype != object:
@@ -133,7 +133,7 @@ def _lists(array: Any) -> Any:
 
 def _array_if_regular(items: list[Any]) -> Any:
     shapes = {getattr(item, "shape", None) for item in items}
-    return items if len(shapes) > 1 or None in shapes else np.array(items)
+    return as_value(items) if len(shapes) > 1 or None in shapes else np.array(items)
 
 
 def depth_of(kind: Any) -> int:

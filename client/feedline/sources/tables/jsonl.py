@@ -9,7 +9,7 @@ import numpy as np
 
 from feedline.sources.files import BLOCK_BYTES, File
 from feedline.sources.tables.encodings import EncodedLines, start_of
-from feedline.sources.tables.rows import DEEPEST, EXACT_IN_FLOAT, nearest, require_columns, too_deep
+from feedline.sources.tables.rows import DEEPEST, EXACT_IN_FLOAT, as_value, nearest, require_columns, too_deep
 from feedline_protocol.errors import PipelineError
 from feedline_protocol.hashing import Indices
 
@@ -92,7 +92,7 @@ def _object(text: str) -> dict[str, Any]:
 
 
 def _with_arrays(value: Any, depth: int) -> Any:
-    """Make an array of each list of numbers, since `batch` takes a list for structure."""
+    """Make an array of each list of numbers."""
     if depth > DEEPEST:
         raise too_deep("the row")
     if type(value) is dict:
@@ -103,7 +103,7 @@ def _with_arrays(value: Any, depth: int) -> Any:
     kinds = set(map(type, value))
     if dict in kinds or list in kinds:
         parts = [_with_arrays(part, depth + 1) if type(part) in (dict, list) else part for part in value]
-        return _stacked(parts) if kinds == {list} else parts
+        return _stacked(parts) if kinds == {list} else as_value(parts) if list in kinds else parts
     if kinds in ({float}, {bool}):
         return np.array(value)
     if kinds == {int}:
@@ -116,7 +116,7 @@ def _with_arrays(value: Any, depth: int) -> Any:
 
 def _stacked(parts: list[Any]) -> Any:
     if any(type(part) is not np.ndarray or part.shape != parts[0].shape for part in parts):
-        return parts
+        return as_value(parts)
     kinds = {part.dtype.kind for part in parts}
     exact = len(kinds) == 1 or (
         "b" not in kinds
@@ -124,4 +124,4 @@ def _stacked(parts: list[Any]) -> Any:
             p.min() >= -EXACT_IN_FLOAT and p.max() <= EXACT_IN_FLOAT for p in parts if p.dtype.kind == "i"
         )
     )
-    return np.array(parts) if exact else parts
+    return np.array(parts) if exact else as_value(parts)

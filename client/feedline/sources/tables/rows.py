@@ -4,8 +4,11 @@ from collections.abc import Collection, Iterable
 from difflib import get_close_matches
 from typing import Any
 
+import numpy as np
+
 from feedline_protocol.columns import Columns, Values, join_rows
 from feedline_protocol.errors import PipelineError
+from feedline_protocol.structure import ListValue
 
 SHUFFLE_BUFFER = 100_000
 DEEPEST = 64  # levels of lists and dicts in a row
@@ -22,6 +25,11 @@ def table_of(columns: dict[str, Any], count: int) -> Values:
 
 def cells(column: Any, count: int) -> Iterable[Any]:
     return column if type(column) is list else Columns(count, column)
+
+
+def as_value(items: list[Any]) -> list[Any]:
+    """Mark a list of arrays as one cell's value, so that `batch` keeps it in its row."""
+    return items if {np.ndarray, ListValue}.isdisjoint(map(type, items)) else ListValue(items)
 
 
 def names(given: Any, what: str) -> tuple[str, ...] | None:
