@@ -9,6 +9,7 @@ import numpy as np
 
 from feedline import checks
 from feedline.dataset.base import DatasetBase, has_certain_spec
+from feedline.dataset.classes import check_class_names, common_class_names
 from feedline.dataset.elements import ElementMethods
 from feedline.dataset.starts import StartMethods
 from feedline_protocol.errors import PipelineError
@@ -50,7 +51,9 @@ class JoinMethods(StartMethods, ElementMethods):
             *_datasets([choice_dataset], "choose_from_datasets"),
         ]
         stop = checks.flag(stop_on_empty_dataset, "stop_on_empty_dataset")
-        return cls._make(Choose, inputs, "choose_from_datasets", name, stop_on_empty=stop)
+        chosen = cls._make(Choose, inputs, "choose_from_datasets", name, stop_on_empty=stop)
+        chosen.class_names = common_class_names(datasets)  # the choices are not among the elements
+        return chosen
 
     @classmethod
     def sample_from_datasets(
@@ -105,6 +108,7 @@ def _datasets(given: Any, where: str) -> list[DatasetBase]:
 def _alike(given: Any, where: str) -> list[DatasetBase]:
     """Specs are compared only where no function of the user's must be run to know them."""
     found = _datasets(given, where)
+    check_class_names(found, where)
     specs = [dataset.element_spec for dataset in found if has_certain_spec(dataset._plan)]
     for spec in specs[1:]:
         if not same_layout(specs[0], spec):
