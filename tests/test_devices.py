@@ -101,5 +101,6 @@ def test_cuda_copies_from_pinned_blocks_that_outlast_the_copy(daemon):
 
     copier, (frame,) = CudaCopier(torch.device("cuda", 0)), frames.take(1).peek()
     assert not copier.begin(frame)().any()
-    assert mapping_at(frame.ctypes.data).before_unmap and torch.from_numpy(frame).is_pinned()
+    pinned = mapping_at(frame.ctypes.data).pinned(pytest.fail)
+    assert torch.from_numpy(pinned.array()).is_pinned() and not torch.from_numpy(frame).is_pinned()
     copier.wait()

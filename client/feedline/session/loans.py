@@ -5,11 +5,13 @@ import threading
 import time
 import weakref
 from collections import OrderedDict, deque
+from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
 
+from feedline.session.pins import Pins
 from feedline_protocol.layout.mapping import POPULATED, Mapping
 from feedline_protocol.layout.writing import Buffer
 from feedline_protocol.transport.control import Control
@@ -20,10 +22,23 @@ _MOST_MAPPINGS = 1024
 _SWEEP_SECONDS = 0.1
 
 
+class BlockMapping(Mapping):
+    """The mapping that elements point into. It is never pinned."""
+
+    def __init__(self, descriptor: int, size: int, block: int, pins: "weakref.ref[Pins]") -> None:
+        super().__init__(descriptor, size, POPULATED)
+        self._block, self._pins = block, pins
+
+    def pinned(self, pin: Callable[[Mapping], bool]) -> Mapping | None:
+        """Return the same bytes at a pinned address, which may be read for as long as the block is on loan."""
+        pins = self._pins()
+        return pins.mapping(self._block, self.size, pin) if pins else None
+
+
 class _Loan:
     """The base of every array that is read from one block, so it outlives them all."""
 
-    def __init__(self, mapping: Mapping) -> None:
+    def __init__(self, mapping: BlockMapping) -> None:
         self._mapping = mapping
         self.__array_interface__ = mapping.__array_interface__
 
@@ -37,7 +52,8 @@ class _Terms(NamedTuple):
 class Loans:
     def __init__(self, control: Control) -> None:
         self._control = control
-        self._mappings: OrderedDict[int, Mapping] = OrderedDict()
+        self._mappings: OrderedDict[int, BlockMapping] = OrderedDict()
+        self._pins = Pins(control, self._fetch)
         self._held: dict[weakref.ref[_Loan], _Terms] = {}
         # A loan's end runs no Python code, since a Ctrl-C that arrived during a finaliser would be lost.
         self._ended: deque[weakref.ref[_Loan]] = deque()
@@ -66,6 +82,7 @@ class Loans:
                 retire = terms.forks != self.forks  # a child that was forked meanwhile may still read it
                 if retire:
                     self._mappings.pop(terms.block, None)
+                    self._pins.unpin(terms.block)
                 self._control.notify(Release(terms.block, retire))
 
     def _sweep(self) -> None:
@@ -74,28 +91,34 @@ class Loans:
             while self._control.alive:
                 time.sleep(_SWEEP_SECONDS)
                 self.give_back_ended()
+                self._pins.unpin_idle(lambda: {terms.block for terms in list(self._held.values())})
+        self._pins.forget()
 
     def forget_mappings(self) -> None:
         self._mappings.clear()
+        self._pins.forget()
 
-    def _map(self, block: int, size: int) -> Mapping:
+    def _map(self, block: int, size: int) -> BlockMapping:
         mapping = self._mappings.pop(block, None)
         if mapping is None or mapping.size < size:
-            file, descriptor = self._control.ask_for_file(FetchFile(block))
-            try:
-                mapping = Mapping(descriptor, file.size, POPULATED)
-            finally:
-                os.close(descriptor)
+            mapping = self._fetch(block)
         self._mappings[block] = mapping
         if len(self._mappings) > _MOST_MAPPINGS:
             self._mappings.popitem(last=False)
         return mapping
 
+    def _fetch(self, block: int) -> BlockMapping:
+        file, descriptor = self._control.ask_for_file(FetchFile(block))
+        try:
+            return BlockMapping(descriptor, file.size, block, weakref.ref(self._pins))
+        finally:
+            os.close(descriptor)
+
 
 _lenders: list[weakref.ref[Loans]] = []
 
 
-def mapping_at(address: int) -> Mapping | None:
+def mapping_at(address: int) -> BlockMapping | None:
     """The mapping of the block on loan that holds an address. It goes by address since a tensor hides its base."""
     for loans in filter(None, (known() for known in _lenders.copy())):
         for loan in filter(None, (held() for held in list(loans._held))):

@@ -35,6 +35,7 @@ class Block:
     size: int = 0
     state: State = State.FREE
     freed_at: float = 0.0
+    pinned: bool = False  # by its owner, so destroying it would free no pages
     delivery: tuple[int, int] = (0, 0)  # its latest: the job, and how many that had sent before
     writers: set[int] = field(default_factory=set)  # workers that have it mapped
 
@@ -92,8 +93,9 @@ class Blocks:
         self.free_count += 1
 
     def oldest_free(self) -> Block | None:
-        oldest = (next(iter(blocks.values())) for blocks in self._free.values() if blocks)
-        return min(oldest, key=lambda block: block.freed_at, default=None)
+        """The block to destroy first. A pinned one waits until its owner has unpinned it."""
+        oldest = (next((b for b in blocks.values() if not b.pinned), None) for blocks in self._free.values())
+        return min(filter(None, oldest), key=lambda block: block.freed_at, default=None)
 
     def destroy(self, block: Block) -> None:
         """A free block's pages go at once. A lent one is retired: they stay while anyone maps them."""

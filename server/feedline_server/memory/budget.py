@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from feedline_protocol.errors import ProtocolError
 from feedline_protocol.layout.pieces import MEMORY_HEAP, SPILL_HEAP
 from feedline_server.commands import Command
 from feedline_server.memory.blocks import Block, Blocks
@@ -56,6 +57,12 @@ class Memory:
         """An awaited task may have gone past the budget while this block's release was on its way."""
         self.blocks.free(block, now)
         self._make_room(0)
+
+    def note_pinned(self, owner: int, number: int, pinned: bool) -> None:
+        block = self.blocks.by_id.get(number)
+        if block is None or block.owner != owner:
+            raise ProtocolError(f"block {number!r:.40} is not this client's")
+        block.pinned = pinned
 
     def store(self, nbytes: int) -> Piece:
         """Rows between stages never wait for memory: past their share of it, they go to disk."""
