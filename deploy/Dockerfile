@@ -11,7 +11,7 @@ ARG EXTRAS=vision
 RUN python -m venv /opt/venv && /opt/venv/bin/pip install --no-cache-dir "/source[${EXTRAS}]"
 
 FROM python:${PYTHON}-slim
-# socat forwards the metrics, which the daemon serves on loopback only.
+# socat can forward the metrics, which the daemon serves on loopback only.
 RUN apt-get update && apt-get install --yes --no-install-recommends socat && rm -rf /var/lib/apt/lists/*
 ARG USER_ID=1000
 RUN useradd --uid "${USER_ID}" --create-home feedline && install -d -o feedline -m 700 /run/feedline

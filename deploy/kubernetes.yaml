@@ -19,6 +19,7 @@ spec:
         - name: feedline
           image: &image feedline:0.1.0
           restartPolicy: Always # a sidecar: it starts before the trainer, and is stopped after it
+          # The metrics are on the pod's loopback only. docs/deployment.md says how to scrape them.
           command: [feedline, serve, photos.yaml, --set, root=/data, --metrics-port, "9464"]
           env: &env
             - {name: FEEDLINE_ADDRESS, value: /run/feedline/private/daemon.sock}
@@ -39,15 +40,6 @@ spec:
             periodSeconds: 30
             timeoutSeconds: 20
             failureThreshold: 4
-        # Opens the metrics to whoever can reach the pod. Remove it if nothing scrapes them.
-        - name: metrics
-          image: *image
-          restartPolicy: Always
-          command: [socat, "TCP-LISTEN:9465,fork,reuseaddr", "TCP:127.0.0.1:9464"]
-          ports:
-            - {name: metrics, containerPort: 9465}
-          resources:
-            limits: {cpu: 100m, memory: 32Mi}
       containers:
         - name: trainer
           image: *image

@@ -126,6 +126,13 @@ def test_a_cache_is_not_shared_between_executors(host):
     assert set(places.with_options(fl.Options(executor="local")).iterator(0)) == {"None"}
 
 
+def test_actors_get_worker_env_but_not_the_trainers_secrets(host, monkeypatch):
+    for name, value in {"SOME_TOKEN": "secret", "LC_TIME": "C"}.items():
+        monkeypatch.setenv(name, value)
+    seen = Dataset.range(1).map(lambda _: list(map(os.environ.get, ("SOME_TOKEN", "LC_TIME", "GIVEN"))))
+    assert list(seen.with_options(fl.Options(worker_env={"GIVEN": "1"}))) == [[None, "C", "1"]]
+
+
 def test_prints_and_tracebacks_reach_the_trainer(host, capsys):
     def speak(n):
         print("saw", n)
@@ -193,14 +200,17 @@ def test_the_trainers_own_ray_is_used_and_none_is_started(address, tmp_path):
         from feedline.launch import start_daemon
         start_daemon({address!r}, workers=1)
         def look(_):
-            return os.environ["MARK"], any(os.path.exists(f"{{entry}}/sent.txt") for entry in sys.path)
+            arrived = any(os.path.exists(f"{{entry}}/sent.txt") for entry in sys.path)
+            return os.environ["MARK"], os.environ["TZ"], arrived
         dataset = fl.Dataset.range(1).map(look)
         dataset = dataset.with_options(fl.Options(executor="ray", worker_env={{"MARK": "set"}}))
         try:
             list(dataset)
         except fl.PipelineError as error:
             print("starts none" in str(error), ray.is_initialized())
-        ray.init("local", num_cpus=2, include_dashboard=False, runtime_env={{"working_dir": {str(tmp_path)!r}}})
+        os.environ["TZ"] = "UTC"
+        sent = {{"working_dir": {str(tmp_path)!r}, "env_vars": {{"MARK": "overridden", "TZ": "GMT"}}}}
+        ray.init("local", num_cpus=2, include_dashboard=False, runtime_env=sent)
         print(*next(iter(dataset)), len(fl.connect().status()["ray"]))
     """
     with tempfile.TemporaryDirectory(prefix="feedline-") as folder:
@@ -208,7 +218,7 @@ def test_the_trainers_own_ray_is_used_and_none_is_started(address, tmp_path):
         variables |= {"FEEDLINE_ADDRESS": address, "RAY_TMPDIR": folder}
         with start_trainer(script, [LOOPBACK_ONLY], env=variables) as trainer:
             out, err = trainer.communicate(timeout=100)
-    assert out.splitlines() == ["True False", "set True 1"], err
+    assert out.splitlines() == ["True False", "set GMT True 1"], err
 
 
 def test_a_lost_node_changes_nothing(private_folders, caplog):

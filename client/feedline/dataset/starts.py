@@ -86,7 +86,10 @@ class StartMethods(DatasetBase):
         *,
         storage_options: Mapping[str, Any] | None = None,
     ) -> Self:
-        """The names that match the patterns now, as `str`: shuffled anew each epoch, or else sorted."""
+        """The names that match the patterns now, as `str`: shuffled anew each epoch, or else sorted.
+
+        A URL's login and signed query are left out of its names. Feedline's readers in this program still find them.
+        """
         names = cls._read(FileNames(matching_names(file_pattern, storage_options)), "list_files", name)
         if shuffle is not None and not checks.flag(shuffle, "list_files' shuffle"):
             return names

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from feedline.sources import samples
+from feedline.sources.stores import public
 from feedline_protocol import tensors
 from feedline_protocol.collate import Allocate, as_array, objects
 from feedline_protocol.columns import Columns, stacks_back
@@ -241,7 +242,9 @@ class Items(Source):
         listed = isinstance(self._items, list | tuple | _PackedList)
         (item,) = _read_items(self._items, np.array([index])) if listed else [None]
         return (
-            f"index {index} ({str(item)!r:.200})" if isinstance(item, str | os.PathLike) else f"index {index}"
+            f"index {index} ({public(str(item))!r:.200})"
+            if isinstance(item, str | os.PathLike)
+            else f"index {index}"
         )
 
     def __fingerprint__(self) -> Any:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from feedline.sources import listed, samples
 from feedline.sources.files import File, find_files, is_url, local_matches, local_path, names_in
 from feedline.sources.memory import Slices
 from feedline.sources.stores import public
@@ -17,15 +18,40 @@ class FileNames(Slices):
     """Names for a later operator to open, so a change in their files changes the fingerprint."""
 
     fingerprint_is_fixed = False
-    of_paths = True
 
-    def __init__(self, names: list[str]) -> None:
+    def __init__(self, matches: list[str | File]) -> None:
+        """A match is a local path or a remote file."""
+        names, addresses = [], []
+        self._with_credentials: dict[str, listed.Listed] = {}
+        for match in matches:
+            name = address = _address(match)
+            if isinstance(match, File):
+                name, entry = listed.name_for(match)
+                if name != address:
+                    self._with_credentials[name] = entry
+            names.append(name)
+            addresses.append(address)
         super().__init__(objects(names))
-        self._names = os.fsencode("\0".join(names))
+        self._addresses = os.fsencode("\0".join(addresses))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        listed.remember(self._with_credentials)
 
     def __fingerprint__(self) -> Any:
-        names = os.fsdecode(self._names).split("\0")
-        return [(name, None if is_url(name) else stamp(name)) for name in names]
+        addresses = os.fsdecode(self._addresses).split("\0")
+        return [(address, None if is_url(address) else stamp(address)) for address in addresses]
+
+    def __likeness__(self) -> Any:
+        return "Paths", samples.of_listing(len(self), self._address_at)
+
+    def _address_at(self, index: int) -> str:
+        name: str = self._arrays[index]
+        return self._with_credentials[name].address if name in self._with_credentials else name
+
+
+def _address(match: str | File) -> str:
+    return match.address if isinstance(match, File) else match
 
 
 def named_file(name: str, reader: str, compression: str, storage_options: Mapping[str, Any] | None) -> File:
@@ -44,16 +70,16 @@ def named_file(name: str, reader: str, compression: str, storage_options: Mappin
     return replace(File.at(path), compression=compression)
 
 
-def matching_names(patterns: Any, storage_options: Mapping[str, Any] | None) -> list[str]:
+def matching_names(patterns: Any, storage_options: Mapping[str, Any] | None) -> list[str | File]:
     """The matches of all patterns, sorted together. As in tf.data, a local folder is a match like any other."""
-    names: list[str] = []
+    names: list[str | File] = []
     for pattern in names_in(patterns, "list_files"):
         if is_url(pattern):
-            names += [file.address for file in find_files(pattern, "list_files", None, storage_options)]
+            names += find_files(pattern, "list_files", None, storage_options)
         elif found := local_matches(path := local_path(pattern)):
             names += found
         else:
             raise PipelineError(f"list_files found no file at {os.path.abspath(path)}. Check the pattern.")
     if not names:
         raise PipelineError("list_files was given an empty list of patterns.")
-    return sorted(names)
+    return sorted(names, key=_address)

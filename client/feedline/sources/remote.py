@@ -10,6 +10,7 @@ from fnmatch import fnmatchcase
 from typing import Any, BinaryIO, TypeAlias
 
 from feedline.sources.files import File, is_hidden
+from feedline.sources.listed import address_of
 from feedline.sources.stores import Missing, RemoteError, Store, public
 from feedline_protocol.errors import PipelineError
 
@@ -26,6 +27,7 @@ _TIMES = ("LastModified", "Last-Modified", "last_modified", "mtime", "updated", 
 
 def find_remote(url: str, storage_options: Mapping[str, Any] | None) -> list[File]:
     """The files that a URL names, itself or as a folder or a glob, sorted and without hidden ones."""
+    url = address_of(url)
     store = Store(url, storage_options)
     try:
         entries = {entry["name"]: entry for entry in _entries(store, url)}

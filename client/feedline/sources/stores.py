@@ -6,6 +6,7 @@ import re
 import time
 from collections.abc import Iterator, Mapping
 from typing import Any
+from urllib.parse import unquote
 
 from feedline.extras import require
 from feedline_protocol.errors import PipelineError
@@ -118,7 +119,7 @@ class Store:
             return Missing(f"{where} does not exist.")
         shown = causes[-1] if isinstance(error, FileNotFoundError) else error
         reason = f"{type(shown).__name__}: {shown}"
-        for secret in sorted(_secrets(self._options), key=len, reverse=True):
+        for secret in sorted(_secrets([self._options, _passwords(self._url)]), key=len, reverse=True):
             reason = reason.replace(secret, "***")
         advice = (
             f"Gave up after {ATTEMPTS} attempts: check the network and the store."
@@ -134,7 +135,17 @@ class Missing(RemoteError, FileNotFoundError):
 
 def public(text: str) -> str:
     """`text` without the logins and the signed queries of its URLs."""
-    return _QUERY.sub(r"\1", _LOGIN.sub("", text))
+    return _QUERY.sub(r"\1", without_login(text))
+
+
+def without_login(text: str) -> str:
+    return _LOGIN.sub("", text)
+
+
+def _passwords(url: str) -> list[str]:
+    """A store's client may quote one apart from its URL."""
+    written = [login[:-1].split(":", 1)[-1] for login in _LOGIN.findall(url)]
+    return [*written, *map(unquote, written)]
 
 
 def _secrets(value: Any) -> Iterator[str]:

@@ -72,8 +72,7 @@ class Actor:
         storage.begin_task(pieces)
         for message in map(wire.decode, messages):
             if isinstance(message, m.Adopt):
-                own = {name: value for name, value in os.environ.items() if name.startswith("RAY_")}
-                message.environment.variables |= own
+                message.environment.variables = dict(os.environ) | message.environment.variables
             answer = self._worker.handle(message)
         written, digests = None, {}
         if isinstance(answer, m.Abandoned):

@@ -10,9 +10,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from feedline_server.bridge.actor import Actor
 from feedline_server.bridge.journal import Witness
-
-# These count only as a process starts. Paths among such variables stay the node's own.
-_READ_AT_START = ("PYTHONHASHSEED", "MALLOC_", "GLIBC_", "NPY_", "OMP_", "OPENBLAS_", "MKL_", "TZ")
+from feedline_server.bridge.variables import for_actors, read_at_start
 
 
 class Nodes:
@@ -23,7 +21,9 @@ class Nodes:
         self._actors: Counter[str] = Counter()
         self._witnesses: dict[str, Any] = {}
         self._lock = threading.Lock()
-        early = {name: value for name, value in os.environ.items() if name.startswith(_READ_AT_START)}
+        #: The variables that the trainer's `runtime_env` sets in every actor.
+        self.set_by_ray = frozenset(ray.get_runtime_context().runtime_env.get("env_vars", ()))
+        early = read_at_start(for_actors(os.environ, self.set_by_ray))
         self._actor_class = ray.remote(num_cpus=0, runtime_env={"env_vars": early})(Actor)
         self._witness_class = ray.remote(num_cpus=0)(Witness)
 

@@ -6,6 +6,7 @@ import signal
 import threading
 import traceback
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from queue import SimpleQueue
 from typing import Any
@@ -21,6 +22,7 @@ from feedline_server.bridge.actor import FATAL, Answer, digests_of
 from feedline_server.bridge.holdings import Holdings, StoredParcel
 from feedline_server.bridge.journal import NOTICES, STDERR, STDOUT, STREAMS
 from feedline_server.bridge.nodes import Nodes
+from feedline_server.bridge.variables import for_actors
 from feedline_server.commands import CUT_OFF
 from feedline_server.worker.storage import NoRoom, Storage
 
@@ -83,6 +85,10 @@ class StandIn(threading.Thread):
         self._say(m.Ready())
         unsent: list[bytes] = []
         while not isinstance(message := self._inbox.get(), m.Dismiss):
+            if isinstance(message, m.Adopt):
+                whole = message.environment
+                variables = for_actors(whole.variables, self._nodes.set_by_ray) | whole.overrides
+                message = replace(message, environment=replace(whole, variables=variables))
             unsent.append(wire.encode(message))
             if isinstance(message, m.Task):
                 self._say(self._run_task(message, unsent))
