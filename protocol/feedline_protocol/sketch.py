@@ -14,7 +14,7 @@ from feedline_protocol.errors import PipelineError
 from feedline_protocol.failure import ELEMENT_ERRORS
 from feedline_protocol.ragged import Ragged
 from feedline_protocol.specs import ANYTHING, TensorSpec, common_spec, same_layout, spec_of
-from feedline_protocol.structure import map_leaves, with_arrays, zip_leaves
+from feedline_protocol.structure import ListValue, map_leaves, with_arrays, zip_leaves
 
 REAL_EXAMPLES = 6
 _MADE_UP_EXAMPLES = 4
@@ -103,7 +103,9 @@ def private_copy(value: Any) -> Any:
 
 
 def _is_plain_container(value: Any) -> bool:
-    return type(value) in (tuple, list, dict) or (isinstance(value, tuple) and hasattr(value, "_fields"))
+    return type(value) in (tuple, list, dict, ListValue) or (
+        isinstance(value, tuple) and hasattr(value, "_fields")
+    )
 
 
 def _copy_leaf(leaf: Any) -> Any:
@@ -111,7 +113,7 @@ def _copy_leaf(leaf: Any) -> Any:
         return leaf.copy()
     if type(leaf) is Ragged:
         return Ragged(_copy_leaf(leaf.values), leaf.row_splits.copy())
-    return leaf.detach().clone() if tensors.is_tensor(leaf) else leaf
+    return leaf.detach().clone() if tensors.is_any_tensor(leaf) else leaf
 
 
 def _make_up(variant: int, pair: list[Any], path: str) -> Any:
@@ -127,6 +129,6 @@ def _make_up(variant: int, pair: list[Any], path: str) -> Any:
             return np.full(shape, b"x" * variant, object)[()]
         return np.resize(model, shape) if shape else model
     array = np.full(shape, variant).astype(spec.dtype)
-    if tensors.is_tensor(model):
+    if tensors.is_any_tensor(model):
         return tensors.from_array(array, tensors.to_array(model)[1])
     return array.item() if type(model) in (bool, int, float) else array[()]

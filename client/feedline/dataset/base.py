@@ -12,6 +12,7 @@ from typing import Any, Self, TypeVar
 
 from feedline import checks, variable
 from feedline.checkpoints.states import checked
+from feedline.dataset.classes import common_class_names
 from feedline.epoch import Epoch, Origin
 from feedline.feed import Feed
 from feedline.iterator import Iterator
@@ -51,9 +52,7 @@ class DatasetBase(HasPlan, HasSpec):
         )
         self._address: str | None = next((p._address for p in parents if p._address), None)
         #: The name of each label. Datasets made from this one inherit it.
-        self.class_names: list[Any] | None = next(
-            (p.class_names for p in parents if p.class_names is not None), None
-        )
+        self.class_names: list[Any] | None = common_class_names(parents)
 
     @classmethod
     def _make(

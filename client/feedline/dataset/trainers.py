@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 
 from feedline import checks
 from feedline.dataset.base import DatasetBase
+from feedline.dataset.classes import check_class_names
 from feedline.preparing.sharing import Interest
 from feedline_protocol.errors import PipelineError
 from feedline_protocol.operators.joining import Streams
@@ -103,4 +104,5 @@ class TrainerMethods(DatasetBase):
                     f"from_streams needs endless datasets, but number {number} has {length:,} elements. "
                     "End each with repeat()."
                 )
+        check_class_names(streams, "from_streams")
         return cls._make(Streams, streams, f"from_streams({checks.function_name(make)}, {count})", name)

@@ -1,7 +1,6 @@
 """Settling, as an iteration starts, all that a plan leaves open: rewrites, caches, variables and seeds."""
 
 import hashlib
-import os
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -70,10 +69,11 @@ def _find_kept(options: dict[str, Any], node: Node) -> Node:
         return replace(node, key=_key(node.input, options, drawn=True))
     if not isinstance(node, Shelve) or node.payload:
         return node
+    from feedline.preparing.early_caches import shelf_folder
     from feedline.saved import Shelf
 
     key = _key(node.input, options, drawn=False)
-    shelf = Shelf(os.path.join(node.folder, key), node.compression)
+    shelf = Shelf(shelf_folder(node, key), node.compression)
     if (total := shelf.total()) is None and 0 <= node.cardinality <= shelf.stored():
         total = node.cardinality if shelf.finish(node.cardinality) else None
     # Any process may go on with this fill, so all must draw the same seeds for it.

@@ -177,6 +177,11 @@ class Release(Message):
     retire: bool
 
 
+class Pinned(Message):
+    block: int
+    pinned: bool
+
+
 class Drop(Message):
     parcel: int
 

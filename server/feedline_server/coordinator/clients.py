@@ -63,6 +63,8 @@ class Clients:
         match message:
             case m.Release(block, retire):
                 self._release(self._lent_block(client, block), retire)
+            case m.Pinned(block, pinned):
+                self.memory.note_pinned(client.id, block, pinned)
             case m.Close(job, taken):
                 self._close(client, self._own_job(client, job), taken)
             case m.Drop(parcel):

@@ -100,6 +100,8 @@ class Pools:
         variables = worker_variables(asked.variables, asked.overrides)
         environment = replace(asked, variables=variables, overrides={}, sources={}, values={}, rank=0)
         environment.executor, environment.cluster = None, self._cluster_for(asked)
+        if environment.cluster:  # Actors get few of the other variables.
+            environment.overrides = asked.overrides
         pool = next((pool for pool in (*own, *self.pools) if pool.suits(client, environment, asked)), None)
         if pool is None:
             pool = self._new_pool(environment)
