@@ -99,7 +99,8 @@ class Options(_Group):
 
     deterministic: False lets finished work overtake slow work.
     seed: the seed of every random operator that has none.
-    seed_globals: seed `random`, `np.random` and torch for each call of a function.
+    seed_globals: seed the random generators before every call, also for each step of a generator or a
+        function that keeps state. By default those draw on from one seed.
     element_timeout: seconds after which a call is ended, and tried once more before its element fails.
     hang_warning: seconds after which a call that is still running is logged, with its stack.
     reconnect: seconds to wait for a lost daemon to come back, and then go on unseen.

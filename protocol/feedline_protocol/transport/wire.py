@@ -13,7 +13,7 @@ from feedline_protocol.errors import FeedlineError, ProtocolError
 from feedline_protocol.refs import KINDS, Refs
 from feedline_protocol.transport.messages import MESSAGES, Message, Refused
 
-VERSION = 2
+VERSION = 3
 MAX_MESSAGE = 1 << 28
 MAX_SOCKET_PATH = 107
 _DATA_SUFFIX = ".z"

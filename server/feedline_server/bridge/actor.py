@@ -2,6 +2,7 @@
 
 import faulthandler
 import hashlib
+import json
 import os
 import signal
 import sys
@@ -73,6 +74,10 @@ class Actor:
         for message in map(wire.decode, messages):
             if isinstance(message, m.Adopt):
                 message.environment.variables = dict(os.environ) | message.environment.variables
+                cluster = message.environment.cluster
+                was_sent = cluster and "working_dir" in json.loads(cluster.runtime_env)
+                if was_sent and not os.path.isdir(message.environment.folder):
+                    message.environment.folder = os.getcwd()  # Ray has put its copy of the folder here.
             answer = self._worker.handle(message)
         written, digests = None, {}
         if isinstance(answer, m.Abandoned):
