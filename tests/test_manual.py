@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 
-@pytest.mark.parametrize("name", ["operators.md", "distributed.md"])
+@pytest.mark.parametrize("name", ["operators.md", "functions.md", "distributed.md"])
 def test_examples(mode, name):
     page = Path(__file__).parents[1] / "docs" / name
     failed, attempted = doctest.testfile(
