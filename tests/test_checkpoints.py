@@ -326,7 +326,7 @@ DAMAGES = {
     "empty": lambda state: {},
     "a list": lambda state: [state],
     "another loader's": lambda state: {"_num_yielded": 3},
-    "future": lambda state: state | {"feedline_state": 2},
+    "future": lambda state: state | {"feedline_state": 99},
     "another pipeline's": lambda state: read(varied(), 1)[1],
     "negative": lambda state: state | {"position": -1},
     "no marks": lambda state: state | {"marks": {}},

@@ -12,7 +12,7 @@ from feedline_protocol.hashing import Pass
 from feedline_protocol.operators.tuning import options_of, runtime_for
 from feedline_protocol.plan import Node
 from feedline_protocol.reporting.statistics import operator_facts
-from feedline_protocol.runtime import inside_pipeline, is_inside_pipeline
+from feedline_protocol.runtime import is_inside_pipeline, next_inside_pipeline
 from feedline_protocol.sketch import private_copy
 
 _enabled = False
@@ -41,11 +41,15 @@ class LocalJob:
         self.news = self._runtime.news
         self._items = rest.iterate(self._runtime, Pass.of_epoch(epoch)) if rest else iter(())
 
+    @property
+    def intact(self) -> bool:
+        return self._fault is not None  # Any other exception has ended the operators' generators.
+
     def next_run(self) -> tuple[int, Iterator[Any]] | None:
         session = caller.session(in_worker=False) if (caller := self._runtime.caller) else nullcontext()
-        with session, _environment(self._variables), inside_pipeline(self._runtime.variables):
+        with session, _environment(self._variables):
             try:
-                item = next(self._items, None)
+                item = next_inside_pipeline(self._runtime.variables, self._items)
             except Disagreement as fault:
                 self._fault = fault.failure
         if self._fault:

@@ -11,6 +11,7 @@ from feedline.checkpoints import recording, restoring, seeds
 from feedline.debug import LocalJob, runs_in_place
 from feedline.feed import Feed
 from feedline.lineage import Lineage
+from feedline.preparing.copying import with_fresh_state
 from feedline.preparing.file_order import follow_files
 from feedline.preparing.passes import prepare
 from feedline.preparing.sharing import seated
@@ -85,7 +86,11 @@ class Epoch:
             self._journal = Journal(self.plan, self.number, position, self._marks)
         self._opened = True
         if self._in_place:
-            return LocalJob(self.plan, self.number, self._journal.rest if self._journal else self.plan)
+            rest = self._journal.rest if self._journal else self.plan
+            if runs_in_place() and not is_inside_pipeline():
+                # A later job replays a function that keeps state, so this one must leave it unused.
+                rest = transform(rest, with_fresh_state)
+            return LocalJob(self.plan, self.number, rest)
         return RemoteJob(self._connection(), self.plan, self.number, position, self._marks, self._run_on())
 
     def reconnect(self, lost: DaemonGone, position: int, given_up: Callable[[], bool]) -> Feed:
@@ -124,7 +129,7 @@ class Epoch:
         )
 
     @cached_property
-    def _description(self) -> str:
+    def _description(self) -> recording.Description:
         return recording.description(self._source_plan, self.plan, self._variables)
 
     def _prepared(self, plan: Node) -> Node:

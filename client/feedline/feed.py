@@ -14,6 +14,10 @@ class Feed(Protocol):
     #: What has come with the runs so far, for the journal. The reader empties it.
     news: News
 
+    @property
+    def intact(self) -> bool:
+        """After `next_run` has raised, as on Ctrl-C: whether it can be called again with no element lost."""
+
     def next_run(self) -> tuple[int, Iterator[Any]] | None:
         """Wait for more elements. Return how many and an iterator over them, or None at the end."""
 

@@ -3,11 +3,12 @@
 import collections.abc
 import threading
 from collections.abc import Callable, Mapping
-from itertools import islice
+from itertools import chain, islice
 from time import perf_counter
 from typing import Any, Protocol, Self
 
 from feedline import checks
+from feedline.checkpoints.recording import refuse_stateless
 from feedline.checkpoints.states import checked
 from feedline.devices.ahead import towards_device
 from feedline.epoch import Epoch
@@ -17,9 +18,11 @@ from feedline_protocol.errors import DaemonGone, PipelineError
 from feedline_protocol.failure import Failure
 from feedline_protocol.plan import Node
 from feedline_protocol.reporting.verdict import judge
+from feedline_protocol.signals import signals_deferred
 
 _NOTHING: Any = object()
 _NOT_STARTED = "this iterator has not started. Call its initializer first."
+_REOPEN_SECONDS = 2.0
 _MOST_LOSSES = 5  # of daemons, with no element between: this pipeline may be what ends them
 
 
@@ -38,7 +41,7 @@ class Readable(Protocol):
 class Iterator(HasSpec):
     """One epoch of a dataset. After an ElementError, `next` goes on with the following element.
 
-    Threads may share it.
+    After a Ctrl-C, it goes on with the element that was awaited. Threads may share it.
     """
 
     def __init__(self, dataset: Readable | None = None, spec: Any = None) -> None:
@@ -54,7 +57,7 @@ class Iterator(HasSpec):
     def _reset(self) -> None:
         self._run: collections.abc.Iterator[Any] = _NOTHING
         self._left = self._received = 0  # of the current run, and of all runs
-        self._open, self._closing = True, False
+        self._open, self._closing, self._must_reopen = True, False, False
         self._first_arrival = self._first_wait = self._waited = self._ended = 0.0
 
     def _start(
@@ -102,16 +105,47 @@ class Iterator(HasSpec):
         return self
 
     def __next__(self) -> Any:
+        # Python runs signal handlers as a call returns. The loops take an element with no call, so that it is
+        # always either counted and in `element`, or neither.
+        element = _NOTHING
+        try:
+            with self._lock:
+                while element is _NOTHING:
+                    if not self._left:
+                        self._wait()
+                    try:
+                        for element in self._run:  # noqa: B007
+                            self._left -= 1
+                            break
+                        else:  # An exception has ended the run early.
+                            self._drop_run()
+                    except Exception:  # This element could not be unpacked or copied, and counts as failed.
+                        self._left -= 1
+                        raise
+                    except BaseException:
+                        self._drop_run()
+                        raise
+                if not self._left:
+                    self._run = _NOTHING  # it holds the block
+            if type(element) is not Failure:
+                return element
+            error = element.error()
+        except BaseException:
+            if element is not _NOTHING:
+                self._put_back(element)
+            raise
+        raise error
+
+    def _put_back(self, element: Any) -> None:
+        """Make `next` give again an element that a Ctrl-C kept from the trainer."""
         with self._lock:
-            if not self._left:
-                self._wait()
-            self._left -= 1
-            element = next(self._run)
-            if not self._left:
-                self._run = _NOTHING  # it holds the block
-        if type(element) is Failure:
-            raise element.error()
-        return element
+            if self._open:
+                self._run = chain([element], self._run if self._left else ())
+                self._left += 1
+
+    def _drop_run(self) -> None:
+        self._received, self._left, self._run = self._received - self._left, 0, _NOTHING
+        self._must_reopen = True
 
     get_next = next = __next__
 
@@ -124,11 +158,47 @@ class Iterator(HasSpec):
         if not self._open:
             raise StopIteration
         began, position = perf_counter(), self._epoch.start + self._received
+        if self._must_reopen:
+            self._reopen(position)
+        try:
+            run = self._next_run(position)
+            self._epoch.hear(self._feed.news, position)
+            self._feed.news.clear()
+            arrival = perf_counter()
+        except BaseException:
+            self._must_reopen = not self._feed.intact
+            raise
+        if run is None:
+            self._waited += arrival - began if self._received else 0
+            self.close()
+            raise StopIteration
+        self._left, self._run = run
+        if self._received:
+            self._waited += arrival - began
+        else:
+            self._first_arrival, self._first_wait = arrival, arrival - began
+        self._received += self._left
+
+    def _reopen(self, position: int) -> None:
+        """Replace a job that was interrupted with elements in hand by one that starts at the first of them."""
+        assert self._feed and self._epoch
+        try:
+            refuse_stateless(self._epoch.plan)
+        except PipelineError as reason:
+            raise PipelineError(
+                f"this iterator was interrupted, as by Ctrl-C, and cannot go on without losing elements: {reason} "
+                "Or start a new iterator."
+            ) from None
+        with signals_deferred(_REOPEN_SECONDS):  # Another Ctrl-C would leave a job that nobody closes.
+            self._feed.close()
+            self._feed, self._must_reopen = self._deliver(self._epoch.open(position)), False
+
+    def _next_run(self, position: int) -> tuple[int, collections.abc.Iterator[Any]] | None:
+        assert self._feed and self._epoch
         losses = 0
         while True:
             try:
-                run = self._feed.next_run()
-                break
+                return self._feed.next_run()
             except FellBehind:
                 self._feed.close()
                 self._feed = self._deliver(self._epoch.open(position))
@@ -144,26 +214,17 @@ class Iterator(HasSpec):
                     raise
                 self._feed, dead = self._deliver(feed), self._feed
                 dead.close()
-        self._epoch.hear(self._feed.news, position)
-        self._feed.news.clear()
-        if run is None:
-            self._waited += perf_counter() - began if self._received else 0
-            self.close()
-            raise StopIteration
-        self._left, self._run = run
-        if self._received:
-            self._waited += perf_counter() - began
-        else:
-            self._first_arrival = perf_counter()
-            self._first_wait = self._first_arrival - began
-        self._received += self._left
 
     def state_dict(self) -> dict[str, Any]:
         """Say what has been received, in values that JSON can hold. This needs no daemon."""
+        return self._state_before(0)
+
+    def _state_before(self, unused: int) -> dict[str, Any]:
+        """Leave out the last element, if a framework that reads ahead has not used it yet."""
         with self._lock:
             if self._epoch is None:
                 raise PipelineError(_NOT_STARTED)
-            return self._epoch.state(self._epoch.start + self._received - self._left)
+            return self._epoch.state(self._epoch.start + max(0, self._received - self._left - unused))
 
     def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> None:
         """Go on from a state. Without `strict`, a mixture's weights may have changed, and datasets been added."""

@@ -22,6 +22,7 @@ from feedline_protocol.columns import (
     scatter,
 )
 from feedline_protocol.failure import ELEMENT_ERRORS, Failure, first_failure
+from feedline_protocol.file_tracking import TRACKERS, note_paths
 from feedline_protocol.hashing import Hashes, Indices, Pass, mix_all
 from feedline_protocol.kinds import Elementwise, Grouping
 from feedline_protocol.plan import Node
@@ -105,6 +106,8 @@ class Evaluator:
         if not isinstance(refs, Records | Applied | Grouped | Zipped):
             values = self._make(refs, allocate, copy)
             self._slicer.note_made(len(values), rough_bytes(values))
+            if TRACKERS:
+                note_paths(values)
             return values
         with self.runtime.meter.timing(refs.node) as cost:
             values = self._make(refs, allocate, copy)
@@ -112,6 +115,8 @@ class Evaluator:
         cost.bytes, cost.elements = cost.bytes + nbytes, cost.elements + len(values)
         if type(refs) is not Grouped:
             self._slicer.note_made(len(values), nbytes)
+        if TRACKERS:
+            note_paths(values)
         return values
 
     def _make(self, refs: Refs, allocate: Allocate, copy: bool) -> Values:

@@ -15,6 +15,7 @@ from feedline_protocol.columns import Values, take
 from feedline_protocol.courses import News
 from feedline_protocol.errors import PipelineError
 from feedline_protocol.failure import ELEMENT_ERRORS, Disagreement, Failure, may_pass
+from feedline_protocol.file_tracking import TRACKERS, note_paths
 from feedline_protocol.functions import ranks
 from feedline_protocol.functions.caller import Caller
 from feedline_protocol.functions.seeding import Draws
@@ -54,6 +55,16 @@ def inside_pipeline(variables: Mapping[str, Any]) -> Iterator[None]:
         yield
     finally:
         _variables.reset(token)
+
+
+def next_inside_pipeline(variables: Mapping[str, Any], items: Iterator["Item"]) -> "Item | None":
+    """A Ctrl-C can strike as a `with` block is entered or left, which would leave the trainer inside for good."""
+    outer = _variables.get()
+    try:
+        _variables.set(variables)
+        return next(items, None)
+    finally:
+        _variables.set(outer)
 
 
 @dataclass(slots=True)
@@ -186,6 +197,8 @@ class Runtime:
         """
         if type(item.value) is Failure:
             return item.value
+        if TRACKERS:
+            note_paths(item.value)
         if self.watch and (verdict := self.watch(node, item.key)):
             return self.keep(node, Failure(node.label, self.origin(item), verdict[0], passing=verdict[1]))
         under_way, thread = self.under_way, get_ident()

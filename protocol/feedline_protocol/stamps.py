@@ -1,12 +1,16 @@
 """Which version of the user's own modules a process has imported."""
 
+from __future__ import annotations
+
 import os
 import sys
 import sysconfig
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from feedline_protocol.pickling import SCRIPTS
-from feedline_protocol.transport.messages import Stamps
+
+if TYPE_CHECKING:
+    from feedline_protocol.transport.messages import Stamps
 
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _seen: dict[str, tuple[Any, Stamps]] = {}  # by module: its spec, which a reload replaces, and its stamp

@@ -27,7 +27,7 @@ def merge_states(states: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
                 f"merge_states: state 0 is at step {first['position']} of epoch {first['epoch']}, and state {number} "
                 f"at step {other['position']} of epoch {other['epoch']}. Take them all at one step of one run."
             )
-    return first | {"marks": reduce(_furthest, (state["marks"] for state in every))}
+    return form.with_checksum(first | {"marks": reduce(_furthest, (state["marks"] for state in every))})
 
 
 def _furthest(one: dict[str, Any], other: dict[str, Any]) -> dict[str, Any]:

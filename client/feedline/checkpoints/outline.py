@@ -7,7 +7,9 @@ from typing import Any, TypeAlias
 from weakref import WeakKeyDictionary
 
 from feedline.checkpoints import seeds
+from feedline.sources.memory import Items, Single, Slices
 from feedline_protocol.errors import PipelineError
+from feedline_protocol.operators.caching import is_users_source
 from feedline_protocol.operators.joining import Mix
 from feedline_protocol.operators.reading import Read, ReadSplits
 from feedline_protocol.plain import to_plain
@@ -34,7 +36,12 @@ _NOT_SETTINGS |= {
 _first_likeness: WeakKeyDictionary[Payload, str] = WeakKeyDictionary()
 
 
-def outline(node: Node) -> Outline:
+# Reading all of a source's data takes time, so one that promises not to change is read once.
+_frozen_digests: WeakKeyDictionary[Payload, tuple[str, str]] = WeakKeyDictionary()
+
+
+def outline(node: Node, sources: list[tuple[Node, Outline]] | None = None) -> Outline:
+    """Describe a plan. Each source that holds data is added to `sources`, with its part of the result."""
     while is_transparent(node):
         node = node.input
     found: Outline = {"op": type(node).__name__, "title": node.title, "settings": settings_of(node)}
@@ -44,10 +51,12 @@ def outline(node: Node) -> Outline:
         found["drawn"] = f"{node.drawn:x}"
     if likenesses := _likenesses(node):
         found["content"] = likenesses
+        if sources is not None and _holds_data(node):
+            sources.append((node, found))
     if isinstance(node, Mix):
         found["weights"] = list(node.weights)
     if node.inputs and not isinstance(node, ReadSplits):
-        found["inputs"] = list(map(outline, node.inputs))
+        found["inputs"] = [outline(each, sources) for each in node.inputs]
     return found
 
 
@@ -82,6 +91,31 @@ def _likenesses(node: Node) -> list[str]:
     if getattr(node.user, "frozen", False) is True:  # only its files can change, and that must show
         return [now]
     return sorted({_first_likeness.setdefault(node.payload, now), now})
+
+
+def _holds_data(node: Node) -> bool:
+    return is_users_source(node) or type(node.user) in (Items, Single, Slices)
+
+
+def data_digests(node: Node, again: bool = False) -> tuple[str, str]:
+    """Return a source's likeness and the digest of all its data, both as they are at one moment."""
+    from feedline.fingerprint.likeness import content_digest, likeness
+
+    assert node.payload
+    sampled, known = likeness(node.user), _frozen_digests.get(node.payload)
+    if again or not known or known[0] != sampled:
+        known = sampled, content_digest(node.user)
+        if node.user.frozen is True:
+            _frozen_digests[node.payload] = known
+    return known
+
+
+def _differs_between_samples(node: Node, saved: Outline) -> bool:
+    """An object that had visibly changed in use when the state was taken is judged by its `content` alone."""
+    if "data" not in saved:
+        return False
+    sampled, whole = data_digests(node, again=True)
+    return bool(sampled == saved["data"][0] and whole != saved["data"][1])
 
 
 @dataclass
@@ -122,9 +156,11 @@ class Fitter:
                 raise misfit(f"{node.label} has {name}={now!r:.80}, and had {was!r:.80}")
         is_source = isinstance(node, Read | ReadSplits)
         holds_code = not is_source or getattr(node, "foreign", False)
-        if not saved.get("content") or (holds_code and not self.same_python):  # their bytecode differs
+        if not saved.get("content"):
             return
-        if set(saved["content"]).isdisjoint(_likenesses(node)):
+        comparable = self.same_python or not holds_code  # Bytecode differs between versions of Python.
+        differs = comparable and set(saved["content"]).isdisjoint(_likenesses(node))
+        if differs or _differs_between_samples(node, saved):
             raise misfit(
                 f"the {'files or data' if is_source else 'function or values'} of {node.label} have changed",
                 "If the change leaves the number and order of elements as they were, delete that operator's "

@@ -1,10 +1,11 @@
 """Writing a state."""
 
 import json
+from functools import cached_property
 from typing import Any
 
 from feedline.checkpoints import seeds, states
-from feedline.checkpoints.outline import PYTHON, outline, settings_of
+from feedline.checkpoints.outline import PYTHON, Outline, data_digests, outline, settings_of
 from feedline_protocol.errors import PipelineError
 from feedline_protocol.operators.trainers import Distribute, distribution_of, split_in
 from feedline_protocol.operators.tuning import options_of
@@ -27,23 +28,38 @@ def refuse_stateless(plan: Node) -> None:
         raise PipelineError(f"{split.label} splits by timing, so it has no state. Use distribute instead.")
 
 
-def description(written: Node, prepared: Node, variables: dict[str, Any]) -> str:
-    """The fields that stay the same through an epoch. As JSON, so that each state gets a copy of its own."""
+class Description:
+    """The fields that stay the same through an epoch."""
+
+    def __init__(self, fields: dict[str, Any], sources: list[tuple[Node, Outline]]) -> None:
+        self._fields, self._sources = fields, sources
+
+    @cached_property
+    def as_json(self) -> str:
+        """Each state parses a copy of its own. Only an epoch that is asked for a state reads all of its data."""
+        for node, described in self._sources:
+            described["data"] = data_digests(node)
+        return json.dumps(self._fields)
+
+
+def description(written: Node, prepared: Node, variables: dict[str, Any]) -> Description:
     distribute = distribution_of(written)
-    return json.dumps(
+    sources: list[tuple[Node, Outline]] = []
+    return Description(
         {
-            "pipeline": outline(distribute.input if distribute else written),
+            "pipeline": outline(distribute.input if distribute else written, sources),
             "options": seed_options(written),
             "python": PYTHON,
             "salts": seeds.salts_of(prepared),
             "drawn": [f"{drawn:x}" for drawn in seeds.loose_drawn(written)],
             "variables": {name: _plain_or_noted(value) for name, value in variables.items()},
-        }
+        },
+        sources,
     )
 
 
 def state_at(
-    prepared: Node, journal: Journal, epoch: int, position: int, over: bool, described: str
+    prepared: Node, journal: Journal, epoch: int, position: int, over: bool, described: Description
 ) -> dict[str, Any]:
     marks = journal.marks(position)
     state: dict[str, Any] = {"feedline_state": states.VERSION, "epoch": epoch, "position": position}
@@ -51,8 +67,8 @@ def state_at(
     if distribute := distribution_of(prepared):
         ranks = {"grouping": grouping(prepared), "regrouped": distribute.regrouped}
         state["ranks"] = ranks | {"progress": journal.progress(position)}
-    state.update(json.loads(described))
-    return state
+    state.update(json.loads(described.as_json))
+    return states.with_checksum(state)
 
 
 def seed_options(plan: Node) -> dict[str, Any]:

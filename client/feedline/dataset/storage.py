@@ -17,7 +17,8 @@ class StorageMethods(GroupMethods):
     def cache(self, filename: PathName = "", name: str | None = None) -> Self:
         """Keep epoch 0 of this dataset for all later epochs: in the daemon's memory, or in the folder `filename`.
 
-        It is made again if a function, a module that one imports, or a source's file has changed.
+        It is made again if a function, a module that one imports, or a source's file has changed. A cache in a
+        folder also notices the files that its functions have read.
         """
         if not filename:
             return self._then(Cache, "cache()", name, payload=Payload(LocalCache()))

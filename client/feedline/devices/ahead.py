@@ -45,6 +45,10 @@ class DeviceFeed:
         self._ended = False
         self._error: Exception | None = None  # of the feed; it waits until the elements before it are out
 
+    @property
+    def intact(self) -> bool:
+        return self._feed.intact and self._error is None
+
     def next_run(self) -> tuple[int, Iterator[Any]] | None:
         while len(self._begun) <= self._ahead and (self._arrived or self._fetch()):
             self._begun.append(self._begin(self._arrived[0]))

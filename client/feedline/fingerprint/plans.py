@@ -59,8 +59,11 @@ class _PlanDigester(Digester):
         names = sorted(
             f.name for f in fields(node) if f.name not in ignored and not f.metadata.get("derived")
         )
+        settings = {name: getattr(node, name) for name in names}
+        if getattr(node, "parallel_calls", None) == 1 and node.calls_user:  # Such a function may keep state.
+            settings["sequential"] = True
         try:
-            return self.join(type(node).__name__, inputs, {name: getattr(node, name) for name in names})
+            return self.join(type(node).__name__, inputs, settings)
         except _Refused:
             raise
         except Exception as error:

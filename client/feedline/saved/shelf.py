@@ -6,7 +6,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
-from feedline.saved import chunks, files, manifest
+from feedline.saved import chunks, files, inputs, manifest
 from feedline.saved.chunks import Chunk
 from feedline_protocol.errors import PipelineError
 from feedline_protocol.hashing import Indices
@@ -67,6 +67,10 @@ class Shelf(Source):
             except FileNotFoundError:
                 if self.total() is None:  # else another filler has finished, and tidied the draft away
                     raise
+
+    def note_inputs(self, used: dict[str, Any]) -> None:
+        """Record files that were read for elements, before those are written."""
+        inputs.append(self.folder, used)
 
     def stored(self) -> int:
         """How many elements are there, counting from 0 up to the first gap."""

@@ -42,7 +42,8 @@ class Inbox:
         self.control, self.job, self._loans = connection.control, opened.job, connection.loans
         self._socket = _connect(connection, opened)
         self._lock = threading.Lock()  # for the socket
-        self._pid, self._closed = os.getpid(), False
+        self._pid = os.getpid()
+        self._closed = self._was_shut = self._interrupted = False
         #: At most one message that the thread has received. Only the trainer takes from this.
         self.ahead: deque[Unpacked | Message] = deque()
         #: For each delivery taken: seconds waited, and worked.
@@ -52,12 +53,22 @@ class Inbox:
         self._thread: threading.Thread | None = None
         self._socket.send(wire.encode(Credit(0)))
 
-    def receive(self, wait: bool) -> Unpacked | Message | None:
-        """Return the next message, or None if none comes at once or, with `wait`, in a short while."""
+    def receive(self) -> Unpacked | Message | None:
+        """Return the next message, or None if none has come."""
         with self._lock:
-            self._pay()
-            message = self.ahead.popleft() if self.ahead else self._read(wait)
-            return self._unpack(message) if isinstance(message, Delivery) else message
+            try:
+                self._pay()
+                message = self.ahead.popleft() if self.ahead else self._read()
+                return self._unpack(message) if isinstance(message, Delivery) else message
+            except BaseException:
+                # A delivery may be lost, and the thread must not count a later one in its place.
+                self._interrupted = True
+                raise
+
+    def wait(self) -> bool:
+        """Wait a short while for a message, and say if one has come. It takes none, so a Ctrl-C here loses none."""
+        with self._lock:
+            return bool(self.ahead or zmq.zmq_poll([(self._socket, _POLLIN)], _LIVENESS_MILLISECONDS))
 
     def note_taken(self, waited: float, worked: float) -> None:
         self._owed.append((waited, worked))
@@ -83,7 +94,10 @@ class Inbox:
 
     def _shut(self) -> None:
         with self._lock:
-            if not self._socket.closed:
+            if not self._was_shut:
+                self._was_shut = (
+                    True  # The daemon refuses a second Close, even if a Ctrl-C cut the first short.
+                )
                 self.control.notify(Close(self.job, self._unpacked))
                 self._socket.close()
                 self.ahead.clear()
@@ -93,7 +107,7 @@ class Inbox:
             time.sleep(self._pause or _LONGEST_PAUSE)
             if (self._owed or (self._pause and not self.ahead)) and self._lock.acquire(blocking=False):
                 try:
-                    if not self._closed:
+                    if not self._closed and not self._interrupted:
                         self._get_ahead()
                 finally:
                     self._lock.release()
@@ -103,7 +117,7 @@ class Inbox:
         self._pay()
         if self.ahead or not int(self._socket.getsockopt(_EVENTS)) & _POLLIN:
             return
-        message: Unpacked | Message | None = self._read(wait=False)
+        message: Unpacked | Message | None = self._read()
         if isinstance(message, Delivery):
             with suppress(FeedlineError):  # the trainer will try again, and see the error
                 message = self._unpack(message)
@@ -112,15 +126,20 @@ class Inbox:
         if message is not None:
             self.ahead.append(message)
 
-    def _read(self, wait: bool) -> Message | None:
+    def _read(self) -> Message | None:
         try:
-            return wire.decode(self._socket.recv(0 if wait else _NOBLOCK))
+            return wire.decode(self._socket.recv(_NOBLOCK))
         except zmq.Again:
             return None
 
     def _unpack(self, delivery: Delivery) -> Unpacked:
-        buffer = self._loans.open(delivery)
+        # It is counted first: after a Ctrl-C, the daemon must not take back a block that this process will release.
         self._unpacked += 1
+        try:
+            buffer = self._loans.open(delivery)
+        except FeedlineError:
+            self._unpacked -= 1
+            raise
         runs = [read_column(column, buffer, count) for count, column in delivery.tables]
         return Unpacked(sum(count for count, _ in delivery.tables), chain.from_iterable(runs), delivery.news)
 
@@ -146,7 +165,7 @@ def _connect(connection: Connection, opened: Opened) -> "zmq.Socket[bytes]":
         connection.control.notify(Close(opened.job, 0))
         raise no_descriptors() from error
     # Credits bound the traffic, so there is no high-water mark.
-    options = {zmq.LINGER: 0, zmq.RCVHWM: 0, zmq.SNDHWM: 0, zmq.RCVTIMEO: _LIVENESS_MILLISECONDS}
+    options = {zmq.LINGER: 0, zmq.RCVHWM: 0, zmq.SNDHWM: 0}
     for option, value in options.items():
         socket.set(option, value)
     socket.set(zmq.ROUTING_ID, opened.token)

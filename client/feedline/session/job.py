@@ -55,16 +55,17 @@ class RemoteJob:
         self._finalizer.atexit = False  # a daemon thread may be using the socket, and exiting closes it
         self._last_facts: dict[str, Any] = {}
         self._fault: Refused | None = None
-        self._interrupted = False
+        self._interrupted, self.intact = False, True
         self._bounded, self._last_run = prefetch_bound(plan) is not None, perf_counter()
 
     def next_run(self) -> tuple[int, Iterator[Any]] | None:
         inbox, began, waited = self._inbox, perf_counter(), False
         if self._pid != os.getpid():
             raise DaemonError("this iterator was made before a fork. Make a new one in the child process.")
+        self.intact = False
         while not self._fault:
             ready = inbox.ahead and type(inbox.ahead[0]) is Unpacked
-            message = inbox.ahead.popleft() if ready else inbox.receive(waited)
+            message = inbox.ahead.popleft() if ready else inbox.receive()
             if type(message) is Unpacked:
                 worked, self._last_run = began - self._last_run, perf_counter()
                 inbox.note_taken(self._last_run - began if waited else 0.0, worked)
@@ -74,11 +75,12 @@ class RemoteJob:
                 case None if self._interrupted:
                     return None
                 case None:
-                    if waited and not inbox.control.alive:
-                        raise inbox.control.lost()
                     if self._bounded and not waited:
                         inbox.say_waiting()
-                    waited = True
+                    self.intact = waited = True
+                    if not inbox.wait() and not inbox.control.alive:
+                        raise inbox.control.lost()
+                    self.intact = False
                 case Printed():
                     print(
                         message.text,
@@ -96,6 +98,7 @@ class RemoteJob:
                     raise FellBehind
                 case Refused():
                     self._fault = message
+        self.intact = True
         raise wire.error_of(self._fault)
 
     def interrupt(self) -> None:

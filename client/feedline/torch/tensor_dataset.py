@@ -1,16 +1,16 @@
 """What `Dataset.to_torch()` returns."""
 
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any, Self
 
 from torch.utils.data import IterableDataset, get_worker_info
 
 from feedline import checks
-from feedline.checkpoints.states import checked, damaged
+from feedline.checkpoints.states import checked, damaged, with_checksum
 from feedline.dataset.base import DatasetBase
 from feedline.devices.copiers import as_tensor, map_arrays
 from feedline.iterator import Iterator
+from feedline.torch import lightning
 from feedline_protocol.errors import PipelineError
 from feedline_protocol.runtime import is_inside_pipeline
 
@@ -56,17 +56,21 @@ class Tensors(IterableDataset):  # type: ignore[misc]
         if self._latest:
             return self._latest.state()
         with self._pipeline.iterator(self._pipeline._upcoming_epoch) as unread:
-            return unread.state_dict() | {"finished": False}
+            return with_checksum(unread.state_dict() | {"finished": False})
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next `iter` go on from a state. Once its iterator had ended, that is the next epoch."""
-        found = {"finished": False} | checked(state)
+        found = with_checksum({"finished": False} | checked(state))
         if type(found["finished"]) is not bool:
             raise damaged(f"it has finished={found['finished']!r:.40}")
         self._resuming, self._chosen = found, None
 
     def _begin(self) -> "_Reading":
-        state, chosen, pipeline = self._resuming, self._chosen, self._pipeline
+        state, pipeline, epoch = self._resuming, self._pipeline, lightning.unannounced_epoch()
+        # After a checkpoint of an epoch's last step, Lightning keeps this iterator for the epoch that follows.
+        if epoch is not None and not (state and state["finished"] and state["epoch"] == epoch):
+            self.set_epoch(epoch)
+        chosen = self._chosen
         if state is None:
             self._latest = _Reading(pipeline.iterator())
         elif chosen == state["epoch"] or (chosen is None and not state["finished"]):
@@ -89,9 +93,11 @@ class _Reading:
     def __init__(self, iterator: Iterator) -> None:
         self.iterator = iterator
         self.ended = False
+        self._unused = lightning.unused_batches()
 
     def state(self) -> dict[str, Any]:
-        return self.iterator.state_dict() | {"finished": self.ended}
+        unused = 0 if self.ended else self._unused()
+        return with_checksum(self.iterator._state_before(unused) | {"finished": self.ended})
 
 
 class TensorIterator:
@@ -109,8 +115,12 @@ class TensorIterator:
         if self._closed:
             raise StopIteration
         self._reading = self._reading or self._tensors._begin()
-        with suppress(StopIteration):
-            return map_arrays(as_tensor, next(self._reading.iterator))
+        for batch in self._reading.iterator:
+            try:
+                return map_arrays(as_tensor, batch)
+            except (KeyboardInterrupt, SystemExit):
+                self._reading.iterator._put_back(batch)
+                raise
         self._reading.ended = True
         raise StopIteration
 

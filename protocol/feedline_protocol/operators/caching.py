@@ -1,17 +1,20 @@
 """Operators that keep their input's epoch 0, in memory or on disk."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from itertools import count, groupby
+from threading import get_ident
 from time import monotonic
 from typing import Any
 
 from feedline_protocol.errors import FeedlineError
 from feedline_protocol.evaluator import read_in_order
 from feedline_protocol.failure import Failure
+from feedline_protocol.file_tracking import TRACKERS, Tracker
 from feedline_protocol.hashing import Indices, Pass, mix
 from feedline_protocol.operators.picking import picked
+from feedline_protocol.operators.reading import Read, ReadSplits
 from feedline_protocol.plan import DERIVED, Node, operator
 from feedline_protocol.refs import Records, Refs
 from feedline_protocol.runtime import Item, Runtime
@@ -21,6 +24,14 @@ from feedline_protocol.wanted import Wanted
 
 FIRST_EPOCH = Pass.of_epoch(0)
 _CHUNK_ELEMENTS, _CHUNK_BYTES, _CHUNK_SECONDS = 4096, 8 << 20, 10.0
+
+
+def is_users_source(node: Node) -> bool:
+    """Whether a source's own code is a user's. A fingerprint then does not know which files it reads."""
+    if not isinstance(node, Read | ReadSplits):
+        return False
+    module = type(node.user).__module__
+    return getattr(node, "foreign", False) or not module.startswith(("feedline.sources.", "feedline.saved."))
 
 
 class Keeping(Node):
@@ -46,6 +57,8 @@ class LocalCache:
     key: str = ""
     values: list[Any] = field(default_factory=list)
     rest: Iterator[Item] | None = None
+    #: For each fingerprint, a digest of the files that the sources named when this dataset was first read.
+    files: dict[str, str] = field(default_factory=dict)
 
     frozen = True
 
@@ -88,6 +101,8 @@ class Shelve(Keeping):
     #: How many elements were on the shelf when the iteration began, and whether they are all.
     stored: int = field(default=0, metadata=DERIVED)
     whole: bool = field(default=False, metadata=DERIVED)
+    #: Whether the files that its input reads are recorded as it fills.
+    tracks_files: bool = field(default=False, metadata=DERIVED)
 
     @property
     def indexed(self) -> bool:
@@ -114,21 +129,48 @@ class Shelve(Keeping):
             return
         chunk: list[Any] = []
         nbytes, due = 0, monotonic() + _CHUNK_SECONDS
+        tracker = self.tracker(runtime)
+        items = picked(self.input, Wanted.onward(start)).iterate(runtime, FIRST_EPOCH)
         try:
-            for item in picked(self.input, Wanted.onward(start)).iterate(runtime, FIRST_EPOCH):
+            while True:
+                with tracker if self.tracks_files else nullcontext():
+                    if (item := next(items, None)) is None:
+                        break
                 chunk.append(private_copy(item.value))
                 nbytes += rough_size(item.value)
                 yield self.item(item.value, start + len(chunk) - 1, reading)
                 if len(chunk) == _CHUNK_ELEMENTS or nbytes > _CHUNK_BYTES or monotonic() > due:
                     full, chunk, nbytes, due = chunk, [], 0, monotonic() + _CHUNK_SECONDS
+                    self.record_files(tracker)
                     self.write(start, full)
                     start += len(full)
         finally:
+            self.record_files(tracker)
             self.write(start, chunk)
         self.finish(start + len(chunk))
 
+    def tracker(self, runtime: Runtime) -> Tracker:
+        def is_fingerprinted() -> bool:
+            """The files of this plan's own readers are checked already, and may be millions."""
+            calls = runtime.under_way.get(get_ident())
+            if not calls or calls[0] is not runtime:
+                return False
+            return isinstance(calls[1], Read | ReadSplits) and not is_users_source(calls[1])
+
+        return Tracker(self.user.folder, is_fingerprinted)
+
+    def record_files(self, tracker: Tracker) -> None:
+        if used := tracker.take():
+            with self._writing():
+                self.user.note_inputs(used)
+
     def write(self, start: int, values: list[Any]) -> None:
         """Failures leave gaps, so that a passing fault is never kept."""
+        for (
+            tracker
+        ) in TRACKERS:  # No element may be stored before the files that it was made from are recorded.
+            if tracker.output == self.user.folder:
+                self.record_files(tracker)
         for failed, group in groupby(values, lambda value: type(value) is Failure):
             run = list(group)
             if not failed:

@@ -1,5 +1,6 @@
 """One epoch's marks, from the position that it was started or resumed at."""
 
+from contextlib import nullcontext
 from time import perf_counter
 from typing import Any
 
@@ -13,6 +14,7 @@ from feedline_protocol.plan import Node
 from feedline_protocol.resuming.marks import Mark, Misfit, Place
 from feedline_protocol.resuming.regrouping import progress
 from feedline_protocol.resuming.tracing import trace
+from feedline_protocol.signals import signals_deferred
 from feedline_protocol.wanted import Wanted
 
 # News is digested when there is this much, counting a row of an array as 1, so that the trainer never pauses long.
@@ -82,7 +84,8 @@ class Journal:
             return trace(node, wanted, place)
 
         root = Place(self._root, (), self._reading, opening, counting)
-        rest = root.resume(self._plan, Wanted.onward(position))
+        with nullcontext() if opening else signals_deferred():  # A walk changes the marks in place.
+            rest = root.resume(self._plan, Wanted.onward(position))
         self._held = held
         return rest
 

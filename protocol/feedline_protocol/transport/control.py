@@ -9,6 +9,7 @@ import stat
 import struct
 import threading
 from collections import deque
+from functools import partial
 from itertools import count
 from typing import TypeVar
 
@@ -40,6 +41,7 @@ class Control:
         self._link, self._peer = link, peer
         self._requests = count(1)
         self._asking, self._sending = threading.Lock(), threading.Lock()
+        self._try_sending = partial(self._sending.acquire, blocking=False)
         self._notices: deque[bytes] = deque()
         self._received = bytearray()
         self._descriptors: deque[int] = deque()
@@ -79,13 +81,16 @@ class Control:
 
     def _flush(self) -> None:
         # A finaliser can run while this thread holds the lock. Whoever holds it sends for the others.
-        while self._notices and self._sending.acquire(blocking=False):
+        # The loop itself takes the lock, since a Ctrl-C can strike after a call and would leave it held.
+        for _ in iter(self._try_sending, False) if self._notices else ():
             try:
                 while self._notices:
                     with contextlib.suppress(OSError):  # the next wait reports a lost daemon
                         self._link.sendall(self._notices.popleft(), socket.MSG_NOSIGNAL)
             finally:
                 self._sending.release()
+            if not self._notices:
+                break
 
     def _exchange(self, message: Message, descriptor: int | None) -> tuple[Message, int | None]:
         with self._asking:
@@ -98,13 +103,13 @@ class Control:
             self._flush()
             while True:
                 reply, answered = self._receive()
-                received = self._descriptors.popleft() if isinstance(reply, File) else None
                 if isinstance(reply, Refused) and answered in (request, 0):
                     raise wire.error_of(reply)
                 if answered == request:
+                    received = self._descriptors.pop() if isinstance(reply, File) else None
+                    while self._descriptors:  # These are for requests that Ctrl-C interrupted.
+                        os.close(self._descriptors.pop())
                     return reply, received
-                if received is not None:  # for a request that Ctrl-C interrupted
-                    os.close(received)
 
     def _receive(self) -> tuple[Message, int]:
         while (framed := wire.take_frame(self._received)) is None:

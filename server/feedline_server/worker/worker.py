@@ -24,6 +24,7 @@ from feedline_server.worker.storage import NoRoom, Storage
 from feedline_server.worker.surroundings import Surroundings
 from feedline_server.worker.tasks import deliver, store
 from feedline_server.worker.threads import ThreadedEvaluator
+from feedline_server.worker.tracking import tracking_files
 from feedline_server.worker.watchdog import Watchdog
 
 
@@ -56,7 +57,8 @@ class Worker:
             with self._watchdog.watching(self._plans.patience[task.job]) as watch:
                 evaluator = self._load(task.job)
                 watch.runtime = evaluator.runtime
-                done = self._run(task, evaluator)
+                with tracking_files(evaluator.runtime, task):
+                    done = self._run(task, evaluator)
             done.leaked = self._growth.after_task((self._plans.kinds[task.job], task.node))
             return done
         except NoRoom as refusal:

@@ -3,6 +3,7 @@
 Checkpoints store it, so whatever changes a result here or in a `__likeness__` hook voids them.
 """
 
+from feedline.fingerprint.likeness.contents import content_digest
 from feedline.fingerprint.likeness.sampler import likeness
 
-__all__ = ["likeness"]
+__all__ = ["content_digest", "likeness"]

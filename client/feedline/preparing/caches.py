@@ -1,0 +1,123 @@
+"""Finding, as an iteration starts, the stored elements that each cache in a plan may use."""
+
+import hashlib
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from feedline.preparing.distributing import unseeded_in
+from feedline.sources.memory import Items, Slices
+from feedline_protocol.file_tracking import FileStamps, files_named
+from feedline_protocol.operators.caching import Cache, Shelve, is_users_source
+from feedline_protocol.plan import Node, Payload, Seeded
+
+_MOST_WRAPPERS = 4  # of datasets around datasets, such as PyTorch's Subset
+
+
+def find_cached(options: dict[str, Any], node: Node) -> Node:
+    if isinstance(node, Cache):
+        return _in_memory(node, options)
+    return _on_disk(node, options) if isinstance(node, Shelve) and not node.payload else node
+
+
+def key_of(plan: Node, options: dict[str, Any], drawn: bool) -> str:
+    from feedline.fingerprint import fingerprint
+
+    random = options.get("seed_globals") or any(isinstance(node, Seeded) for node in plan.walk())
+    seed = options.get("seed") if random else None
+    return _digest(
+        fingerprint(plan, drawn=drawn and seed is None and any(unseeded_in(plan, {}))),
+        seed,
+        options.get("seed_globals"),
+        options.get("worker_env"),
+    )
+
+
+def _digest(*parts: Any) -> str:
+    return hashlib.blake2b(repr(parts).encode(), digest_size=16).hexdigest()
+
+
+def _in_memory(node: Cache, options: dict[str, Any], filled_shelf: str = "") -> Node:
+    """A cache that feeds a shelf is filled for that shelf, which must see the files that are read."""
+    key, known = key_of(node.input, options, drawn=True), node.user.files
+    if key not in known:  # A dataset keeps its elements, but a later one must not get those of older files.
+        sources = (
+            [each for each in node.input.walk() if not each.inputs] if _runs_users_code(node.input) else []
+        )
+        known[key] = _digest(_files_held(sources))
+    shelves = [os.path.basename(shelf) for shelf in _shelves_in(node.input)]
+    return replace(node, key=_digest(key, known[key], shelves, filled_shelf))
+
+
+def _on_disk(node: Shelve, options: dict[str, Any]) -> Node:
+    from feedline.saved import Shelf, inputs
+
+    key = key_of(node.input, options, drawn=False)
+    folder, changed = inputs.current_shelf(node.folder, key)
+    if changed:
+        logging.getLogger("feedline").warning("%s is filled anew, since %s has changed.", node.label, changed)
+    shelf = Shelf(folder, node.compression)
+    if (total := shelf.total()) is None and 0 <= node.cardinality <= shelf.stored():
+        total = node.cardinality if shelf.finish(node.cardinality) else None
+    # Any process may go on with this fill, so all must draw the same seeds for it.
+    fixed = _for_shelf(node.input, int(key[:15], 16), options, folder)
+    if total is None:
+        with suppress(OSError):  # The first write of an element reports a folder that cannot be written to.
+            for earlier in _shelves_in(fixed):
+                inputs.inherit(folder, earlier)
+            if not shelf.stored() and (held := _files_held(list(filter(is_users_source, fixed.walk())))):
+                shelf.note_inputs({"read": {}, "named": held, "written": []})
+    return replace(
+        node,
+        inputs=(fixed,),
+        payload=Payload(shelf),
+        stored=shelf.stored() if total is None else total,
+        whole=total is not None,
+        tracks_files=total is None and _runs_users_code(fixed),
+    )
+
+
+def _for_shelf(node: Node, drawn: int, options: dict[str, Any], shelf: str) -> Node:
+    if isinstance(node, Shelve):  # its input has its own
+        return node
+    node = replace(node, inputs=tuple(_for_shelf(child, drawn, options, shelf) for child in node.inputs))
+    if isinstance(node, Cache):
+        return _in_memory(node, options, shelf)
+    return replace(node, drawn=drawn) if isinstance(node, Seeded) else node
+
+
+def _shelves_in(plan: Node) -> list[str]:
+    return [node.user.folder for node in plan.walk() if isinstance(node, Shelve)]
+
+
+def _runs_users_code(plan: Node) -> bool:
+    return any(node.calls_user or is_users_source(node) for node in plan.walk())
+
+
+def _files_held(sources: list[Node]) -> FileStamps:
+    """Stamp the files whose paths the sources hold, which native code may open unseen."""
+    holders = [node.user for node in sources if is_users_source(node) or type(node.user) in (Items, Slices)]
+    return {
+        path: stamp
+        for holder in holders
+        for value in _attributes(holder, _MOST_WRAPPERS)
+        for path, stamp in files_named(value).items()
+    }
+
+
+def _attributes(holder: Any, depth: int) -> Iterator[Any]:
+    """Yield the attributes of a source and of the datasets in it. Other objects, such as settings, name outputs too."""
+    for value in getattr(holder, "__dict__", {}).values():
+        yield value
+        listed = value if isinstance(value, list) and value and _is_dataset(value[0]) else [value]
+        for inner in filter(_is_dataset, listed if depth else ()):
+            yield from _attributes(inner, depth - 1)
+
+
+def _is_dataset(value: Any) -> bool:
+    return (
+        hasattr(type(value), "__getitem__") and hasattr(type(value), "__len__") and hasattr(value, "__dict__")
+    )
