@@ -35,7 +35,8 @@ def add_noise(features: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     return features + 0.1 * rng.standard_normal(FEATURES, np.float32)
 
 
-def make_dataset() -> fl.Dataset:
+def make_dataset(group: dist.ProcessGroup) -> fl.Dataset:
+    """`group` is the data-parallel group: all ranks, unless tensor or pipeline parallelism divides the model."""
     return (
         fl.Dataset.range(1000)
         .shuffle(seed=0)
@@ -43,9 +44,9 @@ def make_dataset() -> fl.Dataset:
         .map(decode)
         .ignore_errors()
         .filter(lambda features, label: abs(features[0]) < 1.5)
-        .distribute()  # after all that drops records, so that the ranks take equal steps
+        .distribute(group=group)  # after all that drops records, so that the ranks take equal steps
         .random_map(add_noise, component=0)
-        .batch(GLOBAL_BATCH // dist.get_world_size())
+        .batch(GLOBAL_BATCH // dist.get_world_size(group))
     )
 
 
@@ -72,7 +73,7 @@ def train(path: Path, epochs: int) -> None:
         step, state = checkpoint["step"], checkpoint["data"]
         report(f"resuming after step {step}")
 
-    parallel, dataset = DistributedDataParallel(model), make_dataset()
+    parallel, dataset = DistributedDataParallel(model), make_dataset(dist.group.WORLD)
     batches = dataset.iterator(state=state) if state else iter(dataset)
     while True:
         for features, labels in batches:

@@ -88,6 +88,13 @@ def sampled(dataset, replacement):
     return dataset.sample(np.arange(count) % 3 + 1, replacement=replacement) if count > 0 else dataset
 
 
+def part_by_position(dataset):
+    try:
+        return dataset.split([0.7, 0.3], seed=1)[0]
+    except fl.PipelineError:  # it has no length, or repeats elements
+        return dataset
+
+
 def calls(method, *arguments, **keywords):
     return st.tuples(st.just(method), st.tuples(*arguments), st.fixed_dictionaries(keywords))
 
@@ -140,6 +147,7 @@ STEPS = [
     ),
     calls("cache"),
     calls("apply", st.sampled_from([lambda ds: sampled(ds, True), lambda ds: sampled(ds, False)])),
+    calls("apply", st.sampled_from([part_by_position, lambda ds: ds.split([0.4, 0.6], key=number)[1]])),
     calls("optimize", st.sampled_from([[], ["map_fusion"]])),
     then(number, "unique"),
     then(tokens, "map", st.sampled_from([fl.ops.add(1), fl.ops.cast("float32")])),

@@ -23,7 +23,9 @@ MIB = 1 << 20
 def launcher(monkeypatch):
     """Return a function that sets a launcher's variables, of which there are none at first."""
     for name in list(os.environ):
-        if name in ("RANK", "WORLD_SIZE", "LOCAL_RANK") or name.startswith("SLURM_"):
+        if name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "NODE_RANK") or name.startswith(
+            ("SLURM_", "OMPI_", "PMI")
+        ):
             monkeypatch.delenv(name)
 
     def set_all(**variables):
@@ -56,6 +58,11 @@ def numbers(count, filtered):
 
 # Finding the rank
 
+OPEN_MPI = {"OMPI_COMM_WORLD_RANK": 1, "OMPI_COMM_WORLD_SIZE": 3, "PMIX_RANK": 1}
+HYDRA = {"PMI_RANK": 2, "PMI_SIZE": 3}
+SBATCH = {"SLURM_JOB_ID": 7, "SLURM_PROCID": 0, "SLURM_LOCALID": 0}
+SRUN = SBATCH | {"SLURM_STEP_ID": 0, "SLURM_STEP_NUM_TASKS": 2, "SLURM_NTASKS": 2}
+
 
 @pytest.mark.parametrize(
     ("variables", "expected"),
@@ -66,6 +73,20 @@ def numbers(count, filtered):
         ({"SLURM_PROCID": 1, "SLURM_STEP_NUM_TASKS": 2, "SLURM_NTASKS": 6}, [1, 3, 5]),
         ({"RANK": 1, "WORLD_SIZE": 3, "SLURM_PROCID": 0, "SLURM_NTASKS": 1}, [1, 4]),
         ({"LOCAL_RANK": -1, "RANK": "", "WORLD_SIZE": ""}, [0, 1, 2, 3, 4, 5]),
+        (OPEN_MPI, [1, 4]),
+        (HYDRA, [2, 5]),
+        (SBATCH, [0, 1, 2, 3, 4, 5]),
+        (SBATCH | {"SLURM_NTASKS": 3}, [0, 1, 2, 3, 4, 5]),
+        ({"SLURM_JOB_ID": 7, "SLURM_NTASKS": 3}, [0, 1, 2, 3, 4, 5]),  # salloc's shell
+        (SRUN | {"SLURM_STEP_ID": 0xFFFFFFFA}, [0, 1, 2, 3, 4, 5]),  # the same, on an allocated node
+        (SRUN, [0, 2, 4]),
+        (SRUN | {"WORLD_SIZE": 2, "SLURM_PROCID": 1}, [1, 3, 5]),
+        (SRUN | OPEN_MPI, [1, 4]),
+        (SRUN | HYDRA, [2, 5]),
+        (SRUN | OPEN_MPI | {"RANK": 5, "WORLD_SIZE": 6}, [5]),
+        ({"WORLD_SIZE": 3, "LOCAL_RANK": 2, "NODE_RANK": 0}, [2, 5]),
+        ({"WORLD_SIZE": 6, "LOCAL_RANK": 2, "NODE_RANK": 1}, [5]),
+        (SBATCH | {"SLURM_NTASKS": 1, "WORLD_SIZE": 2, "LOCAL_RANK": 1, "NODE_RANK": 0}, [1, 3, 5]),
     ],
 )
 def test_the_rank_is_found_at_iteration(mode, launcher, variables, expected):
@@ -89,6 +110,8 @@ def test_a_new_rank_counts_from_the_next_epoch(daemon, launcher):
         ({"LOCAL_RANK": 0}, "LOCAL_RANK but neither"),
         ({"SLURM_PROCID": 1}, "SLURM_PROCID=1 but no SLURM_NTASKS"),
         ({"SLURM_NTASKS": 4}, "SLURM_NTASKS=4 but no SLURM_PROCID"),
+        ({"PMIX_RANK": 1}, "PMIX_RANK but neither"),
+        (SRUN | {"WORLD_SIZE": 4}, "WORLD_SIZE=4 but no RANK"),
         ({"RANK": 2, "WORLD_SIZE": 2}, "RANK=2 and WORLD_SIZE=2"),
         ({"RANK": "one", "WORLD_SIZE": 2}, "whole number in RANK, not 'one'"),
     ],
@@ -100,7 +123,15 @@ def test_partial_evidence_is_an_error_unless_there_are_arguments(debug, launcher
     assert plain(Dataset.range(6).distribute(1, 3)) == [1, 4]
 
 
-def test_a_torch_group_counts_before_variables(launcher):
+def test_lightning_has_a_length_before_its_rank_is_known(debug, launcher):
+    launcher(WORLD_SIZE=8, LOCAL_RANK=0, NODE_RANK=1)  # on two nodes, or four, or eight
+    dataset = Dataset.range(64).distribute().batch(4)
+    assert len(dataset) == 2
+    with pytest.raises(fl.PipelineError, match="start the process group before reading"):
+        iter(dataset)
+
+
+def test_a_torch_group_counts_before_variables_and_a_data_parallel_group_before_that(launcher):
     pytest.importorskip("torch")
     launcher(RANK=0, WORLD_SIZE=2)
     script = """
@@ -112,8 +143,17 @@ def test_a_torch_group_counts_before_variables(launcher):
         print(*dataset)
         dist.destroy_process_group()
         print(*dataset)
+        for rank in range(4):  # ranks 0 and 1 are one stage of a model, and 2 and 3 the next
+            dist.init_process_group("fake", rank=rank, world_size=4, store=FakeStore())
+            group = [dist.new_group(members) for members in ([0, 1], [2, 3])][rank // 2]
+            own = fl.Dataset.range(6).shuffle(seed=0).distribute(group=group)
+            print(*own.random_map(lambda n, rng: f"{n}:{rng.random()}"))
+            dist.destroy_process_group()
     """
-    assert run_trainer(script).splitlines() == ["2 5", "0 2 4"]
+    with_group, without, *stages = run_trainer(script).splitlines()
+    assert (with_group, without) == ("2 5", "0 2 4")
+    assert stages[:2] == stages[2:]
+    assert sorted(word[0] for line in stages[:2] for word in line.split()) == list("012345")
 
 
 @pytest.mark.parametrize(
@@ -125,6 +165,8 @@ def test_a_torch_group_counts_before_variables(launcher):
         ({"rank": 0, "world_size": 0}, "world_size"),
         ({"remainder": "keep"}, "mask"),
         ({"replicas": 0}, "replicas"),
+        ({"group": "dp"}, "must be a torch process group"),
+        ({"group": "dp", "replicas": 2}, "Drop those"),
         ({"rank": 0, "world_size": 3, "replicas": 2}, "must divide"),
     ],
 )
@@ -167,8 +209,27 @@ def test_remainders(mode, filtered, remainder, count, size):
     steps = count // size if remainder == "drop" else -(-count // size)
     expected = [(n % count, n < count) if remainder == "mask" else n % count for n in range(steps * size)]
     ranks = [numbers(count, filtered).distribute(rank, size, remainder) for rank in range(size)]
-    assert in_turn(map(read, ranks)) == expected
+    if count and not steps:
+        for rank in ranks:
+            with pytest.raises(fl.PipelineError, match=f"{count} elements for {size} ranks.*remainder"):
+                read(rank)
+    else:
+        assert in_turn(map(read, ranks)) == expected
     assert {rank.cardinality() for rank in ranks} == {fl.UNKNOWN_CARDINALITY if filtered else steps}
+
+
+@pytest.mark.parametrize("filtered", [False, True])
+def test_an_epoch_with_no_full_batch_is_an_error(mode, filtered):
+    dataset = numbers(7, filtered).distribute(0, 2)
+    with pytest.raises(fl.PipelineError, match=r"batch\(4.*remainder.*no step"):
+        read(dataset.batch(4, drop_remainder=True))
+    assert read(dataset.batch(3, drop_remainder=True)) == [[0, 2, 4]]
+    assert read(dataset.batch(3, drop_remainder=True).take(0)) == []
+
+
+def test_an_empty_epoch_has_no_len_for_a_framework_to_skip():
+    with pytest.raises(fl.PipelineError, match="remainder"):
+        len(Dataset.range(3).distribute(0, 4))
 
 
 def test_a_mask_is_batched_with_its_elements(mode):
@@ -434,6 +495,9 @@ def test_a_published_pipeline_takes_its_reader_s_rank(start_daemon, launcher):
     fl.connect().publish("ranks", Dataset.range(6).distribute())
     launcher(RANK=1, WORLD_SIZE=2)
     assert plain(fl.connect().dataset("ranks")) == [1, 3, 5]
+    fl.connect().publish("unseeded", Dataset.range(6).shuffle().distribute())
+    with pytest.raises(fl.PipelineError, match="has no seed"):
+        iter(fl.connect().dataset("unseeded"))
 
 
 # Resuming on other ranks

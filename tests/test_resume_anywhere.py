@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import feedline as fl
@@ -64,6 +64,8 @@ def test_one_ranks_state_restores_another(daemon, remainder):
     @settings(max_examples=30)
     @given(pipelines, st.integers(2, 4), st.sampled_from(FOLLOWERS), st.integers(0, 12), st.booleans())
     def check(dataset, size, follow, cut, in_place):
+        count = len(in_debug_mode(dataset.with_options(SEEDED), 1, size))
+        assume(remainder != "drop" or count in (0, size))  # an epoch that is all remainder is an error
         first, last = (
             follow(dataset.with_options(SEEDED).distribute(rank, size, remainder)) for rank in (0, size - 1)
         )
@@ -84,6 +86,7 @@ def test_random_pipelines_resume_on_other_numbers_of_ranks(daemon):
     def check(dataset, legs):
         dataset = dataset.with_options(SEEDED)
         expected, state = in_debug_mode(dataset, 0, LIMIT), None
+        assume(not expected or all(size <= len(expected) for size, _, _ in legs))
         for size, steps, in_place in [*legs, (1, 40, False)]:
             shares, start = [], state
             for rank in range(size):

@@ -7,14 +7,19 @@ from typing import Any
 
 from feedline import variable
 from feedline.addresses import chosen_address, user_address
+from feedline.agreement.watching import Watch, WatchedFeed
 from feedline.checkpoints import recording, restoring, seeds
+from feedline.counting import Upcoming
 from feedline.debug import LocalJob, runs_in_place
 from feedline.feed import Feed
 from feedline.lineage import Lineage
 from feedline.preparing.copying import with_fresh_state
+from feedline.preparing.distributing import depends_on_epoch
 from feedline.preparing.file_order import follow_files
 from feedline.preparing.passes import prepare
 from feedline.preparing.sharing import seated
+from feedline.preparing.slices import check_slices
+from feedline.remainders import NeverEmpty, check_steps, dropping_batch
 from feedline.session.connection import Connection, connection_to
 from feedline.session.job import RemoteJob
 from feedline.session.reconnecting import patiently
@@ -23,7 +28,7 @@ from feedline_protocol.courses import News
 from feedline_protocol.errors import DaemonGone
 from feedline_protocol.operators.caching import Shelve
 from feedline_protocol.operators.expanding import Generate
-from feedline_protocol.operators.trainers import Share, split_in
+from feedline_protocol.operators.trainers import Share, distribution_of, split_in
 from feedline_protocol.operators.tuning import options_of
 from feedline_protocol.overtaking import overtaking
 from feedline_protocol.plain import to_plain
@@ -52,11 +57,11 @@ class Epoch:
         self,
         origin: Origin,
         number: int,
-        counted: bool,
+        counted: Upcoming | None,
         state: dict[str, Any] | None = None,
         strict: bool = True,
     ) -> None:
-        """`counted` says that the next epoch is likely to follow. `state` must have been checked."""
+        """`counted` is None for an epoch that leaves the dataset's count alone. `state` must have been checked."""
         self.number, self._origin, self._counted = number, origin, counted
         # A window's elements are here already.
         sources = (node for node in origin.plan.walk() if not node.inputs)
@@ -66,12 +71,18 @@ class Epoch:
         plan = transform(origin.plan, follow_files)
         fit = restoring.fitted(plan, state, strict) if state else restoring.Fit(plan, {}, {})
         self._variables = variable.snapshot() | fit.variables
-        self._source_plan = seeds.with_drawn(fit.plan, _merged_drawn(origin.lineages) | fit.drawn)
+        drawn = _merged_drawn(origin.lineages) | fit.drawn
+        self._source_plan = seeds.with_drawn(fit.plan, drawn)
         plan = self._prepared(self._source_plan)
+        check_steps(plan)
         plan, self.start, self._marks = restoring.placed(plan, state) if state else (plan, 0, {})
         self.over, self._opened = bool(state and state["over"]), False
         self.plan = transform(plan, partial(seated, origin.lineages[0].seat))
         self._journal = None if overtaking(self.plan) else Journal(self.plan, number, self.start, self._marks)
+        check_slices(seeds.with_drawn(origin.plan, drawn), number, resumed=bool(state))
+        self._watch = self._watch_of_ranks()
+        # If the length is not known, only reading can tell whether the remainder leaves a step.
+        self._dropping = None if state or self.plan.cardinality >= 0 else dropping_batch(self.plan)
         for lineage in origin.lineages:  # only now: a state that is refused must leave no trace
             lineage.drawn |= fit.drawn
         if not is_inside_pipeline() and not is_window:
@@ -79,6 +90,12 @@ class Epoch:
 
     def open(self, position: int) -> Feed:
         """Start a job at `position`, which is the start or, after an earlier job, what that has delivered."""
+        feed = self._job(position)
+        if self._dropping and not position:
+            feed = NeverEmpty(feed, self._dropping)
+        return WatchedFeed(self._watch, feed, position - self.start) if self._watch else feed
+
+    def _job(self, position: int) -> Feed:
         if self.over:
             return LocalJob(self.plan, self.number, None)
         if self._journal and self._opened:  # the new job will bring the news from here on again
@@ -108,6 +125,13 @@ class Epoch:
             return self.open(position)
 
         return patiently(seconds, attempt, given_up)
+
+    def _watch_of_ranks(self) -> Watch | None:
+        distribute = distribution_of(self.plan)
+        if not distribute or not self._counted or not depends_on_epoch(distribute):
+            return None
+        connection = None if self._in_place else partial(connection_to, self._origin.address, start=False)
+        return Watch(self._origin.plan, distribute, self._counted, connection)
 
     def _connection(self) -> Connection:
         lineage = self._origin.lineages[0]

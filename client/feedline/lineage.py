@@ -8,8 +8,7 @@ from feedline_protocol.plan import Payload
 
 @dataclass(eq=False)
 class Lineage:
-    upcoming: int = 0  # the next epoch
-    started: int = 0  # how many epochs have been, in this process
+    started: int = 0  # how many epochs they have read, in this process
     #: Seeds that were drawn here, and those of a restored state that take their place.
     drawn: dict[int, int] = field(default_factory=dict)
     #: The latest values of the Variables. One payload, so that they are sent again only when they change.

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import reduce
 
 from feedline_protocol.functions import generators
 from feedline_protocol.functions.caller import Caller
@@ -41,14 +42,20 @@ def _seeds(plan: Node) -> Iterator[tuple[Node, int | None]]:
     options = options_of(plan)
     if options.get("seed_globals"):
         drawn = [node.drawn for node in plan.walk() if isinstance(node, Seeded | WithOptions)]
-        seed = _first(options.get("seed"), *_given(plan), *drawn)
+        given = [node.seed for node in plan.walk() if isinstance(node, Seeded)]
+        seed = _first(options.get("seed"), *reversed(given), *drawn)
         return ((node, seed) for node in plan.walk())
     return _in_scope(plan, options.get("seed"), _COMMON_SEED if distribution_of(plan) else None)
 
 
 def _in_scope(root: Node, option: int | None, last_resort: int | None) -> Iterator[tuple[Node, int | None]]:
     drawn = [node.drawn or None for node in root.walk() if isinstance(node, Seeded)]
-    return _visit(root, _first(option, *_given(root), *drawn, last_resort), option, last_resort)
+    # An operator that never draws a seed, such as that of `split`, has one that does not stand for the run.
+    given = [
+        node.seed for node in root.walk() if isinstance(node, Seeded) and node.drawn and node.seed is not None
+    ]
+    seed = _first(option, reduce(mix, given) if given else None, *drawn, last_resort)
+    return _visit(root, seed, option, last_resort)
 
 
 def _visit(
@@ -69,10 +76,6 @@ def _visit(
         for each in node.inputs:
             yield from _visit(each, seed, option, last_resort)
     yield node, seed
-
-
-def _given(plan: Node) -> list[int | None]:
-    return [node.seed for node in reversed(list(plan.walk())) if isinstance(node, Seeded)]
 
 
 def _first(*seeds: int | None) -> int | None:

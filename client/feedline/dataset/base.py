@@ -6,12 +6,13 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from contextvars import ContextVar
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import islice
 from typing import Any, Self, TypeVar
 
 from feedline import checks, variable
 from feedline.checkpoints.states import checked
+from feedline.counting import EpochCounter, Upcoming
 from feedline.dataset.classes import common_class_names
 from feedline.epoch import Epoch, Origin
 from feedline.feed import Feed
@@ -23,6 +24,7 @@ from feedline.preparing.distributing import check_follower, with_rank
 from feedline.preparing.file_order import follow_files, with_indexes
 from feedline.preparing.passes import prepare, prepare_nested
 from feedline.preparing.rewrites import Rewriter
+from feedline.remainders import check_steps
 from feedline.session.reconnecting import patiently
 from feedline.sources.memory import Items
 from feedline_protocol.errors import PipelineError
@@ -33,7 +35,7 @@ from feedline_protocol.operators.trainers import Share
 from feedline_protocol.operators.tuning import WithOptions, destination_of, options_of
 from feedline_protocol.plan import INFINITE, UNKNOWN, HasPlan, Node, Payload, check_size, sketch_of, transform
 from feedline_protocol.reporting.explain import explain
-from feedline_protocol.runtime import inside_pipeline
+from feedline_protocol.runtime import inside_pipeline, is_inside_pipeline
 
 Result = TypeVar("Result")
 
@@ -50,9 +52,17 @@ class DatasetBase(HasPlan, HasSpec):
         self._lineages: tuple[Lineage, ...] = tuple({e: None for p in parents for e in p._lineages}) or (
             Lineage(),
         )
+        if parents and not is_inside_pipeline():  # a function may build a dataset for each element
+            self._counter = EpochCounter([parent._counter for parent in parents])
         self._address: str | None = next((p._address for p in parents if p._address), None)
         #: The name of each label. Datasets made from this one inherit it.
         self.class_names: list[Any] | None = common_class_names(parents)
+
+    @cached_property
+    def _counter(self) -> EpochCounter:
+        """A source's, made when it is first needed: windows are many, and seldom need one."""
+        counter: EpochCounter = vars(self).setdefault("_counter", EpochCounter())  # threads may race
+        return counter
 
     @classmethod
     def _make(
@@ -121,28 +131,31 @@ class DatasetBase(HasPlan, HasSpec):
             raise PipelineError(
                 f"the state is of epoch {state['epoch']}, not {epoch}. Give only one of the two."
             )
-        number = state["epoch"] if state else self._upcoming_epoch if epoch is None else epoch
-        counted = epoch is None or state is not None
+        if epoch is not None and not state:
+            return self._open(epoch, None, None, strict)
+        with self._counter.starting(self._plan, state["epoch"] if state else None) as counted:
+            started = self._open(counted.epoch, counted, state, strict)
+        for lineage in self._lineages:
+            lineage.started += 1
+        return started
+
+    def _open(self, number: int, counted: Upcoming | None, state: Any, strict: bool) -> tuple[Epoch, Feed]:
         origin = Origin(self._plan, self._lineages, self._address, self._map_all)
 
         def attempt() -> tuple[Epoch, Feed]:
             begun = Epoch(origin, number, counted, state, strict)
             return begun, begun.open(begun.start)
 
-        started = patiently(options_of(self._plan).get("reconnect", 0), attempt)
-        for lineage in self._lineages if counted else ():
-            lineage.upcoming, lineage.started = number + 1, lineage.started + 1
-        return started
+        return patiently(options_of(self._plan).get("reconnect", 0), attempt)
 
     @property
     def _upcoming_epoch(self) -> int:
-        return max(lineage.upcoming for lineage in self._lineages)
+        return self._counter.upcoming(self._plan).epoch
 
     @checks.alias("n", "epoch")
     def set_epoch(self, epoch: int) -> None:
-        """Make the next `iter` read this epoch."""
-        for lineage in self._lineages:
-            lineage.upcoming = checks.integer(epoch, "epoch", 0)
+        """Make the next `iter` of this dataset, and of each that is derived from it, read this epoch."""
+        self._counter.choose(self._plan, checks.integer(epoch, "epoch", 0))
 
     def peek(self, n: int = 1) -> list[Any]:
         """Return the first `n` elements of the next epoch, without starting it or joining a share."""
@@ -160,11 +173,15 @@ class DatasetBase(HasPlan, HasSpec):
 
         For files that need an index to tell, this makes one.
         """
-        plan = transform(transform(self._plan, follow_files), with_rank)
-        return with_indexes(plan, self._map_all, lambda other: other.cardinality != UNKNOWN).cardinality
+        return self._measurable().cardinality
+
+    def _measurable(self) -> Node:
+        plan = transform(transform(self._plan, follow_files), partial(with_rank, only_size=True))
+        return with_indexes(plan, self._map_all, lambda other: other.cardinality != UNKNOWN)
 
     def __len__(self) -> int:
-        if (count := self.cardinality()) < 0:
+        check_steps(plan := self._measurable())  # a framework would skip an epoch of length 0 unread
+        if (count := plan.cardinality) < 0:
             why = "is endless" if count == INFINITE else "has a length that only reading it can tell"
             raise TypeError(f"this dataset {why}, so it has no len(). See cardinality().")
         return count

@@ -1,16 +1,20 @@
 """Methods that choose and reorder elements."""
 
-from collections.abc import Sequence
-from typing import Self
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, Self
 
 import numpy as np
 
-from feedline import checks
+from feedline import checks, splitting
 from feedline.dataset.base import DatasetBase
+from feedline.preparing.slices import note_slice
 from feedline_protocol.errors import PipelineError
-from feedline_protocol.operators.ordering import Repeat, Shuffle, Slice
+from feedline_protocol.operators.expanding import Filter
+from feedline_protocol.operators.ordering import FixedShuffle, Repeat, Shuffle, Slice
 from feedline_protocol.operators.sampling import Sample
-from feedline_protocol.plan import INFINITE, UNKNOWN, Payload
+from feedline_protocol.plan import INFINITE, UNKNOWN, Node, Payload
 
 
 class OrderMethods(DatasetBase):
@@ -42,17 +46,66 @@ class OrderMethods(DatasetBase):
         """Keep elements `index`, `index + num_shards`, ..."""
         step = checks.integer(num_shards, "shard's num_shards", 1)
         start = checks.integer(index, "shard's index", 0, step - 1)
-        return self._then(Slice, f"shard({step}, {start})", name, start=start, step=step)
+        return self._slice(f"shard({step}, {start})", name, start=start, step=step)
 
     def skip(self, count: int, name: str | None = None) -> Self:
         """Drop the first `count` elements, or with -1 all."""
         start = checks.integer(count, "skip's count", -1)
-        return self._then(Slice, f"skip({start})", name, start=max(start, 0), stop=0 if start < 0 else None)
+        return self._slice(f"skip({start})", name, start=max(start, 0), stop=0 if start < 0 else None)
 
     def take(self, count: int, name: str | None = None) -> Self:
         """Keep the first `count` elements, or with -1 all."""
         stop = checks.integer(count, "take's count", -1)
-        return self._then(Slice, f"take({stop})", name, stop=None if stop < 0 else stop)
+        return self._slice(f"take({stop})", name, stop=None if stop < 0 else stop)
+
+    def _slice(self, title: str, name: str | None, **fields: Any) -> Self:
+        sliced = self._then(Slice, title, name, **fields)
+        note_slice(sliced._plan)
+        return sliced
+
+    def split(
+        self,
+        sizes: Sequence[int | float],
+        seed: int | None = 0,
+        key: Callable[..., Any] | None = None,
+        name: str | None = None,
+    ) -> tuple[Self, ...]:
+        """Divide the elements at random into parts that stay the same in every epoch and process.
+
+        A shuffle before it still reshuffles each part.
+
+        Args:
+            sizes: Fractions that add up to 1, or counts that add up to the length.
+            seed: Chooses the division. None is 0, since another run must get the same parts.
+            key: A function from an element to text, a number or a tuple of them. A hash of that then chooses
+                the part, so equal keys stay together and no length is needed. The sizes are met only on average.
+            name: What errors and statistics call this operator.
+
+        Returns:
+            A dataset for each size.
+        """
+        shares, salt = splitting.checked_sizes(sizes), checks.seed(seed, "split's seed") or 0
+        if key is not None:
+            test = partial(
+                splitting.has_key_in,
+                checks.function(key, "split's key"),
+                splitting.key_seed(self._plan, salt),
+            )
+            return tuple(
+                self._then(Filter, f"split[{number}]", name, payload=Payload(partial(test, *bounds)))
+                for number, bounds in enumerate(splitting.hash_bounds(shares))
+            )
+        order = self._then(FixedShuffle, "split", name, order_seed=salt)._plan
+        total = self.cardinality()
+
+        def choose(number: int, start: int, stop: int, plan: Node) -> Node:
+            mixed = replace(order, inputs=(plan,), length=total)  # type: ignore[call-arg]
+            return Slice(inputs=(mixed,), title=f"part {number}", site=order.site, start=start, stop=stop)
+
+        return tuple(
+            self._with_plan(splitting.with_part(self._plan, salt, partial(choose, number, *bounds)))
+            for number, bounds in enumerate(splitting.position_bounds(shares, total))
+        )
 
     def repeat(self, count: int | None = None, name: str | None = None) -> Self:
         """Read the dataset `count` times, or for ever. Each pass shuffles and draws anew."""

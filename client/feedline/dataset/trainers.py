@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 from feedline import checks
 from feedline.dataset.base import DatasetBase
 from feedline.dataset.classes import check_class_names
+from feedline.preparing import ranks
 from feedline.preparing.sharing import Interest
 from feedline_protocol.errors import PipelineError
 from feedline_protocol.operators.joining import Streams
@@ -27,12 +28,29 @@ class TrainerMethods(DatasetBase):
         remainder: Literal["drop", "pad", "mask"] = "drop",
         replicas: int = 1,
         name: str | None = None,
+        *,
+        group: Any = None,
     ) -> Self:
-        """Give rank r the elements r, r + W, ...: the same number on every rank, with no contact between them.
+        """Give rank r the elements r, r + W, ...: the same number on every rank, and none waits for another.
 
-        A last round that is short is dropped, or padded with early elements; "mask" pads, and yields
-        (element, valid). Each `replicas` neighbouring ranks read alike.
+        Args:
+            rank: This process's rank. By default the process group or the launcher says, as each epoch starts.
+            world_size: The number of ranks. Give it together with `rank`.
+            remainder: A last round that is short is dropped, or padded with early elements. "mask" pads, and
+                yields (element, valid).
+            replicas: So many neighbouring ranks read alike.
+            name: What errors and statistics call this operator.
+            group: This rank's data-parallel torch process group, or that dimension of a DeviceMesh, in place of
+                `rank`, `world_size` and `replicas`. Ranks at the same place in their groups read alike.
         """
+        if group is not None:
+            if (rank, world_size, replicas) != (None, None, 1):
+                raise PipelineError(
+                    "distribute's group says all that rank, world_size and replicas do. Drop those."
+                )
+            place, members, everyone = ranks.in_group(group)
+            replicas = -(-everyone // members)
+            rank, world_size = place * replicas, members * replicas
         if (rank is None) != (world_size is None):
             raise PipelineError(
                 f"distribute got rank={rank} and world_size={world_size}. Give both, or neither to have them detected."

@@ -5,11 +5,12 @@ from __future__ import annotations
 import functools
 import inspect
 import pkgutil
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import feedline as fl
+from feedline import checks
 from feedline.pipeline_files.kinds import Accepts, Kind, accepts, resolve
 
 FUNCTION_KEYS = ("fn", "with", "kwargs")
@@ -48,8 +49,8 @@ def find(name: str) -> Operator | None:
     if name.startswith("_"):
         return None
     function: Any
-    if name == "apply":
-        function, is_source = _apply, False
+    if name in ("apply", "split"):
+        function, is_source = _apply if name == "apply" else _split, False
     elif hasattr(fl.Dataset, name):
         function = getattr(fl.Dataset, name)
         is_source = isinstance(inspect.getattr_static(fl.Dataset, name), staticmethod | classmethod)
@@ -74,6 +75,19 @@ def _apply(dataset: fl.Dataset, transformation_func: Callable[..., Any]) -> fl.D
     if not isinstance(result := dataset.apply(transformation_func), fl.Dataset):
         raise fl.PipelineError(f"apply's function must return a Dataset, not {result!r:.80}.")
     return result
+
+
+def _split(
+    dataset: fl.Dataset,
+    sizes: Sequence[int | float],
+    part: int,
+    seed: int | None = 0,
+    key: Callable[..., Any] | None = None,
+    name: str | None = None,
+) -> fl.Dataset:
+    """Divide the elements at random into parts that never change, and keep the one numbered `part`."""
+    parts = dataset.split(sizes, seed, key, name)
+    return parts[checks.integer(part, "split's part", 0, len(parts) - 1)]
 
 
 def everything() -> list[Operator]:

@@ -53,10 +53,11 @@ def _in_memory(node: Cache, options: dict[str, Any], filled_shelf: str = "") -> 
 
 
 def _on_disk(node: Shelve, options: dict[str, Any]) -> Node:
+    from feedline.preparing.early_caches import shelf_folder
     from feedline.saved import Shelf, inputs
 
     key = key_of(node.input, options, drawn=False)
-    folder, changed = inputs.current_shelf(node.folder, key)
+    folder, changed = inputs.current_shelf(node.folder, os.path.basename(shelf_folder(node, key)))
     if changed:
         logging.getLogger("feedline").warning("%s is filled anew, since %s has changed.", node.label, changed)
     shelf = Shelf(folder, node.compression)

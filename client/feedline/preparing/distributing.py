@@ -7,8 +7,9 @@ from typing import Any
 from feedline.preparing import ranks
 from feedline_protocol.errors import PipelineError
 from feedline_protocol.operators.batching import Batch
+from feedline_protocol.operators.caching import Keeping
 from feedline_protocol.operators.list_mapping import MapLists
-from feedline_protocol.operators.mapping import Map
+from feedline_protocol.operators.mapping import Map, RandomMap
 from feedline_protocol.operators.ordering import Repeat, Shuffle, Slice
 from feedline_protocol.operators.sifting import IgnoreErrors
 from feedline_protocol.operators.trainers import Distribute, distribution_of, split_in
@@ -38,7 +39,8 @@ def check_follower(node: Node) -> None:
         )
 
 
-def with_rank(node: Node) -> Node:
+def with_rank(node: Node, only_size: bool = False) -> Node:
+    """Settle what depends on the rank. With `only_size`, the plan is good for its length, and not for reading."""
     if isinstance(node, IgnoreErrors) and distribution_of(node):
         return replace(node, per_rank=True)
     if isinstance(node, Seeded) and (before := distribution_of(node)) and before.replicas > 1:
@@ -46,13 +48,30 @@ def with_rank(node: Node) -> Node:
     if not isinstance(node, Distribute):
         return node
     rank, size = (
-        ranks.detect() if node.rank is None or node.world_size is None else (node.rank, node.world_size)
+        ranks.detect(only_size)
+        if node.rank is None or node.world_size is None
+        else (node.rank, node.world_size)
     )
     if size % node.replicas:
         raise PipelineError(
             f"{node.label} has replicas={node.replicas}, which does not divide the {size} ranks."
         )
     return replace(node, part=rank // node.replicas, parts=size // node.replicas)
+
+
+def depends_on_epoch(distribute: Distribute) -> bool:
+    """Whether ranks that are in different epochs would get wrong elements."""
+    # Draws cannot move elements whose positions are fixed, but replicas must also get the same values.
+    values_count = distribute.replicas > 1 or not distribute.input.indexed
+
+    def varies(node: Node) -> bool:
+        if isinstance(node, Keeping):
+            return False
+        anew = getattr(node, "reshuffle", True) and getattr(node, "rerandomize", True)
+        counts = isinstance(node, Seeded) and anew and (values_count or not isinstance(node, RandomMap))
+        return counts or any(map(varies, node.inputs))
+
+    return distribute.parts * distribute.replicas > 1 and varies(distribute.input)
 
 
 def check_agreement(distribute: Distribute, options: dict[str, Any]) -> None:

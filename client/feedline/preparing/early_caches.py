@@ -15,6 +15,7 @@ from feedline import variable
 from feedline.preparing.copying import for_trial
 from feedline.saved import Shelf
 from feedline_protocol import tensors
+from feedline_protocol.functions.generators import global_generators_kept
 from feedline_protocol.kinds import Arranging, Expanding, Grouping
 from feedline_protocol.labels import IGNORED, LabelPadding, with_label_padding
 from feedline_protocol.operators.batching import Batch, PaddedBatch
@@ -23,7 +24,7 @@ from feedline_protocol.operators.caching import Shelve
 from feedline_protocol.operators.packing import Pack, inputs_of
 from feedline_protocol.padding import part_of
 from feedline_protocol.plan import Node, sketch_of, transform
-from feedline_protocol.runtime import global_generators_kept, inside_pipeline
+from feedline_protocol.runtime import inside_pipeline
 from feedline_protocol.specs import ANYTHING, spec_of
 from feedline_protocol.structure import is_nested, leaves, parts_of
 

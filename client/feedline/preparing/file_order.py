@@ -13,9 +13,10 @@ import numpy as np
 
 from feedline.preparing.copying import keeps_state
 from feedline.sources.memory import Range
+from feedline_protocol.errors import PipelineError
 from feedline_protocol.operators.expanding import Filter
 from feedline_protocol.operators.mapping import Map
-from feedline_protocol.operators.ordering import Shuffle, Slice
+from feedline_protocol.operators.ordering import FixedShuffle, Shuffle, Slice
 from feedline_protocol.operators.reading import InterleaveSplits, Read, ReadIndexed, ReadSplits
 from feedline_protocol.operators.sampling import Sample
 from feedline_protocol.operators.sifting import IgnoreErrors
@@ -76,7 +77,14 @@ def use_index(map_all: MapAll, node: Node) -> Node:
     whole = isinstance(node, Shuffle) and node.buffer_size is None
     sparse = isinstance(node, Slice) and (node.step > 1 or node.start >= _LONG_SKIP)
     if whole or sparse or isinstance(node, Sample | Distribute):
-        return replace(node, inputs=(with_indexes(node.input, map_all, lambda plan: plan.indexed),))
+        node = replace(node, inputs=(with_indexes(node.input, map_all, lambda plan: plan.indexed),))
+    if isinstance(node, FixedShuffle) and node.length is not None:
+        counted = with_indexes(node.input, map_all, lambda plan: plan.cardinality != UNKNOWN)
+        if counted.cardinality != node.length:
+            raise PipelineError(
+                f"{node.label} divided {node.length:,} elements, but its files now have {counted.cardinality:,}, "
+                "so its parts would mix. For files that change, give split a key=."
+            )
     return node
 
 

@@ -1,45 +1,138 @@
-"""Finding this process's rank and the number of ranks."""
+"""Finding this process's rank, the number of ranks, and the launch that started them."""
 
 import os
 import sys
+from typing import Any
 
 from feedline_protocol.errors import PipelineError
 
-# The first of each pair gives the rank, and the first of the rest that is set gives the size.
-_LAUNCHERS = (("RANK", "WORLD_SIZE"), ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_NTASKS"))
-_ADVICE = "Set both, or pass rank= and world_size= to distribute."
+# The variables for the rank and the size. A launcher comes before those that it may run inside, whose variables its
+# processes inherit: torchrun, then Open MPI, then MVAPICH, then Hydra (MPICH and Intel MPI). Slurm is the last.
+_LAUNCHERS = (
+    ("RANK", "WORLD_SIZE"),
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+    ("MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE"),
+    ("PMI_RANK", "PMI_SIZE"),
+)
+# From these values on, they show that the process is one of several, but not of how many. Hugging Face's launchers
+# write LOCAL_RANK=-1 for none, and a shell that Slurm started may have rank 0.
+_SIGNS_OF_A_LAUNCHER = {"LOCAL_RANK": 0, "PMIX_RANK": 1, "PMI_ID": 1}
+# These are the same for all ranks of a launch.
+_LAUNCH_NAMES = (
+    *("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT"),
+    *("PMIX_NAMESPACE", "SLURM_JOB_ID", "SLURM_STEP_ID"),
+)
+_FIRST_SPECIAL_STEP = 0xFFFFFFF0  # from here on, Slurm's step numbers mean a batch script or salloc's shell
+_ADVICE = "Set both, start the process group before reading, or pass rank= and world_size= to distribute."
 
 
-def detect() -> tuple[int, int]:
-    return _of_framework() or _of_launcher() or (0, 1)
+def detect(only_size: bool = False) -> tuple[int, int]:
+    """Return the rank and the number of ranks. With `only_size`, a rank that is not known yet is given as 0."""
+    return _of_framework() or _of_launcher(only_size)
+
+
+def in_group(group: Any) -> tuple[int, int, int]:
+    """Return this process's rank in a torch process group, the group's size, and the number of all ranks."""
+    torch = torch_distributed()
+    try:
+        group = group.get_group() if hasattr(group, "mesh_dim_names") else group
+    except RuntimeError as error:
+        raise PipelineError(
+            f'distribute needs one dimension of the mesh, such as mesh["dp"]: {error}'
+        ) from None
+    if not torch or not isinstance(group, torch.ProcessGroup):
+        raise PipelineError(
+            "distribute's group must be a torch process group that this process belongs to, or a DeviceMesh of "
+            f"one dimension, not {group!r:.80}. Give each rank its own data-parallel group."
+        )
+    return torch.get_rank(group), torch.get_world_size(group), torch.get_world_size()
+
+
+def torch_distributed() -> Any:
+    """Return `torch.distributed` if this process is in a process group, or else None."""
+    torch = sys.modules.get("torch.distributed")
+    return torch if torch and torch.is_available() and torch.is_initialized() else None
+
+
+def launch() -> str:
+    """Return what tells this launch from others. Without a launcher, it is the same for all."""
+    return " ".join(os.environ.get(name, "") for name in _LAUNCH_NAMES)
 
 
 def _of_framework() -> tuple[int, int] | None:
-    torch, jax = sys.modules.get("torch.distributed"), sys.modules.get("jax")
-    if torch and torch.is_available() and torch.is_initialized():
+    if torch := torch_distributed():
         return torch.get_rank(), torch.get_world_size()
-    if jax and jax.distributed.is_initialized():
+    if (jax := sys.modules.get("jax")) and jax.distributed.is_initialized():
         return jax.process_index(), jax.process_count()
     return None
 
 
-def _of_launcher() -> tuple[int, int] | None:
-    for rank_name, *size_names in _LAUNCHERS:
-        size_name = next((name for name in size_names if os.environ.get(name)), size_names[-1])
-        rank, size = _number(rank_name), _number(size_name)
-        if rank is None and size is None:
-            continue
-        if rank is None or size is None:
-            found, missing = (size_name, rank_name) if rank is None else (rank_name, size_name)
-            raise PipelineError(f"distribute found {found}={os.environ[found]} but no {missing}. {_ADVICE}")
-        if not 0 <= rank < size:
+def _of_launcher(only_size: bool) -> tuple[int, int]:
+    pairs = [pair for pair in (*_LAUNCHERS, *_slurm_step()) if any(map(os.environ.get, pair))]
+    if not pairs:
+        for name, least in _SIGNS_OF_A_LAUNCHER.items():
+            if (value := _number(name)) is not None and value >= least:
+                raise PipelineError(f"distribute found {name} but neither RANK nor WORLD_SIZE. {_ADVICE}")
+        return 0, 1
+    rank_name, size_name = pairs[0]
+    rank, size = _number(rank_name), _number(size_name)
+    # A job script often exports half of a pair, which an outer launcher that agrees with it completes.
+    for names in pairs:
+        its_rank, its_size = map(_number, names)
+        if (
+            its_rank is not None
+            and its_size is not None
+            and rank in (None, its_rank)
+            and size in (None, its_size)
+        ):
+            return _checked(names[0], its_rank, names[1], its_size)
+    if size_name == "WORLD_SIZE" and size is not None:
+        if (rank := _lightning_rank(size)) is not None:
+            return _checked("LOCAL_RANK", rank, size_name, size)
+        if only_size and size > 0 and (os.environ.get("LOCAL_RANK") or os.environ.get("NODE_RANK")):
+            return 0, size
+    found, missing = (size_name, rank_name) if rank is None else (rank_name, size_name)
+    raise PipelineError(f"distribute found {found}={os.environ[found]} but no {missing}. {_ADVICE}")
+
+
+def _slurm_step() -> list[tuple[str, str]]:
+    """A batch script is one process, however many tasks its job may run. Only `srun` starts several."""
+    step, size = _number("SLURM_STEP_ID"), _number("SLURM_STEP_NUM_TASKS")
+    if step is not None and step >= _FIRST_SPECIAL_STEP:
+        return []
+    if size is not None:
+        if size > 1 and os.environ.get("SLURM_PTY_PORT") and os.isatty(0) and not _has_inner_launcher():
             raise PipelineError(
-                f"distribute found {rank_name}={rank} and {size_name}={size}. A rank must be from 0 to the size less 1."
+                f"distribute runs in the terminal of `srun --pty` with {size} tasks, and cannot tell whether the "
+                "others run this program. Use --ntasks=1, or pass rank= and world_size= to distribute."
             )
-        return rank, size
-    if _number("LOCAL_RANK") not in (None, -1):  # Hugging Face's launchers write -1 for none
-        raise PipelineError(f"distribute found LOCAL_RANK but neither RANK nor WORLD_SIZE. {_ADVICE}")
-    return None
+        return [("SLURM_PROCID", "SLURM_STEP_NUM_TASKS")]
+    in_job = os.environ.get("SLURM_JOB_ID") or not os.environ.get("SLURM_NTASKS")
+    if step is None and in_job and not _number("SLURM_PROCID"):
+        return []
+    return [("SLURM_PROCID", "SLURM_NTASKS")]
+
+
+def _has_inner_launcher() -> bool:
+    return any(os.environ.get(size_name) for _, size_name in _LAUNCHERS)
+
+
+def _lightning_rank(size: int) -> int | None:
+    """Lightning's launcher sets no RANK, nor the number of ranks on a node. It is known if only one number fits."""
+    local, node = _number("LOCAL_RANK"), _number("NODE_RANK")
+    if local is None or node is None or min(local, node) < 0:
+        return None
+    fitting = (each for each in range(local + 1, size // (node + 1) + 1) if size % each == 0)
+    ranks = {node * on_a_node + local for on_a_node in fitting}
+    return ranks.pop() if len(ranks) == 1 else None
+
+
+def _checked(rank_name: str, rank: int, size_name: str, size: int) -> tuple[int, int]:
+    if not 0 <= rank < size:
+        raise PipelineError(
+            f"distribute found {rank_name}={rank} and {size_name}={size}. A rank must be from 0 to the size less 1."
+        )
+    return rank, size
 
 
 def _number(name: str) -> int | None:

@@ -14,6 +14,8 @@ from feedline_protocol.plan import INFINITE, LOCAL, UNKNOWN, Node, Seeded, opera
 from feedline_protocol.refs import Refs
 from feedline_protocol.runtime import Item, Runtime
 
+_FIXED_ORDER = 0x5EED  # keeps a split's order unlike that of a shuffle with the same seed
+
 
 @operator
 class Slice(Node):
@@ -136,3 +138,18 @@ class Shuffle(Seeded):
 
     def locate(self, positions: Indices, reading: Pass) -> Refs:
         return self.input.locate(permute(positions, self.cardinality, self.order_salt(reading)), reading)
+
+
+@operator
+class FixedShuffle(Shuffle):
+    """An order that follows from `order_seed` alone, in whatever epoch, process or pipeline it is read."""
+
+    order_seed: int
+    #: The length that its input must keep, where positions in this order have been given to the parts of a split.
+    length: int | None = None
+    buffer_size: int | None = None
+    reshuffle: bool = False
+    drawn: int = 0
+
+    def order_salt(self, reading: Pass) -> Salt:
+        return mix(self.order_seed, _FIXED_ORDER)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from feedline_protocol.courses import RankCourse, ShareCourse
+from feedline_protocol.errors import PipelineError
 from feedline_protocol.evaluator import read_in_order
 from feedline_protocol.hashing import Indices, Pass
 from feedline_protocol.kinds import Elementwise, Measuring
@@ -65,6 +66,13 @@ class Distribute(Elementwise):
             return None
         return total - left + self.part if self.part < left else (self.part - left) % total
 
+    def too_few(self, total: int) -> PipelineError:
+        """The error for an input whose `total` elements are all remainder."""
+        return PipelineError(
+            f"{self.label} has {total:,} elements for {self.parts:,} ranks, so dropping the remainder leaves the "
+            'epoch empty. Use remainder="pad" or "mask", or fewer ranks.'
+        )
+
     def iterate(self, runtime: Runtime, reading: Pass) -> Iterator[Item]:
         if self.indexed:
             yield from read_in_order(self, runtime, reading)
@@ -85,6 +93,8 @@ class Distribute(Elementwise):
                 early = [item.holding(private_copy(item.value)) for item in dealt]
             seen += self.parts
             yield dealt[self.part], True
+        if dealt and not seen and self.remainder == "drop":
+            raise self.too_few(len(dealt))
         if (position := self.padding(seen + len(dealt), len(dealt))) is None:
             return
         if self.part < len(dealt):

@@ -112,6 +112,19 @@ class Join(Message):
     parcel: int  # the name is taken for as long as the client holds this
 
 
+class Progress(Message):
+    """How far a rank has read a distributed pipeline."""
+
+    run: str  # the same for the ranks of one launch and pipeline
+    rank: int
+    parent: int  # the process that started it
+    readings: str  # only other ranks look inside
+
+
+class OtherRanks(Message):
+    readings: dict[int, tuple[str, ...]]  # for each rank, those of every process that may be it
+
+
 class FetchFile(Message):
     file: int
 

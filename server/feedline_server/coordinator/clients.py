@@ -16,6 +16,7 @@ from feedline_server.coordinator.bridges import NotSized
 from feedline_server.coordinator.job import Services
 from feedline_server.coordinator.parcels import Parcels
 from feedline_server.coordinator.pools import Pool, Pools
+from feedline_server.coordinator.rank_progress import RankProgress
 from feedline_server.coordinator.running_on import RunningOn
 from feedline_server.coordinator.scheduler import Scheduler
 from feedline_server.coordinator.shared_job import SharedJob
@@ -50,6 +51,7 @@ class Clients:
     about: dict[str, Any]  # the daemon's pid, address and version
     by_id: dict[int, Client] = field(default_factory=dict)
     published: dict[str, m.Publish] = field(default_factory=dict)
+    rank_progress: RankProgress = field(default_factory=RankProgress)
 
     def handle(self, number: int, message: m.Message, file: int | None) -> m.Message | None:
         """Return the reply, if the message needs one. A ProtocolError ends the connection."""
@@ -77,6 +79,8 @@ class Clients:
             case m.Join():
                 self._check_held(client, {message.parcel})
                 return self.sharing.join(number, message)
+            case m.Progress():
+                return self.rank_progress.post(number, message, self.scheduler.now)
             case m.Upload():
                 return self._upload(client, message, file)
             case m.Open():
@@ -110,6 +114,7 @@ class Clients:
             self.running_on.forget(lambda job: job.client == number)
             self.sharing.release(number)
             self.pools.close_to_newcomers(number)
+            self.rank_progress.release(number, self.scheduler.now)
             for pool in client.pools:
                 self.pools.release(pool)
             self.parcels.release(client.parcels.elements())

@@ -44,6 +44,8 @@ class RankStream(Stream):
 
     def _last_round(self) -> Refs | None:
         node, left = self._node, len(self._arrived)
+        if left and not self._seen and node.remainder == "drop":
+            raise node.too_few(left)
         position, rest = node.padding(self._seen + left, left), self._arrived.peek(left)
         self.ended = True
         if position is None or rest is None:
