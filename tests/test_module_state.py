@@ -1,5 +1,6 @@
 """A function computes in a worker what it would compute in the trainer."""
 
+import decimal
 import importlib
 import os
 import sys
@@ -333,3 +334,32 @@ def test_functions_with_module_state_and_generators_agree_between_daemon_and_deb
         assert head + list(dataset.iterator(state=state)) == expected
 
     check()
+
+
+def test_a_caches_key_agrees_with_what_ran(daemon, module, tmp_path):
+    config = module("import functools\nSIZE = 1\ndef read(): return SIZE")
+    steps = [
+        module(text.replace("NAME", config.__name__))
+        for way, text in WAYS_TO_READ.items()
+        if way not in ("memoised function", "property")
+    ]
+    for config.SIZE in (1, 2, 1):
+        for each in steps:
+            sizes = Dataset.range(2).map(each.size)
+            assert {*sizes.cache(tmp_path / "kept"), *sizes.cache()} == {config.SIZE}
+    assert len(list((tmp_path / "kept").iterdir())) == 2 * len(steps)
+
+
+def test_a_caches_key_has_the_settings(mode, tmp_path):
+    thirds = Dataset.range(1).map(lambda _: str(decimal.Decimal(1) / 3)).cache(tmp_path)
+    for digits in (2, 3):
+        with decimal.localcontext(prec=digits):
+            assert list(thirds) == ["0." + "3" * digits]
+
+
+def test_a_published_pipeline_keeps_its_publishers_variables(start_daemon, module):
+    start_daemon(workers=1)
+    steps = module("SCALE = 1\ndef scale(x): return x * SCALE")
+    steps.SCALE = 10
+    fl.connect().publish("scaled", Dataset.range(3).map(steps.scale))
+    assert run_trainer("print(*fl.connect().dataset('scaled'))") == "0 10 20\n"

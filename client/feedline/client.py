@@ -45,20 +45,28 @@ class Client:
         if not isinstance(name, str) or not isinstance(dataset, Dataset):
             raise PipelineError(f"publish takes a name and a Dataset, not {name!r:.80} and {dataset!r:.80}.")
         connection = self._connection
-        plan = connection.shipper.ship(dataset._plan)
         names = None if dataset.class_names is None else tuple(map(_without_numpy, dataset.class_names))
         path = tuple(filter(is_users_file, import_path()))
-        connection.control.ask(Publish(name, plan, path, names), Accepted)
+        with connection.shipper.lock:
+            plan = connection.shipper.ship(dataset._plan)
+            context, _ = connection.shipper.ship_context(dataset._plan) or (None, None)
+            connection.control.ask(Publish(name, plan, path, names, context=context), Accepted)
 
     def dataset(self, name: str) -> Dataset:
-        """Return a published pipeline, which runs on this daemon. It can be chained further."""
+        """Return a published pipeline, which runs on this daemon. It can be chained further.
+
+        Its modules get the publisher's variables, unless this process has imported them itself.
+        """
         connection = self._connection
         published = connection.control.ask(Lookup(name), Publish)
         # Its functions may live in modules that only the publisher could import.
         sys.path += [folder for folder in published.path if folder not in import_path()]
+        imported = set(sys.modules)
         try:
             receive = cache(lambda number: connection.shipper.receive(number, published.parcels[number]))
             dataset = Dataset(decode_plan(published.plan, receive))
+            if published.context:
+                receive(published.context).value.install_unless_in(imported)
         except FeedlineError:
             raise
         except Exception as error:

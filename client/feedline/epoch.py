@@ -165,8 +165,9 @@ class Epoch:
     def _join(self, node: Node, signature: str, own_seeds: tuple[Any, ...]) -> tuple[Any, ...]:
         assert isinstance(node, Share)
         connection = self._connection()
-        request = Join(node.group, signature, own_seeds, connection.shipper.parcel_of(node))
-        first_seeds = connection.control.ask(request, Join).seeds
+        with connection.shipper.lock:
+            request = Join(node.group, signature, own_seeds, connection.shipper.parcel_of(node))
+            first_seeds = connection.control.ask(request, Join).seeds
         self._names = [*(name for name in self._names if name[0] is not node), (node, signature, first_seeds)]
         return first_seeds
 

@@ -92,4 +92,6 @@ def _plain_or_noted(value: Any) -> Any:
     try:
         return to_plain(value)
     except TypeError:
-        return {"unsaved": type(value).__name__}
+        from feedline.fingerprint.likeness import likeness
+
+        return {"unsaved": type(value).__name__, "content": likeness(value)}

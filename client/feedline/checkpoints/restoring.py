@@ -1,11 +1,11 @@
 """Reading a state, in two steps: before a plan is prepared, and after. Neither changes the dataset."""
 
-import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
+from feedline import variable
 from feedline.checkpoints import seeds, states
 from feedline.checkpoints.outline import PYTHON, Fitter, misfit
 from feedline.checkpoints.recording import grouping, refuse_stateless, seed_options
@@ -69,14 +69,21 @@ def _variables(saved: dict[str, Any]) -> dict[str, Any]:
     values = {}
     for name, plain in saved.items():
         if isinstance(plain, dict) and "unsaved" in plain:
-            logging.getLogger("feedline").warning(
-                "The state could not hold the %s of Variable(%r), so it has its present value.",
-                plain["unsaved"],
-                name,
-            )
+            _check_unchanged(name, plain)
         else:
             values[name] = from_plain(plain)
     return values
+
+
+def _check_unchanged(name: str, noted: dict[str, str]) -> None:
+    """A state could not hold this Variable's value, so the present one must be the same."""
+    from feedline.fingerprint.likeness import likeness
+
+    if "content" in noted and noted["content"] != likeness(variable.snapshot().get(name)):
+        raise misfit(
+            f"Variable({name!r}) has changed, and the state could not hold its {noted['unsaved']}",
+            "Assign the value that it had before resuming.",
+        )
 
 
 def _with_head(plan: Node, head: Node) -> Node:

@@ -52,6 +52,7 @@ def of_function(digester: Digester, function: FunctionType) -> bytes:
     # A global that a module's function assigns is a cache, which each worker fills for itself.
     names = uses.read - uses.assigned if importable else uses.read
     used = {name: namespace[name] for name in sorted(names - {"__name__"}) if name in namespace}
+    digester.variables.update((namespace.get("__name__", ""), name) for name in used)
     with digester.forgiving(owner is Owner.USER):
         outside = digester.digest(used)
     with digester.forgiving():
@@ -64,6 +65,7 @@ def _attributes(digester: Digester, value: Any, uses: Uses) -> dict[str, Any]:
     if not isinstance(value, ModuleType) or digester.modules.owner(vars(value)) is Owner.INSTALLED:
         return {}
     found = vars(value)
+    digester.variables.update((value.__name__, name) for name in uses.attributes)
     return {
         name: found[name] for name in sorted(uses.attributes) if name in found and not name.startswith("__")
     }

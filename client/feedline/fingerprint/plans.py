@@ -26,15 +26,18 @@ def fingerprint(plan: Node, *, drawn: bool = False) -> str:
 
     With `drawn`, the seeds that were drawn for operators without one count too.
     """
-    return _PlanDigester(drawn).plan(plan)[-16:].hex()
+    return PlanDigester(drawn).fingerprint(plan)
 
 
-class _PlanDigester(Digester):
+class PlanDigester(Digester):
     def __init__(self, drawn: bool, remembers: bool = True) -> None:
         super().__init__()
         self._drawn = drawn
         self._remembers = remembers
         self._saw_files = False
+
+    def fingerprint(self, plan: Node) -> str:
+        return self.plan(plan)[-16:].hex()
 
     def plan(self, plan: Node) -> bytes:
         digests: dict[Node, bytes] = {}
@@ -90,9 +93,10 @@ class _PlanDigester(Digester):
         key = id(source), self._drawn
         if (digest := _remembered.get(key)) is None:
             # A digester of its own, so that the result does not depend on where the source was met.
-            apart = _PlanDigester(self._drawn, remembers=False)
+            apart = PlanDigester(self._drawn, remembers=False)
             digest = apart.digest(source)
-            if not apart._saw_files:
+            self.variables |= apart.variables
+            if not apart._saw_files and not apart.variables:
                 weakref.finalize(source, _remembered.pop, key, None)
                 _remembered[key] = digest
         return digest

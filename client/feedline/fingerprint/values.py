@@ -55,6 +55,8 @@ class Digester:
         self._done: dict[int, tuple[Any, bytes]] = {}  # holds each object, so that its id is not reused
         self._open: dict[int, int] = {}  # the depth of each object that is being digested
         self._forgiving = False
+        #: The variables of users' modules that the digests so far depend on, by module and name.
+        self.variables: set[tuple[str, str]] = set()
 
     def join(self, *parts: Any) -> bytes:
         return _hashed(map(self.digest, parts))

@@ -24,16 +24,24 @@ def find_cached(options: dict[str, Any], node: Node) -> Node:
 
 
 def key_of(plan: Node, options: dict[str, Any], drawn: bool) -> str:
-    from feedline.fingerprint import fingerprint
+    """Name the elements of `plan`. With `drawn`, the seeds that were drawn for its operators count."""
+    from feedline.fingerprint.plans import PlanDigester
+    from feedline.fingerprint.surroundings import surroundings
 
     random = options.get("seed_globals") or any(isinstance(node, Seeded) for node in plan.walk())
     seed = options.get("seed") if random else None
-    return _digest(
-        fingerprint(plan, drawn=drawn and seed is None and any(unseeded_in(plan, {}))),
-        seed,
-        options.get("seed_globals"),
-        options.get("worker_env"),
-    )
+    digester = PlanDigester(drawn and seed is None and any(unseeded_in(plan, {})))
+    parts = digester.fingerprint(plan), seed, options.get("seed_globals"), options.get("worker_env")
+    return _digest(*parts, *filter(None, [surroundings(plan, digester), _shared_orders(plan)]))
+
+
+def _shared_orders(plan: Node) -> list[int]:
+    """If a zip reads one shuffle twice, say which operators are one. Two equal shuffles would differ."""
+    nodes = [node for node in plan.walk() if isinstance(node, Seeded) and node.decides_order and node.nonce]
+    first: dict[int, int] = {}
+    places = [first.setdefault(node.nonce, place) for place, node in enumerate(nodes)]
+    is_zipped = any(node.pairs_inputs for node in plan.walk())
+    return places if is_zipped and len(first) < len(nodes) else []
 
 
 def _digest(*parts: Any) -> str:
@@ -95,7 +103,7 @@ def _shelves_in(plan: Node) -> list[str]:
 
 
 def _runs_users_code(plan: Node) -> bool:
-    return any(node.calls_user or is_users_source(node) for node in plan.walk())
+    return any(node.runs_user_code for node in plan.walk())
 
 
 def _files_held(sources: list[Node]) -> FileStamps:

@@ -50,6 +50,14 @@ class Context:
         install(self.variables)
         apply_settings(self.settings)
 
+    def install_unless_in(self, modules: Container[str]) -> None:
+        """Give a publisher's variables to the modules that this process imports only for its pipeline."""
+        chosen = [place for place in self.variables if place.module not in modules]
+        # A pipeline file's modules are read again when they are edited, and nothing sets their variables.
+        install(
+            {place: self.variables[place] for place in chosen if not place.module.startswith("feedline.")}
+        )
+
     def checksums(self) -> dict[str, int]:
         """Ranks share workers only while these agree, since a function may keep what it has made from them."""
         found = {str(place): value.checksum() for place, value in self.variables.items()}

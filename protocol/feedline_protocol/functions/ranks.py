@@ -13,7 +13,7 @@ from typing import Any
 
 #: The environment variables that differ between the ranks of one run.
 RANK_VARIABLE = re.compile(
-    r"(LOCAL_|GROUP_|ROLE_|NODE_)?RANK|OMPI_COMM_WORLD_(LOCAL_|NODE_)?RANK|PMIX?_RANK|MPI_LOCALRANKID"
+    r"(LOCAL_|GROUP_|ROLE_|NODE_)?RANK|(OMPI|MV2)_COMM_WORLD_(LOCAL_|NODE_)?RANK|PMIX?_RANK|MPI_LOCALRANKID"
     r"|SLURM_(PROCID|LOCALID|NODEID)"
 )
 #: The functions that give a rank.

@@ -53,6 +53,7 @@ class Reach(pickle.Pickler):
         self.variables: dict[Place, Any] = {}
         #: Variables that the code itself may assign or add to, such as a connection that it opens on first use.
         self.assigned: set[str] = set()
+        self.assigned_globals: set[str] = set()
         #: The attributes, strings and imported packages that the user's code mentions.
         self.attributes: set[str] = set()
         self.strings: set[str] = set()
@@ -70,6 +71,7 @@ class Reach(pickle.Pickler):
         for start in starts:
             whole._walk(start.generators)
             whole.assigned |= start.assigned
+            whole.assigned_globals |= start.assigned_globals
             whole.attributes |= start.attributes
             whole.strings |= start.strings
             whole.imported |= start.imported
@@ -148,6 +150,7 @@ class Reach(pickle.Pickler):
             return []
         self.attributes |= uses.attributes
         self.strings |= uses.strings
+        self.assigned_globals |= uses.assigned
         self.assigned |= uses.assigned | uses.assigned_attributes
         if uses.assigns_items or "setdefault" in uses.attributes:
             self.assigned |= uses.read | uses.attributes

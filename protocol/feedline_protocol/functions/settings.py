@@ -66,9 +66,17 @@ _SETTINGS = {
 }
 
 
-def changed_settings() -> dict[str, Any]:
-    """The settings that differ from their defaults in this process."""
-    loaded = {name: each for name, each in _SETTINGS.items() if each.module in sys.modules}
+#: These decide only whether a call fails.
+_LIMITS = (
+    *("numpy's floating-point errors", "csv's field size limit"),
+    *("Pillow's pixel limit", "Pillow's text chunk limit"),
+)
+
+
+def changed_settings(of_values: bool = False) -> dict[str, Any]:
+    """The settings that differ from their defaults in this process. `of_values` leaves out mere limits."""
+    names = [name for name in _SETTINGS if not (of_values and name in _LIMITS)]
+    loaded = {name: _SETTINGS[name] for name in names if _SETTINGS[name].module in sys.modules}
     values = {name: each.read(sys.modules[each.module]) for name, each in loaded.items()}
     return {name: value for name, value in values.items() if value != _SETTINGS[name].default}
 

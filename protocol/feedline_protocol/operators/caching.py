@@ -28,10 +28,7 @@ _CHUNK_ELEMENTS, _CHUNK_BYTES, _CHUNK_SECONDS = 4096, 8 << 20, 10.0
 
 def is_users_source(node: Node) -> bool:
     """Whether a source's own code is a user's. A fingerprint then does not know which files it reads."""
-    if not isinstance(node, Read | ReadSplits):
-        return False
-    module = type(node.user).__module__
-    return getattr(node, "foreign", False) or not module.startswith(("feedline.sources.", "feedline.saved."))
+    return node.runs_user_code and not node.calls_user
 
 
 class Keeping(Node):

@@ -149,6 +149,7 @@ class Publish(Message):
     path: tuple[str, ...]
     class_names: tuple[Any, ...] | None
     parcels: dict[int, Parcel] = field(default_factory=dict)
+    context: int | None = None
 
 
 class Inspect(Message):

@@ -61,5 +61,6 @@ def check_plan(skeleton: Skeleton) -> Node:
     return decode_plan(skeleton)
 
 
-def parcels_of(skeleton: Skeleton) -> set[int]:
-    return {parcel for _, _, parcel, _ in skeleton if parcel is not None}
+def parcels_of(skeleton: Skeleton, context: int | None = None) -> set[int]:
+    numbers = (context, *(parcel for _, _, parcel, _ in skeleton))
+    return {number for number in numbers if number is not None}

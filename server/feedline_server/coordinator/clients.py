@@ -130,7 +130,7 @@ class Clients:
         return m.Uploaded(kept, kept != number)
 
     def _open(self, client: Client, message: m.Open) -> m.Opened:
-        self._check_held(client, parcels_of(message.plan) | ({message.context} if message.context else set()))
+        self._check_held(client, parcels_of(message.plan, message.context))
         admit(message)
         pool = self._pool_for(client, message.environment)
         if pool.store and not pool.cpus:
@@ -197,10 +197,10 @@ class Clients:
 
     def _publish(self, client: Client, message: m.Publish) -> m.Accepted:
         check_plan(message.plan)
-        self._check_held(client, parcels_of(message.plan))
-        self.parcels.hold(parcels_of(message.plan))
+        self._check_held(client, parcels_of(message.plan, message.context))
+        self.parcels.hold(parcels_of(message.plan, message.context))
         if replaced := self.published.get(message.name):
-            self.parcels.release(parcels_of(replaced.plan))
+            self.parcels.release(parcels_of(replaced.plan, replaced.context))
         self.published[message.name] = message
         return m.Accepted()
 
@@ -211,7 +211,7 @@ class Clients:
                 f"the daemon at {self.about['address']} has no pipeline named {name!r:.200}. {offered} "
                 "Add one with `feedline publish FILE`."
             )
-        numbers = parcels_of(self.published[name].plan)
+        numbers = parcels_of(self.published[name].plan, self.published[name].context)
         self._hold(client, numbers)
         return replace(
             self.published[name], parcels={number: self.parcels.by_id[number] for number in numbers}

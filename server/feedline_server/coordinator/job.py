@@ -58,7 +58,7 @@ class Job:
         self.id, self.client = services.new_id(), client
         self.skeleton, self.plan, self.pool, self.services = skeleton, plan, pool, services
         self.context = context
-        self.parcels = parcels_of(skeleton) | ({context} if context else set())
+        self.parcels = parcels_of(skeleton, context)
         options = options_of(plan)
         self.most_running = min(services.workers, options.get("autotune.cpu_budget", services.workers))
         ram, share = options.get("autotune.ram_budget"), services.memory_share

@@ -92,10 +92,10 @@ class Sharing:
                     "split must have the same cluster, interpreter, folder, variables and modules."
                 )
             pool = job.pool
-        key, seat = (
-            (name, pool, node.key, reading, node.course and node.course.origin),
-            (job.client, node.seat),
-        )
+        # Ranks that have workers of their own still compute alike, as the node's key has their variables.
+        place = (repr(pool.environment), pool.store) if node.mode == AMONG_RANKS else pool
+        key = name, place, node.key, reading, node.course and node.course.origin
+        seat = job.client, node.seat
         candidates = [window.job.rows for window in reversed(self._windows) if window.key == key]
         candidates += [name.dealt[key]] if name and key in name.dealt else []
         rows = next((rows for rows in candidates if _admits(rows, seat)), None)
