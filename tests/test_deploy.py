@@ -211,6 +211,7 @@ def test_batches_cross_containers_without_dev_shm_or_the_trainers_interpreter(po
             return np.full(1 << 20, n, np.uint8)
 
         python, folder = sys.executable, os.getcwd()
+        os.chdir("/")
         with fl.Dataset.range(32).map(load).batch(4).iterator(0) as batches:
             first = next(batches)
             status = fl.connect().status()
@@ -222,7 +223,7 @@ def test_batches_cross_containers_without_dev_shm_or_the_trainers_interpreter(po
 
 
 def test_what_the_daemons_container_lacks_is_named(pod):
-    data, module, *versions = pod.run("""
+    data, folder, module, *versions = pod.run("""
         def fail(dataset):
             try:
                 list(dataset)
@@ -235,6 +236,8 @@ def test_what_the_daemons_container_lacks_is_named(pod):
         import augment
 
         fail(fl.read_text("lines.txt"))
+        fail(fl.Dataset.range(1).map(str))
+        os.chdir("/")
         fail(fl.Dataset.range(1).map(augment.same))
         sys.dont_write_bytecode, sys.implementation.cache_tag = True, "cpython-399"
         fail(fl.Dataset.range(1))
@@ -242,6 +245,7 @@ def test_what_the_daemons_container_lacks_is_named(pod):
         fail(fl.Dataset.range(1))
     """).splitlines()
     assert "trainer/lines.txt" in data
+    assert "cannot enter the trainer" in folder and "home/trainer" in folder
     assert "No module named" in module and "augment" in module
     assert re.search(r"runs cpython-399.*does not exist.*from one image", versions[0])
     assert re.search(rf"runs cpython-399.* is {sys.implementation.cache_tag}, and", versions[1])
@@ -258,6 +262,7 @@ def test_as_process_1_it_replaces_workers_reaps_orphans_and_ends_on_sigterm():
                 os.kill(os.getpid(), 9)
             return n
 
+        os.chdir("/")
         print([int(n) for n in fl.Dataset.range(4).map(crash_once).iterator(0)])
         sys.stdin.read()
     """

@@ -9,6 +9,7 @@ from numpy.random import randn
 
 import feedline as fl
 from feedline import Dataset
+from feedline_protocol.functions.generators import mark_of
 from service import Calls, run_trainer
 
 SEEDED = fl.Options(seed=0)
@@ -65,10 +66,24 @@ def test_torch_is_seeded_even_if_only_the_function_imports_it(daemon):
     assert daemons == debug and len({*daemons.split(), *held.split()}) == 40
 
 
-def test_a_function_that_seldom_draws_gets_the_draws_of_one_that_always_does(mode):
-    always = list(Dataset.range(3000).map(lambda _: random.random()).with_options(SEEDED))
-    seldom = Dataset.range(3000).map(lambda n: random.random() if n % 700 == 699 else 0).with_options(SEEDED)
-    assert [x for batch in seldom.batch(50) for x in batch if x] == always[699::700]
+@pytest.mark.parametrize("name", draws())
+def test_a_function_that_seldom_draws_gets_the_draws_of_one_that_always_does(daemon, name):
+    always, draw = draws()[name], draws()[name]
+    expected = list(Dataset.range(3000).map(always).with_options(SEEDED))[699::700]
+    seldom = Dataset.range(3000).map(lambda n: draw(n) if n % 700 == 699 else 0).with_options(SEEDED)
+    assert [x for batch in seldom.batch(50) for x in batch if x] == expected
+
+
+def test_a_draw_of_the_normal_number_that_a_generator_kept_is_noticed():
+    for generator, draw in (
+        (random.Random(), random.Random.gauss),
+        (np.random.RandomState(), np.random.RandomState.randn),
+    ):
+        draw(generator)
+        before = mark_of(generator)
+        assert mark_of(generator) == before
+        draw(generator)
+        assert mark_of(generator) != before
 
 
 def test_a_function_that_always_or_never_draws_is_called_once_for_each_element(daemon, tmp_path):

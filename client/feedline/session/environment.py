@@ -4,7 +4,6 @@ import json
 import os
 import re
 import sys
-from contextlib import suppress
 
 from feedline.preparing import ranks
 from feedline_protocol.errors import PipelineError
@@ -52,9 +51,12 @@ def current_environment(plan: Node, context: Context | None = None) -> Environme
 
 
 def _rank(plan: Node) -> tuple[int, int]:
-    with suppress(PipelineError):  # Only `distribute` depends on a launcher's variables being complete.
+    try:
         if (detected := ranks.detect())[1] > 1:
             return detected
+    except PipelineError:  # Only `distribute` depends on a launcher's variables being complete.
+        if (named := os.environ.get("RANK") or os.environ.get("LOCAL_RANK") or "").isdecimal():
+            return int(named), 0
     given = distribution_of(plan)
     return (given.rank or 0, given.world_size or 1) if given else (0, 1)
 

@@ -35,6 +35,7 @@ class Shipper:
         self._control = control
         self._shipments: weakref.WeakKeyDictionary[Payload, _Shipment] = weakref.WeakKeyDictionary()
         self._contexts: weakref.WeakKeyDictionary[Payload, Payload] = weakref.WeakKeyDictionary()
+        self._bare_contexts: dict[str, Payload] = {}
         #: Hold this from shipping until the daemon has the request: another thread's may replace a parcel.
         self.lock = threading.RLock()
 
@@ -62,9 +63,13 @@ class Shipper:
             shipment = self._shipments[node.payload]
             shipment.reach = shipment.reach or Reach([node.user])
             reaches.append(shipment.reach)
+        context = Context.take(reaches, hidden=options_of(plan).get("worker_env", {}))
         assert nodes[-1].payload
-        payload = self._contexts.setdefault(nodes[-1].payload, Payload(None))
-        context = payload.value = Context.take(reaches, hidden=options_of(plan).get("worker_env", {}))
+        if context.variables:
+            payload = self._contexts.setdefault(nodes[-1].payload, Payload(None))
+        else:  # Most pipelines have one of a few such contexts, which need not be sent for each.
+            payload = self._bare_contexts.setdefault(repr(context), Payload(None))
+        payload.value = context
         try:
             return self.parcel_of(Node(payload=payload)), context
         finally:

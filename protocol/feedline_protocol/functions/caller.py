@@ -19,7 +19,8 @@ class Caller:
     ) -> None:
         """`seeds` and `held` give each operator's seed, and the generators that its function holds, by its id."""
         self._seeds, self._seeds_every_call = seeds, seeds_every_call
-        self.seeder, self.reuse = Seeder(held), ReuseGuard()
+        # The draws of `seed_globals` are part of stored states, so it keeps numpy's slower way of seeding.
+        self.seeder, self.reuse = Seeder(held, by_array=seeds_every_call), ReuseGuard()
         self._outermost: int | None = None
         self._series: dict[int, Draws] = {}  # Of the operators that see every input in order.
         self._may_run_again = [False]  # A list, so that the callers of inner datasets see it change.
@@ -34,7 +35,7 @@ class Caller:
     def session(self, in_worker: bool, may_run_again: bool = False) -> Iterator[None]:
         """Every call is made in a session. With `may_run_again`, it or `check` may raise RunAgain."""
         self._may_run_again[0] = may_run_again
-        with self.seeder.session(learns=in_worker, may_skip=may_run_again and not self._seeds_every_call):
+        with self.seeder.session(in_worker, may_skip=may_run_again and not self._seeds_every_call):
             try:
                 yield
             finally:

@@ -46,10 +46,9 @@ class Ranks:
         return found
 
     def enter(self) -> None:
-        """Make this worker answer so."""
+        """Make this worker answer so. It must have the `variables` already."""
         global _current
         _current = self
-        os.environ.update(self.variables)
         os.environ.__class__ = _WatchedEnviron
         if self.groups and not any(isinstance(finder, _PatchAfterImport) for finder in sys.meta_path):
             sys.meta_path.insert(0, _PatchAfterImport())

@@ -32,25 +32,25 @@ class Draws:
 class Seeder:
     """Decides whose draws the generators give. Operators are named by the id of the outermost one."""
 
-    def __init__(self, held: Mapping[int, Sequence[tuple[Any, int]]]) -> None:
+    def __init__(self, held: Mapping[int, Sequence[tuple[Any, int]]], by_array: bool) -> None:
         """`held` has the generators that each operator's function holds, each with its salt."""
-        self._held = held
+        self._held, self._by_array = held, by_array
         self._all_held = [generator for salted in held.values() for generator, _ in salted]
         self._draws: dict[Hashable, bool] = {}  # By function, once it has been called.
-        self._may_skip = self._learns = False
+        self._may_skip = self._in_worker = False
         self._original: Saved | None = None
-        self._unseeded_from: Saved | None = None
+        self._unseeded_from: list[Any] | None = None
         self._series: Draws | None = None
 
     @contextmanager
-    def session(self, learns: bool, may_skip: bool) -> Iterator[None]:
+    def session(self, in_worker: bool, may_skip: bool) -> Iterator[None]:
         """Make calls, and then leave the generators as they were.
 
         Args:
-            learns: Whether to note which functions draw.
+            in_worker: Whether to note which functions draw. The trainer seeds every call.
             may_skip: Whether those that have not drawn may go unseeded. The caller must handle RunAgain.
         """
-        self._learns, self._may_skip = learns, may_skip
+        self._in_worker, self._may_skip = in_worker, may_skip
         try:
             yield
         finally:
@@ -65,20 +65,20 @@ class Seeder:
             return False
         if self._unseeded_from is None:
             self.check()
-            self._unseeded_from = self._save()
+            self._unseeded_from = self._marks()
         return True
 
     def call(self, function: Hashable, node: int, seed: int, make: Callable[[], Any]) -> Any:
         """Return `make()`, with the generators seeded."""
         self._take_over()
         self._seed(node, seed)
-        if self._draws.get(function) or not self._learns:
+        if self._draws.get(function) or not self._in_worker:
             return make()
-        before = self._save()
+        before = self._marks()
         try:
             return make()
         finally:
-            self._draws[function] = self._save() != before
+            self._draws[function] = self._marks() != before
 
     def resume(self, node: int, seed: int, series: Draws) -> None:
         """Let the generators go on where the series' last call left them."""
@@ -95,20 +95,22 @@ class Seeder:
         if self._series:
             self._series.saved, self._series = self._save(), None
         before, self._unseeded_from = self._unseeded_from, None
-        if before is not None and self._save() != before:
-            self._original = self._original or before
+        if before is not None and self._marks() != before:
             raise RunAgain
 
     def _take_over(self) -> None:
         self.check()
-        if self._original is None:
-            self._original = self._save()
+        if self._original is None:  # Nothing in a worker reads the global generators unseeded.
+            self._original = generators.save(self._all_held) if self._in_worker else self._save()
 
     def _seed(self, node: int, seed: int) -> None:
         for generator in global_generators():
-            generators.seed(generator, seed)
+            generators.seed(generator, seed, self._by_array)
         for generator, salt in self._held.get(node, ()):
             generators.seed(generator, mix(seed, salt))
 
     def _save(self) -> Saved:
         return generators.save([*global_generators(), *self._all_held])
+
+    def _marks(self) -> list[Any]:
+        return list(map(generators.mark_of, (*global_generators(), *self._all_held)))

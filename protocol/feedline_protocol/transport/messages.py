@@ -52,7 +52,7 @@ class Environment(Message):
     executor: str | None = None  # "local" or "ray". None leaves it to the daemon
     cluster: Cluster | None = None  # the one that the trainer knows of
     rank: int = 0
-    world_size: int = 1
+    world_size: int = 1  # 0 if only the rank is known
     #: A checksum of each value in the job's context that ranks must agree on to share workers.
     values: dict[str, int] = field(default_factory=dict)
 

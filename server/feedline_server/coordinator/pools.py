@@ -66,7 +66,7 @@ class Pool:
             return False
         if client in self.ranks:
             return len(self.ranks) == 1 or _agree(self.values, asked.values)
-        is_another_rank = asked.world_size > 1 and asked.rank not in self.ranks.values()
+        is_another_rank = asked.world_size != 1 and asked.rank not in self.ranks.values()
         return is_another_rank and not self.closed and _agree(self.values, asked.values)
 
 

@@ -12,6 +12,8 @@ from feedline_protocol.transport.messages import Environment
 class Surroundings:
     def __init__(self) -> None:
         self._environment: Environment | None = None
+        self._variables: dict[str, str] = {}
+        self._encoded: dict[bytes, bytes] = {}  # The same, as os.environ keeps them.
 
     def adopt(self, environment: Environment) -> None:
         self._environment = environment
@@ -20,12 +22,12 @@ class Surroundings:
 
     @property
     def has_other_ranks(self) -> bool:
-        return self._environment is not None and self._environment.world_size > 1
+        return self._environment is not None and self._environment.world_size != 1
 
     def enter(self, context: Context | None) -> None:
         """Undo what an earlier job's functions have changed. A job without users' code has no `context`."""
         assert self._environment
-        _set_variables(self._environment.variables)
+        self._set_variables(self._environment.variables | (context.ranks.variables if context else {}))
         try:
             os.chdir(self._environment.folder)
         except OSError as error:
@@ -38,9 +40,11 @@ class Surroundings:
         if context:
             context.enter()
 
-
-def _set_variables(wanted: dict[str, str]) -> None:
-    present = os.environ.copy()
-    for name in present.keys() - wanted.keys():
-        del os.environ[name]
-    os.environ.update({name: value for name, value in wanted.items() if present.get(name) != value})
+    def _set_variables(self, wanted: dict[str, str]) -> None:
+        # Ranks take turns task by task, and reading every variable through os.environ would be too slow for that.
+        encoded = vars(os.environ)["_data"]
+        present = self._variables if encoded == self._encoded else os.environ.copy()
+        for name in present.keys() - wanted.keys():
+            del os.environ[name]
+        os.environ.update(wanted.items() - present.items())
+        self._variables, self._encoded = wanted, encoded.copy()
