@@ -23,6 +23,7 @@ from feedline_protocol.columns import (
 )
 from feedline_protocol.failure import ELEMENT_ERRORS, Failure, first_failure
 from feedline_protocol.file_tracking import TRACKERS, note_paths
+from feedline_protocol.functions.reuse import IMMUTABLE
 from feedline_protocol.hashing import Hashes, Indices, Pass, mix_all
 from feedline_protocol.kinds import Elementwise, Grouping
 from feedline_protocol.plan import Node
@@ -63,6 +64,7 @@ class Evaluator:
         self.runtime = runtime
         self.store = store
         self._slicer = Slicer()
+        self._last_kinds: tuple[list[Any], set[type]] | None = None
 
     def resolve(self, refs: Refs) -> Refs:
         """Replace positions by the records and operators that make them."""
@@ -254,7 +256,7 @@ class Evaluator:
         if not runtime.careful and (columns := node.apply_to_all(given)):
             return columns
         inputs = given if isinstance(given, list) else list(given)
-        kinds = set(map(type, inputs))
+        kinds = self._kinds(inputs)
         starts_series = node.sequential and refs.numbers is not None and not refs.numbers.all()
         fn = None if Failure in kinds or starts_series else node.plain_function(kinds)
         if fn is None or not runtime.may_loop(node):
@@ -266,8 +268,16 @@ class Evaluator:
         if not caller.may_keep(node, read_only=not copy):
             return self.call_all(node, caller.protected(node, fn), inputs, refs)
         results = self.call_all(node, fn, inputs, refs)
-        caller.check_kept(node, results, inputs)
+        if (kinds := self._kinds(results)) <= IMMUTABLE:
+            self._last_kinds = results, kinds
+        else:
+            caller.check_kept(node, results, inputs)
         return results
+
+    def _kinds(self, values: list[Any]) -> set[type]:
+        """Listing the types of small values costs about as much as making them, so the next operator reuses it."""
+        last, self._last_kinds = self._last_kinds, None
+        return last[1] if last and last[0] is values else set(map(type, values))
 
     def _zip(self, refs: Zipped, copy: bool) -> Values:
         structure = self.runtime.nodes[refs.node].user
@@ -312,7 +322,7 @@ class Evaluator:
         members = self.values(refs.members, allocate if direct else np.empty, writable)
         spans = list(pairwise(refs.bounds.tolist()))
         if node.stacks and isinstance(members, list):
-            kinds = set(map(type, members))
+            kinds = self._kinds(members)
             # Text that goes straight to a trainer need never be in an array here.
             column = Strings.of(members) if kinds == {str} and not copy else stack_scalars(members, kinds)
             members = members if column is None else Columns(len(members), column)

@@ -65,7 +65,7 @@ def set_state(generator: Any, state: Any) -> None:
 def mark_of(generator: Any) -> Any:
     """A value that changes with each draw. It takes a twentieth of the time of `state_of`."""
     if isinstance(generator, random.Random):
-        return _body(generator, random.Random), generator.gauss_next
+        return _body(generator, random.Random), vars(generator).get("gauss_next")
     if (
         isinstance(generator, np.random.RandomState)
         and type(bits := generator._bit_generator) is np.random.MT19937

@@ -24,7 +24,7 @@ from feedline_protocol.functions.seeding import RunAgain
 _LARGEST_CONSTANT = 8 << 20  # bytes
 _CALLS_UNCHANGED = 16  # After so many, an array counts as a constant.
 _DEEPEST = 16  # A structure may hold itself.
-_PLAIN = frozenset({int, float, bool, str, bytes, type(None), np.int64, np.int32, np.float32, np.float64})
+IMMUTABLE = frozenset({int, float, bool, str, bytes, type(None), np.int64, np.int32, np.float32, np.float64})
 
 
 class Results(Enum):
@@ -55,7 +55,7 @@ class ReuseGuard:
 
     def protect(self, function: Hashable, box: list[Any], given: Any) -> Any:
         """Return the one result in `box`, which must be the caller's only reference to it, safe from later calls."""
-        shared = [] if type(box[0]) in _PLAIN else shared_parts(box, [given])
+        shared = [] if type(box[0]) in IMMUTABLE else shared_parts(box, [given])
         if shared or function not in self.results:
             self._learn(function, shared)
         return _copied(box[0], set(map(id, shared))) if shared else box[0]
@@ -127,7 +127,7 @@ def _parts(values: list[Any]) -> list[Any]:
     parts: list[Any] = []
     for _ in range(_DEEPEST):
         kinds = set(map(type, values))
-        changeable = {kind for kind in kinds - _PLAIN if _is_container(kind) or _is_buffer(kind)}
+        changeable = {kind for kind in kinds - IMMUTABLE if _is_container(kind) or _is_buffer(kind)}
         if not changeable:
             break
         if changeable != kinds:
@@ -156,7 +156,7 @@ def _tensor_class() -> Any:
 
 
 def _contents(container: Any) -> Iterable[Any]:
-    if isinstance(container, list) and container and {type(container[0]), type(container[-1])} <= _PLAIN:
+    if isinstance(container, list) and container and {type(container[0]), type(container[-1])} <= IMMUTABLE:
         return ()  # Looking through a long list of tokens would cost more than making it.
     if isinstance(container, dict):
         return dict.values(container)
