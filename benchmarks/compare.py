@@ -46,7 +46,7 @@ def run(entry: Entry, warmup: float, seconds: float) -> Result:
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=workloads_of("feedline"))
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS)
     parser.add_argument("--loaders", nargs="+", choices=LOADERS, default=list(LOADERS))
     parser.add_argument("--rounds", type=int, default=3, help="runs of each; the median counts (default: 3)")
     parser.add_argument(

@@ -23,7 +23,19 @@ from sample_photos import photos_in_environment
 from usage import cpu_seconds, pss_bytes
 
 HERE = Path(__file__).parent.absolute()
-WORKLOADS = ["photos", "vision", "frames", "rows", "tiny", "text", "fetch", "dicts", "strings", "audio"]
+WORKLOADS = [
+    "photos",
+    "vision",
+    "frames",
+    "rows",
+    "tiny",
+    "text",
+    "fetch",
+    "dicts",
+    "strings",
+    "audio",
+    "epochs",
+]
 #: Each loader, and the module that shows it to be installed.
 LOADERS = {
     "feedline": "feedline",
@@ -97,7 +109,7 @@ def race(loader: str, workload: str, warmup: float, seconds: float) -> Result:
     with ExitStack() as stack:
         stack.enter_context(photos_in_environment())
         roots = [os.getpid()]
-        if loader in ("feedline", "swapped"):
+        if loader == "feedline":
             roots.append(stack.enter_context(private_daemon()))
         batches = endless(getattr(importlib.import_module(f"entrants.with_{loader}"), workload)())
         stack.callback(batches.close)

@@ -32,8 +32,10 @@ TARGETS = [
     Target("text", 1.4, Entry("text", "torch")),
     Target("fetch", 10_000, None),
     Target("dicts", 3.0, Entry("dicts", "torch")),
-    Target("frames", 5.0, Entry("frames", "torch"), "swapped"),
-    *(Target(name, 1.0, Entry(name, "torch"), "swapped") for name in ("photos", "rows", "tiny", "text")),
+    *(
+        Target(name, {"frames": 8.0, "photos": 1.05}.get(name, 1.0), Entry(name, "torch"), "swapped")
+        for name in WORKLOADS
+    ),
 ]
 Rounds = dict[Entry, list[Result]]
 

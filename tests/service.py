@@ -119,6 +119,7 @@ class Gate:
 
     def open(self):
         if self._lock is not None:
+            fcntl.flock(self._lock, fcntl.LOCK_UN)  # A forked worker has the descriptor too.
             os.close(self._lock)
             self._lock = None
 

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from feedline import Dataset
+from feedline_protocol.crashes import CUT_OFF
 from feedline_protocol.transport import messages as m
 from feedline_protocol.transport import wire
 from feedline_protocol.transport.plan_codec import encode_plan
@@ -82,7 +83,7 @@ def test_a_ray_pool_follows_the_clusters_cpus_and_leaves_local_cores_free():
     _, _, local_tasks = bench.open(Dataset.range(9))
     assert len(local_tasks) == 1
     bench.handle(c.FromWorker(bridge.worker, m.Capacity(2)))
-    bench.handle(c.WorkerLost(actors[0], c.CUT_OFF))
+    bench.handle(c.WorkerLost(actors[0], CUT_OFF))
     assert not any(isinstance(command, c.SpawnActor) for command in bench.commands)
 
 

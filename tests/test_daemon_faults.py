@@ -16,6 +16,7 @@ import pytest
 
 import feedline as fl
 from feedline import Dataset, addresses, launch
+from feedline_protocol import cgroups
 from feedline_server import settings
 from service import is_gone, run_trainer, start_trainer, stop_daemon_at, wait_until
 
@@ -322,7 +323,7 @@ def test_the_defaults_fit_a_tight_cgroup(tmp_path, monkeypatch, membership, file
     for name, text in (files | {"membership": membership}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{text}\n")
-    monkeypatch.setattr(settings, "_CGROUPS", tmp_path)
-    monkeypatch.setattr(settings, "_MEMBERSHIP", tmp_path / "membership")
+    monkeypatch.setattr(cgroups, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(cgroups, "_MEMBERSHIP", tmp_path / "membership")
     defaults = settings.Settings("unused")
     assert (defaults.memory_budget(), defaults.worker_count()) == (64 * MIB, 1)

@@ -24,3 +24,23 @@ def tiny():
 
 def text():
     return with_torch.text()
+
+
+def fetch():
+    return with_torch.fetch()
+
+
+def dicts():
+    return with_torch.dicts()
+
+
+def strings():
+    return with_torch.strings()
+
+
+def audio():
+    return with_torch.audio()
+
+
+def epochs():
+    return with_torch.epochs()

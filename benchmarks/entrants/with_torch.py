@@ -67,3 +67,10 @@ def strings():
 def audio():
     # A tensor goes through shared memory, where an array would be pickled.
     return loader(Mapped(range(10**7), w.clip), 16, collate_fn=lambda clips: torch.from_numpy(w.pad(clips)))
+
+
+def epochs():
+    annotations = [{"id": number, "box": [number, 0, 8, 8]} for number in range(500_000)]
+    return DataLoader(
+        Mapped(annotations, lambda each: each["id"]), 64, sampler=range(256), num_workers=w.CORES
+    )

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from feedline import checks
+from feedline import checks, loader_reports
 from feedline.dataset import Dataset
 from feedline.session.connection import Connection, connection_to
 from feedline.session.environment import import_path
@@ -81,7 +81,8 @@ class Client:
     def status(self) -> dict[str, Any]:
         """Return the daemon's `pid`, `workers`, `jobs`, `shared`, `pipelines`, `memory` and `totals`."""
         facts = self._connection.control.ask(Inspect(None), Report).facts
-        return {name: list(value) if isinstance(value, tuple) else value for name, value in facts.items()}
+        status = {name: list(value) if isinstance(value, tuple) else value for name, value in facts.items()}
+        return status | {"jobs": status["jobs"] + loader_reports.read(self.address)}
 
     def trace(self) -> dict[str, Any]:
         """Return the `tasks` run for this process since the last call, and how many more were `dropped`.

@@ -5,9 +5,6 @@ from typing import TypeAlias
 
 from feedline_protocol.transport.messages import Cluster, Message
 
-#: In place of an exit status, for an actor that went with its node or its bridge.
-CUT_OFF = -1000
-
 
 @dataclass(frozen=True, slots=True)
 class Launch:

@@ -17,8 +17,8 @@ class Model(torch.nn.Module):
         super().__init__()
         self.layer, self.seen = torch.nn.Linear(1, 1), []
 
-    def forward(self, x, index, pid):
-        self.seen.append((index, pid))
+    def forward(self, x, index, by_feedline):
+        self.seen.append((index, by_feedline))
         return {"loss": self.layer(x).square().mean()}
 
     def report(self, epochs):

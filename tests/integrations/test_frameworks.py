@@ -18,6 +18,7 @@ def hugging_face(shared_daemon, tmp_path_factory):
 
 @pytest.fixture(
     params=[f"{name} {kind}" for name in ("lightning", "trainer", "accelerate") for kind in KINDS]
+    + ["lightning drawing"]
 )
 def ranks(request):
     name, kind = request.param.split()
@@ -35,6 +36,11 @@ def test_the_frameworks_checkpoints_resume_it(ranks):
         for name, (done, resumed) in rank["resumed"].items():
             assert resumed["steps"] == rank["whole"]["steps"][done:], name
             assert resumed["weight"] == pytest.approx(rank["whole"]["weight"]), name
+
+
+def test_lightnings_ranks_draw_differently(lightning):
+    first, second = ([step["draws"] for step in rank["drawing"]["whole"]["steps"]] for rank in lightning)
+    assert not any(draws in second for draws in first)
 
 
 def test_accelerates_own_prepare_warns(hugging_face):

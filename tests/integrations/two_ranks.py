@@ -4,14 +4,17 @@ import json
 import os
 import subprocess
 import sys
+import traceback
 from pathlib import Path
 
 import torch
 
 import feedline as fl
+import feedline_server
 
 SAMPLES, BATCH, EPOCHS, RANKS = 16, 2, 3, 2
 STEPS = SAMPLES // BATCH // RANKS  # in an epoch
+FEEDLINE = tuple(os.path.dirname(package.__file__) for package in (fl, feedline_server))
 
 
 def launch(script, folder, daemon):
@@ -56,7 +59,8 @@ def samples():
             return SAMPLES
 
         def __getitem__(self, index):
-            return {"x": torch.tensor([index / SAMPLES]), "index": index, "pid": os.getpid()}
+            by_feedline = any(frame.filename.startswith(FEEDLINE) for frame in traceback.extract_stack())
+            return {"x": torch.tensor([index / SAMPLES]), "index": index, "by_feedline": by_feedline}
 
     return Samples()
 
@@ -67,9 +71,8 @@ def make_loader(kind):
     return fl.Dataset.from_sequence(samples()).shuffle(seed=0).distribute().batch(BATCH).to_torch()
 
 
-def step_record(epoch, index, pid):
-    # PyTorch is given no workers, so any other process is one of Feedline's.
-    return {"epoch": epoch, "samples": index.tolist(), "by_feedline": os.getpid() not in pid.tolist()}
+def step_record(epoch, index, by_feedline):
+    return {"epoch": epoch, "samples": index.tolist(), "by_feedline": bool(by_feedline.all())}
 
 
 def check_whole(runs):

@@ -101,11 +101,6 @@ def _automatic(address: str) -> Connection:
             time.sleep(0.05)
 
 
-def _before_fork() -> None:
-    for connection in list(_connections.values()):
-        connection.loans.forks += 1
-
-
 def _in_child() -> None:
     global _connecting
     _connecting = threading.RLock()
@@ -115,4 +110,4 @@ def _in_child() -> None:
     _connections.clear()
 
 
-os.register_at_fork(before=_before_fork, after_in_child=_in_child)
+os.register_at_fork(after_in_child=_in_child)

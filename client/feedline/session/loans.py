@@ -1,4 +1,4 @@
-"""Blocks on loan from the daemon. One goes back when the last array over it is gone, and not before."""
+"""Blocks on loan to the trainer. One goes back when the last array over it is gone, and not before."""
 
 import os
 import threading
@@ -11,10 +11,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from feedline.session.pins import Pins
+from feedline.session.pins import Lender, Pins
 from feedline_protocol.layout.mapping import POPULATED, Mapping
 from feedline_protocol.layout.writing import Buffer
-from feedline_protocol.transport.control import Control
 from feedline_protocol.transport.messages import Delivery, FetchFile, Release
 
 _MOST_LOANS = 32
@@ -50,14 +49,13 @@ class _Terms(NamedTuple):
 
 
 class Loans:
-    def __init__(self, control: Control) -> None:
+    def __init__(self, control: Lender) -> None:
         self._control = control
         self._mappings: OrderedDict[int, BlockMapping] = OrderedDict()
         self._pins = Pins(control, self._fetch)
         self._held: dict[weakref.ref[_Loan], _Terms] = {}
         # A loan's end runs no Python code, since a Ctrl-C that arrived during a finaliser would be lost.
         self._ended: deque[weakref.ref[_Loan]] = deque()
-        self.forks = 0
         _lenders[:] = [*(known for known in _lenders if known()), weakref.ref(self)]
         threading.Thread(target=self._sweep, name="feedline-loans", daemon=True).start()
 
@@ -72,14 +70,14 @@ class Loans:
             self._control.notify(Release(delivery.block, retire=False))
             return copy
         loan = _Loan(mapping)
-        self._held[weakref.ref(loan, self._ended.append)] = _Terms(delivery.block, mapping.size, self.forks)
+        self._held[weakref.ref(loan, self._ended.append)] = _Terms(delivery.block, mapping.size, _forks)
         return np.asarray(loan)
 
     def give_back_ended(self) -> None:
         with suppress(IndexError):
             while True:
                 terms = self._held.pop(self._ended.popleft())
-                retire = terms.forks != self.forks  # a child that was forked meanwhile may still read it
+                retire = terms.forks != _forks  # a child that was forked meanwhile may still read it
                 if retire:
                     self._mappings.pop(terms.block, None)
                     self._pins.unpin(terms.block)
@@ -116,6 +114,15 @@ class Loans:
 
 
 _lenders: list[weakref.ref[Loans]] = []
+_forks = 0
+
+
+def _count_fork() -> None:
+    global _forks
+    _forks += 1
+
+
+os.register_at_fork(before=_count_fork)
 
 
 def mapping_at(address: int) -> BlockMapping | None:

@@ -9,13 +9,24 @@ import threading
 import time
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from typing import Protocol
 
 from feedline_protocol.errors import DaemonError
 from feedline_protocol.layout.mapping import Mapping
-from feedline_protocol.transport.control import Control
-from feedline_protocol.transport.messages import Pinned
+from feedline_protocol.transport.messages import File, Message, Pinned
 
 IDLE_SECONDS = 8.0  # less than the daemon keeps a free block
+
+
+class Lender(Protocol):
+    """The owner of the blocks: a daemon, through its control socket, or a DataLoader."""
+
+    @property
+    def alive(self) -> bool: ...
+
+    def ask_for_file(self, message: Message) -> tuple[File, int]: ...
+
+    def notify(self, message: Message) -> None: ...
 
 
 @dataclass
@@ -25,7 +36,7 @@ class _Pin:
 
 
 class Pins:
-    def __init__(self, control: Control, map_block: Callable[[int], Mapping]) -> None:
+    def __init__(self, control: Lender, map_block: Callable[[int], Mapping]) -> None:
         self._control, self._map_block = control, map_block
         self._pins: dict[int, _Pin] = {}
         self._lock = threading.Lock()

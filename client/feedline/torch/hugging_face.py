@@ -13,21 +13,23 @@ from feedline_protocol.errors import PipelineError
 _STATE_FILE = "feedline_state.json"
 
 
-class _Inner(DataLoader):
+class _Inner(DataLoader[Any]):
+    _restores_globals = False  # Accelerate takes each state a step early, and restores them itself.
+
     @property
     def dl_state_dict(self) -> dict[str, Any]:
         """Accelerate's wrapper looks here until its first batch."""
         return self.state_dict()
 
 
-class _Stateless(DataLoader):
+class _Stateless(DataLoader[Any]):
     @property
     def state_dict(self) -> Any:
         """Accelerate's wrapper takes a state at every batch from a loader that has this."""
         raise AttributeError("state_dict")
 
 
-def _loaded_by_feedline(prepared: Any, kind: type[DataLoader]) -> Any:
+def _loaded_by_feedline(prepared: Any, kind: type[DataLoader[Any]]) -> Any:
     """The wrapper keeps its sharding, device placement and bookkeeping. Only the loader inside it changes."""
     if "base_dataloader" not in vars(prepared):
         raise PipelineError(

@@ -1,8 +1,7 @@
-"""What a loader must know of Lightning when it has no `len`.
+"""What a loader must know of Lightning, which has no public way to tell it. So these functions look at their callers.
 
-Lightning then takes each batch one step early, to learn which is the last. It takes the first before it announces
-the epoch, and saves the loader's state with a batch still unused. It has no public way to tell a loader of either,
-so these functions look at the callers of `next`.
+When it resumes, Lightning calls `iter` before it announces the epoch. From a loader with no `len`, it takes each batch
+one step early, to learn which is the last, and so saves the loader's state with a batch still unused.
 """
 
 import sys
@@ -26,9 +25,34 @@ def unannounced_epoch() -> int | None:
     return None if loop is None else int(loop.epoch_progress.current.processed)
 
 
+def reads_ahead() -> bool:
+    """Whether the caller takes each batch a step early."""
+    fetcher = _caller_in("loops.fetchers")
+    return hasattr(fetcher, "batches") and fetcher.length is None
+
+
+def current_epoch() -> int | None:
+    """Return the epoch that Lightning is training, if it is the caller."""
+    loop = _caller_in("loops.fit_loop")
+    return None if loop is None else int(loop.epoch_progress.current.processed)
+
+
+def has_reached_limit(batches: int) -> bool:
+    """Whether `limit_train_batches` ends an epoch after so many batches."""
+    limit = _caller_in("loops.fit_loop").trainer.limit_train_batches
+    return type(limit) is int and batches >= limit
+
+
+def is_saving() -> bool:
+    """Whether Lightning is writing a checkpoint, which it does on all ranks at once."""
+    return _caller_in("loops.fit_loop", "on_save_checkpoint") is not None
+
+
 def _caller_in(module: str, method: str | None = None) -> Any:
     """Return the object of the nearest method on the stack that is defined in one of Lightning's modules."""
     names = f"lightning.pytorch.{module}", f"pytorch_lightning.{module}"
+    if sys.modules.keys().isdisjoint(names):
+        return None
     frame: Any = sys._getframe(1)
     while frame:
         if frame.f_globals.get("__name__") in names and method in (None, frame.f_code.co_name):

@@ -34,8 +34,8 @@ class Tensors(IterableDataset):  # type: ignore[misc]
         if get_worker_info() is not None or is_inside_pipeline():
             raise PipelineError(
                 "to_torch() is being read in a DataLoader's worker, where each worker would give every sample, and "
-                "each epoch would be the first. (fl.torch.DataLoader uses workers even with num_workers=0.) Use "
-                "to_torch() in place of the DataLoader, or give PyTorch's own num_workers=0 and batch_size=None."
+                "each epoch would be the first. Use "
+                "to_torch() in place of the DataLoader, or give that num_workers=0 and batch_size=None."
             )
         return TensorIterator(self)
 

@@ -157,16 +157,6 @@ class CustomBatch(Batch):
         return Sketch(None, groups).through(self.user, self.label)
 
 
-@operator
-class FetchBatch(Batch):
-    """Each input describes a batch. The payload makes it, with `allocate` for its arrays."""
-
-    calls_user = True
-
-    def combine(self, members: list[Any], number: int, allocate: Allocate) -> Any:
-        return self.user(members[0], allocate)
-
-
 def trial_groups(sketch: Sketch, sizes: Iterable[int]) -> list[list[Any]]:
     """Groups of the given sizes, of examples or else of made-up values."""
     values = sketch.fresh_examples() or sketch.made_up()

@@ -370,3 +370,33 @@ class ShowStack(Message):
 
 class Exited(Message):
     status: int
+
+
+# Between a DataLoader and one of its workers. The first message is Hello, with the worker's status file.
+
+
+class Fetch(Message):
+    """Comes with the descriptor of its block, if it has one."""
+
+    indices: bytes  # pickled
+    block: int | None
+    forget: tuple[int, ...]  # blocks that are gone
+
+
+class Fetched(Message):
+    """Comes with the descriptor of a new block, if the batch needed one and was given none."""
+
+    spans: tuple[
+        tuple[int, int], ...
+    ] = ()  # the offset and size of the batch's pickle, and of each of its buffers
+    inline: bytes = b""
+    size: int = 0
+    changes: dict[str, bytes] = field(default_factory=dict)  # the states of generators and of the dataset
+    error: bytes = b""
+    ended: bool = False
+
+
+class Restart(Message):
+    """A persistent worker begins the next epoch."""
+
+    shared_seed: int | None

@@ -14,6 +14,7 @@ from typing import Any
 import ray
 from ray.exceptions import RayError, RayTaskError, RuntimeEnvSetupError
 
+from feedline_protocol.crashes import CUT_OFF
 from feedline_protocol.stamps import stamp
 from feedline_protocol.transport import messages as m
 from feedline_protocol.transport import wire
@@ -23,7 +24,6 @@ from feedline_server.bridge.holdings import Holdings, StoredParcel
 from feedline_server.bridge.journal import NOTICES, STDERR, STDOUT, STREAMS
 from feedline_server.bridge.nodes import Nodes
 from feedline_server.bridge.variables import for_actors
-from feedline_server.commands import CUT_OFF
 from feedline_server.worker.storage import NoRoom, Storage
 
 _LOOK_SECONDS = 0.25  # between readings of a busy actor's journal

@@ -113,10 +113,9 @@ def status(as_json: Json = False, address: Address = None) -> None:
 @app.command()
 def top(address: Address = None) -> None:
     """Watch jobs, stages, workers and memory live."""
-    import feedline as fl
     from feedline_server.cli.top import watch
 
-    watch(fl.connect(address, start=False))
+    watch(address)
 
 
 @app.command()

@@ -28,6 +28,11 @@ class Detail(IntEnum):
 
 
 def heading(status: Facts, width: int) -> list[Text]:
+    if "pid" not in status:
+        return [
+            Text.assemble(("Feedline", "bold"), f"  no daemon  {count(len(status['jobs']), 'DataLoader')}"),
+            Text(),
+        ]
     memory, workers, totals = status["memory"], status["workers"], status["totals"]
     states = Counter(worker["state"] for worker in workers)
     filled = min(_BAR, round(_BAR * memory["used"] / memory["budget"]))
@@ -80,7 +85,7 @@ def _job(job: Facts, detail: Detail, width: int) -> Iterator[Text]:
     colour = "green" if job["bottleneck"] == "consumer" else "yellow"
     rate = f"{job['rate']:,.{int(job['rate'] < 1000)}f}"
     figures = f"{job['delivered']:,}", rate, f"{job['wait_share']:.0%}"
-    row = _JOB_ROW.format(job["id"], job["client_pid"], job["epoch"], *figures)
+    row = _JOB_ROW.format(job["id"] or "-", job["client_pid"], job["epoch"], *figures)
     if not detail:
         yield Text.assemble(row, (one_line(job["bottleneck"]), colour))
         return

@@ -6,7 +6,7 @@ import select
 import sys
 import termios
 import tty
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
@@ -15,6 +15,9 @@ from rich.live import Live
 from rich.text import Text
 
 import feedline as fl
+from feedline import loader_reports
+from feedline.addresses import serving_address
+from feedline_protocol.errors import DaemonGone
 from feedline_server.cli.dashboard import Detail, Facts, body, column_titles, heading
 from feedline_server.cli.terminal import say
 
@@ -51,8 +54,9 @@ class View:
         self.expanded ^= key == b"d"
 
 
-def watch(client: fl.Client) -> None:
-    console, view, status = Console(), View(), client.status()
+def watch(address: str | None) -> None:
+    look = _viewer(address)
+    console, view, status = Console(), View(), look()
     if not sys.stdout.isatty() or console.is_dumb_terminal:
         detail, width = Detail.STAGES, console.width
         lines = *heading(status, width), column_titles(detail, width), *body(status, detail, width)
@@ -71,12 +75,27 @@ def watch(client: fl.Client) -> None:
                     return
                 for key in keys:
                     view.press(key)
-            try:
-                status = client.status()
-            except fl.DaemonError as error:
-                raise fl.DaemonError(
-                    f"lost the daemon at {client.address}: it was stopped, or died. `feedline serve` starts one."
-                ) from error
+            status = look()
+
+
+def _viewer(address: str | None) -> Callable[[], Facts]:
+    """Return a function that gives the daemon's status or, if there is no daemon, that of the DataLoaders."""
+    try:
+        client = fl.connect(address, start=False)
+    except DaemonGone:
+        if not loader_reports.read(home := serving_address(address)):
+            raise
+        return lambda: {"jobs": loader_reports.read(home), "shared": []}
+
+    def look() -> Facts:
+        try:
+            return client.status()
+        except fl.DaemonError as error:
+            raise fl.DaemonError(
+                f"lost the daemon at {client.address}: it was stopped, or died. `feedline serve` starts one."
+            ) from error
+
+    return look
 
 
 @contextmanager

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from feedline_server.coordinator.crashes import Call
+from feedline_protocol.crashes import Call
 from feedline_server.coordinator.job import Job
 from feedline_server.planner.stage import Run
 

@@ -4,9 +4,9 @@ import logging
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from feedline_protocol.crashes import CUT_OFF, describe_exit
 from feedline_protocol.transport import messages as m
 from feedline_server import commands as c
-from feedline_server.coordinator.crashes import describe_exit
 from feedline_server.coordinator.pools import Pool, Pools, Worker
 from feedline_server.coordinator.scheduler import Scheduler
 
@@ -63,7 +63,7 @@ class Bridges:
         pool.idle.clear()
         for worker in list(pool.workers.values()):
             worker.ready = True  # it is not to blame if it never started
-            self.lose_worker(worker, c.CUT_OFF)
+            self.lose_worker(worker, CUT_OFF)
         jobs = [job for job in self.scheduler.jobs.values() if job.pool is pool and not job.over]
         said = bridge.last_words.strip() or f"The bridge {describe_exit(status)}."
         if not bridge.ready:

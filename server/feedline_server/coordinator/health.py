@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 from math import inf
 from weakref import WeakKeyDictionary
 
+from feedline_protocol.crashes import CUT_OFF, Death, describe_exit, users_stack
 from feedline_protocol.runtime import users_operators
 from feedline_protocol.transport.messages import Alive, Refused, Stuck, Warned
-from feedline_server.commands import CUT_OFF, Command, DumpStack, Kill
+from feedline_server.commands import Command, DumpStack, Kill
 from feedline_server.coordinator.assignment import Assignment
-from feedline_server.coordinator.crashes import Death, describe_exit, users_stack
 from feedline_server.coordinator.job import Job
 from feedline_server.coordinator.pools import Pools, Worker
 from feedline_server.coordinator.scheduler import Scheduler

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from feedline_protocol.crashes import CrashLog
 from feedline_protocol.hashing import Pass
 from feedline_protocol.operators.trainers import Share
 from feedline_protocol.operators.tuning import options_of
@@ -17,7 +18,6 @@ from feedline_protocol.transport.plan_codec import Skeleton, parcels_of
 from feedline_server.autotune.choosing import tuner_for
 from feedline_server.autotune.tuner import Tuner
 from feedline_server.commands import Command, Send, worker_routing_id
-from feedline_server.coordinator.crashes import CrashLog
 from feedline_server.memory.blocks import Block
 from feedline_server.patience import Patience
 from feedline_server.planner.caches import Caches

@@ -2,11 +2,8 @@
 
 import os
 from collections.abc import Iterable
-from math import prod
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from feedline_protocol.collate import Allocate
 from feedline_protocol.columns import Values, concatenate, scatter
@@ -14,9 +11,9 @@ from feedline_protocol.errors import DaemonError
 from feedline_protocol.evaluator import Trace, scatter_traces
 from feedline_protocol.layout.mapping import POPULATED, Mapping, write_at
 from feedline_protocol.layout.pieces import SPILL_HEAP, PieceReader, place_of
-from feedline_protocol.layout.writing import INLINE, Buffer, Gathered
+from feedline_protocol.layout.writing import Buffer, Gathered
 from feedline_protocol.refs import Stored, places
-from feedline_protocol.transport.messages import FetchFile, File, Message, Parcel, Reserve, Task
+from feedline_protocol.transport.messages import FetchFile, File, Message, Parcel, Reserve
 from feedline_protocol.transport.parcels import map_parts
 from feedline_server.memory.sizes import size_class
 from feedline_server.worker.channel import Requests
@@ -127,44 +124,6 @@ class Storage:
         return self._heap_descriptors[file]
 
 
-class BlockWriter(Gathered):
-    """A sink for one delivery. Large batches are made in the block; the rest is copied there at the end."""
-
-    def __init__(self, storage: Storage, task: Task) -> None:
-        super().__init__()
-        self._storage, self._task = storage, task
-        self._mapped: dict[int, Buffer] = {}  # by address: the block gets a new one when it grows
-
-    def allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
-        nbytes = prod(shape) * dtype.itemsize
-        if nbytes <= INLINE or dtype.kind not in "biufc":
-            return np.empty(shape, dtype)
-        offset = self.claim(nbytes)
-        buffer = self._room()
-        self._mapped[_address(buffer)] = buffer
-        return np.ndarray(shape, dtype, buffer, offset)
-
-    def put(self, array: NDArray[Any]) -> int:
-        if self._mapped and array.flags.c_contiguous:
-            address = _address(array)
-            for start, buffer in self._mapped.items():
-                if start <= address < start + len(buffer):
-                    return address - start
-        return super().put(array)
-
-    def finish(self) -> bytes:
-        """Return the delivery if it is small enough for a message. Else it is in the block."""
-        if self._task.block is None and self.size <= INLINE:
-            return self.copy_to(np.zeros(self.size, np.uint8)).tobytes()
-        self.copy_to(self._room())
-        return b""
-
-    def _room(self) -> Buffer:
-        # The task keeps the block, in case it has to run again.
-        self._task.block, buffer = self._storage.reserve_block(self.size, self._task.block)
-        return buffer
-
-
 def _write_piece(piece: Gathered, descriptor: int, start: int) -> None:
     try:
         for offset, array in piece.arrays:
@@ -174,7 +133,3 @@ def _write_piece(piece: Gathered, descriptor: int, start: int) -> None:
             f"cannot keep {piece.size:,} more bytes between stages: {error}. Rows past the memory budget go "
             "to the daemon's cache folder: free its disk, set XDG_CACHE_HOME, or raise `feedline serve --memory`."
         ) from None
-
-
-def _address(array: NDArray[Any]) -> int:
-    return int(array.__array_interface__["data"][0])

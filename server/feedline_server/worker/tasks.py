@@ -9,19 +9,26 @@ from feedline_protocol.columns import Values, concatenate, rough_bytes
 from feedline_protocol.errors import PipelineError
 from feedline_protocol.evaluator import Evaluator, Trace
 from feedline_protocol.kinds import Measuring
+from feedline_protocol.layout.block_writer import BlockWriter
 from feedline_protocol.layout.pieces import lay_out_piece
-from feedline_protocol.layout.writing import UnpicklableRows, write_column
+from feedline_protocol.layout.writing import Buffer, UnpicklableRows, write_column
 from feedline_protocol.operators.caching import Shelve
 from feedline_protocol.runtime import Item, users_operators
 from feedline_protocol.transport.messages import Action, Done, Task
-from feedline_server.worker.storage import BlockWriter, Storage
+from feedline_server.worker.storage import Storage
 
 Written = TypeVar("Written")
 
 
 def deliver(task: Task, evaluator: Evaluator, storage: Storage) -> Done:
     deadline = perf_counter() + task.seconds
-    refs, writer = evaluator.resolve(task.refs), BlockWriter(storage, task)
+
+    def room(nbytes: int) -> Buffer:
+        # The task keeps the block, in case it has to run again.
+        task.block, buffer = storage.reserve_block(nbytes, task.block)
+        return buffer
+
+    refs, writer = evaluator.resolve(task.refs), BlockWriter(room, task.block is not None)
     tables, consumed = [], 0
     for part, values in evaluator.made_slices(refs, (task.node, task.action), writer.allocate, copy=False):
         column, _ = _write(

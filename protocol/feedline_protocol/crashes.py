@@ -8,9 +8,9 @@ import signal
 from collections import Counter
 from typing import NamedTuple
 
-from feedline_server.commands import CUT_OFF
-
-Call = tuple[int, int]  # a node, and an element's key
+#: In place of an exit status, for an actor that went with its node or its bridge.
+CUT_OFF = -1000
+Call = tuple[int, int]  # a node and an element's key, or a DataLoader's batch and a place in it
 
 _STRIKES_FOR_A_CALL = 6
 _DEATHS_OUTSIDE_CALLS = 8  # in a row, with no task finishing in between
@@ -19,6 +19,7 @@ _FROM_OUTSIDE = (-signal.SIGKILL, -signal.SIGTERM, -signal.SIGHUP)
 _THREAD = re.compile(
     r"^(Current thread|Thread|Stack)\b.*\(most recent call first\):\n((?:  .*\n)*)", re.MULTILINE
 )
+_CALLER = re.compile(r"/feedline_protocol/|/feedline/torch/loader/")
 _OWN_FRAME = re.compile(r'File ".*/feedline_(protocol|server)/')
 
 
@@ -45,7 +46,7 @@ def users_stack(dump: str) -> str:
     for title, text in _THREAD.findall(dump):
         frames = text.splitlines()
         # Frames above ours are the user's only if an operator made the call.
-        callers = [n for n, frame in enumerate(frames) if "/feedline_protocol/" in frame]
+        callers = [n for n, frame in enumerate(frames) if _CALLER.search(frame)]
         if callers or title == "Stack" or (title == "Current thread" and "Fatal Python error" in dump):
             called = frames[: callers[0]] if callers else frames
             shown = [frame for frame in called if not _OWN_FRAME.search(frame)] or frames[:1]

@@ -1,4 +1,4 @@
-"""Lightning reads one batch ahead from a loader that has no `len`."""
+"""Every checkpoint of Lightning's resumes, also where it reads ahead from a loader that has no `len`."""
 
 import lightning
 import pytest
@@ -23,7 +23,7 @@ class Model(lightning.LightningModule):
         return torch.optim.SGD(self.parameters(), 0.1)
 
 
-def fit(pipeline, savers=(), checkpoint=None, **limits):
+def fit(loader, savers=(), checkpoint=None, **limits):
     model = Model()
     lightning.Trainer(
         accelerator="cpu",
@@ -33,7 +33,7 @@ def fit(pipeline, savers=(), checkpoint=None, **limits):
         enable_model_summary=False,
         logger=False,
         **limits,
-    ).fit(model, pipeline().to_torch(), ckpt_path=checkpoint)
+    ).fit(model, loader(), ckpt_path=checkpoint)
     return model.steps
 
 
@@ -55,17 +55,48 @@ def endless():
     ],
     ids=["finite", "finite and limited", "endless", "endless and limited"],
 )
-def test_every_checkpoint_resumes_at_the_next_batch(mode, tmp_path, pipeline, limits):
+def test_a_pipeline_resumes_at_the_next_batch(mode, tmp_path, pipeline, limits):
+    whole = check_every_checkpoint(lambda: pipeline().to_torch(), tmp_path, limits)
+    assert whole[0] == (0, pipeline().peek()[0].tolist())
+
+
+class Drawn(torch.utils.data.Dataset):
+    def __len__(self):
+        return 8
+
+    def __getitem__(self, index):
+        return 1000 * index + int(torch.randint(1000, ()))
+
+
+class Streamed(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return (Drawn()[index] for index in range(8))
+
+
+@pytest.mark.parametrize("limits", [{}, {"limit_train_batches": 3}], ids=["whole", "limited"])
+@pytest.mark.parametrize(
+    "workers", [{}, {"num_workers": 1}, {"num_workers": 1, "persistent_workers": True}], ids=str
+)
+@pytest.mark.parametrize("dataset", [Drawn, Streamed])
+def test_a_data_loader_resumes_with_the_same_draws(tmp_path, dataset, workers, limits):
+    def loader():
+        torch.manual_seed(0)
+        return fl.torch.DataLoader(dataset(), 2, shuffle=dataset is Drawn, **workers)
+
+    check_every_checkpoint(loader, tmp_path, limits | {"max_epochs": 3})
+
+
+def check_every_checkpoint(loader, tmp_path, limits):
     savers = [
         ModelCheckpoint(tmp_path / "steps", "{step}", save_top_k=-1, every_n_train_steps=1),
         ModelCheckpoint(tmp_path / "ends", "{step}", save_top_k=-1),
     ]
-    whole = fit(pipeline, savers, **limits)
-    assert whole[0] == (0, pipeline().peek()[0].tolist())
+    whole = fit(loader, savers, **limits)
     resumed, expected = {}, {}
     for path in sorted(tmp_path.glob("*/*.ckpt")):
         name = f"{path.parent.name}/{path.stem}"
-        resumed[name] = fit(pipeline, checkpoint=path, **limits)
+        resumed[name] = fit(loader, checkpoint=path, **limits)
         expected[name] = whole[int(path.stem.removeprefix("step=")) :]
     assert len(expected) >= len(whole)
     assert resumed == expected
+    return whole

@@ -1,0 +1,98 @@
+"""PyTorch's default collation, with the same results. A worker makes each batch where the trainer will read it."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import TensorDataset
+from torch.utils.data._utils import collate as torchs
+
+from feedline_protocol import tensors
+from feedline_protocol.collate import Allocate
+
+_MAP = torchs.default_collate_fn_map
+_allocate: Allocate = np.empty
+
+
+def take_over_in_worker() -> None:
+    """In a worker, `default_collate` would stack into new pages of /dev/shm, whoever calls it."""
+    replacements = {
+        torch.Tensor: (torchs.collate_tensor_fn, _stack_tensors),
+        np.ndarray: (torchs.collate_numpy_array_fn, _stack_arrays),
+        int: (torchs.collate_int_fn, _ints),
+    }
+    _MAP.update({kind: ours for kind, (theirs, ours) in replacements.items() if _MAP.get(kind) is theirs})
+
+
+def collate(samples: Any, allocate: Allocate | None) -> Any:
+    """`default_collate`. A worker gives `allocate`, for memory that the trainer can read."""
+    global _allocate
+    if allocate is None:
+        is_default = _MAP.get(int) is torchs.collate_int_fn
+        return torchs.collate(samples, collate_fn_map=_MAP | {int: _ints} if is_default else _MAP)
+    _allocate = allocate
+    try:
+        return torchs.collate(samples, collate_fn_map=_MAP)
+    finally:
+        _allocate = np.empty  # A user's `collate_fn` may keep its results, so they must not lie in a block.
+
+
+def gather_rows(dataset: Any, indices: Any, allocate: Allocate | None) -> list[Any] | None:
+    """Collate rows of a TensorDataset without making each, or return None if it is not that simple."""
+    if type(dataset) is not TensorDataset or type(indices) is not list or set(map(type, indices)) != {int}:
+        return None
+    is_plain = all(_is_plain(tensor) and tensor.is_contiguous() for tensor in dataset.tensors)
+    if not is_plain or not 0 <= min(indices) <= max(indices) < len(dataset):
+        return None
+    rows = torch.from_numpy(np.array(indices, np.int64))
+    return [
+        torch.index_select(tensor, 0, rows, out=allocate and _empty(allocate, len(rows), tensor[0]))
+        for tensor in dataset.tensors
+    ]
+
+
+def _is_plain(tensor: Any) -> bool:
+    return tensors.is_tensor(tensor) and not tensor.requires_grad and not tensor.is_nested
+
+
+def _empty(allocate: Allocate, count: int, like: Any) -> Any:
+    if not like.numel():
+        return like.new_empty((count, *like.shape))
+    data = allocate((count * like.numel() * like.element_size(),), np.dtype(np.uint8))
+    return torch.from_numpy(data).view(like.dtype).view(count, *like.shape)
+
+
+def _stack_tensors(samples: Any, *, collate_fn_map: Any = None) -> Any:
+    first = samples[0]
+    if first.is_nested or first.layout is not torch.strided:
+        return torchs.collate_tensor_fn(samples, collate_fn_map=collate_fn_map)  # It explains why it cannot.
+    if first.is_quantized:
+        return torch.stack(samples)
+    out = (
+        _empty(_allocate, len(samples), first)
+        if _is_plain(first)
+        else first.new_empty((len(samples), *first.shape))
+    )
+    return torch.stack(samples, 0, out=out)
+
+
+def _stack_arrays(samples: Any, *, collate_fn_map: Any = None) -> Any:
+    first = samples[0]
+    forms = {(type(each), getattr(each, "shape", None), getattr(each, "dtype", None)) for each in samples}
+    if len(forms) > 1 or first.dtype.kind not in "biufc" or not first.dtype.isnative:
+        return torchs.collate_numpy_array_fn(samples, collate_fn_map=collate_fn_map)
+    batch = _allocate((len(samples), *first.shape), first.dtype)
+    for row, array in enumerate(samples):
+        batch[row] = array
+    return torch.from_numpy(batch)
+
+
+def _ints(samples: Any, *, collate_fn_map: Any = None) -> Any:
+    if set(map(type, samples)) != {int} or torch.get_default_device().type != "cpu":
+        return torch.tensor(samples)
+    try:
+        return torch.from_numpy(
+            np.fromiter(samples, np.int64, len(samples))
+        ).clone()  # So that it can be resized.
+    except OverflowError:
+        return torch.tensor(samples)
