@@ -122,6 +122,7 @@ def test_an_error_has_the_datasets_class_names_the_sample_and_can_be_pickled(wor
         next(iterator)
     copy = pickle.loads(pickle.dumps(caught.value))
     assert isinstance(copy, kind) and isinstance(copy, fl.ElementError) and str(copy) == str(caught.value)
+    assert issubclass(pickle.loads(pickle.dumps(type(caught.value))), kind)
     assert getattr(copy, "filename", None) == getattr(error, "filename", None)
     assert next(iterator).tolist() == [4, 5]
 

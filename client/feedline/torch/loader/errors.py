@@ -1,5 +1,6 @@
 """A batch's error, which is both an ElementError and of the class that PyTorch would raise."""
 
+import copyreg
 import pickle
 import traceback
 from contextlib import suppress
@@ -37,7 +38,7 @@ def loader_error(kind: type[BaseException], message: str, cause: BaseException |
         # A StopIteration would end the trainer's loop as if the epoch were over.
         is_safe = issubclass(kind, Exception) and not issubclass(kind, StopIteration)
         base: Any = kind if is_safe else RuntimeError
-        error = _joined_class(base)(message)
+        error: ElementError = _joined_class(base)(message)
     except TypeError:  # Not every class can be joined, or made from a message.
         error = _joined_class(RuntimeError)(message)
     vars(error).update(getattr(cause, "__dict__", {}))
@@ -47,14 +48,21 @@ def loader_error(kind: type[BaseException], message: str, cause: BaseException |
     return error
 
 
+class _Joined(type):
+    """These classes have no name to import. PyTorch's ExceptionWrapper pickles an error's class by itself."""
+
+
+copyreg.pickle(_Joined, lambda joined: (_joined_class, (_importable(joined.__bases__[-1]),)))
+
+
 @cache
-def _joined_class(kind: Any) -> type[ElementError]:
+def _joined_class(kind: Any) -> Any:
     def reduce(error: BaseException) -> tuple[Any, ...]:
         return _revived, (Raised(_importable(kind), "", _pickled(error.__cause__)), str(error))
 
     members = {"__init__": Exception.__init__, "__str__": Exception.__str__, "__reduce__": reduce}
     bases = (kind,) if issubclass(kind, ElementError) else (ElementError, kind)
-    return type(f"ElementError[{kind.__name__}]", bases, members | {"__module__": "feedline"})
+    return _Joined(f"ElementError[{kind.__name__}]", bases, members | {"__module__": "feedline"})
 
 
 def _revived(raised: Raised, message: str) -> ElementError:
