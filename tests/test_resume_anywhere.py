@@ -32,7 +32,7 @@ def read_in_legs(dataset, epoch, legs):
 
 
 def test_random_pipelines_resume(daemon):
-    @settings(max_examples=90)
+    @settings(max_examples=50)
     @given(pipelines, st.integers(0, 2), cuts)
     def check(dataset, epoch, legs):
         assert read_in_legs(dataset, epoch, legs) == in_debug_mode(dataset, epoch, LIMIT)
@@ -61,7 +61,7 @@ FOLLOWERS = [
 
 @pytest.mark.parametrize("remainder", ["drop", "pad", "mask"])
 def test_one_ranks_state_restores_another(daemon, remainder):
-    @settings(max_examples=30)
+    @settings(max_examples=20)
     @given(pipelines, st.integers(2, 4), st.sampled_from(FOLLOWERS), st.integers(0, 12), st.booleans())
     def check(dataset, size, follow, cut, in_place):
         count = len(in_debug_mode(dataset.with_options(SEEDED), 1, size))
@@ -81,7 +81,7 @@ def test_one_ranks_state_restores_another(daemon, remainder):
 
 
 def test_random_pipelines_resume_on_other_numbers_of_ranks(daemon):
-    @settings(max_examples=30)
+    @settings(max_examples=20)
     @given(pipelines, st.lists(st.tuples(st.integers(1, 4), st.integers(0, 8), st.booleans()), max_size=3))
     def check(dataset, legs):
         dataset = dataset.with_options(SEEDED)

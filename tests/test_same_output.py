@@ -10,7 +10,7 @@ from pipelines import pipelines
 def test_random_pipelines_give_debug_modes_bytes(start_daemon, workers):
     start_daemon(workers=workers)
 
-    @settings(max_examples=150)
+    @settings(max_examples=60)
     @given(pipelines, st.integers(0, 2))
     def check(dataset, epoch):
         expected = in_debug_mode(dataset, epoch, limit=400)

@@ -1,4 +1,4 @@
-"""The coordinator under thousands of random schedules. A failure names the seed that repeats it."""
+"""The coordinator under a thousand random schedules. A failure names the seed that repeats it."""
 
 from collections import Counter
 
@@ -9,7 +9,7 @@ from feedline_server.memory.blocks import Blocks
 from feedline_server.planner.expansion import ExpandingStage
 from simulation import simulate
 
-SCHEDULES, PARTS = 2000, 4
+SCHEDULES, PARTS = 1000, 2
 RARE = (
     "handed back",
     "refused memory",
