@@ -1,6 +1,6 @@
 """Writes the fixtures that `stored/` lacks. Run it with the release that they should stand for on the import path.
 
-python tests/compat/write_fixtures.py [states] [loaders] [caches] [saves]
+python tests/compat/write_fixtures.py [states] [loaders] [caches] [saves] [fingerprints]
 """
 
 import gzip
@@ -85,8 +85,14 @@ def saves():
             fl.from_yaml(PIPELINE_FILES[name]).save(path)
 
 
+def fingerprints():
+    for _, path in missing("fingerprints", ["python-{}.{}".format(*sys.version_info)], ".json"):
+        with in_a_project():
+            path.write_bytes(subprocess.check_output([sys.executable, HERE / "released_fingerprints.py"]))
+
+
 if __name__ == "__main__":
     fl.enable_debug_mode()
-    writers = {writer.__name__: writer for writer in (states, loaders, caches, saves)}
+    writers = {writer.__name__: writer for writer in (states, loaders, caches, saves, fingerprints)}
     for kind in sys.argv[1:] or writers:
         writers[kind]()

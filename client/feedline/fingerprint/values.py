@@ -9,7 +9,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from enum import Enum
-from functools import cached_property
+from functools import cached_property, partial
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -166,4 +166,6 @@ class Digester:
             home = self.modules.describe_name(getattr(value, "__module__", None) or kind.__module__)
             return self.join("global", reduced, home, getattr(value, "__wrapped__", None))
         make, arguments, state, items, pairs = (*reduced, None, None, None)[:5]
+        if isinstance(value, partial):  # Merely looking at its `__dict__` turns None into an empty dict.
+            state = (*state[:3], state[3] or None)
         return self.join("object", kind, make, arguments, state, list(items or ()), list(pairs or ()))
