@@ -378,7 +378,9 @@ def test_a_value_of_the_wrong_kind_anywhere_is_refused_or_harmless(debug):
     assert wrong == []
 
 
-def test_neither_the_state_nor_the_trainer_grows_with_the_position(daemon):
+def test_neither_the_state_nor_the_trainer_grows_with_the_position(daemon, monkeypatch):
+    # What the journal collects between its walks is bounded, but by default enough to hide a slow growth.
+    monkeypatch.setattr("feedline_protocol.resuming.journal._MOST_UNREAD", 1 << 12)
     documents = Dataset.counter().filter(lambda n: n % 3).map(lambda n: np.arange(n % 7 + 1))
     memory = []
     with documents.pack(64).shuffle(10, seed=0).batch(8).prefetch(4).iterator(0) as iterator:

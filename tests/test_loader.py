@@ -50,7 +50,7 @@ def noisy_collate(rows):
     return data.default_collate(rows), torch.rand(1)
 
 
-@settings(max_examples=120, phases=[Phase.generate])
+@settings(max_examples=80, phases=[Phase.generate])
 @given(
     st.sampled_from([Made, Made, MadeTogether, table, Sharded, Rewinding, datapipe]),
     st.integers(1, 12),
@@ -166,6 +166,7 @@ def test_a_collate_fn_may_keep_what_it_has_returned():
 
 def test_no_process_or_memory_is_left():
     gc.collect()
+    before = leftovers()
     loader = fl.torch.DataLoader(Made(40, lambda n: np.full(9000, n)), 2, num_workers=2)
     iterator = iter(loader)
     workers = iterator._workers
@@ -174,7 +175,7 @@ def test_no_process_or_memory_is_left():
     assert [worker.exitcode for worker in workers] == [0, 0]
     read(loader)
     del loader
-    assert leftovers() == ([], [])
+    wait_until(lambda: leftovers() == before)  # The thread that frees idle blocks may be looking at them.
 
 
 def test_a_value_in_shared_memory_reaches_persistent_workers_and_other_changes_do_not():

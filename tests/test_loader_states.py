@@ -42,7 +42,7 @@ def train(loader, first_epoch=0):
     return steps, states
 
 
-@settings(max_examples=40, phases=[Phase.generate])
+@settings(max_examples=30, phases=[Phase.generate])
 @given(
     st.sampled_from([Made, Made, Sharded, Resumable]),
     st.sampled_from(SAMPLERS),

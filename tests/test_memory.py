@@ -140,4 +140,5 @@ def test_a_slow_trainers_batches_are_unpacked_ahead_and_all_given_back(start_dae
     wait_until(lambda: inbox.ahead)
     assert iterator.state_dict()["position"] == 20
     iterator.close()
-    wait_until(lambda: daemon.status()["jobs"] == [] and not iterator._feed._connection.loans._held)
+    wait_until(lambda: daemon.status()["jobs"] == [])
+    wait_until(lambda: not iterator._feed._connection.loans._held)

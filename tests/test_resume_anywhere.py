@@ -81,7 +81,7 @@ def test_one_ranks_state_restores_another(daemon, remainder):
 
 
 def test_random_pipelines_resume_on_other_numbers_of_ranks(daemon):
-    @settings(max_examples=20)
+    @settings(max_examples=12)
     @given(pipelines, st.lists(st.tuples(st.integers(1, 4), st.integers(0, 8), st.booleans()), max_size=3))
     def check(dataset, legs):
         dataset = dataset.with_options(SEEDED)

@@ -99,10 +99,11 @@ def test_an_error_in_the_next_epoch_waits_for_its_turn(daemon, calls):
 
 
 def test_deleting_the_dataset_frees_what_was_made(start_daemon, calls):
-    daemon = start_daemon()
-    dataset = noted(calls).map(lambda n: np.full(50_000, n)).filter(lambda row: row[0] % 3)
+    daemon, weights = start_daemon(), np.ones(50_000)
+    dataset = noted(calls).map(lambda n: weights * n).filter(lambda row: row[0] % 3)
     assert sum(1 for _ in dataset) == 5
     wait_for_epochs(calls, 2)
     del dataset
     gc.collect()
-    wait_until(lambda: not any(daemon.status()["memory"][part] for part in ("inputs", "rows", "used")))
+    wait_until(lambda: not any(daemon.status()["memory"][part] for part in ("rows", "used")))
+    wait_until(lambda: daemon.status()["memory"]["inputs"] < 1000)  # The process's settings stay.

@@ -150,10 +150,11 @@ def test_a_kill_changes_nothing(victim, host, gate):
     dataset = staged(20).batch(20).map(lambda batch: batch + pause(13)).concatenate(staged().batch(20))
     with dataset.iterator(0) as iterator:
         actor = gate.wait_for_holder()
-        os.kill(actor if victim == "actor" else status()["ray"][0]["bridge"], signal.SIGKILL)
-        wait_until(lambda: is_gone(actor))
+        os.kill(pid := actor if victim == "actor" else status()["ray"][0]["bridge"], signal.SIGKILL)
+        wait_until(lambda: is_gone(pid))
         gate.open()
         seen = outcomes(iterator)
+    wait_until(lambda: is_gone(actor))
     assert seen == in_debug_mode(dataset)
 
 

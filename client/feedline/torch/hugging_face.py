@@ -53,6 +53,7 @@ def prepare(accelerator: Any, loader: Any) -> Any:
     prepared.base_dataloader.options = getattr(loader, "options", DataLoader.options)
     # A state that is taken before the first epoch fixes its order, so the ranks must agree by then.
     if kinds := vars(prepared).get("rng_types"):
+        prepared.base_dataloader._synchronized = prepared.synchronized_generator
         synchronize_rng_states(kinds, prepared.synchronized_generator)
     return prepared
 

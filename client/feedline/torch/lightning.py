@@ -25,6 +25,19 @@ def unannounced_epoch() -> int | None:
     return None if loop is None else int(loop.epoch_progress.current.processed)
 
 
+def withheld_state(loader: Any) -> Any:
+    """Return a loader's state from a checkpoint of an epoch's end, which Lightning reads but does not load."""
+    loop = _caller_in("loops.fit_loop", "setup_data")
+    if not (states := getattr(loop, "_combined_loader_states_to_load", None)):
+        return None
+    stateful = [each for each in loop._combined_loader.flattened if hasattr(each, "load_state_dict")]
+    pairs = zip(stateful, states, strict=True) if len(stateful) == len(states) else ()
+    state = next((state for each, state in pairs if each is loader), None)
+    # Lightning keeps the list, and a loader that it makes anew in a later epoch must not go back.
+    states[:] = [None if each is state else each for each in states]
+    return state
+
+
 def reads_ahead() -> bool:
     """Whether the caller takes each batch a step early."""
     fetcher = _caller_in("loops.fetchers")

@@ -41,6 +41,8 @@ class DataLoader(torch.utils.data.DataLoader[Batch]):  # type: ignore[misc]
     options = Options()
     #: Whether resuming puts the trainer's global generators back as they were when the state was taken.
     _restores_globals = True
+    #: A generator that a framework keeps equal on all ranks.
+    _synchronized: Any = None
     # These are defaults, since frameworks copy a loader's attributes from one of PyTorch's.
     _blocks: Blocks | None = None
     _tracker: Tracker | None = None
@@ -69,6 +71,9 @@ class DataLoader(torch.utils.data.DataLoader[Batch]):  # type: ignore[misc]
     def __iter__(self) -> Iterator[Batch]:
         if isinstance(self.dataset, Dataset):
             raise PipelineError("a Feedline Dataset needs no DataLoader. Batch it, and use its to_torch().")
+        if state := lightning.withheld_state(self):
+            with suppress(PipelineError):  # At an epoch's end, the loader is free to have changed.
+                self.load_state_dict(state)
         epoch = lightning.unannounced_epoch()
         return (
             DeferredIterator(self, self._begin) if epoch or (self._loaded and epoch == 0) else self._begin()

@@ -66,6 +66,7 @@ def adapted(loader: Any, theirs: Progress) -> Progress:
     sampling = Sampling(loader)
     origin = checksums(sampling.generators.snapshot())
     common = {name for name in origin if origin[name] == theirs.origin.get(name)}
+    common.update(sampling.generators.names_of(loader._synchronized))
     has_own = origin.keys() - common - set(GLOBALS)
     kept_seed = _repeat_earlier_epochs(loader, sampling, theirs.history) if has_own else None
     start = {name: state for name, state in theirs.sampler.start.items() if name in common}
