@@ -15,7 +15,7 @@ import ray
 
 import feedline as fl
 import workloads as w
-from feedline.launch import start_daemon
+from feedline.session.addresses import start_daemon
 from sample_photos import photos_in_environment
 
 BATCH, WARM_BATCHES, SECONDS = 64, 8, 4.0

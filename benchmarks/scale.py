@@ -23,7 +23,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import feedline as fl
-from feedline import launch
+from feedline.session import addresses
 
 TASK_SECONDS = 0.04  # what the tuner aims at, so each task is one element
 TARGET = 10_000  # tasks a second
@@ -78,7 +78,7 @@ def train(address: str, case: Case, seeds: range, reading: Barrier) -> None:
 def daemon_with(workers: int) -> Iterator[str]:
     with tempfile.TemporaryDirectory(prefix="feedline-") as folder:
         address = os.path.join(folder, "daemon.sock")
-        launch.start_daemon(address, workers)
+        addresses.start_daemon(address, workers)
         client = fl.connect(address)
         try:
             deadline = time.monotonic() + _START_SECONDS

@@ -20,7 +20,7 @@ from pathlib import Path
 import psutil
 
 import feedline as fl
-from feedline.launch import start_daemon
+from feedline.session.addresses import start_daemon
 from soak_trainer import PIPELINES
 
 TRAINER = str(Path(__file__).with_name("soak_trainer.py"))

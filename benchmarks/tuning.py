@@ -13,11 +13,11 @@ from timeit import timeit
 import numpy as np
 
 import feedline as fl
-from feedline_protocol.evaluator import Evaluator
+from feedline_engine.evaluator import Evaluator
+from feedline_engine.meter import Cost, Meter
+from feedline_engine.operators.tuning import runtime_for
+from feedline_engine.plan import bind
 from feedline_protocol.hashing import Pass
-from feedline_protocol.operators.tuning import runtime_for
-from feedline_protocol.plan import bind
-from feedline_protocol.reporting.meter import Cost, Meter
 from findings import Finding, run_checks
 from usage import cpu_seconds
 from workloads import CORES, fetch, tiny

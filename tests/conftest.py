@@ -7,9 +7,9 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import feedline as fl
-from service import Daemon, Gate, stop_daemon_at
+from support.service import Daemon, Gate, stop_daemon_at
 
-pytest.register_assert_rewrite("compare")
+pytest.register_assert_rewrite("support.compare")
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )

@@ -19,7 +19,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 import feedline as fl
-from feedline import launch
+from feedline.session import addresses
 from usage import cpu_seconds, pss_bytes
 
 ROWS = 400_000
@@ -39,7 +39,7 @@ def click_log(rows: int) -> pa.Table:
 @contextmanager
 def daemon(folder: Path, name: str) -> Iterator[int]:
     os.environ["FEEDLINE_ADDRESS"] = address = str(folder / f"{name}.sock")
-    launch.start_daemon(address, None, None)
+    addresses.start_daemon(address, None, None)
     try:
         yield fl.connect(address).status()["pid"]
     finally:

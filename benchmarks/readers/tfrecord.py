@@ -21,7 +21,7 @@ def write_file(path: Path, length: int, count: int) -> None:
     """Lengths vary by a tenth either way, as those of real records do."""
     import numpy as np
 
-    from feedline.sources.tfrecord_frames import crc32c, masked
+    from feedline.readers.tfrecord import crc32c, masked
 
     def checked(data: bytes) -> bytes:
         return data + struct.pack("<I", masked(crc32c()(data)))
@@ -61,7 +61,7 @@ def ask(peer: Any, path: Path, batch: int, seconds: float) -> tuple[float, float
 def compare(stack: ExitStack, args: argparse.Namespace) -> None:
     sys.path[0] = str(Path(__file__).parent.parent)
     import feedline as fl
-    from feedline import launch
+    from feedline.session import addresses
     from usage import cpu_seconds
 
     pipes: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
@@ -70,7 +70,7 @@ def compare(stack: ExitStack, args: argparse.Namespace) -> None:
     )
     folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="feedline-")))
     os.environ["FEEDLINE_ADDRESS"] = address = str(folder / "daemon.sock")
-    launch.start_daemon(address, None, None)
+    addresses.start_daemon(address, None, None)
     stack.callback(fl.connect(address).stop)
     daemon = fl.connect(address).status()["pid"]
     if not (has_peer := bool(peer.stdout.readline())):

@@ -3,34 +3,34 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from feedline.checkpoints import merge_states
+from feedline.checkpoint import merge_states
 from feedline.client import Client, connect
 from feedline.dataset import Dataset
 from feedline.debug import enable_debug_mode
-from feedline.iterator import Iterator
+from feedline.iteration.iterator import Iterator
 from feedline.options import Options
-from feedline.sources.examples import parse_example, parse_sequence_example
-from feedline.sources.image_folder import read_image_folder
-from feedline.sources.npy import read_npy
-from feedline.sources.tables import read_csv, read_jsonl, read_parquet
-from feedline.sources.text import read_text
-from feedline.sources.tf_datasets import FixedLengthRecordDataset, TextLineDataset, TFRecordDataset
-from feedline.sources.tfrecord import read_tfrecord
-from feedline.sources.webdataset import read_webdataset
+from feedline.readers.examples import parse_example, parse_sequence_example
+from feedline.readers.image_folder import read_image_folder
+from feedline.readers.npy import read_npy
+from feedline.readers.tables import read_csv, read_jsonl, read_parquet
+from feedline.readers.text import read_text
+from feedline.readers.tf_datasets import FixedLengthRecordDataset, TextLineDataset, TFRecordDataset
+from feedline.readers.tfrecord import read_tfrecord
+from feedline.readers.webdataset import read_webdataset
 from feedline.variable import Variable
-from feedline_protocol.algorithms import AutotuneAlgorithm
-from feedline_protocol.columns import Columns
+from feedline_engine.operators.tuning import AutotuneAlgorithm
+from feedline_engine.plan import AUTOTUNE
+from feedline_engine.plan import INFINITE as INFINITE_CARDINALITY
+from feedline_engine.plan import UNKNOWN as UNKNOWN_CARDINALITY
+from feedline_engine.source import Source, SplitSource
+from feedline_protocol.elements.columns import Columns
+from feedline_protocol.elements.ragged import Ragged
+from feedline_protocol.elements.specs import DatasetSpec, TensorSpec
 from feedline_protocol.errors import DaemonError, ElementError, FeedlineError, PipelineError
-from feedline_protocol.plan import AUTOTUNE
-from feedline_protocol.plan import INFINITE as INFINITE_CARDINALITY
-from feedline_protocol.plan import UNKNOWN as UNKNOWN_CARDINALITY
-from feedline_protocol.ragged import Ragged
-from feedline_protocol.source import Source, SplitSource
-from feedline_protocol.specs import DatasetSpec, TensorSpec
 
 if TYPE_CHECKING:
     from feedline import ops, vision
-    from feedline.pipeline_files import from_yaml
+    from feedline.config import from_yaml
 
 __all__ = [
     "AUTOTUNE",
@@ -75,7 +75,7 @@ __all__ = [
 
 # These are imported on first use, because they import large libraries.
 _LAZY_MODULES = ("ops", "torch", "vision")
-_LAZY_NAMES = {"from_yaml": "feedline.pipeline_files"}
+_LAZY_NAMES = {"from_yaml": "feedline.config"}
 
 
 def __getattr__(name: str) -> Any:

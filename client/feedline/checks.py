@@ -1,9 +1,10 @@
-"""Checks of operators' arguments, made when the plan is built."""
+"""Checks that are made when a pipeline is built: of operators' arguments, and that an extra is installed."""
 
 import functools
 import operator
 import re
 from collections.abc import Callable
+from importlib.util import find_spec
 from numbers import Real
 from types import FunctionType
 from typing import Any, TypeVar, cast
@@ -11,11 +12,11 @@ from typing import Any, TypeVar, cast
 import numpy as np
 from numpy.typing import NDArray
 
+from feedline_engine.plan import AUTOTUNE
+from feedline_protocol.elements.specs import DatasetSpec, TensorSpec
+from feedline_protocol.elements.structure import leaves
 from feedline_protocol.errors import PipelineError
 from feedline_protocol.hashing import MASK
-from feedline_protocol.plan import AUTOTUNE
-from feedline_protocol.specs import DatasetSpec, TensorSpec
-from feedline_protocol.structure import leaves
 
 LARGEST = (1 << 63) - 1
 _MAKERS = re.compile(r"feedline\.(ops|vision)\.")  # modules whose functions return a pipeline's functions
@@ -135,3 +136,14 @@ def rerandomizing(given_seed: Any, again: Any, where: str) -> dict[str, Any]:
     """As in tf.data, an operator with its own seed draws alike in each epoch unless told otherwise."""
     again = given_seed is None if again is None else flag(again, "rerandomize_each_iteration")
     return {"seed": seed(given_seed, f"{where}'s seed"), "rerandomize": again}
+
+
+def require(extra: str, *modules: str) -> None:
+    """Raise, with the command that installs `extra`, unless `modules` are installed. Imports none of them."""
+    missing = [module for module in modules if find_spec(module) is None]
+    if missing:
+        raise ModuleNotFoundError(
+            f"This needs Feedline's {extra} extra, and {', '.join(missing)} cannot be imported. "
+            f'In a clone of Feedline, run: pip install ".[{extra}]"',
+            name=missing[0],
+        )

@@ -8,16 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from feedline import checks, loader_reports
+from feedline import checks
 from feedline.dataset import Dataset
+from feedline.session import loader_reports
 from feedline.session.connection import Connection, connection_to
 from feedline.session.environment import import_path
+from feedline_engine.plan_codec import decode_plan
+from feedline_engine.process.modules import is_users_file
 from feedline_protocol.errors import DaemonError, FeedlineError, PipelineError
-from feedline_protocol.stamps import is_users_file
-from feedline_protocol.transport.messages import Accepted, Inspect, Lookup, Publish, Report, Stop, Trace
-from feedline_protocol.transport.plan_codec import decode_plan
+from feedline_protocol.messages import Accepted, Inspect, Lookup, Publish, Report, Stop, Trace
 
-_STOP_PATIENCE = 30
+_STOP_TIMEOUT = 30
 
 
 def connect(address: str | os.PathLike[str] | None = None, *, start: bool = True) -> "Client":
@@ -63,7 +64,7 @@ class Client:
         sys.path += [folder for folder in published.path if folder not in import_path()]
         imported = set(sys.modules)
         try:
-            receive = cache(lambda number: connection.shipper.receive(number, published.parcels[number]))
+            receive = cache(lambda number: connection.shipper.receive(number, published.payloads[number]))
             dataset = Dataset(decode_plan(published.plan, receive))
             if published.context:
                 receive(published.context).value.install_unless_in(imported)
@@ -95,11 +96,11 @@ class Client:
         """End the daemon, and return once its workers are gone and its address is free."""
         control = self._connection.control
         control.ask(Stop(), Accepted)
-        deadline = time.monotonic() + _STOP_PATIENCE
+        deadline = time.monotonic() + _STOP_TIMEOUT
         while control.alive:
             if time.monotonic() > deadline:
                 raise DaemonError(
-                    f"the daemon at {self.address} has not stopped in {_STOP_PATIENCE} s. Kill it."
+                    f"the daemon at {self.address} has not stopped in {_STOP_TIMEOUT} s. Kill it."
                 )
             time.sleep(0.01)
 

@@ -6,14 +6,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
-from feedline_protocol.call_seeds import caller_for
+from feedline_engine.call_seeds import caller_for
+from feedline_engine.operators.tuning import options_of, runtime_for
+from feedline_engine.plan import Node
+from feedline_engine.reporting.statistics import operator_facts
+from feedline_engine.runtime import is_inside_pipeline, next_inside_pipeline
+from feedline_engine.spec_inference import private_copy
 from feedline_protocol.failure import Disagreement, Failure
 from feedline_protocol.hashing import Pass
-from feedline_protocol.operators.tuning import options_of, runtime_for
-from feedline_protocol.plan import Node
-from feedline_protocol.reporting.statistics import operator_facts
-from feedline_protocol.runtime import is_inside_pipeline, next_inside_pipeline
-from feedline_protocol.sketch import private_copy
 
 _enabled = False
 
@@ -38,7 +38,7 @@ class LocalJob:
         self._variables = options_of(plan).get("worker_env", {})
         self._skipped: list[str] = []
         self._fault: Failure | None = None
-        self.news = self._runtime.news
+        self.progress_events = self._runtime.progress_events
         self._items = rest.iterate(self._runtime, Pass.of_epoch(epoch)) if rest else iter(())
 
     @property

@@ -3,16 +3,16 @@
 from collections.abc import Iterator
 from typing import Any, Protocol
 
-from feedline_protocol.courses import News
+from feedline_protocol.messages import ProgressEvents
 
 
-class FellBehind(Exception):
+class JobEvicted(Exception):
     """The job has ended early through no fault. Another must go on from where it got to."""
 
 
 class Feed(Protocol):
     #: What has come with the runs so far, for the journal. The reader empties it.
-    news: News
+    progress_events: ProgressEvents
 
     @property
     def intact(self) -> bool:

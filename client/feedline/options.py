@@ -5,8 +5,8 @@ from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
 from feedline import checks
-from feedline.preparing.rewrites import NEEDLESS, PREFIX, REWRITES
-from feedline_protocol.algorithms import AutotuneAlgorithm
+from feedline.compile.rewrites import NEEDLESS, PREFIX, REWRITES
+from feedline_engine.operators.tuning import AutotuneAlgorithm
 from feedline_protocol.errors import PipelineError
 
 

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from copy import deepcopy
 from typing import Any
 
+from feedline_engine.runtime import running_variables
 from feedline_protocol.errors import PipelineError
-from feedline_protocol.runtime import running_variables
 
 _values: dict[str, Any] = {}
 

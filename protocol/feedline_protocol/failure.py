@@ -15,7 +15,9 @@ from feedline_protocol.errors import ElementError
 ELEMENT_ERRORS = (Exception, SystemExit)
 _DECODERS = ("PIL", "gzip", "bz2", "imageio", "tifffile")
 _MOST_CAUSES = 8  # a chain may loop
-_OWN_FOLDER = str(Path(__file__).parent)
+_OWN_FOLDERS = tuple(
+    str(Path(__file__).parents[1] / name) for name in ("feedline_engine", "feedline_protocol")
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,7 +33,7 @@ class Failure:
     @classmethod
     def of(cls, error: BaseException, operator: str, element: str) -> "Failure":
         frames = error.__traceback__
-        while frames and frames.tb_frame.f_code.co_filename.startswith(_OWN_FOLDER):
+        while frames and frames.tb_frame.f_code.co_filename.startswith(_OWN_FOLDERS):
             frames = frames.tb_next
         trace = "".join(traceback.format_exception(type(error), error, frames)) if frames else ""
         reason = type(error).__name__
@@ -77,7 +79,7 @@ def _revive(
 
 def users_frames(stack: list[traceback.FrameSummary]) -> list[traceback.FrameSummary]:
     """The end of a stack, from the last of this package's frames."""
-    own = [n for n, frame in enumerate(stack) if frame.filename.startswith(_OWN_FOLDER)]
+    own = [n for n, frame in enumerate(stack) if frame.filename.startswith(_OWN_FOLDERS)]
     return stack[own[-1] + 1 :] or stack[-1:] if own else stack
 
 

@@ -16,8 +16,8 @@ from weakref import WeakSet
 import cloudpickle
 import numpy as np
 
-from feedline_protocol import tensors
-from feedline_protocol.functions import generators
+from feedline_protocol import generators
+from feedline_protocol.elements import tensors
 
 #: A script's module has the second name in a process that `multiprocessing` has spawned.
 SCRIPTS = ("__main__", "__mp_main__")

@@ -10,8 +10,8 @@ def main() -> int:
         return 0
     os.environ["OPENBLAS_NUM_THREADS"] = "1"  # numpy's import is quicker, and the coordinator needs no BLAS
     from feedline_protocol.errors import DaemonError
+    from feedline_server.daemon.serving import serve
     from feedline_server.settings import Settings
-    from feedline_server.shell.daemon import serve
 
     settings = Settings(**json.loads(sys.argv[1]))
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from feedline_protocol.transport.messages import Cluster, Message
+from feedline_protocol.messages import Cluster, Message
 
 
 @dataclass(frozen=True, slots=True)
@@ -115,7 +115,7 @@ class Spawn:
 @dataclass(slots=True)
 class SpawnActor:
     worker: int
-    bridge: int
+    driver: int
 
 
 @dataclass(slots=True)

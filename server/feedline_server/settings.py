@@ -3,7 +3,7 @@
 import os
 from dataclasses import dataclass
 
-from feedline_protocol.cgroups import cpu_quota, memory_limit
+from feedline_engine.process.machine import cpu_quota, memory_limit
 
 _MEMORY_SHARE = 4  # the default budget is this part of the memory
 

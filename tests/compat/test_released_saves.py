@@ -12,7 +12,7 @@ import torch
 from released_saves import PIPELINE_FILES
 
 import feedline as fl
-from compare import exact
+from support.compare import exact
 
 HERE = Path(__file__).parent
 SAVES = HERE / "stored" / "saves"

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 from released_states import PIPELINES, kept, numbers, stream
 
-from compare import plain, plain_value
 from feedline import Dataset
+from support.compare import plain, plain_value
 
 FOLDER = Path(__file__).parent / "stored" / "states"
 

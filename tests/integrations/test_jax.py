@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from service import run_trainer
+from support.service import run_trainer
 
 TWO_DEVICES = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2"}
 

@@ -16,10 +16,10 @@ import numpy as np
 import pytest
 
 import feedline as fl
-from compare import in_debug_mode, on_daemon, outcomes
 from conformance.run import check, load_cases
 from feedline import Dataset
-from service import is_gone, start_trainer, stop_daemon_at, wait_until
+from support.compare import in_debug_mode, on_daemon, outcomes
+from support.service import is_gone, start_trainer, stop_daemon_at, wait_until
 
 LOOPBACK_ONLY = str(Path(__file__).parents[2] / "benchmarks" / "loopback-only")
 

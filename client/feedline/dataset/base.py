@@ -11,31 +11,38 @@ from itertools import islice
 from typing import Any, Self, TypeVar
 
 from feedline import checks, variable
-from feedline.checkpoints.states import checked
-from feedline.counting import EpochCounter, Upcoming
+from feedline.checkpoint.states import checked
+from feedline.compile.distributing import check_follower, with_rank
+from feedline.compile.file_order import follow_files, with_indexes
+from feedline.compile.function_copies import for_trial
+from feedline.compile.passes import prepare, prepare_nested
+from feedline.compile.rewrites import Rewriter
 from feedline.dataset.classes import common_class_names
-from feedline.epoch import Epoch, Origin
 from feedline.feed import Feed
-from feedline.iterator import Iterator
-from feedline.iterator_forms import HasSpec
-from feedline.lineage import Lineage
-from feedline.preparing.copying import for_trial
-from feedline.preparing.distributing import check_follower, with_rank
-from feedline.preparing.file_order import follow_files, with_indexes
-from feedline.preparing.passes import prepare, prepare_nested
-from feedline.preparing.rewrites import Rewriter
-from feedline.remainders import check_steps
-from feedline.session.reconnecting import patiently
+from feedline.iteration.epoch import Epoch, Origin, SourceState
+from feedline.iteration.epoch_counter import EpochCounter, Upcoming
+from feedline.iteration.iterator import HasSpec, Iterator
+from feedline.iteration.remainders import check_steps
+from feedline.session.connection import with_reconnect
 from feedline.sources.memory import Items
+from feedline_engine.operators.mapping import Map
+from feedline_engine.operators.reading import Read, ReadSplits
+from feedline_engine.operators.trainers import Share
+from feedline_engine.operators.tuning import WithOptions, destination_of, options_of
+from feedline_engine.plan import (
+    INFINITE,
+    UNKNOWN,
+    HasPlan,
+    Node,
+    Payload,
+    check_size,
+    inferred_spec_of,
+    transform,
+)
+from feedline_engine.reporting.explain import explain
+from feedline_engine.runtime import inside_pipeline, is_inside_pipeline
 from feedline_protocol.errors import PipelineError
-from feedline_protocol.functions.generators import global_generators_kept
-from feedline_protocol.operators.mapping import Map
-from feedline_protocol.operators.reading import Read, ReadSplits
-from feedline_protocol.operators.trainers import Share
-from feedline_protocol.operators.tuning import WithOptions, destination_of, options_of
-from feedline_protocol.plan import INFINITE, UNKNOWN, HasPlan, Node, Payload, check_size, sketch_of, transform
-from feedline_protocol.reporting.explain import explain
-from feedline_protocol.runtime import inside_pipeline, is_inside_pipeline
+from feedline_protocol.generators import global_generators_kept
 
 Result = TypeVar("Result")
 
@@ -49,9 +56,9 @@ class DatasetBase(HasPlan, HasSpec):
     def __init__(self, plan: Node, parents: Sequence["DatasetBase"] = ()) -> None:
         check_size(plan)
         self._plan = plan
-        self._lineages: tuple[Lineage, ...] = tuple({e: None for p in parents for e in p._lineages}) or (
-            Lineage(),
-        )
+        self._source_states: tuple[SourceState, ...] = tuple(
+            {e: None for p in parents for e in p._source_states}
+        ) or (SourceState(),)
         if parents and not is_inside_pipeline():  # a function may build a dataset for each element
             self._counter = EpochCounter([parent._counter for parent in parents])
         self._address: str | None = next((p._address for p in parents if p._address), None)
@@ -135,18 +142,18 @@ class DatasetBase(HasPlan, HasSpec):
             return self._open(epoch, None, None, strict)
         with self._counter.starting(self._plan, state["epoch"] if state else None) as counted:
             started = self._open(counted.epoch, counted, state, strict)
-        for lineage in self._lineages:
-            lineage.started += 1
+        for source_state in self._source_states:
+            source_state.started += 1
         return started
 
     def _open(self, number: int, counted: Upcoming | None, state: Any, strict: bool) -> tuple[Epoch, Feed]:
-        origin = Origin(self._plan, self._lineages, self._address, self._map_all)
+        origin = Origin(self._plan, self._source_states, self._address, self._map_all)
 
         def attempt() -> tuple[Epoch, Feed]:
             begun = Epoch(origin, number, counted, state, strict)
             return begun, begun.open(begun.start)
 
-        return patiently(options_of(self._plan).get("reconnect", 0), attempt)
+        return with_reconnect(options_of(self._plan).get("reconnect", 0), attempt)
 
     @property
     def _upcoming_epoch(self) -> int:
@@ -197,7 +204,7 @@ class DatasetBase(HasPlan, HasSpec):
         """
         shield = nullcontext() if has_certain_spec(self._plan) else global_generators_kept()
         with shield, inside_pipeline(variable.snapshot()):
-            return sketch_of(transform(self._plan, for_trial)).spec
+            return inferred_spec_of(transform(self._plan, for_trial)).spec
 
     @property
     def structure(self) -> Any:

@@ -5,11 +5,10 @@ from typing import Any, Self
 
 from feedline import checks
 from feedline.dataset.base import DatasetBase
-from feedline_protocol.operators.batching import Lists
-from feedline_protocol.operators.expanding import FlatMap, Interleave
-from feedline_protocol.operators.list_mapping import MapLists
-from feedline_protocol.operators.mapping import Enumerate, Map, MapLeaves, RandomMap, Scan
-from feedline_protocol.plan import AUTOTUNE, Payload
+from feedline_engine.operators.batching import Lists
+from feedline_engine.operators.expanding import FlatMap, Interleave
+from feedline_engine.operators.mapping import Enumerate, Map, MapLeaves, MapLists, RandomMap, Scan
+from feedline_engine.plan import AUTOTUNE, Payload
 
 _CYCLE_LENGTH = 16  # not the number of cores, as in tf.data: the order must not depend on the machine
 _LONGEST_CYCLE = 1 << 16

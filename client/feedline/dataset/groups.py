@@ -11,13 +11,13 @@ from feedline.dataset.base import has_certain_spec
 from feedline.dataset.elements import ElementMethods
 from feedline.dataset.starts import StartMethods
 from feedline.debug import runs_in_place
+from feedline_engine.operators.batching import Batch, CustomBatch, Rebatch
+from feedline_engine.operators.bucketing import BatchInTurn, GroupByKey
+from feedline_engine.operators.unbatching import Unbatch, first_dimension
+from feedline_engine.operators.windowing import Window
+from feedline_engine.plan import Payload
+from feedline_engine.runtime import is_inside_pipeline
 from feedline_protocol.errors import PipelineError
-from feedline_protocol.operators.batching import Batch, CustomBatch, Rebatch
-from feedline_protocol.operators.bucketing import BatchInTurn, GroupByKey
-from feedline_protocol.operators.unbatching import Unbatch, first_dimension
-from feedline_protocol.operators.windowing import Window
-from feedline_protocol.plan import Payload
-from feedline_protocol.runtime import is_inside_pipeline
 
 
 class GroupMethods(StartMethods, ElementMethods):

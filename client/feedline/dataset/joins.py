@@ -12,11 +12,11 @@ from feedline.dataset.base import DatasetBase, has_certain_spec
 from feedline.dataset.classes import check_class_names, common_class_names
 from feedline.dataset.elements import ElementMethods
 from feedline.dataset.starts import StartMethods
+from feedline_engine.operators.joining import Choose, Concatenate, Mix, Zip
+from feedline_engine.plan import Payload
+from feedline_protocol.elements.specs import same_layout
+from feedline_protocol.elements.structure import is_nested, leaves, map_leaves, parts_of, rebuild
 from feedline_protocol.errors import PipelineError
-from feedline_protocol.operators.joining import Choose, Concatenate, Mix, Zip
-from feedline_protocol.plan import Payload
-from feedline_protocol.specs import same_layout
-from feedline_protocol.structure import is_nested, leaves, map_leaves, parts_of, rebuild
 
 
 class JoinMethods(StartMethods, ElementMethods):

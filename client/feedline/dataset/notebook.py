@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from html import escape
 
-from feedline.preparing.distributing import with_rank
-from feedline_protocol.plan import INFINITE, UNKNOWN, Node, transform
-from feedline_protocol.reporting.explain import explain
+from feedline.compile.distributing import with_rank
+from feedline_engine.plan import INFINITE, UNKNOWN, Node, transform
+from feedline_engine.reporting.explain import explain
 
 _LONGEST = 20_000  # characters of a row
 

@@ -7,14 +7,14 @@ from typing import Any, Self
 
 import numpy as np
 
-from feedline import checks, splitting
+from feedline import checks
+from feedline.compile.slices import note_slice
+from feedline.dataset import splits
 from feedline.dataset.base import DatasetBase
-from feedline.preparing.slices import note_slice
+from feedline_engine.operators.expanding import Filter
+from feedline_engine.operators.ordering import FixedShuffle, Repeat, Sample, Shuffle, Slice
+from feedline_engine.plan import INFINITE, UNKNOWN, Node, Payload
 from feedline_protocol.errors import PipelineError
-from feedline_protocol.operators.expanding import Filter
-from feedline_protocol.operators.ordering import FixedShuffle, Repeat, Shuffle, Slice
-from feedline_protocol.operators.sampling import Sample
-from feedline_protocol.plan import INFINITE, UNKNOWN, Node, Payload
 
 
 class OrderMethods(DatasetBase):
@@ -84,16 +84,16 @@ class OrderMethods(DatasetBase):
         Returns:
             A dataset for each size.
         """
-        shares, salt = splitting.checked_sizes(sizes), checks.seed(seed, "split's seed") or 0
+        shares, salt = splits.checked_sizes(sizes), checks.seed(seed, "split's seed") or 0
         if key is not None:
             test = partial(
-                splitting.has_key_in,
+                splits.has_key_in,
                 checks.function(key, "split's key"),
-                splitting.key_seed(self._plan, salt),
+                splits.key_seed(self._plan, salt),
             )
             return tuple(
                 self._then(Filter, f"split[{number}]", name, payload=Payload(partial(test, *bounds)))
-                for number, bounds in enumerate(splitting.hash_bounds(shares))
+                for number, bounds in enumerate(splits.hash_bounds(shares))
             )
         order = self._then(FixedShuffle, "split", name, order_seed=salt)._plan
         total = self.cardinality()
@@ -103,8 +103,8 @@ class OrderMethods(DatasetBase):
             return Slice(inputs=(mixed,), title=f"part {number}", site=order.site, start=start, stop=stop)
 
         return tuple(
-            self._with_plan(splitting.with_part(self._plan, salt, partial(choose, number, *bounds)))
-            for number, bounds in enumerate(splitting.position_bounds(shares, total))
+            self._with_plan(splits.with_part(self._plan, salt, partial(choose, number, *bounds)))
+            for number, bounds in enumerate(splits.position_bounds(shares, total))
         )
 
     def repeat(self, count: int | None = None, name: str | None = None) -> Self:

@@ -7,7 +7,7 @@ from typing import Any
 
 from feedline import checks
 from feedline.dataset.base import DatasetBase
-from feedline.iterator import Iterator
+from feedline.iteration.iterator import Iterator
 from feedline_protocol.errors import PipelineError
 
 

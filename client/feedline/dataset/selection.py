@@ -5,9 +5,9 @@ from typing import Any, Self
 
 from feedline import checks
 from feedline.dataset.base import DatasetBase
-from feedline_protocol.operators.expanding import Filter
-from feedline_protocol.operators.sifting import IgnoreErrors, RejectionResample, TakeWhile, Unique
-from feedline_protocol.plan import Payload
+from feedline_engine.operators.expanding import Filter
+from feedline_engine.operators.filtering import IgnoreErrors, RejectionResample, TakeWhile, Unique
+from feedline_engine.plan import Payload
 
 
 class SelectionMethods(DatasetBase):

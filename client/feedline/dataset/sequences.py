@@ -10,11 +10,11 @@ from numpy.typing import DTypeLike
 from feedline import checks
 from feedline.dataset.base import DatasetBase
 from feedline.dataset.groups import batch_fields
+from feedline_engine.operators.batching import PaddedBatch, RaggedBatch
+from feedline_engine.operators.bucketing import BatchByTokens, Bucket
+from feedline_engine.operators.packing import OVERFLOWS, Overflow, Pack
+from feedline_engine.plan import Payload
 from feedline_protocol.errors import PipelineError
-from feedline_protocol.operators.batching import PaddedBatch, RaggedBatch
-from feedline_protocol.operators.bucketing import BatchByTokens, Bucket
-from feedline_protocol.operators.packing import OVERFLOWS, Overflow, Pack
-from feedline_protocol.plan import Payload
 
 
 class SequenceMethods(DatasetBase):

@@ -9,19 +9,19 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from feedline import checks
-from feedline.annotations import PathNames
+from feedline.compile.file_order import splits_node
 from feedline.dataset.base import DatasetBase
-from feedline.iterator_forms import spec_from
-from feedline.preparing.file_order import splits_node
+from feedline.io.files import PathNames
+from feedline.iteration.iterator import spec_from
+from feedline.sources.file_names import FileNames, matching_names
 from feedline.sources.memory import Factory, Items, Owned, Range, Single, Slices
-from feedline.sources.names import FileNames, matching_names
+from feedline_engine.operators.expanding import Generate
+from feedline_engine.operators.mapping import RandomNumbers
+from feedline_engine.operators.ordering import Shuffle
+from feedline_engine.operators.reading import Read
+from feedline_engine.plan import INFINITE, Payload
+from feedline_engine.source import Source, SplitSource
 from feedline_protocol.errors import PipelineError
-from feedline_protocol.operators.expanding import Generate
-from feedline_protocol.operators.mapping import RandomNumbers
-from feedline_protocol.operators.ordering import Shuffle
-from feedline_protocol.operators.reading import Read
-from feedline_protocol.plan import INFINITE, Payload
-from feedline_protocol.source import Source, SplitSource
 
 
 class StartMethods(DatasetBase):

@@ -4,13 +4,13 @@ import os
 from typing import Any, Self
 
 from feedline import checks
-from feedline.annotations import PathName
 from feedline.dataset.base import has_certain_spec
 from feedline.dataset.groups import GroupMethods
+from feedline.io.files import PathName
+from feedline_engine.operators.caching import Cache, LocalCache, WriteChunks
+from feedline_engine.plan import INFINITE, Payload
+from feedline_protocol.elements.specs import ANYTHING
 from feedline_protocol.errors import PipelineError
-from feedline_protocol.operators.caching import Cache, LocalCache, Shelve
-from feedline_protocol.plan import INFINITE, Payload
-from feedline_protocol.specs import ANYTHING
 
 
 class StorageMethods(GroupMethods):
@@ -22,7 +22,7 @@ class StorageMethods(GroupMethods):
         """
         if not filename:
             return self._then(Cache, "cache()", name, payload=Payload(LocalCache()))
-        return self._shelve("cache", filename, None, name)
+        return self._write_chunks("cache", filename, None, name)
 
     def snapshot(
         self,
@@ -33,7 +33,7 @@ class StorageMethods(GroupMethods):
         name: str | None = None,
     ) -> Self:
         """Like `cache(path)`. Reading and writing are parallel and ordered without the two functions."""
-        return self._shelve("snapshot", path, compression, name)
+        return self._write_chunks("snapshot", path, compression, name)
 
     def save(
         self,
@@ -43,22 +43,24 @@ class StorageMethods(GroupMethods):
         checkpoint_args: Any = None,
     ) -> None:
         """Write epoch 0 to a folder, for `load`. An earlier save there stays whole until this one is."""
-        from feedline import saved
+        from feedline import storage
 
         if self.cardinality() == INFINITE:
             raise PipelineError("cannot save an endless dataset. Use take(n) first.")
         folder = _folder(path, "save")
-        shelf = saved.begin_save(folder, _compression(compression))
+        chunk_store = storage.begin_save(folder, _compression(compression))
         try:
             writing = self._then(
-                Shelve, "save", None, payload=Payload(shelf), folder=folder, compression=None
+                WriteChunks, "save", None, payload=Payload(chunk_store), folder=folder, compression=None
             )
             with writing.map(_nothing).batch(1024).iterator(0) as batches:
                 total = sum(map(len, batches))
             spec = self.element_spec if not total or has_certain_spec(self._plan) else None
-            saved.commit_save(folder, shelf, total, self.class_names, None if spec == ANYTHING else spec)
+            storage.commit_save(
+                folder, chunk_store, total, self.class_names, None if spec == ANYTHING else spec
+            )
         except BaseException:
-            saved.abort_save(folder, shelf)
+            storage.abort_save(folder, chunk_store)
             raise
 
     @classmethod
@@ -71,18 +73,20 @@ class StorageMethods(GroupMethods):
         name: str | None = None,
     ) -> Self:
         """Read what `save` wrote. The folder knows its own compression, and needs no `reader_func`."""
-        from feedline import saved
+        from feedline import storage
 
-        shelf, class_names = saved.open_saved(_folder(path, "load"))
+        chunk_store, class_names = storage.open_saved(_folder(path, "load"))
         spec = checks.signature(element_spec, "load's element_spec")
-        dataset = cls._read(shelf if spec is None else saved.Conforming(shelf, spec), "load", name)
+        dataset = cls._read(
+            chunk_store if spec is None else storage.Conforming(chunk_store, spec), "load", name
+        )
         dataset.class_names = class_names
         return dataset
 
-    def _shelve(self, title: str, path: PathName, compression: str | None, name: str | None) -> Self:
+    def _write_chunks(self, title: str, path: PathName, compression: str | None, name: str | None) -> Self:
         folder = _folder(path, title)
         return self._then(
-            Shelve,
+            WriteChunks,
             f"{title}({os.path.basename(folder)})",
             name,
             folder=folder,

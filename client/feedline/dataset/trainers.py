@@ -3,15 +3,14 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Literal, Self
 
-from feedline import checks
+from feedline import checks, ranks
+from feedline.compile.sharing import Interest
 from feedline.dataset.base import DatasetBase
 from feedline.dataset.classes import check_class_names
-from feedline.preparing import ranks
-from feedline.preparing.sharing import Interest
+from feedline_engine.operators.joining import Streams
+from feedline_engine.operators.trainers import MODES, REMAINDERS, Distribute, Share
+from feedline_engine.plan import Payload
 from feedline_protocol.errors import PipelineError
-from feedline_protocol.operators.joining import Streams
-from feedline_protocol.operators.trainers import MODES, REMAINDERS, Distribute, Share
-from feedline_protocol.plan import Payload
 
 if TYPE_CHECKING:
     from feedline.torch.tensor_dataset import Tensors

@@ -5,14 +5,13 @@ from collections.abc import Sequence
 from typing import Any, Self
 
 from feedline import checks
+from feedline.compile.rewrites import NEEDLESS, REWRITES, Rewriter
 from feedline.dataset.base import DatasetBase
-from feedline.devices.names import name_of
+from feedline.devices.copiers import name_of
 from feedline.options import Options
-from feedline.preparing.rewrites import NEEDLESS, REWRITES, Rewriter
-from feedline_protocol.algorithms import AutotuneAlgorithm
+from feedline_engine.operators.tuning import AutotuneAlgorithm, Prefetch, ToDevice, WithOptions, options_of
+from feedline_engine.plan import AUTOTUNE, transform
 from feedline_protocol.errors import PipelineError
-from feedline_protocol.operators.tuning import Prefetch, ToDevice, WithOptions, options_of
-from feedline_protocol.plan import AUTOTUNE, transform
 
 
 class TuningMethods(DatasetBase):

@@ -14,9 +14,9 @@ import numpy as np
 import torch
 
 from feedline.devices.copiers import as_tensor, map_arrays
-from feedline.session.loans import mapping_at
-from feedline_protocol import tensors
-from feedline_protocol.layout.mapping import Mapping
+from feedline.session.leases import mapping_at
+from feedline_protocol.elements import tensors
+from feedline_protocol.shm.mapping import Mapping
 
 _PORTABLE = 1  # cudaHostRegisterPortable: pinned for every device
 

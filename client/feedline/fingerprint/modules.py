@@ -18,14 +18,14 @@ from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from typing import Any
 
-from feedline_protocol.functions.bytecode import Import
+from feedline.stored_names import OURS
+from feedline_engine.functions.bytecode import Import
+from feedline_engine.process.modules import is_users_file
 from feedline_protocol.pickling import SCRIPTS
-from feedline_protocol.stamps import is_users_file
 
 _RESULTS_VERSION = 1  # rises only when a release corrects a result, since it voids every cache
-OURS = ("feedline", "feedline_protocol", "feedline_server")  # installed, even when run from a checkout
 # The package that stands for a pipeline file's folder. Its name holds the folder's path.
-FOLDER = re.compile(r"feedline\.pipeline_files\.folders\.[^.]+")
+FOLDER = re.compile(r"feedline\.config\.folders\.[^.]+")
 
 
 class Owner(Enum):

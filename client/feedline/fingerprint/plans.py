@@ -5,10 +5,10 @@ from dataclasses import fields
 from typing import Any
 
 from feedline.fingerprint.values import Digester, hook_of
+from feedline_engine.operators.tuning import Prefetch, WithOptions, options_of
+from feedline_engine.plan import HasPlan, Node, Seeded
+from feedline_engine.source import Source
 from feedline_protocol.errors import PipelineError
-from feedline_protocol.operators.tuning import Prefetch, WithOptions, options_of
-from feedline_protocol.plan import HasPlan, Node, Seeded
-from feedline_protocol.source import Source
 
 #: The fields of an operator that do not change its output.
 HOW_IT_RUNS = frozenset({"inputs", "title", "name", "site", "id", "salt", "parallel_calls", "deterministic"})
@@ -66,7 +66,7 @@ class PlanDigester(Digester):
         if getattr(node, "parallel_calls", None) == 1 and node.calls_user:  # Such a function may keep state.
             settings["sequential"] = True
         try:
-            return self.join(type(node).__name__, inputs, settings)
+            return self.join(node.stored_name, inputs, settings)
         except _Refused:
             raise
         except Exception as error:

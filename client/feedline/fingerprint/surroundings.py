@@ -13,10 +13,10 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 from feedline.fingerprint.plans import PlanDigester
-from feedline_protocol.functions.reach import Place, Reach, is_importable
-from feedline_protocol.functions.settings import changed_settings
-from feedline_protocol.plan import Node
-from feedline_protocol.stamps import stamp
+from feedline_engine.functions.context import changed_settings
+from feedline_engine.functions.reach import Place, Reach, is_importable
+from feedline_engine.plan import Node
+from feedline_engine.process.modules import stamp
 
 _UNKNOWN = object()
 

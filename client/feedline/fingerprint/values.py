@@ -1,9 +1,12 @@
-"""Digests of Python values, by their content alone.
+"""Digests of Python values, functions and classes, by their content alone.
 
 Pickles will not do: their bytes depend on which objects are shared, on hash order and on line numbers.
 """
 
+from __future__ import annotations
+
 import hashlib
+import inspect
 import random
 import sys
 from collections.abc import Iterable, Iterator
@@ -17,10 +20,11 @@ import cloudpickle
 import numpy as np
 from numpy.typing import NDArray
 
-from feedline.fingerprint import code
-from feedline.fingerprint.modules import Modules
+from feedline.fingerprint.modules import Modules, Owner
 from feedline.fingerprint.sampling import ATOMS, encoded
-from feedline_protocol import tensors
+from feedline.stored_names import is_ours, stored_attributes, stored_name
+from feedline_engine.functions.bytecode import Uses, cell_content, uses_of
+from feedline_protocol.elements import tensors
 
 _AT_ONCE = 1 << 16  # items of a list or array
 
@@ -94,7 +98,7 @@ class Digester:
         if kind is dict:
             return self.join("dict", list(value), list(value.values()))
         if hook := hook_of(value):
-            return self.join("hook", kind.__qualname__, hook(value))
+            return self.join("hook", stored_name(kind)[1], hook(value))
         if issubclass(kind, set | frozenset):
             return self.join("set", kind, sorted(map(self._member, value)), getattr(value, "__dict__", None))
         if kind is np.ndarray or kind is np.memmap:
@@ -105,11 +109,11 @@ class Digester:
             dense = value.dequantize() if value.is_quantized else value.detach().to_dense()
             return self.join("tensor", kind, str(value.layout), *tensors.to_array(dense))
         if kind is FunctionType:
-            return code.of_function(self, value)
+            return of_function(self, value)
         if kind is CodeType:
-            return code.of_code(self, value)
+            return of_code(self, value)
         if issubclass(kind, type):
-            return code.of_class(self, value)
+            return of_class(self, value)
         if issubclass(kind, ModuleType):
             return self.join("module", self.modules.describe(vars(value)))
         if kind is MethodType:
@@ -166,6 +170,89 @@ class Digester:
             home = self.modules.describe_name(getattr(value, "__module__", None) or kind.__module__)
             return self.join("global", reduced, home, getattr(value, "__wrapped__", None))
         make, arguments, state, items, pairs = (*reduced, None, None, None)[:5]
-        if isinstance(value, partial):  # Merely looking at its `__dict__` turns None into an empty dict.
+        if is_ours(kind.__module__) and isinstance(state, dict):
+            state = stored_attributes(state)
+        # Merely looking at a partial's `__dict__` turns None into an empty dict.
+        if isinstance(value, partial) and state:
             state = (*state[:3], state[3] or None)
         return self.join("object", kind, make, arguments, state, list(items or ()), list(pairs or ()))
+
+
+HEAP_TYPE = 1 << 9  # a class without this flag is written in C
+# These say where a class was written, appear only once it has been used, or repeat what its methods hold.
+_BOOKKEEPING = frozenset(
+    {
+        *("__module__", "__doc__", "__dict__", "__weakref__", "__firstlineno__", "__static_attributes__"),
+        *("__slotnames__", "__annotations__", "_abc_impl", "_value2member_map_", "__dataclass_params__"),
+        *("__dataclass_fields__", "__orig_bases__", "__parameters__", "__type_params__"),
+    }
+)
+
+
+def of_code(digester: Digester, code: CodeType) -> bytes:
+    return digester.join(
+        "code",
+        (code.co_code, code.co_exceptiontable, code.co_flags & ~inspect.CO_NESTED),
+        (code.co_argcount, code.co_posonlyargcount, code.co_kwonlyargcount),
+        (code.co_names, code.co_varnames, code.co_freevars, code.co_cellvars),
+        code.co_consts,
+    )
+
+
+def of_function(digester: Digester, function: FunctionType) -> bytes:
+    namespace, modules = function.__globals__, digester.modules
+    owner, home = modules.owner(namespace), modules.describe(namespace)
+    importable = owner is not Owner.SCRIPT and _is_importable(function)
+    # A library's decorator may have given its wrapper the name of a user's function.
+    if importable and owner is Owner.INSTALLED and modules.owner_of_name(function.__module__) is owner:
+        return _of_installed(digester, function, home)
+    with digester.forgiving(importable):
+        cells = list(map(cell_content, function.__closure__ or ()))
+        own = digester.join(
+            function.__code__, function.__defaults__, function.__kwdefaults__, cells, vars(function)
+        )
+    if owner is Owner.INSTALLED:
+        return digester.join("function", home, own)
+    uses = uses_of(function.__code__)
+    # A global that a module's function assigns is a cache, which each worker fills for itself.
+    names = uses.read - uses.assigned if importable else uses.read
+    used = {name: namespace[name] for name in sorted(names - {"__name__"}) if name in namespace}
+    digester.variables.update((namespace.get("__name__", ""), name) for name in used)
+    with digester.forgiving(owner is Owner.USER):
+        outside = digester.digest(used)
+    with digester.forgiving():
+        reached = digester.digest([_attributes(digester, value, uses) for value in (*used.values(), *cells)])
+    return digester.join("function", home, own, outside, reached, modules.imported(namespace, uses.imports))
+
+
+def _attributes(digester: Digester, value: Any, uses: Uses) -> dict[str, Any]:
+    """Return what a function may read from a user's module, such as `config.SIZE`."""
+    if not isinstance(value, ModuleType) or digester.modules.owner(vars(value)) is Owner.INSTALLED:
+        return {}
+    found = vars(value)
+    digester.variables.update((value.__name__, name) for name in uses.attributes)
+    return {
+        name: found[name] for name in sorted(uses.attributes) if name in found and not name.startswith("__")
+    }
+
+
+def of_class(digester: Digester, kind: type) -> bytes:
+    modules = digester.modules
+    owner, home = modules.owner_of_name(kind.__module__), modules.describe_name(kind.__module__)
+    if not kind.__flags__ & HEAP_TYPE or (owner is Owner.INSTALLED and _is_importable(kind)):
+        return _of_installed(digester, kind, home)
+    members = {name: value for name, value in sorted(vars(kind).items()) if name not in _BOOKKEEPING}
+    with digester.forgiving(owner is not Owner.SCRIPT):
+        return digester.join("class", kind.__name__, home, type(kind), kind.__bases__, members)
+
+
+def _of_installed(digester: Digester, value: Any, home: str) -> bytes:
+    module, name = stored_name(value)
+    return digester.join("installed", module, name, home.replace(f"{value.__module__} ", f"{module} ", 1))
+
+
+def _is_importable(value: Any) -> bool:
+    found: Any = sys.modules.get(value.__module__)
+    for name in value.__qualname__.split("."):
+        found = getattr(found, name, None)
+    return getattr(found, "__func__", found) is value

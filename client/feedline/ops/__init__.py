@@ -13,9 +13,9 @@ from feedline.ops.binary import (
     not_equal,
     subtract,
 )
-from feedline.ops.making import fill, one_hot, random_standard_normal
+from feedline.ops.creation import fill, one_hot, random_standard_normal
+from feedline.ops.indexing import identity, select, strided_slice
 from feedline.ops.numeric import add_n, cast, prod, sqrt
-from feedline.ops.picking import identity, select, strided_slice
 from feedline.ops.shaping import concat, reshape, shape, tile
 
 __all__ = [

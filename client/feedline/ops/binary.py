@@ -10,10 +10,19 @@ from typing import Any
 
 import numpy as np
 
-from feedline.ops.arguments import constant, current, python_zero, to_array
-from feedline.ops.base import Array, ArrayOp, components, is_repeatable, small_float
+from feedline.ops.base import (
+    Array,
+    ArrayOp,
+    components,
+    constant,
+    current,
+    is_repeatable,
+    python_zero,
+    small_float,
+    to_array,
+)
+from feedline_protocol.elements.structure import outline
 from feedline_protocol.errors import PipelineError
-from feedline_protocol.structure import outline
 
 
 class From(enum.Enum):

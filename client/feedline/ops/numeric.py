@@ -8,8 +8,17 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from feedline import checks
-from feedline.ops.arguments import Sizes, current_sizes, number_dtype, sizes
-from feedline.ops.base import Array, ArrayOp, components, is_repeatable, small_float
+from feedline.ops.base import (
+    Array,
+    ArrayOp,
+    Sizes,
+    components,
+    current_sizes,
+    is_repeatable,
+    number_dtype,
+    sizes,
+    small_float,
+)
 
 
 class AddN(ArrayOp):

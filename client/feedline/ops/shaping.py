@@ -8,8 +8,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from feedline import checks
-from feedline.ops.arguments import Sizes, current_sizes, dtype_of_kind, sizes
-from feedline.ops.base import Array, ArrayOp, components
+from feedline.ops.base import Array, ArrayOp, Sizes, components, current_sizes, dtype_of_kind, sizes
 from feedline_protocol.errors import PipelineError
 
 

@@ -1,21 +1,24 @@
-"""Finding a daemon, and this process's one connection to it."""
+"""Finding a daemon, this process's one connection to it, and waiting for a lost one to come back."""
 
 import errno
+import logging
 import os
 import socket
 import threading
 import time
+from collections.abc import Callable
+from typing import TypeVar
 
-from feedline import addresses
-from feedline.launch import start_daemon
-from feedline.session.loans import Loans
-from feedline.session.shipping import Shipper
+from feedline.session import addresses
+from feedline.session.addresses import start_daemon
+from feedline.session.leases import Leases
+from feedline.session.uploads import Shipper
+from feedline_protocol.control import Control, check_folder, no_descriptors, peer_uid
 from feedline_protocol.errors import DaemonError, DaemonGone
-from feedline_protocol.transport.control import Control, check_folder, no_descriptors, peer_uid
-from feedline_protocol.transport.messages import Hello, Welcome
+from feedline_protocol.messages import Hello, Welcome
 
-_REPLY_PATIENCE = 60.0
-_START_PATIENCE = 10.0
+_REPLY_TIMEOUT = 60.0
+_START_TIMEOUT = 10.0
 _LINGER = 2.0
 
 _connections: dict[str, "Connection"] = {}
@@ -28,7 +31,7 @@ class Connection:
         check_folder(address)
         link = socket.socket(socket.AF_UNIX)
         try:
-            link.settimeout(_REPLY_PATIENCE)
+            link.settimeout(_REPLY_TIMEOUT)
             link.connect(address)
             if peer_uid(link) != os.getuid():
                 raise DaemonError(
@@ -40,7 +43,7 @@ class Connection:
             link.close()
             raise
         self.address = address
-        self.loans = Loans(self.control)
+        self.leases = Leases(self.control)
         self.shipper = Shipper(self.control)
 
 
@@ -61,7 +64,7 @@ def _existing(address: str) -> Connection | None:
         return known
     if known:
         known.control.close()
-        known.loans.forget_mappings()
+        known.leases.forget_mappings()
         del _connections[address]
     try:
         _connections[address] = Connection(address)
@@ -85,7 +88,7 @@ def _absent(address: str) -> Connection:
 
 def _automatic(address: str) -> Connection:
     # Another process may be starting the same daemon, or the last one may be just ending.
-    deadline = time.monotonic() + _START_PATIENCE
+    deadline = time.monotonic() + _START_TIMEOUT
     while True:
         try:
             if found := _existing(address):
@@ -106,8 +109,34 @@ def _in_child() -> None:
     _connecting = threading.RLock()
     for connection in _connections.values():
         connection.control.close()
-        connection.loans.forget_mappings()
+        connection.leases.forget_mappings()
     _connections.clear()
 
 
 os.register_at_fork(after_in_child=_in_child)
+
+
+Result = TypeVar("Result")
+
+_PAUSE_SECONDS = 0.1
+
+
+def with_reconnect(
+    seconds: float, attempt: Callable[[], Result], given_up: Callable[[], bool] = bool
+) -> Result:
+    """Try `attempt` again for as long as it finds no daemon, up to `seconds`."""
+    deadline, warned = time.monotonic() + seconds, False
+    while True:
+        try:
+            return attempt()
+        except DaemonGone as error:
+            if not seconds or given_up():
+                raise
+            if time.monotonic() > deadline:
+                raise DaemonError(f"no daemon came back within reconnect={seconds:g} s: {error}") from None
+            if not warned:
+                logging.getLogger("feedline").warning(
+                    "The daemon is gone. Waiting up to %g s for it.", seconds
+                )
+            warned = True
+            time.sleep(_PAUSE_SECONDS)

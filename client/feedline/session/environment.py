@@ -5,15 +5,15 @@ import os
 import re
 import sys
 
-from feedline.preparing import ranks
+from feedline import ranks
+from feedline_engine.functions.context import Context
+from feedline_engine.functions.ranks import RANK_VARIABLE
+from feedline_engine.operators.trainers import distribution_of
+from feedline_engine.operators.tuning import options_of
+from feedline_engine.plan import Node
+from feedline_engine.process.modules import imported_sources
 from feedline_protocol.errors import PipelineError
-from feedline_protocol.functions.context import Context
-from feedline_protocol.functions.ranks import RANK_VARIABLE
-from feedline_protocol.operators.trainers import distribution_of
-from feedline_protocol.operators.tuning import options_of
-from feedline_protocol.plan import Node
-from feedline_protocol.stamps import imported_sources
-from feedline_protocol.transport.messages import Cluster, Environment
+from feedline_protocol.messages import Cluster, Environment
 
 # These differ between ranks, terminals or moments. Leaving them out lets the ranks of a run share workers.
 # Each job's context has those that give its rank.

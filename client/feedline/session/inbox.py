@@ -16,12 +16,11 @@ from typing import Any, NamedTuple
 import zmq
 
 from feedline.session.connection import Connection
-from feedline_protocol.courses import News
+from feedline_protocol import codec
+from feedline_protocol.control import no_descriptors
 from feedline_protocol.errors import FeedlineError
-from feedline_protocol.layout.reading import read_column
-from feedline_protocol.transport import wire
-from feedline_protocol.transport.control import no_descriptors
-from feedline_protocol.transport.messages import Close, Credit, Delivery, Message, Opened
+from feedline_protocol.messages import Close, Credit, Delivery, Message, Opened, ProgressEvents
+from feedline_protocol.shm.reading import read_column
 
 _LIVENESS_MILLISECONDS = 200
 _SPARE_DESCRIPTORS = 8
@@ -34,12 +33,12 @@ _NOBLOCK, _EVENTS, _POLLIN = int(zmq.NOBLOCK), int(zmq.EVENTS), int(zmq.POLLIN) 
 class Unpacked(NamedTuple):
     length: int
     elements: Iterator[Any]
-    news: News
+    progress_events: ProgressEvents
 
 
 class Inbox:
     def __init__(self, connection: Connection, opened: Opened) -> None:
-        self.control, self.job, self._loans = connection.control, opened.job, connection.loans
+        self.control, self.job, self._leases = connection.control, opened.job, connection.leases
         self._socket = _connect(connection, opened)
         self._lock = threading.Lock()  # for the socket
         self._pid = os.getpid()
@@ -51,7 +50,7 @@ class Inbox:
         self._unpacked = self._credited = 0
         self._pause: float | None = None  # between the thread's looks, while the trainer has time to spare
         self._thread: threading.Thread | None = None
-        self._socket.send(wire.encode(Credit(0)))
+        self._socket.send(codec.encode(Credit(0)))
 
     def receive(self) -> Unpacked | Message | None:
         """Return the next message, or None if none has come."""
@@ -84,7 +83,7 @@ class Inbox:
 
     def say_waiting(self) -> None:
         with self._lock:
-            self._socket.send(wire.encode(Credit(self._credited, waiting=True)))
+            self._socket.send(codec.encode(Credit(self._credited, waiting=True)))
 
     def close(self) -> None:
         """As a finaliser this may run in the inbox's own thread, which then closes the socket as it ends."""
@@ -128,7 +127,7 @@ class Inbox:
 
     def _read(self) -> Message | None:
         try:
-            return wire.decode(self._socket.recv(_NOBLOCK))
+            return codec.decode(self._socket.recv(_NOBLOCK))
         except zmq.Again:
             return None
 
@@ -136,18 +135,20 @@ class Inbox:
         # It is counted first: after a Ctrl-C, the daemon must not take back a block that this process will release.
         self._unpacked += 1
         try:
-            buffer = self._loans.open(delivery)
+            buffer = self._leases.open(delivery)
         except FeedlineError:
             self._unpacked -= 1
             raise
         runs = [read_column(column, buffer, count) for count, column in delivery.tables]
-        return Unpacked(sum(count for count, _ in delivery.tables), chain.from_iterable(runs), delivery.news)
+        return Unpacked(
+            sum(count for count, _ in delivery.tables), chain.from_iterable(runs), delivery.progress_events
+        )
 
     def _pay(self) -> None:
-        self._loans.give_back_ended()
+        self._leases.give_back_ended()
         while self._owed:
             self._credited += 1
-            self._socket.send(wire.encode(Credit(self._credited, *self._owed.popleft())))
+            self._socket.send(codec.encode(Credit(self._credited, *self._owed.popleft())))
 
 
 def _draining(elements: deque[Any]) -> Iterator[Any]:
@@ -169,5 +170,5 @@ def _connect(connection: Connection, opened: Opened) -> "zmq.Socket[bytes]":
     for option, value in options.items():
         socket.set(option, value)
     socket.set(zmq.ROUTING_ID, opened.token)
-    socket.connect(wire.data_endpoint(connection.address))
+    socket.connect(codec.data_endpoint(connection.address))
     return socket

@@ -9,22 +9,22 @@ from contextlib import suppress
 from time import perf_counter
 from typing import Any
 
-from feedline.feed import FellBehind
+from feedline.feed import JobEvicted
 from feedline.session.connection import Connection
 from feedline.session.environment import current_environment
 from feedline.session.inbox import Inbox, Unpacked
-from feedline_protocol.courses import News
+from feedline_engine.operators.tuning import prefetch_bound
+from feedline_engine.plan import Node
+from feedline_protocol import codec
 from feedline_protocol.errors import DaemonError, DaemonGone
-from feedline_protocol.operators.tuning import prefetch_bound
-from feedline_protocol.plan import Node
-from feedline_protocol.transport import wire
-from feedline_protocol.transport.messages import (
+from feedline_protocol.messages import (
     End,
+    Evicted,
     Inspect,
-    Lapsed,
     Open,
     Opened,
     Printed,
+    ProgressEvents,
     Refused,
     Report,
     Warned,
@@ -38,18 +38,24 @@ class RemoteJob:
         plan: Node,
         epoch: int,
         position: int,
-        marks: dict[str, Any],
-        run_on: float | None,
+        operator_states: dict[str, Any],
+        next_epoch_delay: float | None,
     ) -> None:
         self._connection, self._plan = connection, plan  # the plan's payloads must outlive the job
         with connection.shipper.lock:
             skeleton = connection.shipper.ship(plan)
-            parcel, context = connection.shipper.ship_context(plan) or (None, None)
+            payload, context = connection.shipper.ship_context(plan) or (None, None)
             request = Open(
-                skeleton, epoch, current_environment(plan, context), position, marks, run_on, parcel
+                skeleton,
+                epoch,
+                current_environment(plan, context),
+                position,
+                operator_states,
+                next_epoch_delay,
+                payload,
             )
             opened = connection.control.ask(request, Opened)
-        self.news: News = []
+        self.progress_events: ProgressEvents = []
         self._inbox, self._pid = Inbox(connection, opened), os.getpid()
         self._finalizer = weakref.finalize(self, self._inbox.close)
         self._finalizer.atexit = False  # a daemon thread may be using the socket, and exiting closes it
@@ -69,7 +75,7 @@ class RemoteJob:
             if type(message) is Unpacked:
                 worked, self._last_run = began - self._last_run, perf_counter()
                 inbox.note_taken(self._last_run - began if waited else 0.0, worked)
-                self.news += message.news
+                self.progress_events += message.progress_events
                 return message.length, message.elements
             match message:
                 case None if self._interrupted:
@@ -92,14 +98,14 @@ class RemoteJob:
                     logging.getLogger("feedline").warning("%s", message.text)
                 case End():
                     self._last_facts = message.facts
-                    self.news += message.news
+                    self.progress_events += message.progress_events
                     return None
-                case Lapsed():
-                    raise FellBehind
+                case Evicted():
+                    raise JobEvicted
                 case Refused():
                     self._fault = message
         self.intact = True
-        raise wire.error_of(self._fault)
+        raise codec.error_of(self._fault)
 
     def interrupt(self) -> None:
         self._interrupted = True

@@ -6,19 +6,19 @@ from typing import Any
 
 import numpy as np
 
-from feedline.sources import samples
-from feedline.sources.stores import public
-from feedline_protocol import tensors
-from feedline_protocol.collate import Allocate, as_array, objects
-from feedline_protocol.columns import Columns, stacks_back
+from feedline.fingerprint import file_samples
+from feedline.io.stores import public
+from feedline_engine.source import Source
+from feedline_engine.spec_inference import private_copy
+from feedline_protocol.elements import tensors
+from feedline_protocol.elements.collate import Allocate, as_array, objects
+from feedline_protocol.elements.columns import Columns, stacks_back
+from feedline_protocol.elements.specs import TensorSpec, spec_of
+from feedline_protocol.elements.structure import leaves, map_leaves
 from feedline_protocol.errors import PipelineError
 from feedline_protocol.hashing import Indices
-from feedline_protocol.layout.reading import read_column
-from feedline_protocol.layout.writing import Buffer, Column, Gathered, write_column
-from feedline_protocol.sketch import private_copy
-from feedline_protocol.source import Source
-from feedline_protocol.specs import TensorSpec, spec_of
-from feedline_protocol.structure import leaves, map_leaves
+from feedline_protocol.shm.reading import read_column
+from feedline_protocol.shm.writing import Buffer, Column, Gathered, write_column
 
 _COPIED_BELOW = 1 << 20  # bytes; larger arrays are not held twice
 _PACKED_FROM = 1024  # items
@@ -40,7 +40,7 @@ class Range(Source):
     def spec(self) -> TensorSpec:
         return TensorSpec((), self._dtype)
 
-    def __likeness__(self) -> Any:
+    def __sampled_fingerprint__(self) -> Any:
         return "Range", self._start, self._step, self._length, self._dtype
 
 
@@ -129,9 +129,9 @@ class Slices(Source):
     def __fingerprint__(self) -> Any:
         return self._arrays
 
-    def __likeness__(self) -> Any:
+    def __sampled_fingerprint__(self) -> Any:
         if self.of_paths:
-            return "Paths", samples.of_listing(self._length, self._arrays.__getitem__)
+            return "Paths", file_samples.of_listing(self._length, self._arrays.__getitem__)
         return "Slices", self._arrays
 
     def __getstate__(self) -> dict[str, Any]:
@@ -168,7 +168,7 @@ class Single(Source):
     def spec(self) -> Any:
         return spec_of(self._value)
 
-    def __likeness__(self) -> Any:
+    def __sampled_fingerprint__(self) -> Any:
         return "Single", self._value
 
 
@@ -186,7 +186,7 @@ class Owned(Source):
     def read(self, indices: Indices) -> list[Any]:
         return [private_copy(self._values[index]) for index in indices.tolist()]
 
-    def __likeness__(self) -> Any:
+    def __sampled_fingerprint__(self) -> Any:
         return "Owned", self._values
 
     def spec(self) -> Any:
@@ -250,7 +250,7 @@ class Items(Source):
     def __fingerprint__(self) -> Any:
         return self._items
 
-    def __likeness__(self) -> Any:
+    def __sampled_fingerprint__(self) -> Any:
         return "Items", self._length, self._items
 
     def __getstate__(self) -> dict[str, Any]:
@@ -280,7 +280,7 @@ class Factory(Source):
     def __fingerprint__(self) -> Any:
         return self._make, self._length
 
-    def __likeness__(self) -> Any:
+    def __sampled_fingerprint__(self) -> Any:
         return "Factory", self._length, self._make
 
     def __getstate__(self) -> dict[str, Any]:

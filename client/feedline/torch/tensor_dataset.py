@@ -6,13 +6,13 @@ from typing import Any, Self
 from torch.utils.data import IterableDataset, get_worker_info
 
 from feedline import checks
-from feedline.checkpoints.states import checked, damaged, with_checksum
+from feedline.checkpoint.states import checked, damaged, with_checksum
 from feedline.dataset.base import DatasetBase
 from feedline.devices.copiers import as_tensor, map_arrays
-from feedline.iterator import Iterator
+from feedline.iteration.iterator import Iterator
 from feedline.torch import lightning
+from feedline_engine.runtime import is_inside_pipeline
 from feedline_protocol.errors import PipelineError
-from feedline_protocol.runtime import is_inside_pipeline
 
 
 class Tensors(IterableDataset):  # type: ignore[misc]

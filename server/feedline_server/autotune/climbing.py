@@ -1,8 +1,10 @@
-"""A hill climb on the size of tasks and the depth of the window, for the highest rate."""
+"""A hill climb on the size of tasks and the depth of the window, and the choice between it and the other tuners."""
 
 from itertools import cycle
+from typing import Any
 
-from feedline_server.autotune.tuner import MOST_DEPTH, Adaptive, Taken
+from feedline_engine.operators.tuning import AutotuneAlgorithm
+from feedline_server.autotune.tuner import MOST_DEPTH, Adaptive, Pacer, Taken, Tuner
 
 _TRIAL_SECONDS, _TRIAL_DELIVERIES = 0.5, 8
 _GAIN = 1.03  # that a step must bring to be kept
@@ -48,3 +50,15 @@ class Climber(Adaptive):
             self.depth = min(int(value), max(MOST_DEPTH, self.stalled_depth))
         else:
             self.task_seconds = min(max(value, _SHORTEST_TASK), _LONGEST_TASK)
+
+
+def tuner_for(options: dict[str, Any], workers: int) -> Tuner:
+    if not options.get("autotune.enabled", True):
+        tuner = Tuner(workers)
+        tuner.note("depth", tuner.depth, "autotune.enabled is false")
+        return tuner
+    asked = AutotuneAlgorithm(options.get("autotune.autotune_algorithm", AutotuneAlgorithm.DEFAULT))
+    tuner = Pacer(workers) if asked.runs_as is AutotuneAlgorithm.DEFAULT else Climber(workers)
+    if asked.runs_as is not asked:
+        tuner.note("algorithm", asked.runs_as.name, f"it is the nearest to {asked.name}")
+    return tuner

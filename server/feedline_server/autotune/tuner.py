@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from math import ceil
 from typing import Any, NamedTuple
 
-from feedline_server.autotune.pace import Pace
-from feedline_server.autotune.sizing import TASK_SECONDS, TaskSizer
+from feedline_server.autotune.estimates import TASK_SECONDS, Pace, TaskSizer
 
 MOST_DEPTH = 512
 
@@ -116,7 +115,7 @@ class Pacer(Adaptive):
 
     def __init__(self, workers: int) -> None:
         super().__init__(workers)
-        self._patience = _FIRST_CALM
+        self._timeouts = _FIRST_CALM
         self._calm_since: float | None = None
         self._takes, self._fewest_ready, self._gave_back = 0, MOST_DEPTH, False
 
@@ -131,7 +130,7 @@ class Pacer(Adaptive):
             self._take_back()
         if taken.waited or self._calm_since is None:
             self._start_calm(now)
-        elif now - self._calm_since >= self._patience and self._takes >= 2 * self.depth:  # a burst or two
+        elif now - self._calm_since >= self._timeouts and self._takes >= 2 * self.depth:  # a burst or two
             self._give_back(now - self._calm_since)
             self._start_calm(now)
 
@@ -160,7 +159,7 @@ class Pacer(Adaptive):
             self.note("depth", depth, reason)
 
     def _take_back(self) -> None:
-        self._gave_back, self._patience = False, min(_LONGEST_CALM, 2 * self._patience)
+        self._gave_back, self._timeouts = False, min(_LONGEST_CALM, 2 * self._timeouts)
         self.inner_depth = self.most_workers + 2
         self.depth = max(self.depth, self.inner_depth)
         for stage in self.stages.values():

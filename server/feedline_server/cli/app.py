@@ -6,8 +6,7 @@ from typing import Annotated
 import typer
 
 from feedline_protocol import __version__
-from feedline_server.cli.sizes import parse_size
-from feedline_server.cli.terminal import count, say, say_json, stdout_to_stderr
+from feedline_server.cli.terminal import count, parse_size, say, say_json, stdout_to_stderr
 
 app = typer.Typer(
     help="Feedline loads training data in worker processes and hands it over in shared memory.",
@@ -61,7 +60,7 @@ def serve(
     address: Address = None,
 ) -> None:
     """Run the daemon and publish pipeline files."""
-    from feedline.addresses import serving_address
+    from feedline.session.addresses import serving_address
     from feedline_server.cli import serving
     from feedline_server.settings import Settings
 
@@ -197,6 +196,6 @@ def explain(file: File, sets: Sets = None, address: Address = None) -> None:
 @app.command()
 def schema(address: Address = None) -> None:
     """Print the JSON Schema of pipeline files."""
-    from feedline.pipeline_files import json_schema
+    from feedline.config import json_schema
 
     say_json(json_schema())

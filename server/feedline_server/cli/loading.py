@@ -1,9 +1,9 @@
 """Pipeline files with `--set` applied. This runs users' code, so the daemon's process never calls it."""
 
 import feedline as fl
-from feedline.pipeline_files import PipelineFile
-from feedline.pipeline_files.params import from_shell
-from feedline.pipeline_files.tree import Node, suggest
+from feedline.config import PipelineFile
+from feedline.config.params import from_shell
+from feedline.config.tree import Node, suggest
 
 
 def load(path: str, sets: list[str]) -> tuple[str, fl.Dataset]:

@@ -6,13 +6,13 @@ import sys
 from dataclasses import asdict
 
 import feedline as fl
-from feedline.addresses import serving_address
+from feedline.session.addresses import serving_address
 from feedline_server.cli.terminal import say
 from feedline_server.settings import Settings
 
 
 def serve_here(settings: Settings, files: list[str], sets: list[str]) -> int:
-    from feedline_server.shell.daemon import serve
+    from feedline_server.daemon.serving import serve
 
     path = settings.address
     startup = None
@@ -25,7 +25,7 @@ def serve_here(settings: Settings, files: list[str], sets: list[str]) -> int:
 
 
 def serve_detached(settings: Settings, files: list[str], sets: list[str]) -> int:
-    from feedline.launch import start_daemon
+    from feedline.session.addresses import start_daemon
     from feedline_server.cli.loading import load_all
 
     path = settings.address

@@ -7,8 +7,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from feedline_server.cli.sizes import format_size
-from feedline_server.cli.terminal import count, one_line, printable, say
+from feedline_server.cli.terminal import count, format_size, one_line, printable, say
 
 _WORKER_COLUMNS = {"pid": "worker", "state": "state", "job": "job"}
 _JOB_COLUMNS = {

@@ -1,4 +1,4 @@
-"""Output. Names, paths and elements come from users' files, so they are printed as text and nothing else."""
+"""Text for the terminal. Names, paths and elements come from users' files, so they are printed as plain text."""
 
 import contextlib
 import json
@@ -46,3 +46,24 @@ def stdout_to_stderr() -> Iterator[None]:
 
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+_SIZE = re.compile(r"(\d{1,20}(?:\.\d+)?) *(?:([kmgt])(i?))?(b?)", re.IGNORECASE)
+
+
+def parse_size(text: str) -> int | None:
+    """`4GB` is decimal. `4GiB`, `4Gi` and Docker's `4g` are binary. None if `text` is no size."""
+    found = _SIZE.fullmatch(text.strip())
+    if found is None:
+        return None
+    number, prefix, binary, unit = found.groups()
+    base = 1000 if unit and not binary else 1024
+    return int(float(number) * base ** " kmgt".index((prefix or " ").lower()))
+
+
+def format_size(size: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if size < 1024:
+            return f"{size:.4g} {unit}"
+        size /= 1024
+    return f"{size:.4g} TiB"

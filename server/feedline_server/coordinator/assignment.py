@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from feedline_protocol.crashes import Call
+from feedline_engine.process.crashes import Call
 from feedline_server.coordinator.job import Job
 from feedline_server.planner.stage import Run
 

@@ -1,23 +1,28 @@
-"""Answering trainers' requests, and freeing what a trainer had when it goes."""
+"""Checking and answering trainers' requests, and freeing what a trainer had when it goes."""
 
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
+from feedline_engine.operators.batching import Batch
+from feedline_engine.operators.expanding import Interleave
+from feedline_engine.operators.ordering import Shuffle
+from feedline_engine.operators.tuning import options_of
+from feedline_engine.plan import INFINITE, UNKNOWN, Node
+from feedline_engine.plan_codec import check_plan, payload_ids
+from feedline_protocol import messages as m
+from feedline_protocol.codec import check_fields
 from feedline_protocol.errors import PipelineError, ProtocolError
-from feedline_protocol.transport import messages as m
-from feedline_protocol.transport.field_types import check_fields
-from feedline_protocol.transport.parcels import file_size
-from feedline_protocol.transport.plan_codec import check_plan, parcels_of
+from feedline_protocol.messages import Open
+from feedline_protocol.payloads import file_size
 from feedline_server.commands import Command, Exit
-from feedline_server.coordinator.admission import admit
-from feedline_server.coordinator.bridges import NotSized
 from feedline_server.coordinator.job import Services
-from feedline_server.coordinator.parcels import Parcels
+from feedline_server.coordinator.next_epoch import NextEpochPrefetch
+from feedline_server.coordinator.payloads import PayloadStore
 from feedline_server.coordinator.pools import Pool, Pools
 from feedline_server.coordinator.rank_progress import RankProgress
-from feedline_server.coordinator.running_on import RunningOn
+from feedline_server.coordinator.ray_pools import NotSized
 from feedline_server.coordinator.scheduler import Scheduler
 from feedline_server.coordinator.shared_job import SharedJob
 from feedline_server.coordinator.sharing import Sharing
@@ -26,6 +31,53 @@ from feedline_server.coordinator.trainer_job import TrainerJob
 from feedline_server.memory.blocks import Block, State
 from feedline_server.memory.budget import Memory
 
+MOST_AT_ONCE = 1 << 27  # the coordinator holds 8 to 24 bytes for each
+_MOST_OPEN_INPUTS = 1 << 16
+_LARGEST_COUNT = 1 << 63
+_LONGEST_PREFETCH_DELAY = 3600
+_NUMERIC_OPTIONS = ("autotune.cpu_budget", "autotune.ram_budget", "hang_warning", "element_timeout")
+
+
+def admit(request: Open) -> None:
+    plan = check_plan(request.plan)
+    if not 0 <= (request.next_epoch_delay or 0) <= _LONGEST_PREFETCH_DELAY:
+        raise ProtocolError(f"malformed message: Open.run_on cannot be {request.next_epoch_delay}")
+    options = options_of(plan)
+    for name in options.keys() & _NUMERIC_OPTIONS:
+        if not isinstance(options[name], int | float) or not options[name] >= 0:
+            raise ProtocolError(f"malformed message: the option {name} cannot be {options[name]!r:.40}")
+    for name, count in (("epoch", request.epoch), ("position", request.position)):
+        if not 0 <= count < _LARGEST_COUNT:
+            raise PipelineError(f"the {name} is {count:,}, and must be from 0 to 2**63 - 1.")
+    _records_in_element(plan)
+
+
+def _records_in_element(node: Node) -> int:
+    """Refuse an operator that would have the coordinator hold too many references at once."""
+    records = max(map(_records_in_element, node.inputs), default=1)
+    if isinstance(node, Batch):
+        records *= _taken(node, node.size)
+        _check(node, records, MOST_AT_ONCE)
+    elif isinstance(node, Shuffle) and not node.indexed:
+        _check(node, records * _taken(node, node.buffer_size or max(1, node.input.cardinality)), MOST_AT_ONCE)
+    elif isinstance(node, Interleave) and node.inputs:
+        _check(node, _taken(node, node.cycle_length), _MOST_OPEN_INPUTS)
+    return records
+
+
+def _taken(node: Node, size: int) -> int:
+    """A huge size is a usual way to say "all". An input of unknown length comes only as fast as it is computed."""
+    length = node.input.cardinality
+    return 1 if length == UNKNOWN else size if length == INFINITE else min(size, length)
+
+
+def _check(node: Node, count: int, most: int) -> None:
+    if count > most:
+        raise PipelineError(
+            f"{node.label} would hold {count:,} elements at once, and the limit is {most:,}. Give it a smaller size."
+        )
+
+
 _POOLS_KEPT = 2  # for each client: training and validation may differ in `worker_env`
 
 
@@ -33,7 +85,7 @@ _POOLS_KEPT = 2  # for each client: training and validation may differ in `worke
 class Client:
     id: int
     pid: int
-    parcels: Counter[int] = field(default_factory=Counter)
+    payloads: Counter[int] = field(default_factory=Counter)
     jobs: dict[int, TrainerJob] = field(default_factory=dict)
     pools: list[Pool] = field(default_factory=list)  # the latest first
 
@@ -42,10 +94,10 @@ class Client:
 class Clients:
     pools: Pools
     memory: Memory
-    parcels: Parcels
+    payloads: PayloadStore
     scheduler: Scheduler
     sharing: Sharing
-    running_on: RunningOn
+    next_epoch: NextEpochPrefetch
     new_id: Callable[[], int]
     emit: Callable[[Command], None]
     about: dict[str, Any]  # the daemon's pid, address and version
@@ -64,20 +116,20 @@ class Clients:
             return m.Welcome(self.about["pid"], self.pools.size)
         match message:
             case m.Release(block, retire):
-                self._release(self._lent_block(client, block), retire)
+                self._release(self._leased_block(client, block), retire)
             case m.Pinned(block, pinned):
                 self.memory.note_pinned(client.id, block, pinned)
             case m.Close(job, taken):
                 self._close(client, self._own_job(client, job), taken)
-            case m.Drop(parcel):
-                self._check_held(client, {parcel})
-                client.parcels -= Counter([parcel])
-                if parcel not in client.parcels:
-                    self.running_on.forget(lambda job: job.client == number and parcel in job.parcels)
-                    self.sharing.release(number, parcel)
-                self.parcels.release([parcel])
+            case m.Drop(payload):
+                self._check_held(client, {payload})
+                client.payloads -= Counter([payload])
+                if payload not in client.payloads:
+                    self.next_epoch.forget(lambda job: job.client == number and payload in job.payloads)
+                    self.sharing.release(number, payload)
+                self.payloads.release([payload])
             case m.Join():
-                self._check_held(client, {message.parcel})
+                self._check_held(client, {message.payload})
                 return self.sharing.join(number, message)
             case m.Progress():
                 return self.rank_progress.post(number, message, self.scheduler.now)
@@ -85,10 +137,10 @@ class Clients:
                 return self._upload(client, message, file)
             case m.Open():
                 return self._open(client, message)
-            case m.FetchFile(wanted) if wanted in client.parcels:
-                return m.File(wanted, file_size(self.parcels.by_id[wanted]))
+            case m.FetchFile(wanted) if wanted in client.payloads:
+                return m.File(wanted, file_size(self.payloads.by_id[wanted]))
             case m.FetchFile(wanted):
-                return m.File(wanted, self._lent_block(client, wanted).size)
+                return m.File(wanted, self._leased_block(client, wanted).size)
             case m.Publish():
                 return self._publish(client, message)
             case m.Lookup(name):
@@ -111,31 +163,31 @@ class Clients:
             for job in client.jobs.values():
                 self.scheduler.totals.elements_delivered += job.delivered
                 self.scheduler.remove(job)
-            self.running_on.forget(lambda job: job.client == number)
+            self.next_epoch.forget(lambda job: job.client == number)
             self.sharing.release(number)
             self.pools.close_to_newcomers(number)
             self.rank_progress.release(number, self.scheduler.now)
             for pool in client.pools:
                 self.pools.release(pool)
-            self.parcels.release(client.parcels.elements())
+            self.payloads.release(client.payloads.elements())
             self.memory.blocks.drop_owner(number)
             self.scheduler.memory_freed()
 
     def _upload(self, client: Client, message: m.Upload, file: int | None) -> m.Uploaded:
-        if bool(message.parcel.spans) != (file is not None):
+        if bool(message.payload.spans) != (file is not None):
             raise ProtocolError("a parcel must come with a file if, and only if, it has spans")
         number = self.new_id() if file is None else file
-        kept = self.parcels.add(number, message.parcel, message.digest)
+        kept = self.payloads.add(number, message.payload, message.digest)
         self._hold(client, {kept})
         return m.Uploaded(kept, kept != number)
 
     def _open(self, client: Client, message: m.Open) -> m.Opened:
-        self._check_held(client, parcels_of(message.plan, message.context))
+        self._check_held(client, payload_ids(message.plan, message.context))
         admit(message)
         pool = self._pool_for(client, message.environment)
         if pool.store and not pool.cpus:
             raise NotSized(pool)
-        if not (job := self.running_on.adopt(client.id, message, pool)):
+        if not (job := self.next_epoch.adopt(client.id, message, pool)):
             job = TrainerJob(client.id, message, pool, self._services(pool))
             if pool.store:
                 self.pools.want(pool, job.most_running)
@@ -157,13 +209,13 @@ class Clients:
     def _services(self, pool: Pool) -> Services:
         return Services(
             pool.cpus or self.pools.size,
-            self.parcels.caches,
+            self.payloads.caches,
             self.scheduler.memory_share,
             lambda: self.scheduler.now,
             self.new_id,
             self.scheduler.nudge,
             self.sharing.open,
-            self.running_on.note_nearly_done,
+            self.next_epoch.note_nearly_done,
             self.emit,
         )
 
@@ -180,9 +232,9 @@ class Clients:
             raise ProtocolError(f"job {number} is not this client's")
         return client.jobs[number]
 
-    def _lent_block(self, client: Client, number: int) -> Block:
+    def _leased_block(self, client: Client, number: int) -> Block:
         block = self.memory.blocks.by_id.get(number)
-        if block is None or block.owner != client.id or block.state is not State.LENT:
+        if block is None or block.owner != client.id or block.state is not State.LEASED:
             raise ProtocolError(f"block {number!r:.40} is not on loan to this client")
         return block
 
@@ -197,10 +249,10 @@ class Clients:
 
     def _publish(self, client: Client, message: m.Publish) -> m.Accepted:
         check_plan(message.plan)
-        self._check_held(client, parcels_of(message.plan, message.context))
-        self.parcels.hold(parcels_of(message.plan, message.context))
+        self._check_held(client, payload_ids(message.plan, message.context))
+        self.payloads.hold(payload_ids(message.plan, message.context))
         if replaced := self.published.get(message.name):
-            self.parcels.release(parcels_of(replaced.plan, replaced.context))
+            self.payloads.release(payload_ids(replaced.plan, replaced.context))
         self.published[message.name] = message
         return m.Accepted()
 
@@ -211,18 +263,18 @@ class Clients:
                 f"the daemon at {self.about['address']} has no pipeline named {name!r:.200}. {offered} "
                 "Add one with `feedline publish FILE`."
             )
-        numbers = parcels_of(self.published[name].plan, self.published[name].context)
+        numbers = payload_ids(self.published[name].plan, self.published[name].context)
         self._hold(client, numbers)
         return replace(
-            self.published[name], parcels={number: self.parcels.by_id[number] for number in numbers}
+            self.published[name], payloads={number: self.payloads.by_id[number] for number in numbers}
         )
 
     def _hold(self, client: Client, numbers: set[int]) -> None:
-        client.parcels.update(numbers)
-        self.parcels.hold(numbers)
+        client.payloads.update(numbers)
+        self.payloads.hold(numbers)
 
     def _check_held(self, client: Client, numbers: set[int]) -> None:
-        if not numbers <= client.parcels.keys():
+        if not numbers <= client.payloads.keys():
             raise ProtocolError("the message names a parcel that this client does not hold")
 
     def status(self) -> dict[str, Any]:
@@ -246,12 +298,12 @@ class Clients:
             "budget": self.memory.budget,
             "rows": self.memory.heap.live_bytes,
             "spilled": self.memory.spill.live_bytes,
-            "inputs": self.parcels.nbytes,
+            "inputs": self.payloads.nbytes,
         }
         clusters = [
-            {"address": pool.launch.cluster.address, "bridge": pool.bridge.pid, "rows": pool.store.live_bytes}
+            {"address": pool.launch.cluster.address, "bridge": pool.driver.pid, "rows": pool.store.live_bytes}
             for pool in self.pools.pools
-            if pool.launch.cluster and pool.bridge and pool.store
+            if pool.launch.cluster and pool.driver and pool.store
         ]
         totals = asdict(self.scheduler.totals)
         totals["elements_delivered"] += sum(job["delivered"] for job in jobs)

@@ -6,15 +6,15 @@ from dataclasses import dataclass, field
 from math import inf
 from weakref import WeakKeyDictionary
 
-from feedline_protocol.crashes import CUT_OFF, Death, describe_exit, users_stack
-from feedline_protocol.runtime import users_operators
-from feedline_protocol.transport.messages import Alive, Refused, Stuck, Warned
+from feedline_engine.process.crashes import CUT_OFF, Death, describe_exit, users_stack
+from feedline_engine.runtime import users_operators
+from feedline_protocol.messages import Alive, Refused, Stuck, Warned
 from feedline_server.commands import Command, DumpStack, Kill
 from feedline_server.coordinator.assignment import Assignment
 from feedline_server.coordinator.job import Job
 from feedline_server.coordinator.pools import Pools, Worker
 from feedline_server.coordinator.scheduler import Scheduler
-from feedline_server.patience import BEAT_SECONDS
+from feedline_server.timeouts import BEAT_SECONDS
 
 log = logging.getLogger("feedline")
 
@@ -35,7 +35,7 @@ class Health:
     _asked_at: WeakKeyDictionary[Assignment, float] = field(default_factory=WeakKeyDictionary)
     _replays: WeakKeyDictionary[Job, int] = field(default_factory=WeakKeyDictionary)
 
-    def hear(self, worker: Worker, assignment: Assignment, message: Alive | Stuck) -> None:
+    def handle_event(self, worker: Worker, assignment: Assignment, message: Alive | Stuck) -> None:
         assignment.heard = self.scheduler.now
         if isinstance(message, Alive):
             assignment.loading = message.loading
@@ -119,8 +119,8 @@ class Health:
                 self.scheduler.fail(job, Refused("DaemonError", f"{text}\n{worker.last_words}".rstrip()))
 
     def _check_silence(self, worker: Worker, assignment: Assignment, silence: float) -> None:
-        patience, now, asked = assignment.job.patience, self.scheduler.now, self._asked_at.get(assignment)
-        overdue = silence > patience.timeout + _SILENCE_GRACE and not assignment.loading
+        timeouts, now, asked = assignment.job.timeouts, self.scheduler.now, self._asked_at.get(assignment)
+        overdue = silence > timeouts.timeout + _SILENCE_GRACE and not assignment.loading
         if asked is not None and assignment.stack_asked:
             if now - asked < _ANSWER_SECONDS:
                 return
@@ -131,18 +131,18 @@ class Health:
                     self._time_out(worker, assignment, text)
                 else:
                     self._warn(assignment, text)
-        elif overdue or (asked is None and silence > patience.warning + _SILENCE_GRACE):
+        elif overdue or (asked is None and silence > timeouts.warning + _SILENCE_GRACE):
             assignment.stack_asked, self._asked_at[assignment], worker.last_words = True, now, ""
             self.emit(DumpStack(worker.id))
 
     def _time_out(self, worker: Worker, assignment: Assignment, text: str) -> None:
         if assignment.time_out is None:
-            limit = assignment.job.patience.timeout
+            limit = assignment.job.timeouts.timeout
             assignment.time_out = f"timed out, past element_timeout={limit:g}.\n{text}"
         self._kill(worker)
 
     def _warn(self, assignment: Assignment, text: str) -> None:
-        if assignment.job.patience.timeout == inf and not assignment.loading:
+        if assignment.job.timeouts.timeout == inf and not assignment.loading:
             text += "\nOptions(element_timeout=seconds) makes such a call an error."
         log.warning("%r", text)
         assignment.job.show(Warned(text))

@@ -7,23 +7,23 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from feedline_protocol.crashes import CrashLog
+from feedline_engine.operators.trainers import Share
+from feedline_engine.operators.tuning import options_of
+from feedline_engine.plan import Node
+from feedline_engine.plan_codec import payload_ids
+from feedline_engine.process.crashes import CrashLog
+from feedline_engine.unordered import unordered_nodes
 from feedline_protocol.hashing import Pass
-from feedline_protocol.operators.trainers import Share
-from feedline_protocol.operators.tuning import options_of
-from feedline_protocol.overtaking import overtaking
-from feedline_protocol.plan import Node
-from feedline_protocol.transport.messages import Done, Forget, Lapsed, Printed, Refused, Warned
-from feedline_protocol.transport.plan_codec import Skeleton, parcels_of
-from feedline_server.autotune.choosing import tuner_for
+from feedline_protocol.messages import Done, Evicted, Forget, Printed, Refused, Skeleton, Warned
+from feedline_server.autotune.climbing import tuner_for
 from feedline_server.autotune.tuner import Tuner
 from feedline_server.commands import Command, Send, worker_routing_id
 from feedline_server.memory.blocks import Block
-from feedline_server.patience import Patience
 from feedline_server.planner.caches import Caches
 from feedline_server.planner.scope import Scope
 from feedline_server.planner.stage import Run, Stage
 from feedline_server.planner.stream import Stream
+from feedline_server.timeouts import Timeouts
 
 if TYPE_CHECKING:
     from feedline_server.coordinator.pools import Pool
@@ -58,7 +58,7 @@ class Job:
         self.id, self.client = services.new_id(), client
         self.skeleton, self.plan, self.pool, self.services = skeleton, plan, pool, services
         self.context = context
-        self.parcels = parcels_of(skeleton, context)
+        self.payloads = payload_ids(skeleton, context)
         options = options_of(plan)
         self.most_running = min(services.workers, options.get("autotune.cpu_budget", services.workers))
         ram, share = options.get("autotune.ram_budget"), services.memory_share
@@ -71,7 +71,7 @@ class Job:
             services.new_id,
             partial(services.wake, self.id),
             partial(services.share, self),
-            {node.id for node in overtaking(plan)},
+            {node.id for node in unordered_nodes(plan)},
             pool.store,
         )
         self._nodes = list(plan.walk())
@@ -79,7 +79,7 @@ class Job:
         self.over = False  # it will start no more tasks
         self.starved = False  # its next delivery waits for memory
         self.used_seconds = 0.0  # of workers, for fair turns
-        self.crashes, self.patience = CrashLog(), Patience.of(options)
+        self.crashes, self.timeouts = CrashLog(), Timeouts.of(options)
 
     def next_run(self, idle: Container[int], room: int) -> Run | None:
         """`room` is the memory that a delivery may take."""
@@ -150,7 +150,7 @@ class Job:
     def show(self, printed: Printed | Warned) -> None:
         raise NotImplementedError
 
-    def report_fault(self, fault: Refused | Lapsed) -> None:
+    def report_fault(self, fault: Refused | Evicted) -> None:
         raise NotImplementedError
 
     def stop(self) -> list[Block]:

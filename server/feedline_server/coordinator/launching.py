@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from feedline_protocol.transport.messages import python_version
+from feedline_protocol.messages import python_version
 from feedline_server.commands import Launch
 
 #: In a launch's variables: the version of Python that its worker must run.

@@ -12,7 +12,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from feedline_protocol.errors import PipelineError
-from feedline_protocol.transport.messages import Adopt, Cluster, Environment, Forget, Stamps
+from feedline_protocol.messages import Adopt, Cluster, Environment, Forget, Stamps
 from feedline_server.commands import Command, Kill, Launch, Send, Spawn, SpawnActor, worker_routing_id
 from feedline_server.coordinator.launching import launch_for, worker_variables
 from feedline_server.memory.heap import ObjectStore
@@ -31,7 +31,7 @@ class Worker:
     ready: bool = False
     assignment: Assignment | None = None
     jobs: set[int] = field(default_factory=set)  # that it has loaded
-    parcels: set[int] = field(default_factory=set)
+    payloads: set[int] = field(default_factory=set)
     last_words: str = ""
     first_seen: float | None = None
     hung_at_start: bool = False
@@ -57,7 +57,7 @@ class Pool:
     failed_starts: int = 0
     # The rest is for a pool of Ray actors.
     store: ObjectStore | None = None
-    bridge: Worker | None = None
+    driver: Worker | None = None
     cpus: int = 0  # the most actors that it may have; 0 until its bridge has said
 
     def suits(self, client: int, environment: Environment, asked: Environment) -> bool:
@@ -79,7 +79,7 @@ class Pools:
         self.size, self._new_id, self._emit = size, new_id, emit
         self.pools: list[Pool] = []
         self.workers: dict[int, Worker] = {}
-        self.bridges: dict[int, Worker] = {}
+        self.drivers: dict[int, Worker] = {}
         self._cluster: Cluster | None = None
         self._most_actors: int | None = None
 
@@ -138,14 +138,14 @@ class Pools:
         if pool in self.pools:
             self._fill(pool)
 
-    def remove_bridge(self, bridge: Worker) -> None:
-        del self.bridges[bridge.id]
-        bridge.pool.bridge, bridge.pool.cpus = None, 0
+    def remove_driver(self, driver: Worker) -> None:
+        del self.drivers[driver.id]
+        driver.pool.driver, driver.pool.cpus = None, 0
 
-    def drop_pieces(self) -> None:
-        for bridge in self.bridges.values():
-            if bridge.pool.store and (pieces := bridge.pool.store.collect()):
-                self._emit(Send(bridge.routing_id, Forget(pieces=pieces)))
+    def drop_segments(self) -> None:
+        for driver in self.drivers.values():
+            if driver.pool.store and (segments := driver.pool.store.collect()):
+                self._emit(Send(driver.routing_id, Forget(segments=segments)))
 
     def ready(self, worker: Worker) -> None:
         worker.ready, worker.pool.failed_starts = True, 0
@@ -203,19 +203,19 @@ class Pools:
             self._emit(Send(worker.routing_id, Adopt(worker.pool.environment)))
 
     def _fill(self, pool: Pool) -> None:
-        if pool.store and not pool.bridge:
-            pool.bridge = Worker(self._new_id(), pool)
-            self.bridges[pool.bridge.id] = pool.bridge
-            self._emit(Spawn(pool.bridge.id, pool.launch))
+        if pool.store and not pool.driver:
+            pool.driver = Worker(self._new_id(), pool)
+            self.drivers[pool.driver.id] = pool.driver
+            self._emit(Spawn(pool.driver.id, pool.launch))
         while len(pool.workers) < self.size_of(pool):
             self._spawn(pool)
 
     def _spawn(self, pool: Pool) -> None:
         worker = Worker(self._new_id(), pool)
         self.workers[worker.id] = pool.workers[worker.id] = worker
-        self._emit(SpawnActor(worker.id, pool.bridge.id) if pool.bridge else Spawn(worker.id, pool.launch))
+        self._emit(SpawnActor(worker.id, pool.driver.id) if pool.driver else Spawn(worker.id, pool.launch))
 
     def _dissolve(self, pool: Pool) -> None:
         self.pools.remove(pool)
-        for worker in [pool.bridge] if pool.bridge else pool.workers.values():  # Ray ends a bridge's actors
+        for worker in [pool.driver] if pool.driver else pool.workers.values():  # Ray ends a bridge's actors
             self._emit(Kill(worker.id))

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from math import inf
 
-from feedline_protocol.transport.messages import OtherRanks, Progress
+from feedline_protocol.messages import OtherRanks, Progress
 
 _KEPT_SECONDS = 60.0  # after a rank's process has gone, for the ranks that start late
 _MOST_RUNS = 4096

@@ -1,7 +1,7 @@
 """Memory for a task's results: a block for a delivery, or a piece of a heap for rows."""
 
-from feedline_protocol.layout.writing import INLINE
-from feedline_protocol.transport.messages import File, Message, Refused
+from feedline_protocol.messages import File, Message, Refused
+from feedline_protocol.shm.writing import INLINE
 from feedline_server.coordinator.pools import Worker
 from feedline_server.memory.budget import Memory
 from feedline_server.planner.output import OutputStage
@@ -18,8 +18,8 @@ def offer(memory: Memory, worker: Worker) -> File | None:
     nbytes = int(run.nbytes * _MARGIN)
     if not run.stage.takes_offers or worker.pool.store or not memory.heap_has_room(nbytes):
         return None
-    run.piece = memory.store(nbytes)
-    return File(run.piece.heap.file, run.piece.size, run.piece.offset)
+    run.segment = memory.store(nbytes)
+    return File(run.segment.heap.file, run.segment.size, run.segment.offset)
 
 
 def reserve(memory: Memory, worker: Worker, nbytes: int) -> Message:
@@ -29,8 +29,8 @@ def reserve(memory: Memory, worker: Worker, nbytes: int) -> Message:
     if run.stage.closed:
         return Refused("", "")
     if not isinstance(run.stage, OutputStage):
-        run.piece = memory.store(nbytes)
-        return File(run.piece.heap.file, run.piece.size, run.piece.offset)
+        run.segment = memory.store(nbytes)
+        return File(run.segment.heap.file, run.segment.size, run.segment.offset)
     if nbytes > memory.budget and run.refs is not None and len(run.refs) > 1:
         run.stage.divide(run)  # it was cut when elements were smaller
         return Refused("", "")

@@ -1,35 +1,84 @@
 """Giving tasks to workers, fairly between jobs and within the budgets, and taking in their results."""
 
 import logging
+from bisect import bisect_left, insort
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from operator import attrgetter
 
+from feedline_protocol.codec import refusal
 from feedline_protocol.errors import PipelineError
-from feedline_protocol.transport.messages import (
-    Abandoned,
-    Done,
-    Forget,
-    Lapsed,
-    Load,
-    Refused,
-    Task,
-    Warned,
-)
-from feedline_protocol.transport.wire import refusal
+from feedline_protocol.messages import Abandoned, Done, Evicted, Forget, Load, Refused, Task, Warned
+from feedline_server.autotune.estimates import TASK_SECONDS
 from feedline_server.commands import Command, Send, Wake
 from feedline_server.coordinator.assignment import Assignment
 from feedline_server.coordinator.job import Job
-from feedline_server.coordinator.parcels import Parcels
-from feedline_server.coordinator.pools import Pools, Worker
+from feedline_server.coordinator.payloads import PayloadStore
+from feedline_server.coordinator.pools import Pool, Pools, Worker
 from feedline_server.coordinator.reserving import offer
 from feedline_server.coordinator.shared_job import NO_CLIENT
 from feedline_server.coordinator.timeline import Timeline
-from feedline_server.coordinator.totals import Totals
-from feedline_server.coordinator.turns import Turns
 from feedline_server.memory.blocks import Block, State
 from feedline_server.memory.budget import Memory
 from feedline_server.planner.stage import Run
+
+
+@dataclass(slots=True)
+class Totals:
+    tasks: int = 0
+    elements_delivered: int = 0  # by jobs that have ended; those that are open keep their own count
+    trainer_wait_seconds: float = 0.0
+    worker_deaths: int = 0
+    skipped_elements: int = 0
+
+
+_MOST_CREDIT = 0.1  # seconds of turns that a job can save up while it rests
+
+_Place = tuple[float, int, Job]
+
+
+class Turns:
+    def __init__(self) -> None:
+        self._queues: dict[Pool, list[_Place]] = {}  # each sorted, and never empty
+        self._places: dict[Job, _Place] = {}
+        self._served = 0.0  # the used seconds of the job that was served last
+
+    def join(self, job: Job) -> None:
+        """Queue a job, or move it to the place that its use of workers now gives it."""
+        job.used_seconds = max(job.used_seconds, self._served - _MOST_CREDIT)
+        place = job.used_seconds + job.running * TASK_SECONDS, job.id, job
+        if before := self._places.get(job):
+            queue = self._queues[job.pool]
+            del queue[bisect_left(queue, before)]
+        else:
+            queue = self._queues.setdefault(job.pool, [])
+        self._places[job] = place
+        insort(queue, place)
+
+    def leave(self, job: Job) -> None:
+        if place := self._places.pop(job, None):
+            queue = self._queues[job.pool]
+            del queue[bisect_left(queue, place)]
+            if not queue:
+                del self._queues[job.pool]
+
+    def first(self, cores_free: bool) -> Job | None:
+        """The next job that has an idle worker. One on Ray needs none of this machine's cores."""
+        best = None
+        for pool, queue in self._queues.items():
+            if pool.idle and (cores_free or pool.store) and (best is None or queue[0] < best):
+                best = queue[0]
+        return best[2] if best else None
+
+    def note_served(self, job: Job) -> None:
+        self._served = job.used_seconds
+        self.join(job)
+
+    def waiting_pools(self) -> Iterable[Pool]:
+        """Those with a job that may have a task to start."""
+        return self._queues.keys()
+
 
 log = logging.getLogger("feedline")
 
@@ -38,9 +87,9 @@ _OVERRUN = 4  # times its planned seconds or bytes, at which a task hands the re
 
 class Scheduler:
     def __init__(
-        self, pools: Pools, memory: Memory, parcels: Parcels, emit: Callable[[Command], None]
+        self, pools: Pools, memory: Memory, payloads: PayloadStore, emit: Callable[[Command], None]
     ) -> None:
-        self._pools, self._memory, self._parcels, self._emit = pools, memory, parcels, emit
+        self._pools, self._memory, self._payloads, self._emit = pools, memory, payloads, emit
         self.jobs: dict[int, Job] = {}
         self.now = 0.0
         self.totals = Totals()
@@ -60,7 +109,7 @@ class Scheduler:
         if job.client != NO_CLIENT:
             self._jobs_of[job.client] += 1
         job.pool.users += 1
-        self._parcels.hold(job.parcels)
+        self._payloads.hold(job.payloads)
         self.wake(job)
 
     def wake(self, job: Job) -> None:
@@ -80,7 +129,7 @@ class Scheduler:
         if number in self.jobs and not self.jobs[number].over:
             self._nudged.add(self.jobs[number])
 
-    def fail(self, job: Job, fault: Refused | Lapsed) -> None:
+    def fail(self, job: Job, fault: Refused | Evicted) -> None:
         if not job.over:
             job.report_fault(fault)
             self._stop(job)
@@ -93,7 +142,7 @@ class Scheduler:
             if job.id in worker.jobs:
                 worker.jobs.remove(job.id)
                 self._emit(Send(worker.routing_id, Forget(jobs=(job.id,))))
-        self._parcels.release(job.parcels)
+        self._payloads.release(job.payloads)
         self._pools.release(job.pool)
 
     def free(self, block: Block) -> None:
@@ -134,8 +183,8 @@ class Scheduler:
         if not worker.doomed:
             worker.pool.idle[worker.id] = worker
         store = worker.pool.store
-        if store and isinstance(outcome, Done) and outcome.piece is not None:
-            run.piece = store.add(outcome.piece, outcome.size)
+        if store and isinstance(outcome, Done) and outcome.segment is not None:
+            run.segment = store.add(outcome.segment, outcome.size)
         if isinstance(outcome, Abandoned) or run.stage.closed:
             self._put_back(run)
             if isinstance(outcome, Abandoned) and outcome.fault:
@@ -143,12 +192,12 @@ class Scheduler:
             elif store and isinstance(outcome, Abandoned) and outcome.lost:
                 if not job.over:
                     job.show(Warned("Rows between stages were lost with a Ray node."))
-                self.fail(job, Lapsed(lost=True))
-                self._parcels.caches.drop_lost(store, set(outcome.lost))
+                self.fail(job, Evicted(lost=True))
+                self._payloads.caches.drop_lost(store, set(outcome.lost))
         else:
             if run.block:
                 run.block.move(State.READY)
-            job.finish(run, outcome, self._memory.loan_allowance(len(self._jobs_of) or 1))
+            job.finish(run, outcome, self._memory.lease_allowance(len(self._jobs_of) or 1))
         self.memory_freed()  # a run that waits for memory may now be the oldest
         self.wake_soon(job)
 
@@ -195,9 +244,9 @@ class Scheduler:
         self._turns.note_served(job)
         stage.start(run, worker.id)
         if job.id not in worker.jobs:
-            new = {number: self._parcels.by_id[number] for number in job.parcels - worker.parcels}
+            new = {number: self._payloads.by_id[number] for number in job.payloads - worker.payloads}
             worker.jobs.add(job.id)
-            worker.parcels |= job.parcels
+            worker.payloads |= job.payloads
             self._emit(Send(worker.routing_id, Load(job.id, job.skeleton, new, job.context)))
         limits = _OVERRUN * stage.task_seconds, max(2 * stage.task_bytes, run.nbytes)
         task = Task(
@@ -235,7 +284,7 @@ class Scheduler:
     def _put_back(self, run: Run) -> None:
         if run.block:
             self.free(run.block)
-        run.block = run.piece = None
+        run.block = run.segment = None
         if not run.stage.closed:
             run.stage.put_back(run)
 

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Container
 from typing import Any
 
-from feedline_protocol.operators.trainers import AMONG_RANKS, Share
-from feedline_protocol.transport.messages import Done, Lapsed, Printed, Refused, Warned
+from feedline_engine.operators.trainers import AMONG_RANKS, Share
+from feedline_protocol.messages import Done, Evicted, Printed, Refused, Warned
 from feedline_server.coordinator.job import Job
 from feedline_server.coordinator.pools import Pool
 from feedline_server.memory.blocks import Block
@@ -57,7 +57,7 @@ class SharedJob(Job):
             scope.printed.append(printed)
             scope.wake()
 
-    def report_fault(self, fault: Refused | Lapsed) -> None:
+    def report_fault(self, fault: Refused | Evicted) -> None:
         self.rows.fail(fault)
 
     def stop(self) -> list[Block]:

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
 
+from feedline_engine.operators.trainers import AMONG_RANKS, Share, distribution_of
 from feedline_protocol.errors import PipelineError
 from feedline_protocol.hashing import Pass
-from feedline_protocol.operators.trainers import AMONG_RANKS, Share, distribution_of
-from feedline_protocol.transport.messages import Join, Warned
+from feedline_protocol.messages import Join, Warned
 from feedline_server.coordinator.job import Job
 from feedline_server.coordinator.pools import Pool, Pools
 from feedline_server.coordinator.scheduler import Scheduler
@@ -40,7 +40,7 @@ class _Window:
     node: Share
     name: _Name | None
     job: SharedJob
-    seats: int | None  # how many readers there can be
+    reader_ids: int | None  # how many readers there can be
     opened: float
     last_read: float
     before: SharedRows | None = None  # with `consumers`, the pass whose readers are expected in this one
@@ -65,17 +65,19 @@ class Sharing:
                 )
             self._dissolve(name)
         name = self._names.setdefault(request.name, _Name(request))
-        name.holders.add((client, request.parcel))
+        name.holders.add((client, request.payload))
         return replace(request, seeds=name.first.seeds)
 
-    def release(self, client: int, parcel: int | None = None) -> None:
+    def release(self, client: int, payload: int | None = None) -> None:
         """The client has dropped a parcel, or all."""
         for name in list(self._names.values()):
             name.holders = {
-                held for held in name.holders if held[0] != client or parcel not in (None, held[1])
+                held for held in name.holders if held[0] != client or payload not in (None, held[1])
             }
             clients = {holder for holder, _ in name.holders}
-            name.latest = {seat: rows for seat, rows in name.latest.items() if seat[0] in clients}
+            name.latest = {
+                reader_id: rows for reader_id, rows in name.latest.items() if reader_id[0] in clients
+            }
             if not name.holders:
                 self._dissolve(name)
 
@@ -94,18 +96,18 @@ class Sharing:
             pool = job.pool
         # Ranks that have workers of their own still compute alike, as the node's key has their variables.
         place = (repr(pool.environment), pool.store) if node.mode == AMONG_RANKS else pool
-        key = name, place, node.key, reading, node.course and node.course.origin
-        seat = job.client, node.seat
+        key = name, place, node.key, reading, node.resume_state and node.resume_state.origin
+        reader_id = job.client, node.reader_id
         candidates = [window.job.rows for window in reversed(self._windows) if window.key == key]
         candidates += [name.dealt[key]] if name and key in name.dealt else []
-        rows = next((rows for rows in candidates if _admits(rows, seat)), None)
+        rows = next((rows for rows in candidates if _admits(rows, reader_id)), None)
         if not rows:
             window = self._start(key, name, job, node, pool, start)
-            rows, window.before = window.job.rows, name.latest.get(seat) if name else None
+            rows, window.before = window.job.rows, name.latest.get(reader_id) if name else None
             rows.expects = window.before is not None
         if name and rows.in_step and not rows.splits:
-            name.latest[seat] = rows
-        stream = SharedStream(rows, node, job.scope, seat)
+            name.latest[reader_id] = rows
+        stream = SharedStream(rows, node, job.scope, reader_id)
         self._gather(name)
         return stream
 
@@ -119,8 +121,10 @@ class Sharing:
             if rows.waits:
                 self._gather(window.name)
             elif rows.joinable and not rows.splits:
-                patience = _JOINING_SECONDS if node.consumers is None else node.timeout
-                if len(rows.seats) == window.seats or now - window.opened > max(patience, _JOINING_SECONDS):
+                timeouts = _JOINING_SECONDS if node.consumers is None else node.timeout
+                if len(rows.reader_ids) == window.reader_ids or now - window.opened > max(
+                    timeouts, _JOINING_SECONDS
+                ):
                     rows.admit_no_more()
             if rows.readers:
                 window.last_read = now
@@ -133,7 +137,9 @@ class Sharing:
         """Readers stay in step while one is between epochs, unless it has closed, died or stays away."""
         rows, node, before = window.job.rows, window.node, window.before
         assert window.name and before
-        absent = {seat for seat, last in window.name.latest.items() if last is before} - before.quitters
+        absent = {
+            reader_id for reader_id, last in window.name.latest.items() if last is before
+        } - before.quitters
         if absent and rows.joinable:
             if self.scheduler.now - window.opened < node.timeout:
                 return
@@ -164,8 +170,10 @@ class Sharing:
         job.rows.source = start(job.scope)
         job.rows.waits = bool(name and node.consumers and not name.gathered)
         ranks = distribution_of(opener.plan) if node.mode == AMONG_RANKS else None
-        seats = ranks.parts * ranks.replicas if ranks else node.consumers
-        self._windows.append(_Window(key, node, name, job, seats, self.scheduler.now, self.scheduler.now))
+        reader_ids = ranks.parts * ranks.replicas if ranks else node.consumers
+        self._windows.append(
+            _Window(key, node, name, job, reader_ids, self.scheduler.now, self.scheduler.now)
+        )
         self.scheduler.add(job)
         return self._windows[-1]
 
@@ -208,8 +216,10 @@ class Sharing:
             self.pools.release(name.pool)
 
 
-def _admits(rows: SharedRows, seat: Hashable) -> bool:
+def _admits(rows: SharedRows, reader_id: Hashable) -> bool:
     """A reader that comes again to the same pass means to read it anew."""
     return (
-        rows.joinable and not rows.failed and (seat not in rows.seats or (rows.splits and bool(rows.readers)))
+        rows.joinable
+        and not rows.failed
+        and (reader_id not in rows.reader_ids or (rows.splits and bool(rows.readers)))
     )

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from feedline_protocol.reporting.meter import Meter
-from feedline_protocol.reporting.statistics import first_shown, is_shown
-from feedline_protocol.transport.messages import Abandoned, Done
+from feedline_engine.meter import Meter
+from feedline_engine.reporting.statistics import first_shown, is_shown
+from feedline_protocol.messages import Abandoned, Done
 from feedline_server.coordinator.job import Job
 from feedline_server.planner.stage import Run
 

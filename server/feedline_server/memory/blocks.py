@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from enum import IntEnum, auto
 from itertools import islice
 
-from feedline_protocol.transport.messages import Forget
+from feedline_protocol.messages import Forget
 from feedline_server.commands import CloseFile, Command, ResizeFile, Send, worker_routing_id
 
 _CANDIDATES = 16
@@ -16,15 +16,15 @@ class State(IntEnum):  # hashed as a number, which is quicker
     FREE = auto()
     WRITING = auto()
     READY = auto()
-    LENT = auto()
+    LEASED = auto()
     GONE = auto()
 
 
 _MOVES = {
     State.FREE: (State.WRITING, State.GONE),
     State.WRITING: (State.READY, State.FREE),
-    State.READY: (State.LENT, State.FREE),
-    State.LENT: (State.FREE, State.GONE),
+    State.READY: (State.LEASED, State.FREE),
+    State.LEASED: (State.FREE, State.GONE),
 }
 
 
@@ -111,7 +111,7 @@ class Blocks:
 
     def drop_owner(self, owner: int) -> None:
         for block in list(self.by_id.values()):
-            if block.owner == owner and block.state in (State.FREE, State.LENT):
+            if block.owner == owner and block.state in (State.FREE, State.LEASED):
                 self.destroy(block)
         self._free.pop(owner, None)
 

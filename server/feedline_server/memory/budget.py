@@ -3,11 +3,10 @@
 from collections.abc import Callable
 
 from feedline_protocol.errors import ProtocolError
-from feedline_protocol.layout.pieces import MEMORY_HEAP, SPILL_HEAP
+from feedline_protocol.shm.segments import MEMORY_HEAP, SPILL_HEAP
 from feedline_server.commands import Command
 from feedline_server.memory.blocks import Block, Blocks
-from feedline_server.memory.heap import Heap, Piece
-from feedline_server.memory.sizes import size_class
+from feedline_server.memory.heap import Heap, Segment, size_class
 
 _HEAP_SHARE = 0.6  # the rest is kept for finished batches
 _IDLE_SECONDS = 10.0
@@ -39,7 +38,7 @@ class Memory:
         needed = self.blocks.total_bytes - self.blocks.free_bytes + self.heap.live_bytes
         return self.budget - needed
 
-    def loan_allowance(self, trainers: int) -> int:
+    def lease_allowance(self, trainers: int) -> int:
         if 2 * self.blocks.in_use > self._most_blocks():
             return 0  # trainers copy, since each batch that they kept would hold a descriptor
         return (self.budget - self.heap.live_bytes) // (2 * trainers)
@@ -64,13 +63,13 @@ class Memory:
             raise ProtocolError(f"block {number!r:.40} is not this client's")
         block.pinned = pinned
 
-    def store(self, nbytes: int) -> Piece:
+    def store(self, nbytes: int) -> Segment:
         """Rows between stages never wait for memory: past their share of it, they go to disk."""
         size = size_class(nbytes)
         if not self.heap_has_room(size):
             return self.spill.reuse(size) or self.spill.allocate(size)
-        if piece := self.heap.reuse(size):
-            return piece
+        if segment := self.heap.reuse(size):
+            return segment
         self._make_room(size)
         return self.heap.allocate(size)
 

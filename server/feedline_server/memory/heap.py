@@ -1,10 +1,19 @@
-"""Heaps: sparse files in which stages leave pieces, runs of rows, for later stages."""
+"""Heaps: sparse files in which stages leave segments, which are runs of rows, for later stages."""
 
 from collections import defaultdict
 from collections.abc import Callable
 
-from feedline_protocol.layout.pieces import MEMORY_HEAP, address_of, place_of
+from feedline_protocol.shm.segments import MEMORY_HEAP, address_of, place_of
 from feedline_server.commands import Command, DiscardPages, ResizeFile
+
+_PAGE = 4096
+
+
+def size_class(nbytes: int) -> int:
+    """Round up to a page, and by less than an eighth."""
+    step = max(_PAGE, 1 << max(0, nbytes.bit_length() - 4))
+    return max(_PAGE, -(-nbytes // step) * step)
+
 
 _LOOSEST = 1.5  # times the size that was asked for
 
@@ -19,7 +28,7 @@ class Heap:
         self.dropped: list[tuple[int, int]] = []
         self.live_bytes = self.warm_bytes = 0
 
-    def reuse(self, size: int) -> "Piece | None":
+    def reuse(self, size: int) -> "Segment | None":
         """Take a warm extent, if one is near enough to `size`."""
         if not self._warm.get(size):
             near = [other for other, free in self._warm.items() if free and size < other <= _LOOSEST * size]
@@ -28,17 +37,17 @@ class Heap:
             size = min(near)
         self.live_bytes += size
         self.warm_bytes -= size
-        return Piece(self, self._warm[size].pop(), size)
+        return Segment(self, self._warm[size].pop(), size)
 
-    def allocate(self, size: int) -> "Piece":
+    def allocate(self, size: int) -> "Segment":
         """Take an extent that has no pages yet."""
         self.cool(size)  # or extents of every size that was ever wanted would add up
         self.live_bytes += size
         if self._cold.get(size):
-            return Piece(self, self._cold[size].pop(), size)
+            return Segment(self, self._cold[size].pop(), size)
         self._end += size
         self._emit(ResizeFile(self.file, self._end))
-        return Piece(self, self._end - size, size)
+        return Segment(self, self._end - size, size)
 
     def collect(self) -> bool:
         """Free the pieces that nothing refers to any more. Return whether there were any."""
@@ -69,9 +78,9 @@ class ObjectStore:
         self.dropped: list[tuple[int, int]] = []
         self.live_bytes = 0
 
-    def add(self, address: int, size: int) -> "Piece":
+    def add(self, address: int, size: int) -> "Segment":
         self.live_bytes += size
-        return Piece(self, place_of(address)[1], size)
+        return Segment(self, place_of(address)[1], size)
 
     def collect(self) -> tuple[int, ...]:
         """Return the addresses of the pieces that nothing refers to any more."""
@@ -80,7 +89,7 @@ class ObjectStore:
         return tuple(address_of(self.file, offset) for offset, _ in dropped)
 
 
-class Piece:
+class Segment:
     """An extent of a heap. References to its rows hold it, and it is freed when the last is dropped."""
 
     __slots__ = ("heap", "offset", "size")

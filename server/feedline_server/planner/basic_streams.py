@@ -4,14 +4,14 @@ from collections.abc import Callable
 
 import numpy as np
 
+from feedline_engine.kinds import Elementwise
+from feedline_engine.operators.batching import Batch
+from feedline_engine.operators.ordering import Repeat
+from feedline_engine.operators.picking import Counted
+from feedline_engine.order.index_set import EVERYTHING, IndexSet
+from feedline_engine.plan import Node
 from feedline_protocol.hashing import Pass
-from feedline_protocol.kinds import Elementwise
-from feedline_protocol.operators.batching import Batch
-from feedline_protocol.operators.ordering import Repeat
-from feedline_protocol.operators.picking import Counted
-from feedline_protocol.plan import Node
 from feedline_protocol.refs import Applied, Grouped, Positions, Refs
-from feedline_protocol.wanted import EVERYTHING, Wanted
 from feedline_server.planner.scope import Scope
 from feedline_server.planner.stream import STRIDE, Backlog, OneForOne, Stream
 
@@ -19,7 +19,7 @@ from feedline_server.planner.stream import STRIDE, Backlog, OneForOne, Stream
 class PositionStream(Stream):
     """An indexed node. Workers do its arithmetic, so a task costs the coordinator the same at any size."""
 
-    def __init__(self, node: Node, reading: Pass, wanted: Wanted = EVERYTHING) -> None:
+    def __init__(self, node: Node, reading: Pass, wanted: IndexSet = EVERYTHING) -> None:
         super().__init__()
         self._node, self._reading, self._given = node, reading, 0
         self._wanted = wanted.before(node.cardinality) if node.cardinality >= 0 else wanted
@@ -63,7 +63,7 @@ class CountedStream(OneForOne):
             return None
         refs = super().pull(limit)
         if self.ended:
-            self._node.report(self._scope.news, self.given)
+            self._node.report(self._scope.progress_events, self.given)
         return refs
 
 
@@ -90,7 +90,7 @@ class BatchStream(Stream):
 
 
 class PickStream(Stream):
-    def __init__(self, wanted: Wanted, source: Stream, scope: Scope) -> None:
+    def __init__(self, wanted: IndexSet, source: Stream, scope: Scope) -> None:
         super().__init__(source)
         self._wanted, self._source, self._scope = wanted, source, scope
         self._seen = self._given = 0

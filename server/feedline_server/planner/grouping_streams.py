@@ -4,11 +4,11 @@ from itertools import chain
 
 import numpy as np
 
-from feedline_protocol.arrangers import Group
-from feedline_protocol.collate import objects
+from feedline_engine.kinds import GroupingByValue
+from feedline_engine.operators.windowing import Window
+from feedline_engine.order.groupers import Group
+from feedline_protocol.elements.collate import objects
 from feedline_protocol.hashing import Pass
-from feedline_protocol.kinds import Arranging
-from feedline_protocol.operators.windowing import Window
 from feedline_protocol.refs import Grouped, Refs, Stored
 from feedline_server.planner.scope import Scope
 from feedline_server.planner.stream import STRIDE, Backlog, Stream
@@ -16,36 +16,36 @@ from feedline_server.planner.stream import STRIDE, Backlog, Stream
 _ROWS_PER_PULL = 1 << 14
 
 
-class ArrangedStream(Stream):
+class GroupedByValueStream(Stream):
     """Runs a node's Arranger over the measures that its stage reports."""
 
-    def __init__(self, node: Arranging, measured: Stream, reading: Pass, scope: Scope) -> None:
+    def __init__(self, node: GroupingByValue, measured: Stream, reading: Pass, scope: Scope) -> None:
         super().__init__(measured)
         self._node, self._source, self._scope = node, measured, scope
-        self._arranger = node.arranger_on_course(reading, scope.skip)
+        self._grouper = node.resumed_grouper(reading, scope.skip)
         self._ready = Backlog()
 
     def pull(self, limit: int) -> Refs | None:
         if len(self._ready) < limit and self.inputs:
-            self._add(self._arrange())
+            self._add(self._group())
         refs = self._ready.take(limit)
         self.ended = not self.inputs and not self._ready
         return refs
 
-    def _arrange(self) -> list[Group]:
-        groups, arranger = [], self._arranger
+    def _group(self) -> list[Group]:
+        groups, grouper = [], self._grouper
         if isinstance(rows := self._source.pull(_ROWS_PER_PULL), Stored):
             rows = rows.row_by_row()
             assert rows.holds is not None and rows.measures is not None
             handles = zip(rows.addresses.tolist(), rows.rows.tolist(), rows.holds, strict=True)
             for handle, measure in zip(handles, rows.measures, strict=True):
-                groups += arranger.offer(handle, measure)
-                if arranger.stopped:
+                groups += grouper.offer(handle, measure)
+                if grouper.stopped:
                     break
             self._scope.unfinished = True
-        if arranger.stopped or self._source.ended:
+        if grouper.stopped or self._source.ended:
             self.inputs.pop().close()
-            groups += arranger.finish()
+            groups += grouper.finish()
         return groups
 
     def _add(self, groups: list[Group]) -> None:

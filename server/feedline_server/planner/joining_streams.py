@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 import numpy as np
 
+from feedline_engine.operators.joining import FIRST_TURN, Choose, TakingTurns, Zip
 from feedline_protocol.hashing import Indices, Pass
-from feedline_protocol.operators.joining import FIRST_TURN, Choose, TakingTurns, Zip
 from feedline_protocol.refs import Merged, Refs, Stored, Zipped, places
 from feedline_server.planner.scope import Scope
 from feedline_server.planner.stream import Backlog, Stream
@@ -113,23 +113,23 @@ class _ChoiceStream(Stream):
 class TurnStream(_ChoiceStream):
     def __init__(self, node: TakingTurns, branches: list[Stream], reading: Pass, scope: Scope) -> None:
         super().__init__(node, branches, scope)
-        self._node, self._reading, self._course = node, reading, node.course or FIRST_TURN
-        self._lead, self._turn = self._course.lead, self._course.turn
+        self._node, self._reading, self._resume_state = node, reading, node.resume_state or FIRST_TURN
+        self._lead, self._turn = self._resume_state.lead, self._resume_state.turn
 
     def _peek(self, limit: int) -> Indices | None:
         if len(self._lead):
             return self._lead[:limit]
-        self._exhausted |= self._course.exhausted
+        self._exhausted |= self._resume_state.exhausted
         if self._ends_with(self._exhausted):
             return None
-        turns = self._turn + self._course.step * np.arange(limit)
+        turns = self._turn + self._resume_state.step * np.arange(limit)
         return self._node.draws(turns, self._exhausted, self._reading)
 
     def _advance(self, count: int) -> None:
         if len(self._lead):
             self._lead = self._lead[count:]
         else:
-            self._turn += self._course.step * count
+            self._turn += self._resume_state.step * count
 
 
 class ChooseStream(_ChoiceStream):

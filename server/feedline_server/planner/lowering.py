@@ -2,20 +2,19 @@
 
 from functools import partial
 
+from feedline_engine.kinds import Elementwise, Expanding, GroupingByValue, Parallel
+from feedline_engine.operators.batching import Batch
+from feedline_engine.operators.caching import FIRST_EPOCH, Cache, WriteChunks
+from feedline_engine.operators.expanding import Interleave
+from feedline_engine.operators.joining import Choose, Concatenate, TakingTurns, Zip
+from feedline_engine.operators.ordering import Repeat, Sample, Shuffle, Slice
+from feedline_engine.operators.picking import Counted, Pick
+from feedline_engine.operators.trainers import AMONG_RANKS, Distribute, Share
+from feedline_engine.operators.tuning import Materialize, PassThrough
+from feedline_engine.operators.windowing import Window, is_located
+from feedline_engine.order.index_set import EVERYTHING, IndexSet
+from feedline_engine.plan import Node
 from feedline_protocol.hashing import Pass
-from feedline_protocol.kinds import Arranging, Elementwise, Expanding, Parallel
-from feedline_protocol.operators.batching import Batch
-from feedline_protocol.operators.caching import FIRST_EPOCH, Cache, Shelve
-from feedline_protocol.operators.expanding import Interleave
-from feedline_protocol.operators.joining import Choose, Concatenate, TakingTurns, Zip
-from feedline_protocol.operators.ordering import Repeat, Shuffle, Slice
-from feedline_protocol.operators.picking import Counted, Pick
-from feedline_protocol.operators.sampling import Sample
-from feedline_protocol.operators.trainers import AMONG_RANKS, Distribute, Share
-from feedline_protocol.operators.tuning import Materialize, PassThrough
-from feedline_protocol.operators.windowing import Window, is_located
-from feedline_protocol.plan import Node
-from feedline_protocol.wanted import EVERYTHING, Wanted
 from feedline_server.planner.basic_streams import (
     AppliedStream,
     BatchStream,
@@ -24,17 +23,19 @@ from feedline_server.planner.basic_streams import (
     PositionStream,
     RepeatStream,
 )
-from feedline_server.planner.caches import CacheStream
-from feedline_server.planner.cursor import CursorStage
-from feedline_server.planner.expansion import ExpandingStage
-from feedline_server.planner.grouping_streams import ArrangedStream, WindowStream
-from feedline_server.planner.interleaving import InterleavedStream, LaneStage
+from feedline_server.planner.caches import CacheStream, ChunkWritingStage, RenumberedStream, SampleStream
+from feedline_server.planner.expansion import ExpandingStage, InterleavedStream, LaneStage
+from feedline_server.planner.grouping_streams import GroupedByValueStream, WindowStream
 from feedline_server.planner.joining_streams import ChainStream, ChooseStream, TurnStream, ZipStream
-from feedline_server.planner.keeping_streams import RenumberedStream, SampleStream, ShelvingStage
-from feedline_server.planner.rank_stream import RankStream
+from feedline_server.planner.ordering_streams import RankStream, ShuffleStream
 from feedline_server.planner.scope import Scope
-from feedline_server.planner.shuffle_stream import ShuffleStream
-from feedline_server.planner.storing import MeasuringStage, SpreadStage, StoredStream, StoringStage
+from feedline_server.planner.storing import (
+    CursorStage,
+    MeasuringStage,
+    SpreadStage,
+    StoredStream,
+    StoringStage,
+)
 from feedline_server.planner.stream import Nothing, Stream
 
 
@@ -64,8 +65,10 @@ def lower(node: Node, reading: Pass, scope: Scope) -> Stream:
             return StoredStream(
                 CursorStage(scope, node, lambda: _over(node, _stored(node.input, reading, scope)))
             )
-        case Arranging():
-            return ArrangedStream(node, StoredStream(MeasuringStage(scope, node, source())), reading, scope)
+        case GroupingByValue():
+            return GroupedByValueStream(
+                node, StoredStream(MeasuringStage(scope, node, source())), reading, scope
+            )
         case Materialize():
             return _stored(node.input, reading, scope)
         case PassThrough():
@@ -73,7 +76,7 @@ def lower(node: Node, reading: Pass, scope: Scope) -> Stream:
         case Repeat():
             return RepeatStream(node, lambda plan, number: lower(plan, reading.within(number), scope), scope)
         case Slice():
-            return _picked(node.input, Wanted.onward(node.start, node.step, node.stop), reading, scope)
+            return _picked(node.input, IndexSet.onward(node.start, node.step, node.stop), reading, scope)
         case Shuffle():
             return ShuffleStream(node, reading, source(), scope)
         case Sample():
@@ -92,8 +95,8 @@ def lower(node: Node, reading: Pass, scope: Scope) -> Stream:
             return ChooseStream(node, branches, StoredStream(MeasuringStage(scope, node, choices)), scope)
         case Cache():
             return _cached(node, reading, scope)
-        case Shelve():
-            return _shelved(node, reading, scope)
+        case WriteChunks():
+            return _written(node, reading, scope)
         case Batch() if scope.spread and scope.spread[0] == node.id:
             return BatchStream(node, StoredStream(SpreadStage(scope, node, source(), scope.spread[1])))
     return _over(node, source())
@@ -119,13 +122,13 @@ def _shared(node: Share, reading: Pass, opener: Scope, scope: Scope) -> Stream:
     return (lower if node.mode == AMONG_RANKS else _stored)(node.input, reading, scope)
 
 
-def _picked(node: Node, wanted: Wanted, reading: Pass, scope: Scope) -> Stream:
+def _picked(node: Node, wanted: IndexSet, reading: Pass, scope: Scope) -> Stream:
     if wanted.count == 0:
         return Nothing()
     if is_located(node) and scope.spread and node.id >= scope.spread[0]:
         if not isinstance(node, Batch):
             return _picked(node.input, wanted, reading, scope)
-        members = _picked(node.input, Wanted.onward(wanted.start * node.size), reading, scope)
+        members = _picked(node.input, IndexSet.onward(wanted.start * node.size), reading, scope)
         return BatchStream(node, StoredStream(SpreadStage(scope, node, members, scope.spread[1])))
     if is_located(node):
         return PositionStream(node, reading, wanted)
@@ -133,7 +136,7 @@ def _picked(node: Node, wanted: Wanted, reading: Pass, scope: Scope) -> Stream:
 
 
 def _first_epoch_from(start: int, node: Node, scope: Scope) -> Stream:
-    return _picked(node, Wanted.onward(start), FIRST_EPOCH, scope)
+    return _picked(node, IndexSet.onward(start), FIRST_EPOCH, scope)
 
 
 def _cached(node: Cache, reading: Pass, scope: Scope) -> Stream:
@@ -145,16 +148,16 @@ def _cached(node: Cache, reading: Pass, scope: Scope) -> Stream:
     )
 
 
-def _shelved(node: Shelve, reading: Pass, scope: Scope) -> Stream:
+def _written(node: WriteChunks, reading: Pass, scope: Scope) -> Stream:
     """What is on the shelf already, and then the rest as it is written there."""
-    total = scope.shelved.get(node.id)
+    total = scope.written.get(node.id)
 
     def part(number: int) -> Stream:
         if number == 0:
             return PositionStream(
-                node, reading, Wanted.onward(0, stop=node.stored if total is None else total)
+                node, reading, IndexSet.onward(0, stop=node.stored if total is None else total)
             )
-        stage = ShelvingStage(scope, node, _first_epoch_from(node.stored, node.input, scope), node.stored)
+        stage = ChunkWritingStage(scope, node, _first_epoch_from(node.stored, node.input, scope), node.stored)
         return RenumberedStream(node, StoredStream(stage), reading, node.stored)
 
     return ChainStream(2 if total is None else 1, part, scope)

@@ -3,11 +3,11 @@
 from collections import deque
 from collections.abc import Iterator
 
-from feedline_protocol.operators.trainers import split_in
-from feedline_protocol.operators.tuning import prefetch_bound
-from feedline_protocol.overtaking import delivers_as_finished
-from feedline_protocol.plan import Node
-from feedline_protocol.transport.messages import Action
+from feedline_engine.operators.trainers import split_in
+from feedline_engine.operators.tuning import prefetch_bound
+from feedline_engine.plan import Node
+from feedline_engine.unordered import delivers_as_finished
+from feedline_protocol.messages import Action
 from feedline_server.planner.scope import Scope
 from feedline_server.planner.stage import Run, Stage
 from feedline_server.planner.stream import Stream
@@ -30,7 +30,7 @@ class OutputStage(Stage):
         self.in_hand = 0  # the elements of the delivery that the trainer took last
         self.trainer_waits = False
         self._taken = 0
-        self._overtakes = delivers_as_finished(plan)
+        self._unordered = delivers_as_finished(plan)
         self.splits = split_in(plan) is not None
 
     @property
@@ -89,7 +89,7 @@ class OutputStage(Stage):
         return min(length, max(most, self.sizer.appetite if tuner.pace.wait_share() > 0.01 else 1))
 
     def send_finished(self, latest: Run) -> Iterator[Run]:
-        while self.runs and (self.runs[0].done or (self._overtakes and latest in self.runs)):
+        while self.runs and (self.runs[0].done or (self._unordered and latest in self.runs)):
             run = self.runs[0] if self.runs[0].done else latest
             self.runs.remove(run)
             self.sent.append(run)

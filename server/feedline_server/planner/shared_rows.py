@@ -9,10 +9,9 @@ from bisect import bisect_right
 from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
-from feedline_protocol.courses import Address, News
-from feedline_protocol.operators.trainers import Share
+from feedline_engine.operators.trainers import Share
+from feedline_protocol.messages import Address, Evicted, ProgressEvents, Refused
 from feedline_protocol.refs import Refs, join
-from feedline_protocol.transport.messages import Lapsed, Refused
 from feedline_server.planner.scope import Scope
 from feedline_server.planner.stream import Nothing, Stream
 
@@ -35,9 +34,9 @@ class SharedRows:
     ) -> None:
         self.scope, self._wake_stages, self._most_bytes = scope, wake_stages, most_bytes
         self.splits, self.in_step = node.mode == "split", node.consumers is not None
-        self._depth = len(node.course.address) if node.course else 0
+        self._depth = len(node.resume_state.address) if node.resume_state else 0
         self.readers: list[SharedStream] = []
-        self.seats: set[Hashable] = set()  # of all who have joined
+        self.reader_ids: set[Hashable] = set()  # of all who have joined
         self.quitters: set[Hashable] = set()  # those who left before the end
         self.expects = False  # a reader that is in step but yet to come, and so counts as being at the start
         self.waits = False  # for more readers, before it gives anything
@@ -45,7 +44,7 @@ class SharedRows:
         self._chunks: list[_Chunk] = []
         self._end = self._weight = self._dealt = 0
         # What a reader that joins must be told, for as long as one may.
-        self._past: tuple[News, list[tuple[str, bool]]] | None = None if self.splits else ([], [])
+        self._past: tuple[ProgressEvents, list[tuple[str, bool]]] | None = None if self.splits else ([], [])
 
     @property
     def joinable(self) -> bool:
@@ -55,11 +54,11 @@ class SharedRows:
     def is_dealt(self) -> bool:
         return self.ended and self._dealt == self._end
 
-    def admit(self, reader: SharedStream, seat: Hashable) -> None:
+    def admit(self, reader: SharedStream, reader_id: Hashable) -> None:
         self.readers.append(reader)
-        self.seats.add(seat)
+        self.reader_ids.add(reader_id)
         if self._past:
-            reader.hear(*self._past)
+            reader.handle_event(*self._past)
 
     def admit_no_more(self) -> None:
         self._past = None
@@ -86,7 +85,7 @@ class SharedRows:
         self._trim()
         return join(parts) if parts else None
 
-    def fail(self, fault: Refused | Lapsed) -> None:
+    def fail(self, fault: Refused | Evicted) -> None:
         self.failed = True
         for reader in self.readers:
             reader.scope.fault = fault
@@ -120,16 +119,16 @@ class SharedRows:
             self._end += len(refs)
             self._weight = scope.made_bytes + _REFERENCE_BYTES * self._end
         self.ended = self.source.ended
-        news, skipped = (
-            [(address[self._depth :], piece) for address, piece in scope.news],
+        progress_events, skipped = (
+            [(address[self._depth :], segment) for address, segment in scope.progress_events],
             scope.skipped.copy(),
         )
-        scope.news.clear()
+        scope.progress_events.clear()
         scope.skipped.clear()
         for reader in self.readers:
-            reader.hear(news, skipped)
+            reader.handle_event(progress_events, skipped)
         if self._past:
-            self._past[0].extend(news)
+            self._past[0].extend(progress_events)
             self._past[1].extend(skipped)
         if refs is not None or self.ended or scope.unfinished:
             self.wake_readers()
@@ -146,7 +145,7 @@ class SharedRows:
                 break
             for reader in behind:
                 self.readers.remove(reader)
-                reader.scope.fault = Lapsed()
+                reader.scope.fault = Evicted()
                 reader.scope.wake()
             del self._chunks[0]
         if self._past is None:
@@ -160,15 +159,17 @@ class SharedRows:
 
 
 class SharedStream(Stream):
-    def __init__(self, rows: SharedRows, node: Share, scope: Scope, seat: Hashable) -> None:
+    def __init__(self, rows: SharedRows, node: Share, scope: Scope, reader_id: Hashable) -> None:
         super().__init__()
-        self._rows, self._seat, self.scope, self.position = rows, seat, scope, 0
-        self._address: Address = node.course.address if node.course else ()
-        rows.admit(self, seat)
+        self._rows, self._reader_id, self.scope, self.position = rows, reader_id, scope, 0
+        self._address: Address = node.resume_state.address if node.resume_state else ()
+        rows.admit(self, reader_id)
 
-    def hear(self, news: News, skipped: list[tuple[str, bool]]) -> None:
+    def handle_event(self, progress_events: ProgressEvents, skipped: list[tuple[str, bool]]) -> None:
         if not self._rows.splits:
-            self.scope.news += [((*self._address, *address), piece) for address, piece in news]
+            self.scope.progress_events += [
+                ((*self._address, *address), segment) for address, segment in progress_events
+            ]
         self.scope.skipped += skipped
 
     def pull(self, limit: int) -> Refs | None:
@@ -181,7 +182,7 @@ class SharedStream(Stream):
 
     def close(self) -> None:
         if not self.ended:
-            self._rows.quitters.add(self._seat)
+            self._rows.quitters.add(self._reader_id)
         super().close()
         self._rows.leave(self)
         self._rows.wake_readers()

@@ -6,15 +6,15 @@ from collections.abc import Callable, Container
 from dataclasses import dataclass
 from typing import Any
 
+from feedline_engine.kinds import Parallel
+from feedline_engine.plan import Node
+from feedline_engine.reporting.statistics import first_shown
 from feedline_protocol.hashing import Pass
-from feedline_protocol.kinds import Parallel
-from feedline_protocol.plan import Node
+from feedline_protocol.messages import Action, Done
 from feedline_protocol.refs import Refs
-from feedline_protocol.reporting.statistics import first_shown
-from feedline_protocol.transport.messages import Action, Done
-from feedline_server.autotune.sizing import TASK_BYTES
+from feedline_server.autotune.estimates import TASK_BYTES
 from feedline_server.memory.blocks import Block
-from feedline_server.memory.heap import Piece
+from feedline_server.memory.heap import Segment
 from feedline_server.planner.scope import Scope
 from feedline_server.planner.stream import Nothing, Stream
 
@@ -31,7 +31,7 @@ class Run:
     skip: int = 0
     nbytes: int = 0  # expected, and then real
     block: Block | None = None
-    piece: Piece | None = None
+    segment: Segment | None = None
     kept: Refs | None = None  # instead of a piece: rows of its input
     done: Done | None = None
     least_bytes: int = 0  # what it asked for when it was refused memory

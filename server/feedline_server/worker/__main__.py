@@ -8,12 +8,12 @@ import sys
 
 import zmq
 
-from feedline_protocol.runtime import enter_worker
-from feedline_protocol.transport import wire
-from feedline_protocol.transport.control import Control
-from feedline_protocol.transport.messages import Ready
+from feedline_engine.runtime import enter_worker
+from feedline_protocol import codec
+from feedline_protocol.control import Control
+from feedline_protocol.messages import Ready
 from feedline_server.commands import worker_routing_id
-from feedline_server.worker.endings import die_with_parent, show_stack_at_exit
+from feedline_server.worker.lifetime import die_with_parent, show_stack_at_exit
 from feedline_server.worker.storage import Storage
 from feedline_server.worker.worker import Worker
 
@@ -38,15 +38,15 @@ def main(number: int, descriptor: int, parent: int, endpoint: str) -> None:
     tasks.linger = tasks.sndhwm = tasks.rcvhwm = 0
     tasks.routing_id, tasks.rcvtimeo = worker_routing_id(number), _LIVENESS_MILLISECONDS
     tasks.connect(endpoint)
-    tasks.send(wire.encode(Ready()))
+    tasks.send(codec.encode(Ready()))
     os.nice(_NICENESS)
     while os.getppid() == parent:
         try:
-            message = wire.decode(tasks.recv())
+            message = codec.decode(tasks.recv())
         except zmq.Again:
             continue
         if answer := worker.handle(message):
-            tasks.send(wire.encode(answer))
+            tasks.send(codec.encode(answer))
 
 
 if __name__ == "__main__":

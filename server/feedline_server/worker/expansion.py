@@ -7,16 +7,16 @@ from time import perf_counter
 
 import numpy as np
 
-from feedline_protocol.columns import Values, pile, rough_bytes, take
-from feedline_protocol.evaluator import Evaluator, Trace
+from feedline_engine.evaluator import Evaluator, Trace
+from feedline_engine.kinds import Expanding
+from feedline_engine.order.index_set import IndexSet
+from feedline_engine.runtime import Item, Items, pick_outputs
+from feedline_protocol.elements.columns import Values, pile, rough_bytes, take
+from feedline_protocol.elements.structure import rough_size
 from feedline_protocol.hashing import Indices, Pass
-from feedline_protocol.kinds import Expanding
+from feedline_protocol.messages import Done, Task
 from feedline_protocol.refs import Refs, Stored
-from feedline_protocol.runtime import Item, Items, pick_outputs
-from feedline_protocol.structure import rough_size
-from feedline_protocol.transport.messages import Done, Task
-from feedline_protocol.wanted import Wanted
-from feedline_server.autotune.sizing import TASK_SECONDS
+from feedline_server.autotune.estimates import TASK_SECONDS
 from feedline_server.worker.storage import Storage
 from feedline_server.worker.tasks import store_rows
 
@@ -124,7 +124,7 @@ class Expander:
             yield self._cursors.pop(task.cursor)
             return
         deadline, runtime, reading = perf_counter() + task.seconds, evaluator.runtime, Pass(*task.reading)
-        parts = {number: Wanted(held, start, 1, stop) for number, held, start, stop in task.parts}
+        parts = {number: IndexSet(held, start, 1, stop) for number, held, start, stop in task.parts}
         for part, values in evaluator.made_slices(refs, (task.node, task.action)):
             calling = partial(evaluator.calling, node, part)
             if (
@@ -142,7 +142,7 @@ class Expander:
                     else:
                         outputs = node.expand(runtime, item, reading)
                     # After its worker's death, a cursor is replayed up to where it was.
-                    yield pick_outputs(outputs, Wanted.onward(task.skip)) if task.skip else outputs
+                    yield pick_outputs(outputs, IndexSet.onward(task.skip)) if task.skip else outputs
             if perf_counter() > deadline or rows.nbytes > task.nbytes:
                 return
 

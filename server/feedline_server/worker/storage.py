@@ -2,21 +2,30 @@
 
 import os
 from collections.abc import Iterable
+from typing import Protocol
 
 import numpy as np
 
-from feedline_protocol.collate import Allocate
-from feedline_protocol.columns import Values, concatenate, scatter
+from feedline_engine.evaluator import Trace, scatter_traces
+from feedline_protocol.elements.collate import Allocate
+from feedline_protocol.elements.columns import Values, concatenate, scatter
 from feedline_protocol.errors import DaemonError
-from feedline_protocol.evaluator import Trace, scatter_traces
-from feedline_protocol.layout.mapping import POPULATED, Mapping, write_at
-from feedline_protocol.layout.pieces import SPILL_HEAP, PieceReader, place_of
-from feedline_protocol.layout.writing import Buffer, Gathered
+from feedline_protocol.messages import FetchFile, File, Message, PickledPayload, Reserve
+from feedline_protocol.payloads import map_parts
 from feedline_protocol.refs import Stored, places
-from feedline_protocol.transport.messages import FetchFile, File, Message, Parcel, Reserve
-from feedline_protocol.transport.parcels import map_parts
-from feedline_server.memory.sizes import size_class
-from feedline_server.worker.channel import Requests
+from feedline_protocol.shm.mapping import POPULATED, Mapping, write_at
+from feedline_protocol.shm.segments import SPILL_HEAP, SegmentReader, place_of
+from feedline_protocol.shm.writing import Buffer, Gathered
+from feedline_server.memory.heap import size_class
+
+
+class Notices(Protocol):
+    def notify(self, message: Message) -> None: ...
+
+
+class Requests(Protocol):
+    def ask_for_file(self, message: Message) -> tuple[File, int]: ...
+
 
 _LONG_RUN = 4  # rows, on average, from which reading run by run is the quicker way
 _LOOSEST_OFFER = 2  # times the size of a piece
@@ -42,7 +51,7 @@ class Storage:
         self._blocks: dict[int, Buffer] = {}
         self._heap_descriptors: dict[int, int] = {}
         self._heaps: dict[int, Buffer] = {}
-        self._pieces: dict[int, PieceReader] = {}  # by address, for this task only
+        self._segments: dict[int, SegmentReader] = {}  # by address, for this task only
 
     def reserve_block(self, nbytes: int, given: File | None) -> tuple[File, Buffer]:
         """Return this task's block. Asking for more grows it, and keeps what was written."""
@@ -56,23 +65,23 @@ class Storage:
             os.close(descriptor)
         return file, self._blocks[file.file]
 
-    def write_piece(self, piece: Gathered) -> None:
-        file, descriptor = ask_for_file(self._control, Reserve(piece.size))
+    def write_segment(self, segment: Gathered) -> None:
+        file, descriptor = ask_for_file(self._control, Reserve(segment.size))
         try:
-            _write_piece(piece, descriptor, file.offset)
+            _write_segment(segment, descriptor, file.offset)
         finally:
             os.close(descriptor)
 
-    def write_if_suited(self, piece: Gathered, offered: File) -> bool:
+    def write_if_suited(self, segment: Gathered, offered: File) -> bool:
         """Use the room that came with a task, unless it is too small or far too large."""
-        if suits := piece.size <= offered.size <= _LOOSEST_OFFER * size_class(piece.size):
-            _write_piece(piece, self._heap_descriptor(offered.file), offered.offset)
+        if suits := segment.size <= offered.size <= _LOOSEST_OFFER * size_class(segment.size):
+            _write_segment(segment, self._heap_descriptor(offered.file), offered.offset)
         return suits
 
-    def parcel_parts(self, number: int, parcel: Parcel) -> list[Buffer]:
+    def payload_parts(self, number: int, payload: PickledPayload) -> list[Buffer]:
         _, descriptor = ask_for_file(self._control, FetchFile(number))
         try:
-            return map_parts(parcel, descriptor)
+            return map_parts(payload, descriptor)
         finally:
             os.close(descriptor)
 
@@ -82,37 +91,37 @@ class Storage:
                 refs.addresses.tolist(), refs.rows.tolist(), np.diff(refs.bounds).tolist(), strict=True
             )
             parts = [
-                self._piece(address).values(slice(row, row + count), copy) for address, row, count in runs
+                self._segment(address).values(slice(row, row + count), copy) for address, row, count in runs
             ]
             return concatenate(parts, allocate)
         refs = refs.row_by_row()
-        pieces = places(refs.addresses)
-        parts = [self._piece(address).values(refs.rows[chosen], copy) for address, chosen in pieces]
-        return scatter(parts, [chosen for _, chosen in pieces])
+        segments = places(refs.addresses)
+        parts = [self._segment(address).values(refs.rows[chosen], copy) for address, chosen in segments]
+        return scatter(parts, [chosen for _, chosen in segments])
 
     def trace(self, refs: Stored) -> Trace:
         refs = refs.row_by_row()
-        pieces = places(refs.addresses)
+        segments = places(refs.addresses)
         return scatter_traces(
-            [(self._piece(address).trace(refs.rows[rows]), rows) for address, rows in pieces]
+            [(self._segment(address).trace(refs.rows[rows]), rows) for address, rows in segments]
         )
 
     def end_task(self) -> None:
-        self._pieces.clear()
+        self._segments.clear()
         self._heaps.pop(SPILL_HEAP, None)  # or the pages that it read would count as this process's
 
     def forget(self, files: Iterable[int]) -> None:
         for file in files:
             self._blocks.pop(file, None)
 
-    def _piece(self, address: int) -> PieceReader:
-        if address not in self._pieces:
+    def _segment(self, address: int) -> SegmentReader:
+        if address not in self._segments:
             file, offset = place_of(address)
             # A heap grows by whole pieces, so one that starts within a mapping ends within it.
             if offset >= len(self._heaps.get(file, ())):
                 self._heaps[file] = self._map_heap(file)
-            self._pieces[address] = PieceReader(self._heaps[file][offset:])
-        return self._pieces[address]
+            self._segments[address] = SegmentReader(self._heaps[file][offset:])
+        return self._segments[address]
 
     def _map_heap(self, file: int) -> Buffer:
         descriptor = self._heap_descriptor(file)
@@ -124,12 +133,12 @@ class Storage:
         return self._heap_descriptors[file]
 
 
-def _write_piece(piece: Gathered, descriptor: int, start: int) -> None:
+def _write_segment(segment: Gathered, descriptor: int, start: int) -> None:
     try:
-        for offset, array in piece.arrays:
+        for offset, array in segment.arrays:
             write_at(descriptor, np.ascontiguousarray(array).reshape(-1).view(np.uint8), start + offset)
     except OSError as error:
         raise DaemonError(
-            f"cannot keep {piece.size:,} more bytes between stages: {error}. Rows past the memory budget go "
+            f"cannot keep {segment.size:,} more bytes between stages: {error}. Rows past the memory budget go "
             "to the daemon's cache folder: free its disk, set XDG_CACHE_HOME, or raise `feedline serve --memory`."
         ) from None

@@ -1,20 +1,20 @@
-"""Running one task: making its elements and writing them where they are wanted."""
+"""Running one task: making its elements, noting the files that it reads, and writing them where they are wanted."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from time import perf_counter
 from typing import Any, TypeVar
 
-from feedline_protocol.columns import Values, concatenate, rough_bytes
+from feedline_engine.evaluator import Evaluator, Trace
+from feedline_engine.kinds import Measuring
+from feedline_engine.operators.caching import WriteChunks
+from feedline_engine.runtime import Item, Runtime, users_operators
+from feedline_protocol.elements.columns import Values, concatenate, rough_bytes
 from feedline_protocol.errors import PipelineError
-from feedline_protocol.evaluator import Evaluator, Trace
-from feedline_protocol.kinds import Measuring
-from feedline_protocol.layout.block_writer import BlockWriter
-from feedline_protocol.layout.pieces import lay_out_piece
-from feedline_protocol.layout.writing import Buffer, UnpicklableRows, write_column
-from feedline_protocol.operators.caching import Shelve
-from feedline_protocol.runtime import Item, users_operators
-from feedline_protocol.transport.messages import Action, Done, Task
+from feedline_protocol.messages import Action, Done, Task
+from feedline_protocol.shm.segments import lay_out_segment
+from feedline_protocol.shm.writing import BlockWriter, Buffer, UnpicklableRows, write_column
 from feedline_server.worker.storage import Storage
 
 Written = TypeVar("Written")
@@ -45,7 +45,7 @@ def deliver(task: Task, evaluator: Evaluator, storage: Storage) -> Done:
 
 def store(task: Task, evaluator: Evaluator, storage: Storage) -> Done:
     deadline, node = perf_counter() + task.seconds, evaluator.runtime.nodes[task.node]
-    if isinstance(node, Shelve) and not len(task.refs):
+    if isinstance(node, WriteChunks) and not len(task.refs):
         return Done(0, 0, measures=(node.finish(task.position),))
     refs = evaluator.resolve(task.refs)
     parts: list[Values] = []
@@ -66,8 +66,8 @@ def store(task: Task, evaluator: Evaluator, storage: Storage) -> Done:
             break
     values = concatenate(parts)
     size, values = store_rows(values, evaluator.trace(refs[: len(values)]), task, evaluator, storage)
-    if task.action == Action.SHELVE:
-        assert isinstance(node, Shelve)
+    if task.action == Action.WRITE_CHUNKS:
+        assert isinstance(node, WriteChunks)
         node.write(task.position, list(values))
     return Done(len(values), len(values), size, appetite=evaluator.appetite(refs), measures=tuple(measures))
 
@@ -77,10 +77,12 @@ def store_rows(
 ) -> tuple[int, Values]:
     """Leave rows in the heap. Return their size, and the rows as they were stored."""
     evaluator.runtime.check_calls()
-    piece, values = _write(lambda rows: lay_out_piece(rows, trace), values, lambda: trace, task, evaluator)
-    if not task.block or not storage.write_if_suited(piece, task.block):
-        storage.write_piece(piece)
-    return piece.size, values
+    segment, values = _write(
+        lambda rows: lay_out_segment(rows, trace), values, lambda: trace, task, evaluator
+    )
+    if not task.block or not storage.write_if_suited(segment, task.block):
+        storage.write_segment(segment)
+    return segment.size, values
 
 
 def _write(
@@ -105,3 +107,28 @@ def _write(
                 )
                 item = Item(None, *(int(array[row]) for array in traced))
                 values[row] = runtime.failure(maker, item, advice)
+
+
+def _caches_fed_by(runtime: Runtime, task: Task) -> list[WriteChunks]:
+    """Nodes are numbered after their inputs, so those that feed one come just before it."""
+    first = task.node if task.action == Action.WRITE_CHUNKS else task.node + 1
+    return [
+        later
+        for later in runtime.nodes[first:]
+        if type(later) is WriteChunks and later.tracks_files and later.id - later.extent < task.node
+    ]
+
+
+def tracking_files(runtime: Runtime, task: Task) -> AbstractContextManager[None]:
+    caches = _caches_fed_by(runtime, task)
+    return _tracking(runtime, caches) if caches else nullcontext()
+
+
+@contextmanager
+def _tracking(runtime: Runtime, caches: list[WriteChunks]) -> Iterator[None]:
+    with ExitStack() as stack:
+        for cache in caches:
+            tracker = cache.tracker(runtime)
+            stack.callback(cache.record_files, tracker)
+            stack.enter_context(tracker)
+        yield

@@ -1,19 +1,71 @@
 """Threads for functions that mostly wait, where `num_parallel_calls=AUTOTUNE` allows them."""
 
 import resource
+import threading
 from collections.abc import Callable
 from functools import partial
+from queue import SimpleQueue
 from time import perf_counter, process_time
 from typing import Any
 
-from feedline_protocol.evaluator import Evaluator, Store
+from feedline_engine.evaluator import Evaluator, Store
+from feedline_engine.kinds import Elementwise
+from feedline_engine.plan import AUTOTUNE
+from feedline_engine.runtime import Runtime
 from feedline_protocol.failure import ELEMENT_ERRORS
-from feedline_protocol.kinds import Elementwise
-from feedline_protocol.plan import AUTOTUNE
 from feedline_protocol.refs import Applied, Grouped, Merged, Refs, Zipped
-from feedline_protocol.runtime import Runtime
-from feedline_server.autotune.threading import Usage, calls_in_a_row, next_threads
-from feedline_server.worker.crew import Crew
+from feedline_server.autotune.threads import Usage, calls_in_a_row, next_threads
+
+_Order = tuple[Callable[[], None], SimpleQueue[BaseException | None]]
+
+
+class ThreadPool:
+    def __init__(self) -> None:
+        self._orders: SimpleQueue[_Order | None] = SimpleQueue()
+        self._size = 0
+
+    def run(self, work: Callable[[], None], threads: int) -> None:
+        """Call `work` so many times at once. When all have ended, raise what the first to fail raised."""
+        self._grow(threads)
+        endings: SimpleQueue[BaseException | None] = SimpleQueue()
+        for _ in range(threads):
+            self._orders.put((work, endings))
+        for error in [endings.get() for _ in range(threads)]:
+            if error is not None:
+                raise error
+
+    def close(self) -> None:
+        for _ in range(self._size):
+            self._orders.put(None)
+        self._size = 0
+
+    def _grow(self, size: int) -> None:
+        while self._size < size:
+            try:
+                threading.Thread(target=self._serve, name="feedline-crew", daemon=True).start()
+            except RuntimeError:  # a limit on processes, which counts threads: fewer can do the same work
+                if not self._size:
+                    raise
+                return
+            self._size += 1
+
+    def _serve(self) -> None:
+        while self._obey(self._orders.get()):
+            pass
+
+    @staticmethod
+    def _obey(order: _Order | None) -> bool:
+        """A call of its own, so that an idle thread holds nothing that the work made."""
+        if order is None:
+            return False
+        work, endings = order
+        try:
+            work()
+        except BaseException as error:
+            endings.put(error)
+        else:
+            endings.put(None)
+        return True
 
 
 class ThreadedEvaluator(Evaluator):
@@ -21,10 +73,10 @@ class ThreadedEvaluator(Evaluator):
         super().__init__(runtime, store)
         self.threads: dict[int, int] = {}  # by node
         self._in_a_row: dict[int, int] = {}
-        self._crew = Crew()
+        self._thread_pool = ThreadPool()
 
     def close(self) -> None:
-        self._crew.close()
+        self._thread_pool.close()
 
     def appetite(self, refs: Refs) -> int:
         if self.threads and isinstance(refs, Applied):
@@ -78,7 +130,7 @@ class ThreadedEvaluator(Evaluator):
                     except ELEMENT_ERRORS as error:
                         errors[row] = error
 
-        self._crew.run(work, min(threads, len(inputs)))
+        self._thread_pool.run(work, min(threads, len(inputs)))
         for row, error in errors.items():
             results[row] = self.recover(node, refs, row, error, partial(fn, inputs[row]))
         return results

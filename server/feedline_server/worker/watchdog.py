@@ -14,12 +14,12 @@ from time import monotonic, sleep
 from types import FrameType
 from typing import Any
 
+from feedline_engine.runtime import Calls, Item, Runtime
 from feedline_protocol.failure import users_frames
-from feedline_protocol.runtime import Calls, Item, Runtime
-from feedline_protocol.transport.messages import Alive, Calling, Stuck
-from feedline_server.patience import BEAT_SECONDS, Patience
+from feedline_protocol.messages import Alive, Calling, Stuck
+from feedline_server.timeouts import BEAT_SECONDS, Timeouts
 from feedline_server.worker import threads
-from feedline_server.worker.channel import Notices
+from feedline_server.worker.storage import Notices
 
 _LOOK_SECONDS = 0.2
 _IMPORTER = "<frozen importlib."
@@ -35,7 +35,7 @@ class _Sighting:
 
 @dataclass
 class _Watch:
-    patience: Patience
+    timeouts: Timeouts
     last_beat: float
     last_look: float
     held_since: float = inf  # when the watchdog was last kept from looking
@@ -56,8 +56,8 @@ class Watchdog:
         threading.Thread(target=self._run, name="feedline-watchdog", daemon=True).start()
 
     @contextmanager
-    def watching(self, patience: Patience) -> Iterator[_Watch]:
-        self._watch = _Watch(patience, monotonic(), monotonic())
+    def watching(self, timeouts: Timeouts) -> Iterator[_Watch]:
+        self._watch = _Watch(timeouts, monotonic(), monotonic())
         try:
             yield self._watch
         finally:
@@ -105,8 +105,8 @@ class Watchdog:
             if thread in importing:
                 seen.imported = now
             in_call = calls is not None
-            timed_out = in_call and now - max(seen.since, seen.imported) >= watch.patience.timeout
-            if timed_out or (now - seen.since >= watch.patience.warning and in_call not in watch.warned):
+            timed_out = in_call and now - max(seen.since, seen.imported) >= watch.timeouts.timeout
+            if timed_out or (now - seen.since >= watch.timeouts.warning and in_call not in watch.warned):
                 watch.warned.add(in_call)
                 self._control.notify(Stuck(self._report(thread, seen, now - seen.since), timed_out))
 

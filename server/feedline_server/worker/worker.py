@@ -6,25 +6,22 @@ import traceback
 from math import inf
 from time import perf_counter
 
+from feedline_engine.functions import ranks
+from feedline_engine.functions.seeding import RunAgain
+from feedline_engine.plan import Node
+from feedline_engine.process.modules import imported_sources
+from feedline_engine.reporting.statistics import first_shown
+from feedline_engine.runtime import Verdict, enter_worker
+from feedline_protocol import codec
+from feedline_protocol import messages as m
 from feedline_protocol.errors import DaemonError, FeedlineError
 from feedline_protocol.failure import Disagreement
-from feedline_protocol.functions import ranks
-from feedline_protocol.functions.seeding import RunAgain
-from feedline_protocol.plan import Node
-from feedline_protocol.reporting.statistics import first_shown
-from feedline_protocol.runtime import Verdict, enter_worker
-from feedline_protocol.stamps import imported_sources
-from feedline_protocol.transport import messages as m
-from feedline_protocol.transport import wire
-from feedline_server.worker.channel import Notices
 from feedline_server.worker.expansion import Expander
-from feedline_server.worker.growth import Growth
-from feedline_server.worker.plans import Plans
-from feedline_server.worker.storage import NoRoom, Storage
-from feedline_server.worker.surroundings import Surroundings
-from feedline_server.worker.tasks import deliver, store
+from feedline_server.worker.lifetime import Growth
+from feedline_server.worker.plans import Plans, Surroundings
+from feedline_server.worker.storage import NoRoom, Notices, Storage
+from feedline_server.worker.tasks import deliver, store, tracking_files
 from feedline_server.worker.threads import ThreadedEvaluator
-from feedline_server.worker.tracking import tracking_files
 from feedline_server.worker.watchdog import Watchdog
 
 
@@ -54,7 +51,7 @@ class Worker:
 
     def _answer(self, task: m.Task) -> m.Message:
         try:
-            with self._watchdog.watching(self._plans.patience[task.job]) as watch:
+            with self._watchdog.watching(self._plans.timeouts[task.job]) as watch:
                 evaluator = self._load(task.job)
                 watch.runtime = evaluator.runtime
                 with tracking_files(evaluator.runtime, task):
@@ -66,16 +63,16 @@ class Worker:
         except Disagreement as fault:
             return m.Abandoned(m.Refused("ElementError", fault.failure.summary, pickle.dumps(fault.failure)))
         except FeedlineError as error:
-            return m.Abandoned(wire.refusal(error))
+            return m.Abandoned(codec.refusal(error))
         except Exception:
-            return m.Abandoned(wire.refusal(DaemonError(f"a worker failed:\n{traceback.format_exc()}")))
+            return m.Abandoned(codec.refusal(DaemonError(f"a worker failed:\n{traceback.format_exc()}")))
         finally:
             self._storage.end_task()
             sys.stdout.flush()
             sys.stderr.flush()
 
     def _load(self, job: int) -> ThreadedEvaluator:
-        if self._plans.is_loaded(job) or self._plans.patience[job].timeout == inf:
+        if self._plans.is_loaded(job) or self._plans.timeouts[job].timeout == inf:
             return self._plans.evaluator(job)
         self._control.notify(m.Alive(loading=True))
         evaluator = self._plans.evaluator(job)

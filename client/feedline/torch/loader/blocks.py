@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from itertools import count
 from time import monotonic
 
-from feedline.session.loans import Loans
-from feedline_protocol.layout.writing import Buffer
-from feedline_protocol.transport.messages import Delivery, FetchFile, File, Message, Release
+from feedline.session.leases import Leases
+from feedline_protocol.messages import Delivery, FetchFile, File, Message, Release
+from feedline_protocol.shm.writing import Buffer
 
 _IDLE_SECONDS = 10.0
 _ANY_SIZE = 1 << 62  # A trainer that keeps batches needs their memory either way.
@@ -62,7 +62,7 @@ class _Files:
 class Blocks:
     def __init__(self) -> None:
         self._files, self._numbers = _Files(), count()
-        self._loans: Loans | None = None  # Small batches never need one.
+        self._leases: Leases | None = None  # Small batches never need one.
         weakref.finalize(self, self._files.close).atexit = False
         every.add(self)
 
@@ -90,14 +90,14 @@ class Blocks:
     def free(self, block: Block) -> None:
         self._files.notify(Release(block.number, retire=False))
 
-    def lend(self, block: Block, size: int) -> Buffer:
+    def lease(self, block: Block, size: int) -> Buffer:
         """Return a block's bytes. It is free again once the last array over them is gone."""
-        self._loans = self._loans or Loans(self._files)
-        return self._loans.open(Delivery((), b"", block.number, size, _ANY_SIZE, []))
+        self._leases = self._leases or Leases(self._files)
+        return self._leases.open(Delivery((), b"", block.number, size, _ANY_SIZE, []))
 
     def collect(self) -> None:
-        if self._loans:
-            self._loans.give_back_ended()
+        if self._leases:
+            self._leases.give_back_ended()
 
     def trim(self) -> bool:
         """Give back the pages of blocks that have long been free. Return whether any block is left."""
@@ -111,8 +111,8 @@ class Blocks:
     def _leave_to_parent(self) -> None:
         self._files.lock = threading.RLock()
         self._files.close()
-        if self._loans:
-            self._loans.forget_mappings()
+        if self._leases:
+            self._leases.forget_mappings()
 
 
 every: weakref.WeakSet[Blocks] = weakref.WeakSet()

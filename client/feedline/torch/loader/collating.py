@@ -7,8 +7,8 @@ import torch
 from torch.utils.data import TensorDataset
 from torch.utils.data._utils import collate as torchs
 
-from feedline_protocol import tensors
-from feedline_protocol.collate import Allocate
+from feedline_protocol.elements import tensors
+from feedline_protocol.elements.collate import Allocate
 
 _MAP = torchs.default_collate_fn_map
 _allocate: Allocate = np.empty

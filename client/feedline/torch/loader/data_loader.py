@@ -2,6 +2,8 @@
 
 import copy
 import inspect
+import os
+import re
 import sys
 import warnings
 from collections.abc import Iterator, Mapping
@@ -11,20 +13,46 @@ from typing import Any, TypeVar
 
 import torch
 
+from feedline import ranks
 from feedline.dataset import Dataset
 from feedline.options import Options
 from feedline.torch import lightning
 from feedline.torch.loader import other_ranks, states
 from feedline.torch.loader.blocks import Blocks
-from feedline.torch.loader.cores import share_of_cores
 from feedline.torch.loader.generators import Snapshot
-from feedline.torch.loader.iterators import DeferredIterator, LoaderIterator, TrainerIterator
+from feedline.torch.loader.iterators import DeferredIterator, LoaderIterator, Tracker, TrainerIterator
 from feedline.torch.loader.progress import Progress
 from feedline.torch.loader.sampling import announce_epoch, generators_of, sampler_epochs
-from feedline.torch.loader.tracking import Tracker
 from feedline.torch.loader.worker_iterator import WorkerIterator
+from feedline_engine.plan import AUTOTUNE
+from feedline_engine.process.machine import cpu_quota
 from feedline_protocol.errors import PipelineError
-from feedline_protocol.plan import AUTOTUNE
+
+# Slurm writes "4(x2),3" for two nodes of four tasks and one of three.
+_RANKS_ON_NODE = (
+    *("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MV2_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS"),
+    "SLURM_STEP_TASKS_PER_NODE",
+)
+
+
+def share_of_cores() -> int:
+    """The job's cores on this machine, divided among its ranks here."""
+    own = launchers = os.sched_getaffinity(0)
+    with suppress(OSError):  # A launcher may have bound each rank to a part of its own cores already.
+        launchers = own | os.sched_getaffinity(os.getppid())
+    cores = min(len(launchers), cpu_quota() or len(launchers))
+    return max(1, min(len(own), cores // _ranks_on_node()))
+
+
+def _ranks_on_node() -> int:
+    for name in _RANKS_ON_NODE:
+        if found := re.match(r"[1-9]\d*", os.environ.get(name, "")):
+            return int(found[0])
+    with suppress(PipelineError):  # Lightning's launcher says only how many ranks there are in all.
+        _, size = ranks.detect(only_size=True)
+        return min(size, torch.cuda.device_count() or size)
+    return 1
+
 
 Batch = TypeVar("Batch", covariant=True)
 _SIGNATURE = inspect.signature(torch.utils.data.DataLoader.__init__)

@@ -52,9 +52,6 @@ class _Joined(type):
     """These classes have no name to import. PyTorch's ExceptionWrapper pickles an error's class by itself."""
 
 
-copyreg.pickle(_Joined, lambda joined: (_joined_class, (_importable(joined.__bases__[-1]),)))
-
-
 @cache
 def _joined_class(kind: Any) -> Any:
     def reduce(error: BaseException) -> tuple[Any, ...]:
@@ -63,6 +60,9 @@ def _joined_class(kind: Any) -> Any:
     members = {"__init__": Exception.__init__, "__str__": Exception.__str__, "__reduce__": reduce}
     bases = (kind,) if issubclass(kind, ElementError) else (ElementError, kind)
     return _Joined(f"ElementError[{kind.__name__}]", bases, members | {"__module__": "feedline"})
+
+
+copyreg.pickle(_Joined, lambda joined: (_joined_class, (_importable(joined.__bases__[-1]),)))
 
 
 def _revived(raised: Raised, message: str) -> ElementError:

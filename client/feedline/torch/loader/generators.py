@@ -15,9 +15,9 @@ from typing import Any, TypeAlias
 import numpy as np
 import torch
 
-from feedline_protocol.functions import generators
-from feedline_protocol.functions.bytecode import cell_content
-from feedline_protocol.functions.reach import is_users_module
+from feedline_engine.functions.bytecode import cell_content
+from feedline_engine.functions.reach import is_users_module
+from feedline_protocol import generators
 from feedline_protocol.pickling import SCRIPTS
 
 #: States by name. Besides those of generators, it may hold what an object's own `state_dict` gave.

@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from time import perf_counter
 from typing import Any, Self
@@ -19,9 +19,31 @@ from feedline.torch.loader.errors import loader_error
 from feedline.torch.loader.generators import GLOBALS
 from feedline.torch.loader.progress import Position, Progress
 from feedline.torch.loader.reading import Ended, Reader, Recipe
+from feedline.torch.loader.reporting import Tally
 from feedline.torch.loader.sampling import Sampling, checksums
-from feedline.torch.loader.tracking import Tracker
-from feedline_protocol.functions.generators import global_generators_kept
+from feedline_protocol.generators import global_generators_kept
+
+
+@dataclass
+class Tracker:
+    tally: Tally
+    sampling: Sampling
+    seeds: tuple[int, int | None]
+    origin: dict[str, int]
+    history: list[int]
+    #: Gives the indices of undelivered batches, each copy of the dataset's position, and the next worker.
+    parts: Callable[[], tuple[list[Any], list[Position], int]]
+
+    def progress(self, exact: bool = False) -> Progress:
+        """Unless it must be `exact`, this leaves out a batch that Lightning has taken and not trained on."""
+        tally = self.tally
+        if not exact and not tally.finished and tally.before_last and tally.unused and tally.unused():
+            return tally.before_last  # type: ignore[no-any-return]
+        pending, positions, next_worker = self.parts()
+        return Progress(
+            *(tally.batches, tally.finished, *self.seeds, tally.workers, next_worker, tally.lightning_epoch),
+            *(self.origin, self.history, self.sampling.position(pending), positions),
+        )
 
 
 class LoaderIterator(_BaseDataLoaderIter):  # type: ignore[misc]

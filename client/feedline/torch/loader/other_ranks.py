@@ -17,14 +17,14 @@ from weakref import WeakKeyDictionary
 import torch
 from torch.utils.data import IterableDataset
 
-from feedline.preparing import ranks
+from feedline import ranks
 from feedline.torch.loader.generators import GLOBALS
 from feedline.torch.loader.progress import Progress
 from feedline.torch.loader.sampling import Sampling, checksums
 from feedline.torch.loader.states import OTHER_RANKS
-from feedline_protocol.functions.generators import global_generators_kept
+from feedline_protocol.generators import global_generators_kept
 
-_PATIENCE = 10.0  # seconds
+_TIMEOUT = 10.0  # seconds
 _POLL_SECONDS = 0.005
 #: Ranks save their loaders in one order, so they number them alike.
 _numbers: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
@@ -43,7 +43,7 @@ def with_their_states(loader: Any, state: dict[str, Any]) -> dict[str, Any]:
     prefix = f"feedline/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}/loader/{_numbers[loader]}/"
     others: dict[str, Any] = {}
     with suppress(RuntimeError):  # The rank that held the store may have gone.
-        store, deadline = group.distributed_c10d._get_default_store(), monotonic() + _PATIENCE
+        store, deadline = group.distributed_c10d._get_default_store(), monotonic() + _TIMEOUT
         if group.get_rank():
             store.set(f"{prefix}{group.get_rank()}", pickle.dumps(state))
             return state

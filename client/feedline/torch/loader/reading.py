@@ -19,7 +19,7 @@ from feedline.torch.loader.progress import (
     load_own_state,
     own_state,
 )
-from feedline_protocol.collate import Allocate
+from feedline_protocol.elements.collate import Allocate
 
 #: In place of a sample's place in its batch.
 WHOLE_BATCH, COLLATING = -1, -2

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from time import perf_counter, sleep
 from typing import Any
 
-from feedline import loader_reports
+from feedline.session import loader_reports
 from feedline.torch.loader import blocks
 
 _PERIOD = 0.5  # seconds

@@ -21,7 +21,7 @@ from feedline.torch.loader.progress import (
     load_own_state,
     own_state,
 )
-from feedline_protocol.functions.generators import global_generators_kept
+from feedline_protocol.generators import global_generators_kept
 
 _READ_AHEAD_SECONDS = 1.0
 
@@ -199,7 +199,7 @@ class Sampling:
             self._ended = True
             raise
         # A short batch has used the sampler up, and a sampler may then have set its state back to the start.
-        self._was_short = self._batches is not self._watched and len(batch) < self._batches.batch_size
+        self._was_short = isinstance(self._batches, BatchSampler) and len(batch) < self._batches.batch_size
         if self.reads == 1:
             self._first_state = self._own_state()
         return batch

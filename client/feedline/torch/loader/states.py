@@ -1,23 +1,76 @@
-"""A loader's progress as a dict to save, and back. docs/checkpoint-format.md describes it."""
+"""A loader's progress as a dict to save, and back from every version of it."""
 
 import pickle
+import random
 from base64 import b64decode, b64encode
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+import torch
 from torch.utils.data import IterableDataset
 
-from feedline.checkpoints.checksums import checksum_of
-from feedline.preparing import ranks
-from feedline.torch.loader import migration
-from feedline.torch.loader.generators import Snapshot
+from feedline import ranks
+from feedline.checkpoint.states import checksum_of
+from feedline.torch.loader.generators import GLOBALS, Snapshot, encoded
 from feedline.torch.loader.progress import OWN_STATE, Position, Progress, SamplerPosition
 from feedline.torch.loader.sampling import generators_of, samplers
+from feedline_protocol import generators
 from feedline_protocol.errors import PipelineError
 from feedline_protocol.hashing import mix
 from feedline_protocol.plain import from_plain, to_plain
+
+_ALL = 1 << 62
+
+
+def progress_of(loader: Any, state: Mapping[str, Any]) -> Progress:
+    begun, batches, base_seed = state["beginning"], int(state["batches"]), int(state["base_seed"])
+    is_iterable, count = isinstance(loader.dataset, IterableDataset), max(1, loader.num_workers)
+    positions = []
+    if is_iterable:
+        base_seed += state["epoch"] * count * loader.persistent_workers
+        positions = [Position(seeded=_seeded(base_seed + number)) for number in range(count)]
+    # A sampler with a generator of its own must be left as the end of that epoch left it.
+    passed = _ALL if state["finished"] and begun["generators"] else batches
+    sampler = SamplerPosition(_start(loader, begun), from_plain(begun["epochs"]), passed, False, None, None)
+    return Progress(
+        batches=batches if is_iterable else passed,
+        finished=bool(state["finished"]),
+        base_seed=base_seed,
+        shared_seed=None,
+        workers=None,
+        next_worker=0,
+        lightning_epoch=None,
+        origin={},
+        history=[],
+        sampler=sampler,
+        positions=positions,
+        is_migrated=True,
+        must_discard=is_iterable,
+    )
+
+
+def _start(loader: Any, begun: Mapping[str, Any]) -> Snapshot:
+    python, (name, key, place, has_gauss, gauss), torchs = from_plain(begun["globals"])
+    numpy = np.random.RandomState()
+    numpy.set_state((name, np.frombuffer(key, np.uint32), place, has_gauss, gauss))
+    start = dict(zip(GLOBALS, map(encoded, (python, generators.state_of(numpy), torchs)), strict=True))
+    held = [getattr(holder, "generator", None) for holder in (loader, *samplers(loader))]
+    own, found = [each for each in held if isinstance(each, torch.Generator)], generators_of(loader)
+    for generator, data in zip(own, from_plain(begun["generators"]), strict=False):
+        start |= dict.fromkeys(found.names_of(generator), encoded(data))
+    own_states = {number: each for number, each in enumerate(begun["samplers"]) if each is not None}
+    return start | {OWN_STATE: pickle.dumps(own_states)}
+
+
+def _seeded(seed: int) -> Snapshot:
+    """The global generators as version 1 seeded them for one copy of an IterableDataset."""
+    numpy = np.random.RandomState([seed >> 32, seed & 0xFFFFFFFF] if seed >> 32 else seed)
+    fresh = random.Random(seed), numpy, torch.Generator().manual_seed(seed)
+    return {name: encoded(generators.state_of(each)) for name, each in zip(GLOBALS, fresh, strict=True)}
+
 
 VERSION = 2
 _MARKER = "feedline_loader_state"
@@ -53,11 +106,7 @@ def loaded(loader: Any, state: Any) -> Progress | Snapshot:
             "Upgrade Feedline."
         )
     try:
-        progress = (
-            _of_version_2(loader, state)
-            if state[_MARKER] == VERSION
-            else migration.progress_of(loader, state)
-        )
+        progress = _of_version_2(loader, state) if state[_MARKER] == VERSION else progress_of(loader, state)
         if state["loader"] != (own := outline(loader)):
             raise PipelineError(
                 f"the state is of another DataLoader: that had {state['loader']}, and this has {own}. "

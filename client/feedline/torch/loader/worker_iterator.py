@@ -20,14 +20,14 @@ from torch.utils.data._utils.pin_memory import pin_memory
 from torch.utils.data.dataloader import _sharding_worker_init_fn
 
 from feedline.torch.loader import reporting
-from feedline.torch.loader.batches import read_batch
 from feedline.torch.loader.blocks import Blocks
 from feedline.torch.loader.iterators import LoaderIterator, history_of
 from feedline.torch.loader.progress import Position, Progress
 from feedline.torch.loader.sampling import Sampling
+from feedline.torch.loader.transport import read_batch
 from feedline.torch.loader.worker_loop import Assignment
 from feedline.torch.loader.workers import Request, Worker, stop
-from feedline_protocol.layout.writing import INLINE
+from feedline_protocol.shm.writing import INLINE
 
 _LIVENESS_MILLISECONDS = 200
 
@@ -201,7 +201,7 @@ class WorkerIterator(LoaderIterator):
         assert reply
         self._needs_block = reply.size > INLINE
         data = (
-            self._blocks.lend(block, reply.size)
+            self._blocks.lease(block, reply.size)
             if block
             else np.frombuffer(bytearray(reply.inline), np.uint8)
         )

@@ -20,16 +20,14 @@ from torch.utils.data._utils import worker as torchs_worker
 from torch.utils.data.graph_settings import apply_random_seed
 
 from feedline.torch.loader import collating
-from feedline.torch.loader.batches import write_batch
 from feedline.torch.loader.errors import Raised
 from feedline.torch.loader.generators import Snapshot
-from feedline.torch.loader.pipes import Pipe
 from feedline.torch.loader.progress import OF_ONE_PASS, Position
 from feedline.torch.loader.reading import WHOLE_BATCH, Ended, Reader, Recipe
-from feedline_protocol.layout.block_writer import BlockWriter
-from feedline_protocol.layout.mapping import POPULATED, Mapping, create_memory_file
-from feedline_protocol.layout.writing import Buffer
-from feedline_protocol.transport.messages import Fetch, Fetched, Restart
+from feedline.torch.loader.transport import Pipe, write_batch
+from feedline_protocol.messages import Fetch, Fetched, Restart
+from feedline_protocol.shm.mapping import POPULATED, Mapping, create_memory_file
+from feedline_protocol.shm.writing import BlockWriter, Buffer
 
 #: The numbers that a worker keeps at the start of a file, for the trainer to read when it crashes or hangs.
 PLACE, FETCHES, IS_STARTED = range(3)

@@ -14,13 +14,13 @@ from typing import Any
 from feedline.torch.loader import worker_loop
 from feedline.torch.loader.blocks import Block, Blocks
 from feedline.torch.loader.errors import Raised
-from feedline.torch.loader.pipes import Pipe
 from feedline.torch.loader.progress import Position
 from feedline.torch.loader.reading import WHOLE_BATCH
+from feedline.torch.loader.transport import Pipe
 from feedline.torch.loader.worker_loop import FETCHES, IS_STARTED, PLACE, STACK_OFFSET, Assignment
-from feedline_protocol.crashes import CrashLog, Death, users_stack
-from feedline_protocol.layout.mapping import create_memory_file
-from feedline_protocol.transport.messages import Fetch, Fetched, Hello, Restart
+from feedline_engine.process.crashes import CrashLog, Death, users_stack
+from feedline_protocol.messages import Fetch, Fetched, Hello, Restart
+from feedline_protocol.shm.mapping import create_memory_file
 
 log = logging.getLogger("feedline")
 

@@ -1,0 +1,66 @@
+"""The seeds that a state carries, so that a new process draws as the old one did."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from feedline_engine.call_seeds import seeded_by_nonce
+from feedline_engine.operators.trainers import distribution_of
+from feedline_engine.operators.tuning import WithOptions
+from feedline_engine.plan import Node, Seeded, transform
+from feedline_engine.resume.tracing import is_transparent
+
+
+def parsed(text: str) -> int:
+    if not 0 <= (seed := int(text, 16)) < 1 << 64:
+        raise ValueError(f"{text!r:.40} is no seed")
+    return seed
+
+
+def with_drawn(plan: Node, replacements: dict[int, int]) -> Node:
+    def swap(node: Node) -> Node:
+        if node.nonce in replacements:
+            node = replace(node, nonce=replacements[node.nonce])
+        if isinstance(node, Seeded | WithOptions) and node.drawn in replacements:
+            return replace(node, drawn=replacements[node.drawn])
+        return node
+
+    return transform(plan, swap) if replacements else plan
+
+
+def loose_drawn(plan: Node) -> list[int]:
+    """Those that an outline leaves out: of options, of the operators after `distribute`, and of functions."""
+    distribute, nodes = distribution_of(plan), list(plan.walk())
+    after = nodes[distribute.extent :] if distribute else []
+    options = [node.drawn for node in nodes if isinstance(node, WithOptions)]
+    later = [node.drawn for node in after if isinstance(node, Seeded)]
+    return [options[0] if options else 0, *later, *(node.nonce for node in seeded_by_nonce(plan))]
+
+
+def salts_of(plan: Node) -> dict[str, str]:
+    """The salts of a bound plan, by places that stay the same when a mixture gains an input."""
+    salts: dict[str, str] = {}
+
+    def note(node: Seeded, place: str) -> Node:
+        salts[place] = f"{node.salt:x}"
+        return node
+
+    _visit(distribution_of(plan) or plan, "", note)
+    return salts
+
+
+def with_salts(plan: Node, salts: dict[str, str]) -> Node:
+    def restore(node: Seeded, place: str) -> Node:
+        return replace(node, salt=parsed(salts[place])) if place in salts else node
+
+    if not (distribute := distribution_of(plan)):
+        return _visit(plan, "", restore)
+    return transform(plan, lambda node: _visit(node, "", restore) if node is distribute else node)
+
+
+def _visit(node: Node, place: str, change: Callable[[Seeded, str], Node]) -> Node:
+    inputs = tuple(
+        _visit(each, place if is_transparent(node) else f"{place}/{n}", change)
+        for n, each in enumerate(node.inputs)
+    )
+    node = node if inputs == node.inputs else replace(node, inputs=inputs)
+    return change(node, place) if isinstance(node, Seeded) else node

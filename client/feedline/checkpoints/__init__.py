@@ -1,8 +1,0 @@
-"""An iterator's state: what it holds, whether it fits a pipeline, and how ranks' states are joined.
-
-docs/checkpoint-format.md describes the format. `feedline_protocol.resuming` works out the positions in it.
-"""
-
-from feedline.checkpoints.merging import merge_states
-
-__all__ = ["merge_states"]

@@ -1,0 +1,116 @@
+"""How files that are read in splits get shuffled, sharded and counted.
+
+Where a source can be indexed, the index stands in for it, with the same elements. Where it cannot,
+a whole shuffle becomes a mix of its splits and a bounded buffer.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from feedline.compile.function_copies import keeps_state
+from feedline.sources.memory import Range
+from feedline_engine.operators.expanding import Filter
+from feedline_engine.operators.filtering import IgnoreErrors
+from feedline_engine.operators.mapping import Map
+from feedline_engine.operators.ordering import FixedShuffle, Sample, Shuffle, Slice
+from feedline_engine.operators.reading import InterleaveSplits, Read, ReadIndexed, ReadSplits
+from feedline_engine.operators.trainers import Distribute
+from feedline_engine.operators.tuning import PassThrough
+from feedline_engine.plan import UNKNOWN, Node, Payload, transform
+from feedline_engine.source import MapAll, SplitSource
+from feedline_protocol.errors import PipelineError
+
+_LONG_SKIP = 100_000  # records from which an index is quicker than reading past them
+_SPLITS_MIXED = 8  # part of the order that a seed gives
+
+# Both by a source's payload, so that an unchanged source is indexed and sent once.
+_successors: WeakKeyDictionary[Payload, Payload] = WeakKeyDictionary()
+_indexes: WeakKeyDictionary[Payload, Payload] = WeakKeyDictionary()
+
+
+def splits_node(payload: Payload, inputs: tuple[Node, ...] = (), **fields: Any) -> ReadSplits:
+    source: SplitSource = payload.value
+    count, length = source.split_count(), source.length()
+    numbers = Read(title="splits", payload=Payload(Range(0, 1, count, np.dtype(np.int64))), length=count)
+    return ReadSplits(
+        inputs=(numbers,), payload=payload, length=UNKNOWN if length is None else length, **fields
+    )
+
+
+def follow_files(node: Node) -> Node:
+    """Read files as they are now."""
+    if type(node) is not ReadSplits or node.payload is None:
+        return node
+    latest = _successors.get(node.payload, node.payload)
+    if (source := latest.value.current()) is not latest.value:
+        latest = _successors[node.payload] = Payload(source)
+    return (
+        node
+        if latest is node.payload
+        else splits_node(latest, title=node.title, name=node.name, site=node.site)
+    )
+
+
+def with_indexes(plan: Node, map_all: MapAll, helps: Callable[[Node], bool]) -> Node:
+    """Return the plan with indexes for its sources, if that `helps`. Only then are they made."""
+
+    def swap(node: Node, pretend: bool) -> Node:
+        if type(node) is not ReadSplits or node.payload is None or not node.user.can_index():
+            return node
+        if not pretend and node.payload not in _indexes:
+            _indexes[node.payload] = Payload(node.user.indexed(map_all))
+        payload = None if pretend else _indexes[node.payload]
+        length = len(payload.value) if payload else 1
+        return ReadIndexed(payload=payload, length=length, title=node.title, name=node.name, site=node.site)
+
+    if helps(plan) or not helps(transform(plan, lambda node: swap(node, pretend=True))):
+        return plan
+    return transform(plan, lambda node: swap(node, pretend=False))
+
+
+def use_index(map_all: MapAll, node: Node) -> Node:
+    whole = isinstance(node, Shuffle) and node.buffer_size is None
+    sparse = isinstance(node, Slice) and (node.step > 1 or node.start >= _LONG_SKIP)
+    if whole or sparse or isinstance(node, Sample | Distribute):
+        node = replace(node, inputs=(with_indexes(node.input, map_all, lambda plan: plan.indexed),))
+    if isinstance(node, FixedShuffle) and node.length is not None:
+        counted = with_indexes(node.input, map_all, lambda plan: plan.cardinality != UNKNOWN)
+        if counted.cardinality != node.length:
+            raise PipelineError(
+                f"{node.label} divided {node.length:,} elements, but its files now have {counted.cardinality:,}, "
+                "so its parts would mix. For files that change, give split a key=."
+            )
+    return node
+
+
+def mix_splits(node: Node) -> Node:
+    if not isinstance(node, Shuffle) or node.buffer_size is not None:
+        return node
+    between = [node.input]
+    while isinstance(between[-1], Map | Filter | IgnoreErrors | PassThrough) and not keeps_state(between[-1]):
+        between.append(between[-1].input)
+    source = between.pop()
+    if (
+        type(source) is not ReadSplits
+        or source.user.can_index()
+        or 0 <= source.length <= source.user.shuffle_buffer
+    ):
+        return node
+    mixed: Node = InterleaveSplits(
+        inputs=(replace(node, inputs=source.inputs),),
+        **{name: getattr(source, name) for name in ("payload", "length", "title", "name", "site")},
+        cycle_length=_SPLITS_MIXED,
+        block_length=1,
+        drawn=0,
+    )
+    return replace(node, inputs=(_rebuilt(between, mixed),), buffer_size=source.user.shuffle_buffer)
+
+
+def _rebuilt(chain: Sequence[Node], source: Node) -> Node:
+    for node in reversed(chain):
+        source = replace(node, inputs=(source,))
+    return source

@@ -1,0 +1,77 @@
+"""Settling what a plan's `share` operators, and the ranks of its `distribute`, have in common with other readers."""
+
+import hashlib
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, TypeAlias
+
+from feedline_engine.operators.trainers import AMONG_RANKS, Distribute, Share, has_stages
+from feedline_engine.operators.tuning import WithOptions
+from feedline_engine.plan import Node, Seeded, transform
+from feedline_engine.runtime import inside_pipeline
+from feedline_protocol.errors import PipelineError
+
+#: Takes a Share, its input's signature and its seeds. Returns the seeds of the name's first reader.
+JoinName: TypeAlias = Callable[[Node, str, tuple[Any, ...]], tuple[Any, ...]]
+
+
+@dataclass
+class Interest:
+    """A Share's payload. The daemon keeps the name for as long as a reader has one."""
+
+    frozen = True
+
+
+def joined(join: JoinName | None, options: dict[str, Any], node: Node) -> Node:
+    """Give a share's input the first reader's seeds."""
+    if not isinstance(node, Share) or join is None:
+        return node
+    from feedline.fingerprint import fingerprint
+
+    with inside_pipeline({}):  # the first reader's Variables count too
+        signature = f"{node.mode} {fingerprint(transform(node.input, _without_seeds))}"
+    own = tuple((each.seed, each.drawn) for each in node.input.walk() if isinstance(each, Seeded))
+    option, *firsts = join(node, signature, (options.get("seed"), *own))
+    remaining = iter(firsts)
+
+    def reseeded(each: Node) -> Node:
+        if not isinstance(each, Seeded):
+            return each
+        seed, drawn = next(remaining)
+        return replace(each, seed=seed, drawn=drawn)
+
+    return replace(node, inputs=(transform(node.input, reseeded),), first_seed=(option,), key=signature)
+
+
+def _without_seeds(node: Node) -> Node:
+    if isinstance(node, WithOptions):
+        return replace(node, values={name: value for name, value in node.values.items() if name != "seed"})
+    return replace(node, seed=None) if isinstance(node, Seeded) else node
+
+
+def shared_among_ranks(key_of: Callable[[Node], str], node: Node) -> Node:
+    """Let the ranks on one daemon share the work that each needs to know the order."""
+    if not isinstance(node, Distribute) or not has_stages(node.input):
+        return node
+    if node.parts * node.replicas == 1 or node.divides_streams:
+        return node
+    try:
+        key = key_of(node.input)
+    except PipelineError:  # with no fingerprint, nothing says that two ranks have the same functions
+        return node
+    return replace(
+        node, inputs=(Share(inputs=node.inputs, title=node.title, group="", mode=AMONG_RANKS, key=key),)
+    )
+
+
+def with_reader_id(reader_id: int, node: Node) -> Node:
+    """For a bound plan. Readers pass references, so their operators must have the same numbers and salts."""
+    if not isinstance(node, Share):
+        return node
+    shape = [
+        (type(each).__name__, each.id, *(getattr(each, name, None) for name in ("salt", "weights")))
+        for each in node.input.walk()
+    ]
+    return replace(
+        node, reader_id=reader_id, key=hashlib.sha256(repr((node.key, shape)).encode()).hexdigest()
+    )

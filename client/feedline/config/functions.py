@@ -1,0 +1,169 @@
+"""Function arguments: `module:function`, or `{fn:, with:, kwargs:}`."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib
+import inspect
+import pkgutil
+import secrets
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from types import ModuleType
+from typing import Any
+
+from feedline.config import folders
+from feedline.config.catalog import FUNCTION_KEYS
+from feedline.config.kinds import Accepts, Kind, accepts, resolve
+from feedline.config.reference import FolderFunction, bind
+from feedline.config.tree import Given, Node, Place, Scalar, Table, as_table, describe, suggest
+
+Convert = Callable[[Node, Accepts, str], object]
+
+
+def function_value(node: Node, folder: str, convert: Convert) -> Callable[..., Any]:
+    parts = {"fn": node}
+    if isinstance(node, Table):
+        node.only(FUNCTION_KEYS, "a key of a function")
+        if "fn" not in node.values:
+            raise node.place.error("the function is missing: add `fn: module:function`.")
+        parts = node.values
+    target, local = parts["fn"], False
+    function: Callable[..., Any]
+    if isinstance(target, Given) and callable(target.value):
+        function, module, name = target.value, "", getattr(target.value, "__name__", "the function")
+    else:
+        module, name = _split(target)
+        local = folders.provides(folder, module.partition(".")[0])
+        function = _attribute(_module(module, local, folder, target.place), name, folder, target.place)
+    factory_arguments, keywords = None, {}
+    if "with" in parts:
+        factory_arguments = _keywords(as_table(parts["with"], "`with:`"), function, name, convert)
+        _require_all(function, factory_arguments, name, parts["with"].place)
+    elif _is_our_factory(function):
+        raise target.place.error(
+            f"{name} makes a function, so it must be called: write {{fn: {module}:{name}, with: {{...}}}}, "
+            "with `with: {}` if it needs no arguments."
+        )
+    if "kwargs" in parts:
+        receiver = None if "with" in parts else function
+        keywords = _keywords(as_table(parts["kwargs"], "`kwargs:`"), receiver, name, convert)
+    with _user_code(f"calling {name}", folder, target.place):
+        if not local:
+            return bind(function, factory_arguments, keywords)
+        reference = FolderFunction(folder, module, name, secrets.token_hex(8), factory_arguments, keywords)
+        _ = reference.function  # a factory that fails is reported here, with its line
+        return reference
+
+
+def _split(node: Node) -> tuple[str, str]:
+    text = node.text if isinstance(node, Scalar) else ""
+    module, _, name = text.partition(":")
+    if all(part.isidentifier() for part in [*module.split("."), *name.split(".")]):
+        if not module.endswith(".py"):
+            return module, name
+        text = f"{module.removesuffix('.py')}.{name}"
+    dotted = "." in text and all(part.isidentifier() for part in text.split("."))
+    near = f" Did you mean {':'.join(text.rsplit('.', 1))!r}?" if dotted else ""
+    raise node.place.error(f"a function is written module:function, not {describe(node)}.{near}")
+
+
+def _module(name: str, local: bool, folder: str, place: Place) -> ModuleType:
+    load = functools.partial(folders.load, folder) if local else importlib.import_module
+    with _user_code(f"importing {name}", folder, place):
+        try:
+            return load(name)
+        except ModuleNotFoundError as error:
+            missing = folders.plain_name(error.name or "", folder)
+            if not f"{name}.".startswith(f"{missing}."):
+                raise  # the module is there, but one that it imports is not
+    parent = missing.rpartition(".")[0]
+    search = getattr(load(parent), "__path__", []) if parent else [folder, *sys.path]
+    known = [each.name for each in pkgutil.iter_modules(search, f"{parent}." if parent else "")]
+    near = suggest(missing, known if parent else [*known, "feedline"])
+    near = near if parent or near.startswith("Did") else "Put it there, or install it."
+    raise place.error(f"there is no module {missing!r} in {folder} or on the import path. {near}")
+
+
+def _attribute(module: ModuleType, name: str, folder: str, place: Place) -> Callable[..., Any]:
+    found: object = module
+    owner = folders.plain_name(module.__name__, folder)
+    for part in name.split("."):
+        if not hasattr(found, part):
+            known = [each for each in getattr(found, "__all__", dir(found)) if not each.startswith("_")]
+            raise place.error(f"{owner} has no {part!r}. {suggest(part, known)}")
+        found, owner = getattr(found, part), part
+    if not callable(found):
+        raise place.error(f"{name} must be a function, but its type is {type(found).__name__}.")
+    return found
+
+
+def _signature(function: Callable[..., Any] | None) -> inspect.Signature | None:
+    try:
+        return None if function is None else inspect.signature(function)
+    except (TypeError, ValueError):  # many functions written in C have none
+        return None
+
+
+def _is_ours(function: object) -> bool:
+    module = getattr(function, "__module__", None) or ""
+    return module.startswith("feedline.") and not module.startswith(folders.__name__)
+
+
+def _is_our_factory(function: Callable[..., Any]) -> bool:
+    if not (_is_ours(function) and inspect.isfunction(function)):
+        return False
+    returned = resolve(function, inspect.signature(function).return_annotation)
+    callable_class = inspect.isclass(returned) and "__call__" in dir(returned)
+    return callable_class or Kind.FUNCTION in accepts([returned])
+
+
+def _keywords(
+    table: Table, function: Callable[..., Any] | None, name: str, convert: Convert
+) -> dict[str, object]:
+    taken: dict[str, Accepts] = {}
+    if function is not None and (signature := _signature(function)) is not None:
+        parameters = signature.parameters.values()
+        for each in parameters:
+            if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY):
+                found = accepts([resolve(function, each.annotation)])
+                found = found.plus(Kind.BOOL) if isinstance(each.default, bool) else found
+                taken[each.name] = found if _is_ours(function) else _lenient(found)
+        if not any(each.kind == each.VAR_KEYWORD for each in parameters):
+            table.only(taken, f"an argument of {name}")
+    return {
+        key: convert(value, taken.get(key, Accepts({Kind.ANY})), f"{name}'s {key}")
+        for key, value in table.values.items()
+    }
+
+
+def _lenient(found: Accepts) -> Accepts:
+    """Users' annotations guide how a value is read. Python does not enforce them, so nor do we."""
+    return Accepts(found.kinds | {Kind.ANY}, found.choices, found.inner and _lenient(found.inner))
+
+
+def _require_all(function: Callable[..., Any], given: dict[str, object], name: str, place: Place) -> None:
+    try:
+        if signature := _signature(function):
+            signature.bind(**given)
+    except TypeError as error:
+        raise place.error(
+            f"`with:` calls {name} to make a function: {error}. Add it, or use `kwargs:` to pass keywords "
+            "along with each element."
+        ) from None
+
+
+@contextlib.contextmanager
+def _user_code(doing: str, folder: str, place: Place) -> Iterator[None]:
+    """Report a failure in the user's code with the pipeline's line and the last line of theirs."""
+    try:
+        yield
+    except (Exception, SystemExit) as error:
+        frames = [
+            each for each in traceback.extract_tb(error.__traceback__) if each.filename.startswith(folder)
+        ]
+        where = f" at {frames[-1].filename}:{frames[-1].lineno}" if frames else ""
+        reason = folders.plain_name(f"{type(error).__name__}: {error}", folder)
+        raise place.error(f"{doing} failed{where}: {reason}") from error

@@ -1,0 +1,1 @@
+"""Paths, URLs and compression: how the readers find and open files."""

@@ -1,0 +1,1 @@
+"""Reading a dataset: the iterator, its epoch, and the checks between ranks."""

@@ -1,0 +1,326 @@
+"""The iterator that trainers read from, in all of tf.data's forms."""
+
+import collections.abc
+import threading
+from collections.abc import Callable, Mapping
+from itertools import chain, islice
+from time import perf_counter
+from typing import Any, Protocol, Self
+
+from feedline import checks
+from feedline.checkpoint.recording import refuse_stateless
+from feedline.checkpoint.states import checked
+from feedline.devices.prefetch import towards_device
+from feedline.feed import Feed, JobEvicted
+from feedline.iteration.epoch import Epoch
+from feedline_engine.plan import Node
+from feedline_engine.process.signals import signals_deferred
+from feedline_engine.reporting.statistics import judge
+from feedline_protocol.elements.padding import for_each_leaf
+from feedline_protocol.elements.specs import ANYTHING, DatasetSpec, TensorSpec, same_layout
+from feedline_protocol.elements.structure import leaves, map_leaves, zip_leaves
+from feedline_protocol.errors import DaemonGone, PipelineError
+from feedline_protocol.failure import Failure
+
+
+class HasSpec:
+    @property
+    def element_spec(self) -> Any:
+        raise NotImplementedError
+
+    @property
+    def output_types(self) -> Any:
+        return map_leaves(lambda spec: getattr(spec, "dtype", spec), self.element_spec)
+
+    @property
+    def output_shapes(self) -> Any:
+        return map_leaves(lambda spec: getattr(spec, "shape", ()), self.element_spec)
+
+
+class Optional:
+    """The next element, or nothing at the end."""
+
+    def __init__(self, *value: Any) -> None:
+        self._value = value
+
+    def has_value(self) -> bool:
+        return bool(self._value)
+
+    def get_value(self) -> Any:
+        if not self._value:
+            raise PipelineError("this Optional is empty: the iterator had ended. Check has_value() first.")
+        return self._value[0]
+
+
+def spec_from(types: Any, shapes: Any) -> Any:
+    """Return a spec, given as itself or as dtypes and shapes."""
+
+    def leaf_spec(dtype: Any, shape: Any) -> Any:
+        return dtype if isinstance(dtype, TensorSpec | DatasetSpec) else TensorSpec(shape, dtype)
+
+    try:
+        return for_each_leaf(leaf_spec, types, shapes)
+    except (TypeError, ValueError) as error:
+        raise PipelineError(
+            f"cannot make a spec of the types {types!r:.200} and shapes {shapes!r:.200}: {error}"
+        ) from None
+
+
+def check_fits(spec: Any, found: Any) -> None:
+    def allowed(pair: list[Any], _: str) -> bool:
+        return not isinstance(pair[0], TensorSpec) or pair[0].allows(pair[1].shape)
+
+    if ANYTHING not in (spec, found) and not (
+        same_layout(spec, found) and all(leaves(zip_leaves(allowed, [spec, found])))
+    ):
+        raise PipelineError(f"this iterator is for elements like {spec}, but the dataset's are {found}.")
+
+
+_NOTHING: Any = object()
+_NOT_STARTED = "this iterator has not started. Call its initializer first."
+_REOPEN_SECONDS = 2.0
+_MOST_LOSSES = 5  # of daemons, with no element between: this pipeline may be what ends them
+
+
+class Readable(Protocol):
+    """A Dataset, as an Iterator sees it."""
+
+    _plan: Node
+
+    @property
+    def element_spec(self) -> Any: ...
+
+    def _begin(self, epoch: int | None, state: Any, strict: bool) -> tuple[Epoch, Feed]:
+        """Start the given epoch or that of the state, or else the next."""
+
+
+class Iterator(HasSpec):
+    """One epoch of a dataset. After an ElementError, `next` goes on with the following element.
+
+    After a Ctrl-C, it goes on with the element that was awaited. Threads may share it.
+    """
+
+    def __init__(self, dataset: Readable | None = None, spec: Any = None) -> None:
+        """Make an iterator that an initializer must start. `iter(dataset)` gives one that has started."""
+        self.epoch: int | None = None
+        self._dataset, self._spec = dataset, spec
+        self._feed: Feed | None = None
+        self._epoch: Epoch | None = None
+        self._reading = dataset
+        self._lock = threading.RLock()
+        self._reset()
+
+    def _reset(self) -> None:
+        self._run: collections.abc.Iterator[Any] = _NOTHING
+        self._left = self._received = 0  # of the current run, and of all runs
+        self._open, self._closing, self._must_reopen = True, False, False
+        self._first_arrival = self._first_wait = self._waited = self._ended = 0.0
+
+    def _start(
+        self, dataset: Readable, epoch: int | None = None, state: Any = None, strict: bool = True
+    ) -> Self:
+        if state is None:
+            self.close()
+        deliver = towards_device(dataset._plan)
+        begun, feed = dataset._begin(epoch, state, strict)  # a state that is refused leaves this as it was
+        self.close()
+        with self._lock:
+            self._epoch, self.epoch, self._reading = begun, begun.number, dataset
+            self._deliver, self._feed = deliver, deliver(feed)
+            self._reset()
+        return self
+
+    @classmethod
+    @checks.alias("spec", "output_types")
+    def from_structure(cls, output_types: Any, output_shapes: Any = None) -> Self:
+        """Make an iterator for any dataset whose elements fit a spec, or dtypes and shapes."""
+        return cls(spec=spec_from(output_types, output_shapes))
+
+    @property
+    def element_spec(self) -> Any:
+        return self._dataset.element_spec if self._dataset else self._spec
+
+    @checks.alias("ds", "dataset")
+    def make_initializer(self, dataset: Readable, name: str | None = None) -> Callable[[], None]:
+        """Return a function that starts this iterator on the next epoch of `dataset`."""
+        if dataset is not self._dataset:
+            check_fits(self.element_spec, dataset.element_spec)
+
+        def initialize() -> None:
+            self._start(dataset)
+
+        return initialize
+
+    @property
+    def initializer(self) -> Callable[[], None]:
+        if self._dataset is None:
+            raise PipelineError("this iterator has no dataset of its own. Use make_initializer(dataset).")
+        return self.make_initializer(self._dataset)
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Any:
+        # Python runs signal handlers as a call returns. The loops take an element with no call, so that it is
+        # always either counted and in `element`, or neither.
+        element = _NOTHING
+        try:
+            with self._lock:
+                while element is _NOTHING:
+                    if not self._left:
+                        self._wait()
+                    try:
+                        for element in self._run:  # noqa: B007
+                            self._left -= 1
+                            break
+                        else:  # An exception has ended the run early.
+                            self._drop_run()
+                    except Exception:  # This element could not be unpacked or copied, and counts as failed.
+                        self._left -= 1
+                        raise
+                    except BaseException:
+                        self._drop_run()
+                        raise
+                if not self._left:
+                    self._run = _NOTHING  # it holds the block
+            if type(element) is not Failure:
+                return element
+            error = element.error()
+        except BaseException:
+            if element is not _NOTHING:
+                self._put_back(element)
+            raise
+        raise error
+
+    def _put_back(self, element: Any) -> None:
+        """Make `next` give again an element that a Ctrl-C kept from the trainer."""
+        with self._lock:
+            if self._open:
+                self._run = chain([element], self._run if self._left else ())
+                self._left += 1
+
+    def _drop_run(self) -> None:
+        self._received, self._left, self._run = self._received - self._left, 0, _NOTHING
+        self._must_reopen = True
+
+    get_next = next = __next__
+
+    def get_next_as_optional(self) -> Optional:
+        return Optional(*islice(self, 1))
+
+    def _wait(self) -> None:
+        if self._feed is None or self._epoch is None:
+            raise PipelineError(_NOT_STARTED)
+        if not self._open:
+            raise StopIteration
+        began, position = perf_counter(), self._epoch.start + self._received
+        if self._must_reopen:
+            self._reopen(position)
+        try:
+            run = self._next_run(position)
+            self._epoch.handle_event(self._feed.progress_events, position)
+            self._feed.progress_events.clear()
+            arrival = perf_counter()
+        except BaseException:
+            self._must_reopen = not self._feed.intact
+            raise
+        if run is None:
+            self._waited += arrival - began if self._received else 0
+            self.close()
+            raise StopIteration
+        self._left, self._run = run
+        if self._received:
+            self._waited += arrival - began
+        else:
+            self._first_arrival, self._first_wait = arrival, arrival - began
+        self._received += self._left
+
+    def _reopen(self, position: int) -> None:
+        """Replace a job that was interrupted with elements in hand by one that starts at the first of them."""
+        assert self._feed and self._epoch
+        try:
+            refuse_stateless(self._epoch.plan)
+        except PipelineError as reason:
+            raise PipelineError(
+                f"this iterator was interrupted, as by Ctrl-C, and cannot go on without losing elements: {reason} "
+                "Or start a new iterator."
+            ) from None
+        with signals_deferred(_REOPEN_SECONDS):  # Another Ctrl-C would leave a job that nobody closes.
+            self._feed.close()
+            self._feed, self._must_reopen = self._deliver(self._epoch.open(position)), False
+
+    def _next_run(self, position: int) -> tuple[int, collections.abc.Iterator[Any]] | None:
+        assert self._feed and self._epoch
+        losses = 0
+        while True:
+            try:
+                return self._feed.next_run()
+            except JobEvicted:
+                self._feed.close()
+                self._feed = self._deliver(self._epoch.open(position))
+            except DaemonGone as lost:
+                losses += 1
+                if losses > _MOST_LOSSES:
+                    raise
+                try:
+                    feed = self._epoch.reconnect(lost, position, lambda: self._closing)
+                except DaemonGone:
+                    if self._closing:  # by another thread
+                        raise StopIteration from None
+                    raise
+                self._feed, dead = self._deliver(feed), self._feed
+                dead.close()
+
+    def state_dict(self) -> dict[str, Any]:
+        """Say what has been received, in values that JSON can hold. This needs no daemon."""
+        return self._state_before(0)
+
+    def _state_before(self, unused: int) -> dict[str, Any]:
+        """Leave out the last element, if a framework that reads ahead has not used it yet."""
+        with self._lock:
+            if self._epoch is None:
+                raise PipelineError(_NOT_STARTED)
+            return self._epoch.state(self._epoch.start + max(0, self._received - self._left - unused))
+
+    def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> None:
+        """Go on from a state. Without `strict`, a mixture's weights may have changed, and datasets been added."""
+        if self._reading is None:
+            raise PipelineError(_NOT_STARTED)
+        self._start(self._reading, None, checked(state), strict)
+
+    def close(self) -> None:
+        """End the job. Elements that were received stay valid."""
+        self._closing = True
+        if self._feed:
+            self._feed.interrupt()
+        with self._lock:
+            self._received -= self._left
+            self._ended = self._ended or perf_counter()
+            self._open, self._left, self._run = False, 0, _NOTHING
+            if self._feed:
+                self._feed.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def stats(self) -> dict[str, Any]:
+        """Say where the time went. `bottleneck` is an operator's name, or "consumer"."""
+        facts = self._feed.facts() if self._feed else {}
+        elapsed = (self._ended or perf_counter()) - self._first_arrival if self._first_arrival else 0.0
+        operators = [dict(entry) for entry in facts.get("operators", ())]
+        # The first wait includes starting up, so only as much of it counts as the operators explain.
+        first = min(self._first_wait, sum(entry["seconds"] for entry in operators) / max(1, self._received))
+        wait_share = (self._waited + first) / (elapsed + first or 1)
+        return judge(facts, wait_share) | {
+            "prefetch": facts.get("prefetch", 0),
+            "skipped": list(facts.get("skipped", ())),
+            "elements": self._received - self._left,
+            "wait_seconds": self._waited,
+            "wait_share": wait_share,
+            "operators": operators,
+            "stages": list(facts.get("stages", ())),
+            "choices": list(facts.get("choices", ())),
+        }

@@ -1,0 +1,141 @@
+"""Files of lines. A plain one is cut into byte ranges, so that one large file feeds all workers."""
+
+import codecs
+from abc import abstractmethod
+from collections.abc import Iterator
+from typing import Any, ClassVar
+
+import numpy as np
+
+from feedline.io.files import BLOCK_BYTES, File
+from feedline.io.recoding import Recoded
+from feedline.readers.records import SpannedRecords
+from feedline_protocol.elements.columns import Values
+from feedline_protocol.hashing import Indices
+
+LONGEST_LINE = 1 << 28
+_REMOTE_PARTS_AS_ONE = 16  # a request costs more than reading a megabyte
+_COUNTED_UP_TO = 1 << 26  # bytes of a file that are worth reading to number a line in a message
+_JUDGED_BYTES = 1 << 12
+UTF16_PROBLEM = "starts with the byte order mark of UTF-16. Set encoding='utf-16'."
+
+
+class Lines(SpannedRecords):
+    """A line ends at "\\n". It belongs to the part in which it starts."""
+
+    shuffle_buffer = 100_000
+    #: Whether a UTF-8 byte order mark is left out of the first line.
+    drops_mark: bool = True
+    refuses_utf16: ClassVar[bool] = True
+
+    def __init__(self, files: list[File], split_bytes: int = BLOCK_BYTES) -> None:
+        self._split_bytes = split_bytes
+        super().__init__(files)
+
+    @abstractmethod
+    def decode_lines(self, data: bytes, file: File, positions: Indices) -> tuple[Indices, Values]:
+        """Decode whole lines, which start at `positions`. Return those of the records, and the records."""
+
+    def _part_bytes(self, file: File) -> int:
+        return self._split_bytes * (_REMOTE_PARTS_AS_ONE if file.remote else 1)
+
+    def part_count(self, file: File) -> int:
+        return 1 if file.compressed else -(-file.size // self._part_bytes(file))
+
+    def read_part(self, file: File, part: int) -> Iterator[tuple[Indices, Values]]:
+        for data, first in self.whole_lines(file, part):
+            yield self.decode_lines(data, file, first + line_starts(data))
+
+    def find_spans(self, file: File, part: int) -> Indices:
+        spans = [np.empty((0, 2), np.int64)]
+        end = part * self._part_bytes(file)
+        try:
+            for data, first in self.whole_lines(file, part):
+                starts, end = self.record_starts(data), first + len(data)
+                found = np.stack([first + starts, np.diff(starts, append=len(data))], axis=1)
+                spans.append(found[self.holds_record(data, starts)])
+        except ValueError:
+            spans.append(np.array([[end, ~part]]))
+        return np.concatenate(spans)
+
+    def record_starts(self, data: bytes) -> Indices:
+        return line_starts(data)
+
+    def holds_record(self, data: bytes, starts: Indices) -> Any:
+        """Index the lines that `decode_lines` makes records of."""
+        return slice(None)
+
+    def whole_lines(self, file: File, part: int) -> Iterator[tuple[bytes, int]]:
+        """Yield a part's content in runs of whole lines, each with its position."""
+        for data, first in self._stream(file) if file.compressed else self._range(file, part):
+            if first == 0 and self.drops_mark and data.startswith(codecs.BOM_UTF8):
+                data, first = data[len(codecs.BOM_UTF8) :], len(codecs.BOM_UTF8)
+            if data:
+                yield data, first
+
+    def _range(self, file: File, part: int) -> Iterator[tuple[bytes, int]]:
+        start = part * self._part_bytes(file)
+        stop = start + self._part_bytes(file)
+        with file.open_raw() as raw:
+            if self.refuses_utf16 and is_utf16(raw.read(_JUDGED_BYTES)):
+                if start:
+                    return  # the file fails once, in its first part
+                raise ValueError(f"the file {UTF16_PROBLEM}")
+            raw.seek(max(0, start - 1))
+            if start:
+                raw.readline(stop - start + 1)
+            while (first := raw.tell()) < stop and (data := raw.read(min(BLOCK_BYTES, stop - first))):
+                if not data.endswith(b"\n"):
+                    rest = raw.readline(LONGEST_LINE)
+                    if len(rest) == LONGEST_LINE:
+                        yield data[: data.rfind(b"\n") + 1], first
+                        raise _too_long(first + data.rfind(b"\n") + 1)
+                    data += rest
+                yield data, first
+
+    def _stream(self, file: File) -> Iterator[tuple[bytes, int]]:
+        begun: list[bytes] = []
+        first = 0
+        for number, block in enumerate(file.blocks()):
+            if not number and self.refuses_utf16 and is_utf16(block):
+                raise ValueError(f"the file {UTF16_PROBLEM}")
+            if end := block.rfind(b"\n") + 1:
+                data, begun = b"".join([*begun, block[:end]]), []
+                yield data, first
+                first += len(data)
+            begun.append(block[end:])
+            if sum(map(len, begun)) > LONGEST_LINE:
+                raise _too_long(first)
+        yield b"".join(begun), first
+
+    def describe_at(self, file: File, position: int) -> str:
+        place = super().describe_at(file, position)
+        if isinstance(file, Recoded):
+            return f"{place} of its text as UTF-8"
+        if file.remote or file.compressed or position > _COUNTED_UP_TO:
+            return place
+        try:
+            with file.open_raw() as raw:
+                before = sum(
+                    raw.read(min(BLOCK_BYTES, position - at)).count(b"\n")
+                    for at in range(0, position, BLOCK_BYTES)
+                )
+        except OSError:
+            return place
+        return f"{file.path}, line {before + 1} (byte {position})"
+
+
+def is_utf16(start: bytes) -> bool:
+    """Without a zero byte, the mark is more likely one bad line."""
+    return start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) and b"\0" in start[:_JUDGED_BYTES]
+
+
+def line_starts(data: bytes) -> Indices:
+    ends = np.flatnonzero(np.frombuffer(data, np.uint8, len(data) - 1) == ord("\n"))
+    return np.append(0, ends + 1)
+
+
+def _too_long(position: int) -> ValueError:
+    return ValueError(
+        f"the line at byte {position} is over the limit of {LONGEST_LINE:,} bytes. Is this a text file?"
+    )

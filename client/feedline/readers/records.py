@@ -1,0 +1,207 @@
+"""The base of the file readers: splits of files, record numbers, and random access by an index of offsets."""
+
+import hashlib
+import os
+import tempfile
+import zipfile
+from abc import abstractmethod
+from bisect import bisect_right
+from collections import deque
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from copy import copy
+from itertools import accumulate
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+import numpy as np
+
+from feedline.fingerprint import file_samples
+from feedline.io.files import File
+from feedline_engine.process.machine import cache_folder
+from feedline_engine.source import MapAll, Source, SplitSource
+from feedline_protocol.elements.columns import Values
+from feedline_protocol.hashing import Indices
+from feedline_protocol.refs import places
+
+_VERSION = 2
+
+
+def _place(file: File, kind: str) -> Path:
+    """One place for each file and reader, so that a changed file's index replaces the old one."""
+    name = hashlib.blake2b(os.fsencode(f"{file.path}\0{kind}"), digest_size=16).hexdigest()
+    return cache_folder() / "offsets" / f"{name}.npz"
+
+
+def _stamp(file: File) -> list[int]:
+    # A copy can keep the size and the modification time, but not the inode's own time.
+    status = os.stat(file.path)
+    return [_VERSION, file.size, int(file.version), status.st_ctime_ns]
+
+
+def recall(file: File, kind: str) -> Indices | None:
+    # The archive's checksums reject a damaged index.
+    with (
+        suppress(OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile),
+        np.load(_place(file, kind)) as kept,
+    ):
+        if kept["stamp"].tolist() == _stamp(file):
+            return np.asarray(kept["spans"])
+    return None
+
+
+def remember(file: File, kind: str, spans: Indices) -> Indices:
+    with suppress(OSError):  # without a cache folder, the index is only made more often
+        place = _place(file, kind)
+        place.parent.mkdir(exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=place.parent) as folder:
+            np.savez(Path(folder, place.name), stamp=_stamp(file), spans=spans)
+            Path(folder, place.name).replace(place)
+    return spans
+
+
+_POSITION_BITS = 42  # a record's number is its file's, and then its position in the file
+_POSITION_MASK = (1 << _POSITION_BITS) - 1
+_GAP = 1 << 12  # bytes between records that are cheaper to read than to skip
+_MOST_AT_ONCE = 1 << 23
+_DERIVED = ("shuffle_buffer", "drops_mark")  # attributes that follow from the files and other settings
+
+
+class FileRecords(SplitSource):
+    """A subclass says how many parts a file has, and reads one. Its attributes are its settings."""
+
+    frozen = True
+    #: What a position in a file counts, for messages.
+    unit: ClassVar[str] = "byte"
+
+    def __init__(self, files: list[File]) -> None:
+        self._use(files)
+
+    def _use(self, files: list[File]) -> None:
+        self.files = files
+        self._first_splits = [0, *accumulate(map(self.part_count, files))]
+
+    def part_count(self, file: File) -> int:
+        return 1
+
+    @abstractmethod
+    def read_part(self, file: File, part: int) -> Iterable[tuple[Indices, Values]]:
+        """Like `read_split`, with positions in the file for numbers."""
+
+    def describe_at(self, file: File, position: int) -> str:
+        return f"{file.path}, {self.unit} {position}"
+
+    def settings(self) -> dict[str, Any]:
+        return {
+            name: value for name, value in vars(self).items() if name != "files" and not name.startswith("_")
+        }
+
+    def current(self) -> Self:
+        files = [file.current() for file in self.files]
+        if files == self.files:
+            return self
+        changed = copy(self)
+        changed._use(files)
+        return changed
+
+    def __fingerprint__(self) -> Any:
+        stamps = [(*file.stamp, file.compression) for file in map(File.current, self.files)]
+        return type(self).__name__, stamps, self.settings()
+
+    def __sampled_fingerprint__(self) -> Any:
+        settings = sorted(item for item in self.settings().items() if item[0] not in _DERIVED)
+        given = [setting for setting in settings if setting[1] is not None]
+        # A checkpoint counts in splits, so it does not fit files that are cut in another way.
+        return type(self).__name__, file_samples.of_files(self.files), self.split_count(), given
+
+    def split_count(self) -> int:
+        return self._first_splits[-1]
+
+    def read_split(self, split: int) -> Iterator[tuple[Indices, Values]]:
+        number = bisect_right(self._first_splits, split) - 1
+        for positions, values in self.read_part(self.files[number], split - self._first_splits[number]):
+            yield (number << _POSITION_BITS) + np.asarray(positions, np.int64), values
+
+    def describe(self, number: int) -> str:
+        return self.describe_at(self.files[number >> _POSITION_BITS], number & _POSITION_MASK)
+
+    def describe_split(self, split: int) -> str:
+        return self.files[bisect_right(self._first_splits, split) - 1].path
+
+
+class SpannedRecords(FileRecords):
+    """Each record is one span of its file, so that plain local files can be read at any record."""
+
+    @abstractmethod
+    def find_spans(self, file: File, part: int) -> Indices:
+        """Return a row of (position, length) for each record that `read_part` gives, bad ones too.
+
+        Where `read_part` raises, the last row has `~part` for its length.
+        """
+
+    @abstractmethod
+    def decode_span(self, data: bytes, file: File, position: int) -> Any:
+        """Return what `read_part` gives for that record, or raise what it gives for a bad one."""
+
+    def can_index(self) -> bool:
+        return not any(file.remote or file.compressed for file in self.files)
+
+    def indexed(self, map_all: MapAll) -> Source:
+        kind = f"{type(self).__name__} {sorted(self.settings().items())}"
+        spans = {file: recall(file, kind) for file in self.files}
+        missing = [file for file, found in spans.items() if found is None]
+        parts = [(file, part) for file in missing for part in range(self.part_count(file))]
+        scanned = iter(map_all(self.find_spans, parts))
+        for file in missing:
+            found = [np.empty((0, 2), np.int64), *(next(scanned) for _ in range(self.part_count(file)))]
+            spans[file] = remember(file, kind, np.concatenate(found, dtype=np.int64))
+        return _Indexed(self, [known for file in self.files if (known := spans[file]) is not None])
+
+
+class _Indexed(Source):
+    frozen = True
+
+    def __init__(self, records: SpannedRecords, spans: list[Indices]) -> None:
+        self._records = records
+        self._spans = np.concatenate(spans)
+        self._spans[:, 0] += np.repeat(np.arange(len(spans)) << _POSITION_BITS, list(map(len, spans)))
+
+    def __len__(self) -> int:
+        return len(self._spans)
+
+    def __fingerprint__(self) -> Any:
+        return self._records.__fingerprint__()
+
+    def __sampled_fingerprint__(self) -> Any:
+        return self._records.__sampled_fingerprint__()
+
+    def numbers(self, indices: Indices) -> Indices:
+        return np.asarray(self._spans[indices, 0])
+
+    def read(self, indices: Indices) -> list[Any]:
+        numbers, lengths = self._spans.take(indices, axis=0).T
+        values: list[Any] = [None] * len(indices)
+        decode = self._records.decode_span
+        for number, rows in places(numbers >> _POSITION_BITS):
+            file, starts = self._records.files[number], numbers[rows] & _POSITION_MASK
+            if (least := int(lengths[rows].min())) < 0:
+                deque(self._records.read_part(file, ~least), 0)  # raises what ended that part
+                raise OSError(f"{file.path} has changed since it was indexed.")
+            spans = zip(rows.tolist(), starts.tolist(), lengths[rows].tolist(), strict=True)
+            low, high = int(starts.min()), int((starts + lengths[rows]).max())
+            with file.open_raw() as raw:
+                descriptor = raw.fileno()
+                if high - low <= min(_MOST_AT_ONCE, _GAP * len(rows)):
+                    data = os.pread(descriptor, high - low, low)
+                    for row, start, length in spans:
+                        values[row] = decode(data[start - low : start - low + length], file, start)
+                else:
+                    for row, start, length in spans:
+                        values[row] = decode(os.pread(descriptor, length, start), file, start)
+        return values
+
+    def describe(self, index: int) -> str:
+        return self._records.describe(int(self._spans[index, 0]))
+
+    def spec(self) -> Any:
+        return self._records.spec()

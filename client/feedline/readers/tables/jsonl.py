@@ -1,0 +1,127 @@
+"""JSON Lines. Each line is parsed alone, so a row's types never depend on its neighbours."""
+
+import codecs
+import json
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from feedline.io.files import BLOCK_BYTES, File
+from feedline.readers.tables.encodings import EncodedLines, start_of
+from feedline.readers.tables.rows import DEEPEST, EXACT_IN_FLOAT, as_value, nearest, require_columns, too_deep
+from feedline_protocol.errors import PipelineError
+from feedline_protocol.hashing import Indices
+
+_BLANK = b" \t\r\n"
+_parse = json.JSONDecoder().raw_decode
+
+
+class JsonLines(EncodedLines):
+    def __init__(
+        self,
+        files: list[File],
+        columns: tuple[str, ...] | None = None,
+        encoding: str = "utf-8",
+        split_bytes: int = BLOCK_BYTES,
+    ) -> None:
+        self.columns = columns
+        super().__init__(files, encoding, split_bytes)
+
+    def holds_record(self, data: bytes, starts: Indices) -> Any:
+        holds = np.frombuffer(data, np.uint8)[starts] > ord(" ")
+        stops = np.append(starts[1:], len(data))
+        for line in np.flatnonzero(~holds).tolist():
+            holds[line] = bool(data[starts[line] : stops[line]].strip(_BLANK))
+        return holds
+
+    def decode_lines(self, data: bytes, file: File, positions: Indices) -> tuple[Indices, list[Any]]:
+        rows: list[Any] = []
+        for line in data.split(b"\n"):
+            if line := line.strip(_BLANK):
+                try:
+                    rows.append(self._row(line))
+                except ValueError as error:
+                    rows.append(error)
+        return positions[self.holds_record(data, positions - positions[0])], rows
+
+    def decode_span(self, data: bytes, file: File, position: int) -> dict[str, Any]:
+        return self._row(data.strip(_BLANK))
+
+    def _row(self, line: bytes) -> dict[str, Any]:
+        text = self.text(line)
+        row = _object(text)
+        if self.columns:
+            row = {name: row.get(name) for name in self.columns}
+        return _with_arrays(row, 1) if "[" in text or text.count("{") > DEEPEST else row
+
+    def check_start(self) -> None:
+        """Refuse a JSON document, and a column's name that looks like a slip."""
+        file = self.files[0]
+        data, whole = start_of(file, BLOCK_BYTES // 4)
+        lines = data.removeprefix(codecs.BOM_UTF8).strip(_BLANK).split(b"\n")
+        if lines[0].strip() in (b"[", b"{") or lines[0].startswith(b"[{"):
+            raise PipelineError(
+                f"{file.path} starts with {lines[0][:20]!r}, like one JSON document. read_jsonl needs an "
+                "object on each line; `jq -c '.[]'` makes that of an array."
+            )
+        if self.columns:
+            known: dict[str, Any] = {}
+            for line in lines:
+                with suppress(ValueError):
+                    known |= _object(self.text(line.strip(_BLANK)))
+            # Otherwise a later row may be the first to have the key.
+            certain = whole and len(self.files) == 1
+            others = known.keys() - set(self.columns)
+            if known:
+                require_columns([n for n in self.columns if certain or nearest(n, others)], known, file.path)
+
+
+def _object(text: str) -> dict[str, Any]:
+    try:
+        row, end = _parse(text.removeprefix("\ufeff"))  # files that were joined keep their marks
+    except RecursionError:
+        raise too_deep("the row") from None
+    except json.JSONDecodeError as error:
+        raise ValueError(
+            f"the line is not JSON: {error.msg}, at column {error.colno} of {text!r:.80}"
+        ) from None
+    if type(row) is not dict or end != len(text.removeprefix("\ufeff")):
+        raise ValueError(f"each line must hold one JSON object, but this one is {text!r:.80}")
+    return row
+
+
+def _with_arrays(value: Any, depth: int) -> Any:
+    """Make an array of each list of numbers."""
+    if depth > DEEPEST:
+        raise too_deep("the row")
+    if type(value) is dict:
+        for key, part in value.items():
+            if type(part) in (dict, list):
+                value[key] = _with_arrays(part, depth + 1)
+        return value
+    kinds = set(map(type, value))
+    if dict in kinds or list in kinds:
+        parts = [_with_arrays(part, depth + 1) if type(part) in (dict, list) else part for part in value]
+        return _stacked(parts) if kinds == {list} else as_value(parts) if list in kinds else parts
+    if kinds in ({float}, {bool}):
+        return np.array(value)
+    if kinds == {int}:
+        with suppress(OverflowError):
+            return np.array(value, np.int64)
+    if kinds == {int, float} and all(abs(n) <= EXACT_IN_FLOAT for n in value if type(n) is int):
+        return np.array(value, np.float64)
+    return value
+
+
+def _stacked(parts: list[Any]) -> Any:
+    if any(type(part) is not np.ndarray or part.shape != parts[0].shape for part in parts):
+        return as_value(parts)
+    kinds = {part.dtype.kind for part in parts}
+    exact = len(kinds) == 1 or (
+        "b" not in kinds
+        and all(
+            p.min() >= -EXACT_IN_FLOAT and p.max() <= EXACT_IN_FLOAT for p in parts if p.dtype.kind == "i"
+        )
+    )
+    return np.array(parts) if exact else as_value(parts)

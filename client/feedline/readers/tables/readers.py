@@ -1,0 +1,130 @@
+"""The table readers' arguments. pyarrow is imported only when one of them needs it."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from feedline import checks
+from feedline.checks import require
+from feedline.dataset import Dataset
+from feedline.io.files import File, PathNames, find_files
+from feedline.io.recoding import codec_name
+from feedline.readers.tables.dialect import Dialect
+from feedline.readers.tables.header import Layout
+from feedline.readers.tables.jsonl import JsonLines
+from feedline.readers.tables.rows import names
+from feedline.readers.text import refuse_misleading_start
+from feedline_protocol.errors import PipelineError
+
+
+def read_csv(
+    path: PathNames,
+    columns: Sequence[str] | None = None,
+    *,
+    delimiter: str | None = None,
+    quote: str | None = '"',
+    skip_rows: int = 0,
+    column_names: Sequence[str] | None = None,
+    column_types: Mapping[str, Any] | None = None,
+    null_values: Sequence[str] | None = None,
+    decimal: str = ".",
+    encoding: str = "utf-8",
+    compression: str | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    name: str | None = None,
+) -> Dataset:
+    """Each row of CSV files, as a dict. docs/files-tables.md gives the rules for types.
+
+    `delimiter` is a tab for `.tsv` files and otherwise a comma. `skip_rows` counts the lines above the
+    header. With `column_names` there is no header. `column_types` maps names to `str` or a numeric dtype.
+    """
+    require("tables", "pyarrow")
+    from feedline.readers.tables.csv import Csv
+
+    files = find_files(path, "read_csv", compression, storage_options, (".csv", ".tsv"))
+    by_suffix = "\t" if ".tsv" in files[0].path.rpartition("/")[2].lower() else ","
+    dialect = Dialect(
+        by_suffix if delimiter is None else _character(delimiter, "delimiter"),
+        None if quote is None else _character(quote, "quote"),
+    )
+    if dialect.delimiter == dialect.quote:
+        raise PipelineError(f"read_csv's delimiter and quote are both {quote!r}. They must differ.")
+    if decimal not in (".", ","):
+        raise PipelineError(f"read_csv's decimal must be '.' or ',', not {decimal!r:.80}.")
+    if not isinstance(column_types, Mapping | None):
+        raise PipelineError(f"read_csv's column_types must map names to types, not {column_types!r:.80}.")
+    for column in column_types or ():
+        if not isinstance(column, str):
+            raise PipelineError(
+                f"read_csv's column_types takes columns by name, not {column!r:.80}. Put a name in quotes."
+            )
+    skipped = checks.integer(skip_rows, "read_csv's skip_rows", 0)
+    source = Csv(
+        files,
+        Layout(dialect, delimiter is not None, skipped, names(column_names, "read_csv's column_names")),
+        names(columns, "read_csv's columns"),
+        {column: _kind(column, kind) for column, kind in (column_types or {}).items()},
+        () if null_values in ([], ()) else names(null_values, "read_csv's null_values"),
+        decimal,
+        _checked_encoding(encoding, files[0], "read_csv"),
+    )
+    return Dataset.from_source(source, name=name or "read_csv")
+
+
+def read_jsonl(
+    path: PathNames,
+    columns: Sequence[str] | None = None,
+    *,
+    encoding: str = "utf-8",
+    compression: str | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    name: str | None = None,
+) -> Dataset:
+    """The JSON object on each line that is not blank, as a dict. Lists of numbers become arrays."""
+    files = find_files(path, "read_jsonl", compression, storage_options, (".jsonl", ".ndjson"))
+    codec = _checked_encoding(encoding, files[0], "read_jsonl")
+    source = JsonLines(files, names(columns, "read_jsonl's columns"), codec)
+    source.check_start()
+    return Dataset.from_source(source, name=name or "read_jsonl")
+
+
+def read_parquet(
+    path: PathNames,
+    columns: Sequence[str] | None = None,
+    *,
+    compression: str | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    name: str | None = None,
+) -> Dataset:
+    """Each row of Parquet files, as a dict. Only `columns` are read, if they are given."""
+    require("tables", "pyarrow")
+    from feedline.readers.tables.parquet import Parquet, as_stored
+
+    files = find_files(path, "read_parquet", compression, storage_options, (".parquet", ".parq", ".pq"))
+    source = Parquet(list(map(as_stored, files)), names(columns, "read_parquet's columns"))
+    return Dataset.from_source(source, name=name or "read_parquet")
+
+
+def _checked_encoding(encoding: str, first: File, reader: str) -> str:
+    codec = codec_name(encoding, reader)
+    if not codec.startswith(("utf-16", "utf-32")):
+        refuse_misleading_start(first)
+    return codec
+
+
+def _character(value: Any, what: str) -> str:
+    if not (isinstance(value, str) and len(value) == 1 and value.isascii() and value not in "\0\r\n"):
+        raise PipelineError(f"read_csv's {what} must be one ASCII character, not {value!r:.80}.")
+    return value
+
+
+def _kind(column: str, given: Any) -> str:
+    with suppress(TypeError, ValueError):
+        dtype = np.dtype(str if given in ("string", "text") else given)
+        if given is not None and dtype.kind in "biufUTO":
+            return dtype.name if dtype.kind in "biuf" else "str"
+    raise PipelineError(
+        f"the type of {column!r} in column_types must be str, bool or a number's dtype, not {given!r:.80}."
+    )

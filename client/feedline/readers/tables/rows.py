@@ -1,0 +1,57 @@
+"""What the table readers share: choosing columns, and making rows of them."""
+
+from collections.abc import Collection, Iterable
+from difflib import get_close_matches
+from typing import Any
+
+import numpy as np
+
+from feedline_protocol.elements.columns import Columns, Values, join_rows
+from feedline_protocol.elements.structure import ListValue
+from feedline_protocol.errors import PipelineError
+
+SHUFFLE_BUFFER = 100_000
+DEEPEST = 64  # levels of lists and dicts in a row
+EXACT_IN_FLOAT = 1 << 53
+MISSING = frozenset(["", "NA", "N/A", "n/a", "#N/A", "null", "NULL", "None", "\\N"])
+
+
+def table_of(columns: dict[str, Any], count: int) -> Values:
+    """Each column is a list of the rows' values, or else what `batch` would make of them."""
+    if not any(type(column) is list for column in columns.values()):
+        return Columns(count, columns)
+    return list(join_rows(columns, [cells(column, count) for column in columns.values()], count))
+
+
+def cells(column: Any, count: int) -> Iterable[Any]:
+    return column if type(column) is list else Columns(count, column)
+
+
+def as_value(items: list[Any]) -> list[Any]:
+    """Mark a list of arrays as one cell's value, so that `batch` keeps it in its row."""
+    return items if {np.ndarray, ListValue}.isdisjoint(map(type, items)) else ListValue(items)
+
+
+def names(given: Any, what: str) -> tuple[str, ...] | None:
+    if given is None:
+        return None
+    found = tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (given,)
+    if not found or not all(isinstance(name, str) for name in found) or len(set(found)) < len(found):
+        raise PipelineError(f"{what} must be a list of different names, not {given!r:.200}.")
+    return found
+
+
+def nearest(name: str, known: Collection[str]) -> str | None:
+    folded = {each.casefold(): each for each in known}
+    return next((folded[match] for match in get_close_matches(name.casefold(), folded, 1)), None)
+
+
+def require_columns(wanted: Iterable[str], known: Collection[str], path: str) -> None:
+    for name in wanted:
+        if name not in known:
+            hint = f" Did you mean {match!r}?" if (match := nearest(name, known)) else ""
+            raise PipelineError(f"{path} has no column {name!r}.{hint} It has {list(known)!r:.400}.")
+
+
+def too_deep(what: str) -> ValueError:
+    return ValueError(f"{what} is nested more than {DEEPEST} levels deep, which is the limit")

@@ -1,0 +1,229 @@
+"""tf.data's three file datasets, with its arguments and rules."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from feedline import checks
+from feedline.dataset import Dataset
+from feedline.io.compression import chosen_compression
+from feedline.io.files import BLOCK_BYTES, File, PathNames, names_in
+from feedline.readers.lines import Lines
+from feedline.readers.records import FileRecords, SpannedRecords
+from feedline.readers.tfrecord import TFRecords
+from feedline.sources.file_names import named_file
+from feedline.sources.memory import Slices
+from feedline_engine.plan import AUTOTUNE
+from feedline_protocol.elements.collate import objects
+from feedline_protocol.elements.specs import TensorSpec
+from feedline_protocol.errors import PipelineError
+from feedline_protocol.hashing import Indices
+
+
+class ByteLines(Lines):
+    drops_mark = False
+    refuses_utf16 = False
+
+    def decode_lines(self, data: bytes, file: File, positions: Indices) -> tuple[Indices, list[Any]]:
+        lines = data.replace(b"\r", b"").split(b"\n")
+        if not lines[-1]:
+            lines.pop()
+        return positions[: len(lines)], lines
+
+    def holds_record(self, data: bytes, starts: Indices) -> slice:
+        # CRs alone after the last newline are not a line.
+        return slice(None if data[starts[-1] :].strip(b"\r") else -1)
+
+    def decode_span(self, data: bytes, file: File, position: int) -> bytes:
+        return data.replace(b"\r", b"").removesuffix(b"\n")
+
+    def spec(self) -> TensorSpec:
+        return TensorSpec((), object)
+
+
+class FixedLengthRecords(SpannedRecords):
+    """What is left over before the footer counts as one bad record."""
+
+    def __init__(
+        self, files: list[File], length: int, header: int, footer: int, split_bytes: int = BLOCK_BYTES
+    ) -> None:
+        self.record_bytes, self.header, self.footer = length, header, footer
+        self._part_bytes = max(1, split_bytes // length) * length
+        super().__init__(files)
+
+    def _body(self, file: File) -> int:
+        return file.size - self.header - self.footer
+
+    def part_count(self, file: File) -> int:
+        streamed = file.compressed or file.remote
+        return 1 if streamed or self._body(file) < 0 else -(-self._body(file) // self._part_bytes)
+
+    def _range(self, file: File, part: int) -> tuple[int, int]:
+        start = self.header + part * self._part_bytes
+        return start, min(start + self._part_bytes, file.size - self.footer)
+
+    def read_part(self, file: File, part: int) -> Iterator[tuple[Indices, list[Any]]]:
+        if file.compressed or file.remote:
+            yield from self._stream(file)
+        elif self._body(file) < 0:
+            yield np.zeros(1, np.int64), [self._too_short(file.size)]
+        else:
+            start, stop = self._range(file, part)
+            with file.open_raw() as raw:
+                raw.seek(start)
+                yield self._records(raw.read(stop - start), start)
+
+    def _stream(self, file: File) -> Iterator[tuple[Indices, list[Any]]]:
+        held, position, size = bytearray(), self.header, 0
+        for block in file.blocks():
+            held += block[max(0, self.header - size) :]
+            size += len(block)
+            # The last bytes so far may be the footer.
+            if (ready := (len(held) - self.footer) // self.record_bytes * self.record_bytes) > 0:
+                yield self._records(bytes(held[:ready]), position)
+                del held[:ready]
+                position += ready
+        if size < self.header + self.footer:
+            yield np.zeros(1, np.int64), [self._too_short(size)]
+        elif rest := held[: len(held) - self.footer]:
+            yield self._records(bytes(rest), position)
+
+    def _records(self, data: bytes, position: int) -> tuple[Indices, list[Any]]:
+        length = self.record_bytes
+        records: list[Any] = [data[at : at + length] for at in range(0, len(data), length)]
+        if rest := len(data) % length:
+            records[-1] = self._partial(rest)
+        return np.arange(position, position + len(data), length), records
+
+    def find_spans(self, file: File, part: int) -> Indices:
+        if self._body(file) < 0:
+            return np.zeros((1, 2), np.int64)
+        start, stop = self._range(file, part)
+        starts = np.arange(start, stop, self.record_bytes)
+        return np.stack([starts, np.diff(starts, append=stop)], axis=1)
+
+    def decode_span(self, data: bytes, file: File, position: int) -> bytes:
+        if len(data) < self.record_bytes:
+            raise self._partial(len(data)) if data else self._too_short(file.size)
+        return data
+
+    def _partial(self, length: int) -> ValueError:
+        return ValueError(
+            f"the last record has {length:,} of its {self.record_bytes:,} bytes. "
+            "Check record_bytes, header_bytes and footer_bytes."
+        )
+
+    def _too_short(self, size: int) -> ValueError:
+        return ValueError(
+            f"the file holds {size:,} bytes, fewer than its header and footer "
+            f"({self.header:,} and {self.footer:,}). Check header_bytes and footer_bytes."
+        )
+
+    def spec(self) -> TensorSpec:
+        return TensorSpec((), object)
+
+
+def TFRecordDataset(
+    filenames: PathNames | Dataset,
+    compression_type: str | None = None,
+    buffer_size: int | None = None,
+    num_parallel_reads: int | None = None,
+    name: str | None = None,
+    *,
+    storage_options: Mapping[str, Any] | None = None,
+) -> Dataset:
+    """Each record of the named TFRecord files, as `bytes`."""
+    reader = _Reader("TFRecordDataset", TFRecords, compression_type, storage_options, name)
+    return reader.dataset(filenames, buffer_size, num_parallel_reads)
+
+
+def TextLineDataset(
+    filenames: PathNames | Dataset,
+    compression_type: str | None = None,
+    buffer_size: int | None = None,
+    num_parallel_reads: int | None = None,
+    name: str | None = None,
+    *,
+    storage_options: Mapping[str, Any] | None = None,
+) -> Dataset:
+    """Each line of the named files, as `bytes` without its newline or any CR."""
+    reader = _Reader("TextLineDataset", ByteLines, compression_type, storage_options, name)
+    return reader.dataset(filenames, buffer_size, num_parallel_reads)
+
+
+def FixedLengthRecordDataset(
+    filenames: PathNames | Dataset,
+    record_bytes: int,
+    header_bytes: int | None = None,
+    footer_bytes: int | None = None,
+    buffer_size: int | None = None,
+    compression_type: str | None = None,
+    num_parallel_reads: int | None = None,
+    name: str | None = None,
+    *,
+    storage_options: Mapping[str, Any] | None = None,
+) -> Dataset:
+    """Each `record_bytes` bytes of the named files, between each file's header and footer."""
+    source = partial(
+        FixedLengthRecords,
+        length=checks.integer(record_bytes, "record_bytes", 1),
+        header=checks.integer(header_bytes or 0, "header_bytes", 0),
+        footer=checks.integer(footer_bytes or 0, "footer_bytes", 0),
+    )
+    reader = _Reader("FixedLengthRecordDataset", source, compression_type, storage_options, name)
+    return reader.dataset(filenames, buffer_size, num_parallel_reads)
+
+
+@dataclass(frozen=True)
+class _Reader:
+    title: str
+    source: Callable[[list[File]], FileRecords]
+    compression: str | None
+    storage_options: Mapping[str, Any] | None
+    name: str | None
+    #: The files that it will be called for, if known, so that a change in them changes the fingerprint.
+    files: tuple[File, ...] = ()
+
+    def dataset(self, filenames: Any, buffer_size: int | None, parallel_reads: int | None) -> Dataset:
+        self._compression()
+        if buffer_size is not None:  # reads are sized by Feedline, so it is only checked
+            checks.integer(buffer_size, f"{self.title}'s buffer_size", AUTOTUNE)
+        cycle = 1 if parallel_reads is None else checks.integer(parallel_reads, "num_parallel_reads")
+        if cycle < 1 and cycle != AUTOTUNE:
+            raise PipelineError(f"num_parallel_reads must be at least 1, or AUTOTUNE, not {cycle}.")
+        reader, name = self, self.title if self.name is None else self.name
+        if not isinstance(filenames, Dataset):
+            files = self._find(filenames)
+            if not files:
+                return Dataset.from_tensor_slices(objects([]), name=name)
+            if cycle == 1 or len(files) == 1:
+                return Dataset.from_source(self.source(files), name=name)
+            reader = replace(self, files=tuple(files))
+            paths = Slices(objects([file.address for file in files]))
+            paths.of_paths = True
+            filenames = Dataset._read(paths, "from_tensor_slices", None)
+        names: Dataset = filenames
+        if cycle == 1:
+            return names.flat_map(reader, name=name)
+        return names.interleave(reader, cycle_length=cycle, block_length=1, name=name)
+
+    def _compression(self) -> str:
+        return chosen_compression("", self.compression or "")
+
+    def _find(self, filenames: Any) -> list[File]:
+        return [
+            named_file(name, self.title, self._compression(), self.storage_options)
+            for name in names_in(filenames, self.title)
+        ]
+
+    def __call__(self, filenames: Any) -> Dataset:
+        return self.dataset(filenames, None, None)
+
+    def __fingerprint__(self) -> Any:
+        return self._compression(), self.source(list(self.files)).__fingerprint__()
+
+    def __sampled_fingerprint__(self) -> Any:
+        return "Reader", self._compression(), self.source(list(self.files))

@@ -1,0 +1,229 @@
+"""TFRecord files. A plain local one is cut into byte ranges, so that one large file feeds all workers."""
+
+import os
+import struct
+from collections.abc import Callable, Iterator, Mapping
+from functools import cache, lru_cache
+from typing import Any
+
+import numpy as np
+
+from feedline import checks
+from feedline.checks import require
+from feedline.dataset import Dataset
+from feedline.io.files import BLOCK_BYTES, File, PathNames, find_files, open_content
+from feedline.readers.records import SpannedRecords
+from feedline_protocol.elements.specs import TensorSpec
+from feedline_protocol.hashing import Indices
+
+HEADER = 12
+FRAME = 16  # bytes of a record that are not its data
+LONGEST_RECORD = 1 << 30
+_WALKED_AT_ONCE = 1 << 17
+_SKIPPED_FROM = 1 << 13  # bytes of data that are cheaper to seek past than to read
+_LOST = "The rest of the file cannot be read."
+
+
+class BrokenFrame(ValueError):
+    """Damage after which the next record cannot be found."""
+
+
+@cache
+def crc32c() -> Callable[[bytes], int]:
+    """The checksum function, imported on first use because it is an extra."""
+    require("tfrecord", "google_crc32c")
+    from google_crc32c import value
+
+    function: Callable[[bytes], int] = value
+    return function
+
+
+def masked(crc: Any) -> Any:
+    """A checksum as it is stored. Takes an int or an array."""
+    return (((crc >> 15) | (crc << 17)) + 0xA282EAD8) & 0xFFFFFFFF
+
+
+@lru_cache(1 << 14)  # small records have few lengths, so most headers are checked by one look-up
+def length_in(header: bytes) -> int:
+    if len(header) < HEADER:
+        raise BrokenFrame(f"the file ends {len(header)} bytes into a record's header. Copy it again.")
+    length, stored = struct.unpack("<QI", header)
+    if masked(crc32c()(header[:8])) != stored:
+        raise BrokenFrame(
+            f"a record's length fails its checksum. {_LOST} Check that it is a TFRecord file, "
+            "and state its compression if it has any."
+        )
+    if length > LONGEST_RECORD:
+        raise BrokenFrame(f"a record of {length:,} bytes is over the limit of {LONGEST_RECORD:,}. {_LOST}")
+    return int(length)
+
+
+def _cut(length: int) -> BrokenFrame:
+    return BrokenFrame(f"the file ends inside a record of {length:,} bytes. Copy it again.")
+
+
+def _damaged(length: int) -> ValueError:
+    return ValueError(
+        f"a record of {length:,} bytes fails its checksum. Copy the file again, or use ignore_errors()."
+    )
+
+
+def decode(frame: bytes) -> bytes:
+    length = length_in(frame[:HEADER])
+    if len(frame) < length + FRAME:
+        raise _cut(length)
+    data = frame[HEADER:-4]
+    if masked(crc32c()(data)) != int.from_bytes(frame[-4:], "little"):
+        raise _damaged(length)
+    return data
+
+
+def walk(descriptor: int, position: int, stop: int, size: int) -> tuple[list[int], int]:
+    """Return where the records before `stop` start, and where the last ends. Only headers are checked.
+
+    A broken frame counts as a record that reaches to the file's end.
+    """
+    starts: list[int] = []
+    length = _SKIPPED_FROM
+    try:
+        while position < stop:
+            wanted = HEADER if length >= _SKIPPED_FROM else min(_WALKED_AT_ONCE, stop - position + HEADER)
+            data, base = os.pread(descriptor, wanted, position), position
+            at, last = 0, max(0, min(len(data) - HEADER, stop - base - 1))
+            while at <= last:
+                starts.append(base + at)
+                length = length_in(data[at : at + HEADER])
+                at += length + FRAME
+            position = base + at
+    except BrokenFrame:
+        return starts, size
+    return starts, min(position, size)
+
+
+def spans(descriptor: int, starts: list[int], end: int) -> Indices:
+    """What `walk` found as rows of (position, length). Of a broken frame, only the header is kept."""
+    found = np.stack([np.array(starts, np.int64), np.diff([*starts, end])], axis=1)
+    if starts:
+        try:
+            whole = length_in(os.pread(descriptor, HEADER, starts[-1])) + FRAME == found[-1, 1]
+        except BrokenFrame:
+            whole = False
+        if not whole:
+            found[-1, 1] = min(HEADER, found[-1, 1])
+    return found
+
+
+def read_runs(
+    read: Callable[[int], bytes], position: int, stop: int, size: int, run_bytes: int
+) -> Iterator[tuple[Indices, list[Any], int]]:
+    """Yield runs of the records that start before `stop`: their positions, their data, and the next position.
+
+    An exception stands for a bad record. `size` bounds the content's length.
+    """
+    while position < stop:
+        first, limit = position, min(stop, position + run_bytes)
+        records: list[Any] = []
+        checksums: list[bytes] = []
+        broken: Exception | None = None
+        try:
+            while position < limit:
+                if not (header := read(HEADER)):
+                    stop = position
+                    break
+                length = length_in(header)
+                if (end := position + length + FRAME) > size:
+                    raise _cut(length)
+                data, checksum = read(length), read(4)
+                if len(checksum) < 4:
+                    raise _cut(length)
+                records.append(data)
+                checksums.append(checksum)
+                position = end
+        except Exception as error:  # the records before it are still good
+            broken = error
+        positions = np.cumsum(
+            np.append(first, np.fromiter(map(len, records), np.int64, len(records)) + FRAME)
+        )
+        computed = masked(np.fromiter(map(crc32c(), records), np.uint32, len(records)))
+        for row in np.flatnonzero(computed != np.frombuffer(b"".join(checksums), "<u4")).tolist():
+            records[row] = _damaged(len(records[row]))
+        if isinstance(broken, BrokenFrame):
+            yield positions, [*records, broken], size
+            return
+        if records:
+            yield positions[:-1], records, position
+        if broken:
+            raise broken
+
+
+_SPLIT_BYTES = 1 << 22
+_SUFFIXES = (".tfrecord", ".tfrecords", ".tfrec")
+
+
+class TFRecords(SpannedRecords):
+    """A record belongs to the part in which it starts.
+
+    A part's first record is found by following the lengths from the last place known. Searching for
+    a valid header would be quicker, but would be misled by records that hold TFRecord files.
+    """
+
+    def __init__(self, files: list[File], split_bytes: int = _SPLIT_BYTES) -> None:
+        crc32c()  # a missing extra is reported here, not by a worker
+        self._split_bytes = split_bytes
+        self._firsts: dict[tuple[File, int], int] = {}  # by part, as far as this process has seen
+        super().__init__(files)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_firsts": {}}
+
+    def part_count(self, file: File) -> int:
+        return 1 if file.compressed or file.remote else -(-file.size // self._split_bytes)
+
+    def _stop(self, file: File, part: int) -> int:
+        return min(file.size, (part + 1) * self._split_bytes)
+
+    def _first(self, file: File, part: int) -> int:
+        known = next((each for each in range(part, 0, -1) if (file, each) in self._firsts), 0)
+        position = self._firsts.get((file, known), 0)
+        if known < part:
+            with file.open_raw() as raw:
+                for each in range(known, part):
+                    _, position = walk(raw.fileno(), position, self._stop(file, each), file.size)
+                    self._firsts[file, each + 1] = position
+        return position
+
+    def read_part(self, file: File, part: int) -> Iterator[tuple[Indices, list[Any]]]:
+        whole = file.compressed or file.remote
+        size = checks.LARGEST if file.compressed else file.size
+        position, stop = (0, size) if whole else (self._first(file, part), self._stop(file, part))
+        with open_content(file, position) as stream:
+            for positions, records, end in read_runs(
+                stream.read, position, stop, size, min(BLOCK_BYTES, self._split_bytes)
+            ):
+                if not whole and end >= stop:
+                    self._firsts[file, part + 1] = end
+                yield positions, records
+
+    def find_spans(self, file: File, part: int) -> Indices:
+        with file.open_raw() as raw:
+            starts, end = walk(raw.fileno(), self._first(file, part), self._stop(file, part), file.size)
+            self._firsts[file, part + 1] = end
+            return spans(raw.fileno(), starts, end)
+
+    def decode_span(self, data: bytes, file: File, position: int) -> bytes:
+        return decode(data)
+
+    def spec(self) -> TensorSpec:
+        return TensorSpec((), object)
+
+
+def read_tfrecord(
+    path: PathNames,
+    *,
+    compression: str | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    name: str | None = None,
+) -> Dataset:
+    """Each record of the files, as `bytes`, with its checksums verified."""
+    files = find_files(path, "read_tfrecord", compression, storage_options, _SUFFIXES)
+    return Dataset.from_source(TFRecords(files), name=name or "read_tfrecord")

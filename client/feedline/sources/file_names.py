@@ -1,0 +1,86 @@
+"""File names as tf.data takes them."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from feedline.fingerprint import file_samples
+from feedline.io import remote
+from feedline.io.files import File, find_files, is_url, local_matches, local_path, names_in
+from feedline.io.stores import public
+from feedline.sources.memory import Slices
+from feedline_engine.process.modules import stamp
+from feedline_protocol.elements.collate import objects
+from feedline_protocol.errors import PipelineError
+
+
+class FileNames(Slices):
+    """Names for a later operator to open, so a change in their files changes the fingerprint."""
+
+    fingerprint_is_fixed = False
+
+    def __init__(self, matches: list[str | File]) -> None:
+        """A match is a local path or a remote file."""
+        names, addresses = [], []
+        self._with_credentials: dict[str, remote.Listed] = {}
+        for match in matches:
+            name = address = _address(match)
+            if isinstance(match, File):
+                name, entry = remote.name_for(match)
+                if name != address:
+                    self._with_credentials[name] = entry
+            names.append(name)
+            addresses.append(address)
+        super().__init__(objects(names))
+        self._addresses = os.fsencode("\0".join(addresses))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        remote.remember(self._with_credentials)
+
+    def __fingerprint__(self) -> Any:
+        addresses = os.fsdecode(self._addresses).split("\0")
+        return [(address, None if is_url(address) else stamp(address)) for address in addresses]
+
+    def __sampled_fingerprint__(self) -> Any:
+        return "Paths", file_samples.of_listing(len(self), self._address_at)
+
+    def _address_at(self, index: int) -> str:
+        name: str = self._arrays[index]
+        return self._with_credentials[name].address if name in self._with_credentials else name
+
+
+def _address(match: str | File) -> str:
+    return match.address if isinstance(match, File) else match
+
+
+def named_file(name: str, reader: str, compression: str, storage_options: Mapping[str, Any] | None) -> File:
+    """Exactly that file: the name is not a pattern, and its suffix means nothing."""
+    advice = "For a folder or a pattern, pass Dataset.list_files(pattern)."
+    if is_url(name):
+        file, *others = find_files(name, reader, compression, storage_options)
+        if others:
+            raise PipelineError(
+                f"{reader} takes names of files, but {public(name)} stands for several. {advice}"
+            )
+        return file
+    path = os.path.abspath(local_path(name))
+    if not os.path.isfile(path):
+        raise PipelineError(f"{reader} found no file named {path}. {advice}")
+    return replace(File.at(path), compression=compression)
+
+
+def matching_names(patterns: Any, storage_options: Mapping[str, Any] | None) -> list[str | File]:
+    """The matches of all patterns, sorted together. As in tf.data, a local folder is a match like any other."""
+    names: list[str | File] = []
+    for pattern in names_in(patterns, "list_files"):
+        if is_url(pattern):
+            names += find_files(pattern, "list_files", None, storage_options)
+        elif found := local_matches(path := local_path(pattern)):
+            names += found
+        else:
+            raise PipelineError(f"list_files found no file at {os.path.abspath(path)}. Check the pattern.")
+    if not names:
+        raise PipelineError("list_files was given an empty list of patterns.")
+    return sorted(names, key=_address)

@@ -1,0 +1,100 @@
+"""Which of a folder's chunks make up a shelf.
+
+The first manifest to be linked into place stays, and only chunks that it does not list are removed.
+"""
+
+import heapq
+import os
+from contextlib import suppress
+from dataclasses import dataclass
+
+from feedline.storage import files
+from feedline.storage.chunks import Chunk
+
+NAME = "manifest.json"
+_KIND = "feedline-shelf"
+
+
+@dataclass(frozen=True)
+class Manifest:
+    total: int
+    chunks: list[Chunk]
+
+    def is_whole(self, folder: str) -> bool:
+        return all(chunk.is_in(folder) for chunk in self.chunks)
+
+
+def read(folder: str) -> Manifest | None:
+    content = files.read_document(os.path.join(folder, NAME), _KIND)
+    if content is None:
+        return None
+    return Manifest(content["total"], list(filter(None, map(Chunk.named, content["chunks"]))))
+
+
+def read_if_sound(folder: str) -> Manifest | None:
+    with suppress(files.Damaged):
+        return read(folder)
+    return None
+
+
+def whole(folder: str) -> Manifest | None:
+    manifest = read_if_sound(folder)
+    return manifest if manifest and manifest.is_whole(folder) else None
+
+
+def listed(folder: str) -> list[Chunk]:
+    return list(filter(None, map(Chunk.named, files.names_in(folder))))
+
+
+def prefix(folder: str, total: int | None = None) -> list[Chunk]:
+    """Return the chain of chunks with the fewest bytes that reaches from 0 to `total`, or as far as any does."""
+    chunks = sorted((c for c in listed(folder) if c.is_in(folder)), key=lambda c: (c.start, c.stop, c.name))
+    chains = [(0, 0, -1)]  # bytes, stop, last chunk
+    before: dict[int, int] = {}
+    best = (0, 0, -1)  # the same, with the furthest first
+    for number, chunk in enumerate(chunks):
+        while chains and chains[0][1] < chunk.start:
+            heapq.heappop(chains)
+        if not chains:
+            break
+        size, stop, last = chains[0]
+        if chunk.stop > stop:
+            before[number] = last
+            heapq.heappush(chains, (size + chunk.size, chunk.stop, number))
+            best = min(
+                best, (-(chunk.stop if total is None else min(chunk.stop, total)), size + chunk.size, number)
+            )
+    chain, number = [], best[2]
+    while number >= 0:
+        chain.append(chunks[number])
+        number = before[number]
+    return chain[::-1]
+
+
+def reach(chain: list[Chunk]) -> int:
+    return chain[-1].stop if chain else 0
+
+
+def publish(folder: str, manifest: Manifest) -> bool:
+    """Put a manifest in place unless a whole one is there. Return whether nobody can replace the one that is."""
+    path = os.path.join(folder, NAME)
+    content = files.document(_KIND, total=manifest.total, chunks=[chunk.name for chunk in manifest.chunks])
+    files.sync_folder(folder)
+    settled = True
+    # Another finisher tidies our draft away only after it has published.
+    with files.draft(folder, [content]) as draft, suppress(FileNotFoundError):
+        try:
+            os.link(draft, path)
+        except OSError:
+            if not whole(folder):  # a broken manifest, or a file system without hard links
+                os.replace(draft, path)
+                settled = False
+    files.sync_folder(folder)
+    return settled
+
+
+def tidy(folder: str, manifest: Manifest) -> None:
+    kept = {chunk.name for chunk in manifest.chunks}
+    for name in files.names_in(folder):
+        if name not in kept and (Chunk.named(name) or files.DRAFT.fullmatch(name)):
+            files.discard(os.path.join(folder, name))

@@ -1,0 +1,436 @@
+"""Turning references into values, one operator at a time over a slice of elements."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from functools import partial
+from itertools import chain, count, islice, pairwise, repeat
+from threading import get_ident
+from time import perf_counter
+from typing import Any, Protocol, TypeAlias, TypeVar
+
+import numpy as np
+
+from feedline_engine.functions.reuse import IMMUTABLE
+from feedline_engine.kinds import Elementwise, Grouping
+from feedline_engine.order.index_set import EVERYTHING, IndexSet
+from feedline_engine.plan import Node
+from feedline_engine.process.file_tracking import TRACKERS, note_paths
+from feedline_engine.runtime import Item, Runtime
+from feedline_protocol.elements.collate import Allocate, Stacker, stack_scalars
+from feedline_protocol.elements.columns import (
+    Columns,
+    Values,
+    concatenate,
+    holds_strings,
+    in_batches,
+    rough_bytes,
+    scatter,
+)
+from feedline_protocol.elements.strings import Strings
+from feedline_protocol.elements.structure import fill, rough_size
+from feedline_protocol.failure import ELEMENT_ERRORS, Failure, first_failure
+from feedline_protocol.hashing import Hashes, Indices, Pass, mix_all
+from feedline_protocol.refs import (
+    Applied,
+    Grouped,
+    Merged,
+    Positions,
+    Records,
+    Refs,
+    Relabelled,
+    Stored,
+    Zipped,
+    as_indices,
+    places,
+)
+
+# A slice this long hides Python's overhead, while what it makes stays in the processor's cache.
+_SLICE_SECONDS = 0.003
+# Slow functions push the evaluator itself out of the cache, so slices that make little may last longer.
+_LIGHT_SLICE_SECONDS, _LIGHT_BYTES, _LEAST_ROW_BYTES = 0.012, 1 << 20, 64
+_MOST_SLICE_BYTES = 128 << 20
+
+
+class _Swollen(BaseException):
+    """Elements have grown since the slice was cut. This is no Exception, so that it fails no element."""
+
+
+class Slicer:
+    """Learns a length of slice for each purpose."""
+
+    def __init__(self) -> None:
+        self._lengths: dict[object, int] = {}
+        self._made_bytes = 0
+        self._divisible = False  # whether the slice that is being made can be cut again
+
+    def slices(
+        self, refs: Refs, purpose: object, least: Callable[[Refs], int], singly: bool, first_length: int = 1
+    ) -> Iterator[Refs]:
+        """Cut `refs` so that the caller spends a few milliseconds on each slice."""
+        start, total = 0, len(refs)
+        while start < total:
+            length = 1 if singly else max(self._lengths.get(purpose, first_length), least(refs))
+            began, made = perf_counter(), self._made_bytes
+            yield refs if length >= total and not start else refs[start : start + length]
+            elapsed = perf_counter() - began
+            goal = _LIGHT_SLICE_SECONDS if self._made_bytes - made < _LIGHT_BYTES else _SLICE_SECONDS
+            if elapsed < goal and start + length <= total:
+                self._lengths[purpose] = length * 2
+            elif elapsed > 4 * goal:
+                self._lengths[purpose] = max(1, length // 2)
+            start += length
+
+    def attempt(self, make: Callable[[], Values], purpose: object, divisible: bool) -> Values | None:
+        """Return a slice's values, or None if they would flood this process and it must be cut again."""
+        self._divisible, values = divisible, None
+        with suppress(_Swollen):
+            values = make()
+        self._divisible = False
+        if values is None:
+            self._lengths[purpose] = 1
+        return values
+
+    def note_made(self, rows: int, nbytes: int) -> None:
+        self._made_bytes += max(nbytes, _LEAST_ROW_BYTES * rows)
+
+    def watch_growth(self, made: list[Any], total: int, began: float) -> None:
+        """Break off an `attempt` that has made so many of `total` values, if the rest would be too large."""
+        overdue = self._divisible and perf_counter() - began > 4 * _SLICE_SECONDS
+        if overdue and (total - len(made)) * rough_size(made[-1]) > _MOST_SLICE_BYTES:
+            raise _Swollen
+
+
+Trace: TypeAlias = tuple[Hashes, Indices, Indices]  # the keys, sources and records of a run of elements
+NodeKind = TypeVar("NodeKind")
+
+_UNWATCHED_CALLS = 128
+
+
+class Store(Protocol):
+    def values(self, refs: Stored, copy: bool, allocate: Allocate) -> Values: ...
+
+    def trace(self, refs: Stored) -> Trace: ...
+
+
+class Evaluator:
+    def __init__(self, runtime: Runtime, store: Store | None = None) -> None:
+        self.runtime = runtime
+        self.store = store
+        self._slicer = Slicer()
+        self._last_kinds: tuple[list[Any], set[type]] | None = None
+
+    def resolve(self, refs: Refs) -> Refs:
+        """Replace positions by the records and operators that make them."""
+        match refs:
+            case Positions():
+                return self.runtime.nodes[refs.node].locate(as_indices(refs.positions), refs.reading)
+            case Applied():
+                return Applied(refs.node, self.resolve(refs.input), refs.numbers)
+            case Grouped():
+                return Grouped(refs.node, self.resolve(refs.members), refs.bounds, refs.numbers)
+            case Zipped():
+                return Zipped(refs.node, tuple(map(self.resolve, refs.parts)))
+            case Merged():
+                return replace(
+                    refs, parts={branch: self.resolve(part) for branch, part in refs.parts.items()}
+                )
+            case Relabelled():
+                return replace(refs, input=self.resolve(refs.input))
+        return refs
+
+    def slices(self, refs: Refs, purpose: object, first_length: int = 1) -> Iterator[Refs]:
+        return self._slicer.slices(refs, purpose, self.appetite, self.runtime.careful, first_length)
+
+    def made_slices(
+        self, refs: Refs, purpose: object, allocate: Allocate = np.empty, copy: bool = True
+    ) -> Iterator[tuple[Refs, Values]]:
+        """Yield slices with their values. One that would flood the worker's memory is cut again."""
+        for part in self.slices(refs, purpose):
+            make = partial(self.values, part, allocate, copy)
+            if (values := self._slicer.attempt(make, purpose, len(part) > self.appetite(part))) is None:
+                yield from self.made_slices(part, purpose, allocate, copy)
+            else:
+                yield part, values
+
+    def appetite(self, refs: Refs) -> int:
+        """How many of `refs` are worth making together, however long that takes."""
+        return 1
+
+    def values(self, refs: Refs, allocate: Allocate = np.empty, copy: bool = True) -> Values:
+        """Make the elements of resolved `refs`. Without `copy` the caller only reads them, and soon."""
+        if not isinstance(refs, Records | Applied | Grouped | Zipped):
+            values = self._make(refs, allocate, copy)
+            self._slicer.note_made(len(values), rough_bytes(values))
+            if TRACKERS:
+                note_paths(values)
+            return values
+        with self.runtime.meter.timing(refs.node) as cost:
+            values = self._make(refs, allocate, copy)
+        nbytes = rough_bytes(values)
+        cost.bytes, cost.elements = cost.bytes + nbytes, cost.elements + len(values)
+        if type(refs) is not Grouped:
+            self._slicer.note_made(len(values), nbytes)
+        if TRACKERS:
+            note_paths(values)
+        return values
+
+    def _make(self, refs: Refs, allocate: Allocate, copy: bool) -> Values:
+        match refs:
+            case Records():
+                return self._read(refs, allocate, copy)
+            case Applied():
+                return self._apply(refs, copy)
+            case Grouped():
+                return self._group(refs, allocate, copy)
+            case Zipped():
+                return self._zip(refs, copy)
+            case Merged():
+                branches = places(refs.which)
+                if refs.node >= 0:
+                    self.runtime.meter.turns.update({(refs.node, n): len(chosen) for n, chosen in branches})
+                parts = [self.values(refs.parts[branch], copy=copy) for branch, _ in branches]
+                return scatter(parts, [chosen for _, chosen in branches])
+            case Relabelled():
+                return self.values(refs.input, allocate, copy)
+        assert self.store and isinstance(refs, Stored)
+        return self.store.values(refs, copy, allocate)
+
+    def trace(self, refs: Refs) -> Trace:
+        match refs:
+            case Records():
+                return mix_all(refs.reading.keys, refs.indices), np.full(len(refs), refs.node), refs.indices
+            case Applied():
+                return self.trace(refs.input)
+            case Grouped():
+                keys, sources, records = self.trace(refs.members[refs.bounds[:-1]])
+                if refs.numbers is not None:
+                    keys = np.where(refs.numbers == 0, keys, mix_all(keys, refs.numbers))
+                return keys, sources, records
+            case Zipped():
+                return self.trace(refs.parts[0])
+            case Merged():
+                return scatter_traces(
+                    [(self.trace(refs.parts[b]), chosen) for b, chosen in places(refs.which)]
+                )
+            case Relabelled() if refs.records is not None:
+                return refs.keys, np.full(len(refs), refs.source), refs.records
+            case Relabelled():
+                return refs.keys, *self.trace(refs.input)[1:]
+        assert self.store and isinstance(refs, Stored)
+        return self.store.trace(refs)
+
+    def items(self, refs: Refs, values: Any) -> list[Item]:
+        return list(map(Item, values, *(array.tolist() for array in self.trace(refs))))
+
+    @contextmanager
+    def calling(self, node: Node, refs: Refs, row: Callable[[], int]) -> Iterator[None]:
+        """Note that this thread calls `node` on each of `refs`. `row` says which, whenever it is asked."""
+        under_way, thread = self.runtime.under_way, get_ident()
+        under_way[thread] = self.runtime, node, row, partial(self.item, refs)
+        try:
+            yield
+        finally:
+            under_way[thread] = None
+
+    def item(self, refs: Refs, row: int) -> Item:
+        return self.items(refs[row : row + 1], [None])[0]
+
+    def fail(self, node: Node, refs: Refs, row: int, error: BaseException) -> Failure:
+        return self.runtime.failure(node, self.item(refs, row), error)
+
+    def recover(
+        self, node: Node, refs: Refs, row: int, error: BaseException, again: Callable[[], Any]
+    ) -> Any:
+        return self.runtime.recover(node, self.item(refs, row), error, again)
+
+    def call_all(
+        self, node: Elementwise, fn: Callable[[Any], Any], inputs: list[Any], refs: Refs
+    ) -> list[Any]:
+        results: list[Any] = []
+        remaining, began = iter(inputs), perf_counter()
+        with self.calling(node, refs, results.__len__):
+            while len(results) < len(inputs):
+                if results and not node.sequential:
+                    self._slicer.watch_growth(results, len(inputs), began)
+                try:
+                    for value in islice(remaining, _UNWATCHED_CALLS):
+                        results.append(fn(value))
+                except ELEMENT_ERRORS as error:
+                    results.append(self.recover(node, refs, len(results), error, partial(fn, value)))
+        return results
+
+    def call_singly(
+        self, node: Elementwise, fn: Callable[[Any], Any], inputs: list[Any], refs: Refs
+    ) -> list[Any]:
+        """As `call_all`, where `fn` goes through `Runtime.call`."""
+        return self.call_all(node, fn, inputs, refs)
+
+    def _node(self, number: int, kind: type[NodeKind]) -> NodeKind:
+        node = self.runtime.nodes[number]
+        assert isinstance(node, kind)
+        return node
+
+    def _read(self, refs: Records, allocate: Allocate, copy: bool) -> Values:
+        node = self.runtime.nodes[refs.node]
+        caller = self.runtime.caller if node.guards_results else None
+        together = self.runtime.may_loop(node) and (not caller or caller.may_keep(node, read_only=not copy))
+        values = self._read_together(node, refs, allocate) if together else []
+        if caller and isinstance(values, list):
+            caller.check_kept(node, values, [])
+        if isinstance(values, list) and len(values) < len(refs):
+            # One at a time, so that only the culprit fails.
+            for item in self.items(refs[len(values) :], [None] * len(refs)):
+                values.append(self.runtime.call(node, item, read_one, node, item.record))
+        return values
+
+    def _read_together(self, node: Node, refs: Records, allocate: Allocate) -> Values:
+        """Return the records up to the first that fails."""
+        values: list[Any] = []
+        began = perf_counter()
+        try:
+            with self.calling(node, refs, values.__len__):
+                read = node.user.read_into(refs.indices, allocate)
+                if isinstance(read, Columns | list) and len(read) == len(refs):
+                    return read
+                remaining = iter(read)
+                for expected in count(_UNWATCHED_CALLS, _UNWATCHED_CALLS):
+                    values.extend(islice(remaining, _UNWATCHED_CALLS))
+                    if len(values) < expected:
+                        break
+                    self._slicer.watch_growth(values, len(refs), began)
+        except ELEMENT_ERRORS as error:
+            if len(refs) == 1:
+                values.append(self.recover(node, refs, 0, error, partial(read_one, node, refs.indices[0])))
+        return values
+
+    def _apply(self, refs: Applied, copy: bool) -> Values:
+        node, runtime = self._node(refs.node, Elementwise), self.runtime
+        given = self.values(refs.input)
+        if not runtime.careful and (columns := node.apply_to_all(given)):
+            return columns
+        inputs = given if isinstance(given, list) else list(given)
+        kinds = self._kinds(inputs)
+        starts_series = node.sequential and refs.numbers is not None and not refs.numbers.all()
+        fn = None if Failure in kinds or starts_series else node.plain_function(kinds)
+        if fn is None or not runtime.may_loop(node):
+            numbers = [0] * len(refs) if refs.numbers is None else refs.numbers.tolist()
+            pairs = list(zip(self.items(refs.input, inputs), numbers, strict=True))
+            return self.call_singly(node, lambda pair: node.process(runtime, *pair), pairs, refs)
+        if not (caller := runtime.caller):
+            return self.call_all(node, fn, inputs, refs)
+        if not caller.may_keep(node, read_only=not copy):
+            return self.call_all(node, caller.protected(node, fn), inputs, refs)
+        results = self.call_all(node, fn, inputs, refs)
+        if (kinds := self._kinds(results)) <= IMMUTABLE:
+            self._last_kinds = results, kinds
+        else:
+            caller.check_kept(node, results, inputs)
+        return results
+
+    def _kinds(self, values: list[Any]) -> set[type]:
+        """Listing the types of small values costs about as much as making them, so the next operator reuses it."""
+        last, self._last_kinds = self._last_kinds, None
+        return last[1] if last and last[0] is values else set(map(type, values))
+
+    def _zip(self, refs: Zipped, copy: bool) -> Values:
+        structure = self.runtime.nodes[refs.node].user
+        parts = [self.values(part, copy=copy) for part in refs.parts]
+        if len(stacked := [part.arrays for part in parts if isinstance(part, Columns)]) == len(parts):
+            return Columns(len(refs), fill(structure, stacked))
+        return [first_failure(row) or fill(structure, row) for row in zip(*parts, strict=True)]
+
+    def _group(self, refs: Grouped, allocate: Allocate, copy: bool) -> Values:
+        node = self._node(refs.node, Grouping)
+        if node.stacks and len(refs) == 1:
+            return self._stack_as_made(node, refs, allocate)
+        return self._group_all(node, refs, allocate, copy)
+
+    def _stack_as_made(self, node: Grouping, refs: Grouped, allocate: Allocate) -> Values:
+        stacker = Stacker(len(refs.members), allocate)
+        columns: list[Values] = []  # kept whole for as long as all slices are
+        made = 0
+        for part in self.slices(refs.members, node.id):
+            direct = len(part) == len(refs.members) and type(part) in (Records, Stored)
+            members = self.values(part, allocate if direct else np.empty, copy=False)
+            if failure := isinstance(members, list) and first_failure(members):
+                return [failure]
+            if isinstance(members, Columns) and made == sum(map(len, columns)):
+                columns.append(members)
+            else:
+                stacker.add(chain(*columns, members))
+                columns = []
+            made += len(part)
+        if columns:
+            if isinstance(whole := concatenate(columns, allocate), Columns):
+                return in_batches(whole, 1) if holds_strings(whole) else [whole.arrays]
+            stacker.add(whole)
+        try:
+            return [stacker.result()]
+        except ELEMENT_ERRORS as error:
+            return [self.fail(node, refs, 0, error)]
+
+    def _group_all(self, node: Grouping, refs: Grouped, allocate: Allocate, copy: bool) -> Values:
+        direct = node.stacks and type(refs.members) in (Records, Stored)  # then their columns are the batches
+        writable = copy if node.passes_members else node.keeps_members
+        members = self.values(refs.members, allocate if direct else np.empty, writable)
+        spans = list(pairwise(refs.bounds.tolist()))
+        if node.stacks and isinstance(members, list):
+            kinds = self._kinds(members)
+            # Text that goes straight to a trainer need never be in an array here.
+            column = Strings.of(members) if kinds == {str} and not copy else stack_scalars(members, kinds)
+            members = members if column is None else Columns(len(members), column)
+        if node.stacks and isinstance(members, Columns):
+            if len({stop - start for start, stop in spans}) > 1:
+                return [members.between(*span) for span in spans]
+            return in_batches(members, len(spans))
+        members = self.items(refs.members, members) if node.wants_items else list(members)
+        if not self.runtime.careful and (groups := node.combine_all(members, refs.bounds, allocate)):
+            return groups
+        numbers = [0] * len(refs) if refs.numbers is None else refs.numbers.tolist()
+
+        def combine(firsts: Iterable[Item]) -> list[Any]:
+            groups = zip(firsts, spans, numbers, strict=False)
+            return [
+                node.process(self.runtime, first, members[a:b], n, allocate) for first, (a, b), n in groups
+            ]
+
+        if not node.calls_user and not self.runtime.careful:
+            # Only an error needs to know where a group came from, and finding out takes time.
+            untraced = combine(repeat(Item(None, 0, node.id, 0)))
+            if not first_failure(untraced):
+                return untraced
+        return combine(self.items(refs, spans))
+
+
+def scatter_traces(parts: list[tuple[Any, Indices]]) -> Trace:
+    total = sum(len(chosen) for _, chosen in parts)
+    trace = np.empty(total, np.uint64), np.empty(total, np.int64), np.empty(total, np.int64)
+    for part, chosen in parts:
+        for whole, array in zip(trace, part, strict=True):
+            whole[chosen] = array
+    return trace
+
+
+def read_one(source: Node, index: int) -> Any:
+    (value,) = source.user.read(np.array([index], np.int64))
+    return value
+
+
+def read_in_order(
+    node: Node, runtime: Runtime, reading: Pass, wanted: IndexSet = EVERYTHING
+) -> Iterator[Item]:
+    """Iterate an indexed node through `locate`, so that what it leaves out is never made."""
+    evaluator = Evaluator(runtime)
+    total = (wanted.before(node.cardinality) if node.cardinality >= 0 else wanted).count
+    # A user's function runs only when its element is due, as a debugger expects.
+    lazy = any(other.calls_user for other in node.fused())
+    start, count = 0, 16
+    while total is None or start < total:
+        stop = start + count if total is None else min(start + count, total)
+        refs = node.locate(as_indices(wanted.run(start, stop)), reading)
+        for part in (
+            (refs[n : n + 1] for n in range(stop - start)) if lazy else evaluator.slices(refs, None, 16)
+        ):
+            yield from evaluator.items(part, evaluator.values(part))
+        start, count = stop, min(2 * count, 1024)

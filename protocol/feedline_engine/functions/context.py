@@ -1,0 +1,148 @@
+"""What a pipeline's functions see of the trainer's process: its rank, its settings and its modules' variables."""
+
+import importlib
+import sys
+from collections.abc import Callable, Container, Iterable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from feedline_engine.functions.ranks import RANK_FUNCTIONS, RANK_VARIABLE, Ranks
+from feedline_engine.functions.reach import Place, Reach
+from feedline_engine.functions.variables import Value, install
+
+
+class _Setting(NamedTuple):
+    module: str
+    default: Any
+    read: Callable[[Any], Any]  # Both take the module.
+    write: Callable[[Any, Any], Any]
+
+
+def _attribute(module: str, name: str, default: Any) -> _Setting:
+    return _Setting(module, default, lambda m: getattr(m, name), lambda m, value: setattr(m, name, value))
+
+
+def _accessors(module: str, getter: str, setter: str, default: Any) -> _Setting:
+    return _Setting(
+        module, default, lambda m: getattr(m, getter)(), lambda m, value: getattr(m, setter)(value)
+    )
+
+
+def _set_decimal(decimal: Any, value: tuple[int, str]) -> None:
+    decimal.getcontext().prec, decimal.getcontext().rounding = value
+
+
+_SETTINGS = {
+    "torch's default dtype": _Setting(
+        "torch",
+        "float32",
+        lambda torch: str(torch.get_default_dtype()).removeprefix("torch."),
+        lambda torch, name: torch.set_default_dtype(getattr(torch, name)),
+    ),
+    "JAX's 64-bit mode": _Setting(
+        "jax",
+        False,
+        lambda jax: jax.config.jax_enable_x64,
+        lambda jax, on: jax.config.update("jax_enable_x64", on),
+    ),
+    "numpy's floating-point errors": _Setting(
+        "numpy",
+        {"divide": "warn", "over": "warn", "under": "ignore", "invalid": "warn"},
+        lambda numpy: numpy.geterr(),
+        lambda numpy, modes: numpy.seterr(**modes),
+    ),
+    "Pillow's truncated images": _attribute("PIL.ImageFile", "LOAD_TRUNCATED_IMAGES", False),
+    "Pillow's pixel limit": _attribute("PIL.Image", "MAX_IMAGE_PIXELS", 1024**3 // 4 // 3),
+    "Pillow's text chunk limit": _attribute("PIL.PngImagePlugin", "MAX_TEXT_CHUNK", 1024**2),
+    "torchvision's image backend": _accessors("torchvision", "get_image_backend", "set_image_backend", "PIL"),
+    "csv's field size limit": _accessors("csv", "field_size_limit", "field_size_limit", 128 * 1024),
+    "decimal's precision": _Setting(
+        "decimal",
+        (28, "ROUND_HALF_EVEN"),
+        lambda decimal: (decimal.getcontext().prec, decimal.getcontext().rounding),
+        _set_decimal,
+    ),
+    "the locale of numbers": _Setting(
+        "locale", "C", lambda m: m.setlocale(m.LC_NUMERIC), lambda m, name: m.setlocale(m.LC_NUMERIC, name)
+    ),
+    "the locale of dates": _Setting(
+        "locale", "C", lambda m: m.setlocale(m.LC_TIME), lambda m, name: m.setlocale(m.LC_TIME, name)
+    ),
+}
+
+
+#: These decide only whether a call fails.
+_LIMITS = (
+    *("numpy's floating-point errors", "csv's field size limit"),
+    *("Pillow's pixel limit", "Pillow's text chunk limit"),
+)
+
+
+def changed_settings(of_values: bool = False) -> dict[str, Any]:
+    """The settings that differ from their defaults in this process. `of_values` leaves out mere limits."""
+    names = [name for name in _SETTINGS if not (of_values and name in _LIMITS)]
+    loaded = {name: _SETTINGS[name] for name in names if _SETTINGS[name].module in sys.modules}
+    values = {name: each.read(sys.modules[each.module]) for name, each in loaded.items()}
+    return {name: value for name, value in values.items() if value != _SETTINGS[name].default}
+
+
+def apply_settings(changed: dict[str, Any]) -> None:
+    """Give the `changed` settings those values, and all others their defaults."""
+    now = changed_settings()
+    for name in (now | changed).keys() if now != changed else ():
+        setting = _SETTINGS[name]
+        setting.write(importlib.import_module(setting.module), changed.get(name, setting.default))
+
+
+@dataclass
+class Context:
+    """The trainer takes one as each iteration starts, and a worker enters it before that job's tasks."""
+
+    ranks: Ranks
+    settings: dict[str, Any]
+    variables: dict[Place, Value]
+    #: Whether the functions hold random generators, so that a worker must look for its copies of them.
+    holds_generators: bool
+    imports_torch: bool
+    mentions_rank: bool
+
+    @classmethod
+    def take(cls, functions: Iterable[Reach], hidden: Container[str] = ()) -> "Context":
+        """Describe this process.
+
+        Args:
+            functions: A walk of each function and source of the pipeline.
+            hidden: Environment variables that workers get another value of.
+        """
+        reach = Reach.through_modules(functions)
+        return cls(
+            Ranks.of_this_process(hidden),
+            changed_settings(),
+            {
+                place: Value.of(value, place.name in reach.assigned)
+                for place, value in reach.variables.items()
+            },
+            bool(reach.generators),
+            "torch" in reach.imported,
+            bool(reach.attributes & RANK_FUNCTIONS)
+            or any(place.name in RANK_FUNCTIONS for place in reach.variables)
+            or any(map(RANK_VARIABLE.fullmatch, reach.strings)),
+        )
+
+    def enter(self) -> None:
+        self.ranks.enter()
+        install(self.variables)
+        apply_settings(self.settings)
+
+    def install_unless_in(self, modules: Container[str]) -> None:
+        """Give a publisher's variables to the modules that this process imports only for its pipeline."""
+        chosen = [place for place in self.variables if place.module not in modules]
+        # A pipeline file's modules are read again when they are edited, and nothing sets their variables.
+        install(
+            {place: self.variables[place] for place in chosen if not place.module.startswith("feedline.")}
+        )
+
+    def checksums(self) -> dict[str, int]:
+        """Ranks share workers only while these agree, since a function may keep what it has made from them."""
+        found = {str(place): value.checksum() for place, value in self.variables.items()}
+        return found | {"rank": Value.of(self.ranks).checksum()} if self.mentions_rank else found

@@ -1,0 +1,218 @@
+"""Operators that group a fixed number of consecutive elements."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from itertools import cycle, islice
+from typing import Any
+
+import numpy as np
+
+from feedline_engine.kinds import Grouping
+from feedline_engine.plan import INFINITE, operator
+from feedline_engine.runtime import Item, Runtime
+from feedline_engine.spec_inference import InferredSpec, try_each
+from feedline_protocol.elements.collate import Allocate, as_array, stack
+from feedline_protocol.elements.padding import (
+    LabelPadding,
+    for_each_leaf,
+    label_dtype,
+    make_ragged,
+    pad,
+    pad_vectors,
+    wanted_dims,
+)
+from feedline_protocol.elements.specs import TensorSpec, common_spec, same_layout, spec_of
+from feedline_protocol.elements.structure import as_numbers, map_fields, map_leaves
+from feedline_protocol.errors import PipelineError
+from feedline_protocol.hashing import Indices, Pass
+from feedline_protocol.refs import Grouped, Refs, runs
+
+_LARGEST_TRIAL = 1 << 12  # batch(10**9) is a way to say "all of them"
+
+
+@operator
+class Batch(Grouping):
+    size: int
+    drop_remainder: bool = False
+
+    order_blind = True
+    keeps_members = False
+
+    @property
+    def stacks(self) -> bool:
+        return type(self).combine is Batch.combine
+
+    def combine(self, members: list[Any], number: int, allocate: Allocate) -> Any:
+        return stack(members, allocate)
+
+    def over(self, runtime: Runtime, items: Iterator[Item]) -> Iterator[Item]:
+        while members := list(islice(items, self.size)):
+            if len(members) == self.size or not self.drop_remainder:
+                yield self.group(runtime, members)
+
+    def iterate(self, runtime: Runtime, reading: Pass) -> Iterator[Item]:
+        return self.over(runtime, self.input.iterate(runtime, reading))
+
+    def count(self) -> int:
+        total = self.input.cardinality
+        if total < 0:
+            return total
+        return total // self.size if self.drop_remainder else -(-total // self.size)
+
+    def can_locate(self) -> bool:
+        return not self.sequential
+
+    def locate(self, positions: Indices, reading: Pass) -> Refs:
+        starts, sizes = positions * self.size, np.full(len(positions), self.size)
+        if self.input.cardinality != INFINITE:
+            sizes = np.minimum(sizes, self.input.cardinality - starts)
+        members, bounds = runs(starts, sizes)
+        return Grouped(self.id, self.input.locate(members, reading.spread(sizes)), bounds)
+
+    def infer_spec(self, inputs: list[InferredSpec]) -> InferredSpec:
+        size = self.size if self.is_always_full(inputs[0]) else None
+        groups = trial_groups(inputs[0], self.trial_sizes(size is not None))
+        examples, _ = try_each(lambda group: self.combine(group, 0, np.empty), groups)
+        return InferredSpec(self.spec(inputs[0], size), examples)
+
+    def trial_sizes(self, always_full: bool) -> list[int]:
+        if always_full:
+            return [self.size] * 2 if self.size <= _LARGEST_TRIAL else []
+        total = self.input.cardinality
+        return [min(self.size, _LARGEST_TRIAL, total if total > 1 else self.size), 1]
+
+    def is_always_full(self, input: InferredSpec) -> bool:
+        return self.drop_remainder
+
+    def spec(self, input: InferredSpec, size: int | None) -> Any:
+        return batched_spec(row_spec(input), size)
+
+
+@operator
+class Rebatch(Batch):
+    def is_always_full(self, input: InferredSpec) -> bool:
+        return self.drop_remainder or (input.multiple is not None and input.multiple % self.size == 0)
+
+
+@operator
+class PaddedBatch(Batch):
+    """The payload is the padded shapes and the padding values."""
+
+    def combine(self, members: list[Any], number: int, allocate: Allocate) -> Any:
+        return pad(members, allocate, *self.user)
+
+    def combine_all(self, members: list[Any], bounds: Indices, allocate: Allocate) -> list[Any] | None:
+        return pad_vectors(members, bounds, allocate, *self.user)
+
+    def spec(self, input: InferredSpec, size: int | None) -> Any:
+        return padded_spec(input, size, *self.user)
+
+
+@operator
+class RaggedBatch(Batch):
+    splits_dtype: str
+
+    keeps_members = True
+
+    def combine(self, members: list[Any], number: int, allocate: Allocate) -> Any:
+        return make_ragged(members, self.splits_dtype)
+
+    def spec(self, input: InferredSpec, size: int | None) -> Any:
+        return batched_spec(input.sequence_spec(), size)
+
+
+@operator
+class Lists(Batch):
+    """Lists of Items, failures included, for the MapLists that always follows."""
+
+    keeps_members = True
+    wants_items = True
+
+    def combine(self, members: list[Any], number: int, allocate: Allocate) -> Any:
+        return members
+
+    def process(
+        self,
+        runtime: Runtime,
+        first: Item,
+        members: list[Any],
+        number: int = 0,
+        allocate: Allocate = np.empty,
+    ) -> Any:
+        return members
+
+    def chain(self) -> str:
+        return self.input.chain()
+
+    def infer_spec(self, inputs: list[InferredSpec]) -> InferredSpec:
+        return inputs[0]
+
+
+@operator
+class CustomBatch(Batch):
+    """The payload is a function from a list of elements to a batch."""
+
+    calls_user = True
+    keeps_members = True
+
+    def combine(self, members: list[Any], number: int, allocate: Allocate) -> Any:
+        return self.user(members)
+
+    def infer_spec(self, inputs: list[InferredSpec]) -> InferredSpec:
+        sizes = self.trial_sizes(self.drop_remainder) or self.trial_sizes(False)
+        groups = trial_groups(inputs[0], sizes) + trial_groups(InferredSpec(None, inputs[0].made_up()), sizes)
+        return InferredSpec(None, groups).through(self.user, self.label)
+
+
+def trial_groups(infer_spec: InferredSpec, sizes: Iterable[int]) -> list[list[Any]]:
+    """Groups of the given sizes, of examples or else of made-up values."""
+    values = infer_spec.fresh_examples() or infer_spec.made_up()
+    endless = cycle(values)
+    return [list(islice(endless, size)) for size in sizes] if values else []
+
+
+def row_spec(input: InferredSpec) -> Any:
+    """The spec of elements as `stack` sees them, with one leaf for each list that is a field's value."""
+    lists = []
+
+    def as_leaf(leaf: Any) -> Any:
+        if not isinstance(leaf, list):
+            return leaf
+        lists.append(leaf)
+        return as_array(leaf) if (numbers := as_numbers(leaf)) is None else numbers
+
+    rows = [map_fields(as_leaf, sample) for sample in input.examples]
+    if lists:
+        with suppress(ValueError):
+            # Made-up values show which dimensions vary, but make arrays of lists whose lengths do.
+            invented = [
+                value for value in input.made_up() if same_layout(spec_of(value), spec_of(input.examples[0]))
+            ]
+            return common_spec(
+                [spec_of(row) for row in rows + [map_fields(as_leaf, each) for each in invented]]
+            )
+    return input.spec
+
+
+def batched_spec(spec: Any, size: int | None) -> Any:
+    return map_leaves(
+        lambda s: s.batched(size) if isinstance(s, TensorSpec) else TensorSpec((size,), object), spec
+    )
+
+
+def padded_spec(
+    input: InferredSpec, size: int | None, shapes: Any, values: Any, keep_known: bool = True
+) -> Any:
+    def padded(spec: Any, shape: Any, value: Any) -> Any:
+        if not isinstance(spec, TensorSpec) or spec.shape is None:
+            return spec
+        if value is LabelPadding and spec.shape and (signed := label_dtype(spec.dtype)) is not None:
+            spec = TensorSpec(spec.shape, signed)
+        if shape is None and keep_known:
+            return spec
+        return TensorSpec(wanted_dims(shape, len(spec.shape)), spec.dtype)
+
+    try:
+        return batched_spec(for_each_leaf(padded, input.sequence_spec(), shapes, values, pads=True), size)
+    except ValueError as error:
+        raise PipelineError(f"padded_shapes or padding_values does not fit the elements: {error}.") from None

@@ -1,0 +1,220 @@
+"""Operators that keep or drop elements by what came before."""
+
+import hashlib
+from collections.abc import Callable, Mapping
+from dataclasses import field, replace
+from typing import Any
+
+import numpy as np
+
+from feedline_engine.kinds import GroupingByValue
+from feedline_engine.order.groupers import Group, Grouper
+from feedline_engine.plan import DERIVED, LOCAL, UNKNOWN, Seeded, operator
+from feedline_engine.runtime import Item, Runtime
+from feedline_engine.spec_inference import InferredSpec
+from feedline_protocol.elements.collate import Allocate, as_array
+from feedline_protocol.elements.specs import TensorSpec
+from feedline_protocol.elements.structure import call, is_nested
+from feedline_protocol.failure import Failure
+from feedline_protocol.hashing import Pass, mix
+
+
+class StatefulFilter(GroupingByValue):
+    """Each group is one element."""
+
+    passes_members = True
+
+    def combine(self, members: list[Any], number: int, allocate: Allocate) -> Any:
+        return members[0]
+
+
+@operator
+class TakeWhile(StatefulFilter):
+    calls_user = True
+
+    def measure(self, value: Any) -> bool:
+        return bool(call(self.user, value))
+
+    def grouper(self, reading: Pass, skip: Callable[[str, bool], None]) -> Grouper:
+        return _UntilFalse()
+
+
+class _UntilFalse(Grouper):
+    def add(self, row: Any, measure: bool) -> list[Group]:
+        self.stopped = not measure
+        return [([row], 0)] if measure else []
+
+
+@operator
+class Unique(StatefulFilter):
+    saves_grouper = False
+
+    def measure(self, value: Any) -> int | bytes:
+        content = int(value) if isinstance(value, int | np.integer) else _content(value)
+        if type(content) is int and abs(content) < 1 << 63:
+            return content
+        return hashlib.blake2b(repr(content).encode(), digest_size=16).digest()
+
+    def grouper(self, reading: Pass, skip: Callable[[str, bool], None]) -> Grouper:
+        return _FirstOfEach()
+
+
+def _content(leaf: Any) -> Any:
+    """A form whose repr is the same for equal values."""
+    if isinstance(leaf, Mapping):
+        return {key: _content(leaf[key]) for key in sorted(leaf, key=repr)}
+    if is_nested(leaf):
+        return list(map(_content, leaf))
+    array = as_array(leaf)
+    if array.dtype.kind == "O" and not all(isinstance(part, str | bytes | int | None) for part in array.flat):
+        raise TypeError(
+            f"cannot compare a {type(leaf).__name__}. Map each element to text, numbers or arrays first."
+        )
+    if array.dtype.kind == "O" or not array.ndim:
+        plain = array.tolist()
+        return (
+            int(plain)
+            if isinstance(plain, bool) or (isinstance(plain, float) and plain.is_integer())
+            else plain
+        )
+    return array.dtype.str, array.shape, hashlib.blake2b(array.tobytes()).digest()
+
+
+class _FirstOfEach(Grouper):
+    def __init__(self) -> None:
+        self._seen: set[Any] = set()
+
+    def add(self, row: Any, measure: Any) -> list[Group]:
+        if measure in self._seen:
+            return []
+        self._seen.add(measure)
+        return [([row], 0)]
+
+
+@operator
+class IgnoreErrors(StatefulFilter):
+    warn: bool = False
+    limit: int | None = None
+    replaces: bool = False
+    #: After `distribute` one rank's checkpoint serves all, so nothing may depend on how many this rank has skipped.
+    per_rank: bool = field(default=False, metadata=DERIVED)
+    #: Such a one is resumed a little early, to find a substitute: its first position, and the first that is new.
+    looking_back: tuple[int, int] = field(default=(0, 0), metadata=LOCAL)
+
+    def measured(self, runtime: Runtime, item: Item) -> str | bool:
+        return item.value.summary if type(item.value) is Failure else True
+
+    def grouper(self, reading: Pass, skip: Callable[[str, bool], None]) -> Grouper:
+        return _Skipper(self, skip)
+
+    def process(
+        self,
+        runtime: Runtime,
+        first: Item,
+        members: list[Any],
+        number: int = 0,
+        allocate: Allocate = np.empty,
+    ) -> Any:
+        (value,) = members
+        if type(value) is not Failure:
+            return value
+        if number:
+            why = f"has already skipped its limit of {self.limit}"
+        else:
+            why = "found no element to put in its place"
+        return replace(value, reason=f"{value.reason} ({self.label} {why})")
+
+    def count(self) -> int:
+        return self.input.cardinality if self.replaces else UNKNOWN
+
+
+class _Skipper(Grouper):
+    """A substitute is the last sound element, or at the start the first."""
+
+    def __init__(self, node: IgnoreErrors, skip: Callable[[str, bool], None]) -> None:
+        self._node, self._skip = node, skip
+        self._skipped = 0
+        self._position, self._new_from = node.looking_back
+        self._sound: list[Any] = []
+        self._owed: list[Any] = []
+
+    def add(self, row: Any, measure: str | bool) -> list[Group]:
+        self._position += 1
+        if isinstance(measure, str):
+            if self._skipped == self._node.limit:
+                return [([row], 1)]
+            if self._position > self._new_from:
+                self._skipped += 1
+                self._skip(measure, self._node.warn)
+            if self._node.replaces and not self._sound:
+                self._owed.append(row)
+            number = self._position if self._node.per_rank else self._skipped
+            return [(self._sound, number)] if self._sound else []
+        if not self._node.replaces:
+            return [([row], 0)]
+        owed, self._owed, self._sound = len(self._owed), [], [row]
+        return [([row], number) for number in range(owed, -1, -1)]
+
+    def finish(self) -> list[Group]:
+        owed, self._owed = self._owed, []
+        return [([row], 0) for row in owed]
+
+    def save(self) -> tuple[list[Any], list[Any]]:
+        return self._sound + self._owed, [self._skipped, len(self._sound)]
+
+    def restore(self, rows: list[Any], notes: list[Any]) -> None:
+        self._skipped, sound = notes
+        self._sound, self._owed = rows[:sound], rows[sound:]
+
+
+@operator
+class RejectionResample(StatefulFilter, Seeded):
+    """The payload gives an element's class. Elements are (class, element)."""
+
+    target: tuple[float, ...]
+    initial: tuple[float, ...] | None
+
+    calls_user = True
+
+    def measure(self, value: Any) -> int:
+        label = int(call(self.user, value))
+        if not 0 <= label < len(self.target):
+            raise ValueError(f"the class is {label}, but target_dist has classes 0 to {len(self.target) - 1}")
+        return label
+
+    def grouper(self, reading: Pass, skip: Callable[[str, bool], None]) -> Grouper:
+        return _Rejecter(self, mix(self.salt, reading.order))
+
+    def combine(self, members: list[Any], number: int, allocate: Allocate) -> Any:
+        return np.int32(number), members[0]
+
+    def infer_spec(self, inputs: list[InferredSpec]) -> InferredSpec:
+        return InferredSpec(
+            (TensorSpec((), np.int32), inputs[0].spec), [(np.int32(0), e) for e in inputs[0].examples]
+        )
+
+
+class _Rejecter(Grouper):
+    _PRIOR = 10  # elements of each class that the estimate starts from
+    _ESTIMATE_EVERY = 16
+
+    def __init__(self, node: RejectionResample, salt: int) -> None:
+        self._node, self._salt, self._turn = node, salt, 0
+        self._counts = [self._PRIOR] * len(node.target)
+        self._chances: list[float] = []
+
+    def add(self, row: Any, measure: int) -> list[Group]:
+        if not self._turn or (self._node.initial is None and self._turn % self._ESTIMATE_EVERY == 0):
+            pairs = zip(self._node.target, self._node.initial or self._counts, strict=True)
+            ratios = [wanted / found if found else 0.0 for wanted, found in pairs]
+            scale = 2.0**64 / (max(ratios) or 1)
+            self._chances = [ratio * scale for ratio in ratios]
+        self._counts[measure] += 1
+        self._turn += 1
+        return [([row], measure)] if mix(self._salt, self._turn) < self._chances[measure] else []
+
+    def save(self) -> tuple[list[Any], list[Any]]:
+        return [], [self._turn, self._counts, self._chances]
+
+    def restore(self, rows: list[Any], notes: list[Any]) -> None:
+        self._turn, self._counts, self._chances = notes[0], list(notes[1]), list(notes[2])

@@ -1,0 +1,195 @@
+"""Packing documents into sequences of one length."""
+
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, Literal, TypeAlias, get_args
+
+import numpy as np
+from numpy.typing import NDArray
+
+from feedline_engine.kinds import GroupingByValue
+from feedline_engine.operators.batching import trial_groups
+from feedline_engine.order.groupers import Group, Grouper, InOrder
+from feedline_engine.plan import operator
+from feedline_engine.spec_inference import InferredSpec
+from feedline_protocol.elements.collate import Allocate, as_array, like_inputs
+from feedline_protocol.elements.padding import IGNORED, check_filler, label_dtype, repeat_tokens, shared_dtype
+from feedline_protocol.elements.structure import outline, with_arrays
+from feedline_protocol.hashing import Pass
+
+Overflow: TypeAlias = Literal["split", "truncate", "drop", "error"]
+OVERFLOWS = get_args(Overflow)
+_TOKEN_FIELDS = ("tokens", "input_ids", "labels")
+_MARKS = ("segment_ids", "positions")
+
+
+@operator
+class Pack(GroupingByValue):
+    """A group's number is how much of its first document earlier groups have used. The payload is (eos, pad)."""
+
+    length: int
+    overflow: str
+
+    keeps_members = False
+
+    def measure(self, value: Any) -> int:
+        shapes = _shapes(value)
+        if taken := [name for name in _MARKS if name in shapes]:
+            raise ValueError(f"pack makes the field {taken[0]!r} itself. Remove or rename yours.")
+        for what, setting in zip(("eos", "pad"), self.user, strict=True):
+            if isinstance(setting, Mapping) and not setting.keys() <= shapes.keys():
+                raise ValueError(
+                    f"{what} names the fields {list(setting)}, but the document has {list(shapes)}"
+                )
+        size = int(next(iter(shapes.values()))[0]) + (self.user[0] is not None)
+        if size > self.length and self.overflow == "error":
+            raise ValueError(
+                f"it has {size} tokens, more than the length of {self.length}. Use overflow='split'."
+            )
+        return size
+
+    def grouper(self, reading: Pass, skip: Callable[[str, bool], None]) -> Grouper:
+        return _Packer(self)
+
+    def combine(self, members: list[Any], number: int, allocate: Allocate) -> Any:
+        documents = list(map(_fields, members))
+        names = list(documents[0])
+        if any(document.keys() != documents[0].keys() for document in documents):
+            raise ValueError("the documents of one sequence have different fields")
+        token_names = [name for name in names if name in _TOKEN_FIELDS] or names[:1]
+        packed = {}
+        for name in names:
+            fields = [document[name] for document in documents]
+            eos, pad = (_setting(setting, name, name in token_names) for setting in self.user)
+            if name == "labels" and (inputs := inputs_of(names)):
+                tokens = [as_array(document[inputs]) for document in documents]
+                result, sizes = self._pack_labels(fields, tokens, inputs, number)
+            else:
+                result, sizes = self._pack_field(fields, name, eos, pad, number)
+            packed[name] = like_inputs(result, fields)
+        segments, positions = np.zeros(self.length, np.int32), np.zeros(self.length, np.int32)
+        used = sum(sizes)
+        segments[:used] = np.repeat(np.arange(1, len(sizes) + 1), sizes)
+        positions[:used] = np.arange(used) - np.repeat(np.cumsum(sizes) - sizes, sizes)
+        return packed | dict(zip(_MARKS, (segments, positions), strict=True))
+
+    def _pack_labels(
+        self, fields: list[Any], tokens: list[NDArray[Any]], inputs: str, start: int
+    ) -> tuple[NDArray[Any], list[int]]:
+        """Pack labels so that the loss covers only what it would cover in each document alone."""
+        arrays = list(map(as_array, fields))
+        eos, pad = _setting(self.user[0], "labels", True), _setting(self.user[1], "labels", False)
+        if (dtype := label_dtype(shared_dtype(arrays))) is None:
+            return self._pack_field(fields, "labels", eos, pad, start)
+        # A long document is in many sequences, so each looks only at its own part.
+        parts = [slice(max(start - 1, 0), start + self.length), *[slice(self.length)] * (len(arrays) - 1)]
+        ours, theirs = (
+            [each[part] for each, part in zip(side, parts, strict=True)] for side in (arrays, tokens)
+        )
+        shifted = repeat_tokens(ours, theirs)
+        if eos is None and shifted:
+            eos = _setting(self.user[0], inputs, True)
+        result, sizes = self._pack_field(fields, "labels", eos, IGNORED if pad is None else pad, start, dtype)
+        ignored = check_filler(IGNORED, result.dtype, fields[0], "the ignored label")
+        used = 0
+        for array, size in zip(arrays, sizes, strict=True):
+            if size > len(array) - start and len(array):  # the segment ends with `eos`
+                end = slice(used + size - 1, used + size)
+                result[end][array[-1:] == ignored] = ignored
+            if shifted:  # or the model would predict it from the document before
+                result[used] = ignored
+            used, start = used + size, 0
+        return result, sizes
+
+    def _pack_field(
+        self, fields: list[Any], name: Any, eos: Any, pad: Any, start: int, dtype: np.dtype[Any] | None = None
+    ) -> tuple[NDArray[Any], list[int]]:
+        arrays = list(map(as_array, fields))
+        dtype = shared_dtype(arrays) if dtype is None else dtype
+        if eos is not None and dtype == np.float64 and not any(array.size for array in arrays):
+            dtype = as_array(eos).dtype  # np.array([]) is of floats
+        eos, pad = (
+            None if filler is None else check_filler(filler, dtype, fields[0], f"the {what} of {name!r}")
+            for what, filler in (("eos", eos), ("pad", pad))
+        )
+        result: NDArray[Any] = np.empty((self.length, *arrays[0].shape[1:]), dtype)
+        sizes, used = [], 0
+        for array in arrays:
+            part = array[start : start + self.length - used]
+            size = len(part)
+            result[used : used + size] = part
+            if self.user[0] is not None and used + size < self.length:
+                # A mask or a weight goes on over the end-of-document token.
+                result[used + size] = eos if eos is not None else array[-1] if len(array) else 0
+                size += 1
+            sizes.append(size)
+            used, start = used + size, 0
+        result[used:] = pad or 0
+        return result, sizes
+
+    def infer_spec(self, inputs: list[InferredSpec]) -> InferredSpec:
+        def pack_alone(group: list[Any]) -> Any:
+            _shapes(group[0])
+            return self.combine(group, 0, np.empty)
+
+        return InferredSpec(None, trial_groups(inputs[0], [1, 1])).through(pack_alone, self.label)
+
+
+def inputs_of(names: Collection[Any]) -> str | None:
+    """The field of tokens that `labels` belong to."""
+    return next((name for name in ("input_ids", "tokens") if name in names), None)
+
+
+def _setting(setting: Any, name: Any, takes_single: bool) -> Any:
+    return setting.get(name) if isinstance(setting, Mapping) else setting if takes_single else None
+
+
+def _shapes(value: Any) -> dict[Any, tuple[int, ...]]:
+    shapes = {name: as_array(field).shape for name, field in _fields(value).items()}
+    if not shapes or not all(shapes.values()) or len({shape[0] for shape in shapes.values()}) > 1:
+        raise ValueError(
+            f"the fields must be sequences of one length, but have the shapes {shapes!r:.200}. Drop the others first."
+        )
+    return shapes
+
+
+def _fields(value: Any) -> Mapping[Any, Any]:
+    value = with_arrays(value)
+    if isinstance(value, tuple | list | str | bytes):
+        raise TypeError(f"pack takes a sequence of tokens or a dict of sequences, not {outline(value)}")
+    return value if isinstance(value, Mapping) else {"tokens": value}
+
+
+class _Packer(InOrder):
+    def __init__(self, node: Pack) -> None:
+        self._length, self._overflow = node.length, node.overflow
+        self._rows: list[Any] = []
+        self._start = self._used = 0
+
+    def add(self, row: Any, measure: int) -> list[Group]:
+        groups = []
+        if self._overflow != "split":
+            if measure > self._length and self._overflow == "drop":
+                return []
+            measure = min(measure, self._length)
+            if self._used + measure > self._length:
+                groups += self.finish()
+        placed = 0
+        while placed < measure:
+            if not self._rows:
+                self._start = placed
+            size = min(measure - placed, self._length - self._used)
+            self._rows.append(row)
+            self._used, placed = self._used + size, placed + size
+            if self._used == self._length:
+                groups += self.finish()
+        return groups
+
+    def finish(self) -> list[Group]:
+        rows, self._rows, self._used = self._rows, [], 0
+        return [(rows, self._start)] if rows else []
+
+    def save(self) -> tuple[list[Any], list[Any]]:
+        return self._rows, [self._start, self._used]
+
+    def restore(self, rows: list[Any], notes: list[Any]) -> None:
+        self._rows, (self._start, self._used) = rows, notes

@@ -1,0 +1,182 @@
+"""Operators that feed several trainers."""
+
+from collections.abc import Iterator
+from dataclasses import field
+from itertools import chain, islice
+from typing import Any
+
+import numpy as np
+
+from feedline_engine.evaluator import read_in_order
+from feedline_engine.kinds import Elementwise, Measuring
+from feedline_engine.operators.joining import Streams
+from feedline_engine.operators.picking import picked
+from feedline_engine.order.index_set import IndexSet
+from feedline_engine.order.resume_states import RankResumeState, ShareResumeState
+from feedline_engine.plan import DERIVED, LOCAL, UNKNOWN, Node, operator
+from feedline_engine.runtime import Item, Runtime
+from feedline_engine.spec_inference import InferredSpec, private_copy
+from feedline_protocol.elements.specs import TensorSpec
+from feedline_protocol.errors import PipelineError
+from feedline_protocol.hashing import Indices, Pass
+from feedline_protocol.refs import Applied, Refs
+
+REMAINDERS = ("drop", "pad", "mask")
+MODES = ("broadcast", "split")
+AMONG_RANKS = "ranks"  # the mode of the Share that `distribute` puts before itself
+
+
+@operator
+class Distribute(Elementwise):
+    """The input goes round by round, an element to each of `parts`. With a mask, an element's number is its flag."""
+
+    rank: int | None
+    world_size: int | None
+    remainder: str
+    replicas: int
+    #: Settled as each iteration starts.
+    part: int = field(default=0, metadata=DERIVED)
+    parts: int = field(default=1, metadata=DERIVED)
+    #: Whether this epoch began with other ranks or batches, so that its rounds need not start at 0.
+    regrouped: bool = field(default=False, metadata=DERIVED)
+    resume_state: RankResumeState | None = field(default=None, metadata=LOCAL)
+
+    numbered = True
+    order_blind = False
+
+    def apply(self, value: Any, key: int, number: int) -> Any:
+        return value, np.bool_(number)
+
+    def flagged(self, refs: Refs, valid: Any) -> Refs:
+        return (
+            Applied(self.id, refs, np.full(len(refs), valid, np.int64)) if self.remainder == "mask" else refs
+        )
+
+    @property
+    def divides_streams(self) -> bool:
+        """Whether this rank's elements all come from streams that no other rank reads."""
+        below = self.input
+        while below.keeps_positions:
+            below = below.input
+        return isinstance(below, Streams) and len(below.inputs) % self.parts == 0
+
+    def padding(self, total: int, left: int) -> int | None:
+        """The position of this rank's element in a last round that has only `left` of the input's `total`."""
+        if not left or self.remainder == "drop":
+            return None
+        return total - left + self.part if self.part < left else (self.part - left) % total
+
+    def too_few(self, total: int) -> PipelineError:
+        """The error for an input whose `total` elements are all remainder."""
+        return PipelineError(
+            f"{self.label} has {total:,} elements for {self.parts:,} ranks, so dropping the remainder leaves the "
+            'epoch empty. Use remainder="pad" or "mask", or fewer ranks.'
+        )
+
+    def iterate(self, runtime: Runtime, reading: Pass) -> Iterator[Item]:
+        if self.indexed:
+            yield from read_in_order(self, runtime, reading)
+            return
+        for item, valid in self._own(runtime, reading):
+            masked = self.remainder == "mask"
+            yield item.holding(self.process(runtime, item, valid)) if masked else item
+
+    def _own(self, runtime: Runtime, reading: Pass) -> Iterator[tuple[Item, bool]]:
+        resume_state = self.resume_state or RankResumeState(0, self.input)
+        items, seen = self.input.iterate(runtime, reading), resume_state.first
+        if len(ahead := list(islice(items, resume_state.least))) < resume_state.least:
+            return
+        items = chain(ahead, items)
+        early: list[Item] = []
+        while len(dealt := list(islice(items, self.parts))) == self.parts:
+            if not seen and self.remainder != "drop":
+                early = [item.holding(private_copy(item.value)) for item in dealt]
+            seen += self.parts
+            yield dealt[self.part], True
+        if dealt and not seen and self.remainder == "drop":
+            raise self.too_few(len(dealt))
+        if (position := self.padding(seen + len(dealt), len(dealt))) is None:
+            return
+        if self.part < len(dealt):
+            yield dealt[self.part], True
+        elif not resume_state.first:
+            yield (early or dealt)[position], False
+        else:
+            again = picked(resume_state.whole_input, IndexSet.only(np.array([position])))
+            yield next(again.iterate(runtime, reading)), False
+
+    def count(self) -> int:
+        total = self.input.cardinality
+        if self.regrouped or total < 0:
+            return UNKNOWN if self.regrouped else total
+        return total // self.parts if self.remainder == "drop" else -(-total // self.parts)
+
+    def can_locate(self) -> bool:
+        return not self.regrouped
+
+    def locate(self, positions: Indices, reading: Pass) -> Refs:
+        own, total = positions * self.parts + self.part, self.input.cardinality
+        if total < 0:
+            return self.flagged(self.input.locate(own, reading), True)
+        return self.flagged(self.input.locate(own % total, reading), own < total)
+
+    def infer_spec(self, inputs: list[InferredSpec]) -> InferredSpec:
+        if self.remainder != "mask":
+            return InferredSpec(inputs[0].spec, inputs[0].examples)
+        examples = [self.apply(value, 0, 1) for value in inputs[0].examples]
+        return InferredSpec((inputs[0].spec, TensorSpec((), np.bool_)), examples)
+
+
+@operator
+class Share(Node):
+    """On a daemon, one job computes the input for all its readers. The payload only marks a reader's interest."""
+
+    group: str
+    mode: str
+    consumers: int | None = None
+    timeout: float = 0.0
+    #: Settled as each iteration starts: readers with equal keys read alike, and a seat is one of them.
+    key: str = field(default="", metadata=DERIVED)
+    reader_id: int = field(default=0, metadata=DERIVED)
+    #: The first reader's `Options.seed`, in a tuple, once that is known.
+    first_seed: tuple[int | None, ...] = field(default=(), metadata=DERIVED)
+    resume_state: ShareResumeState | None = field(default=None, metadata=LOCAL)
+
+    payload_is_derived = True
+
+    @property
+    def ends_stage(self) -> bool:
+        return self.mode != AMONG_RANKS
+
+    def seed_for_inputs(self, seed: int | None) -> int | None:
+        return self.first_seed[0] if self.first_seed else seed
+
+    def iterate(self, runtime: Runtime, reading: Pass) -> Iterator[Item]:
+        return self.input.iterate(runtime, reading)
+
+    def count(self) -> int:
+        return UNKNOWN if self.mode == "split" else self.input.cardinality
+
+    def chain(self) -> str:
+        return self.input.chain() if self.mode == AMONG_RANKS else super().chain()
+
+
+def distribution_of(plan: Node) -> Distribute | None:
+    """Only operators with one input may follow `distribute`."""
+    while not isinstance(plan, Distribute):
+        if len(plan.inputs) != 1:
+            return None
+        plan = plan.input
+    return plan
+
+
+def split_in(plan: Node) -> Share | None:
+    """A share that deals elements out by timing, if the plan has one."""
+    return next((node for node in plan.walk() if isinstance(node, Share) and node.mode == "split"), None)
+
+
+def has_stages(plan: Node) -> bool:
+    """Whether values must be made to know the order of its elements."""
+    return not plan.indexed and (
+        plan.ends_stage or isinstance(plan, Measuring) or any(map(has_stages, plan.inputs))
+    )

@@ -1,0 +1,294 @@
+"""A plan is an immutable tree of operators. This is the contract that each of them meets."""
+
+from __future__ import annotations
+
+import secrets
+from collections.abc import Callable, Iterator
+from dataclasses import MISSING, FrozenInstanceError, dataclass, field, fields, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, ClassVar, dataclass_transform
+
+from feedline_engine.spec_inference import InferredSpec
+from feedline_protocol.errors import PipelineError
+from feedline_protocol.hashing import Indices, Pass, mix
+
+if TYPE_CHECKING:
+    from feedline_engine.runtime import Item, Runtime
+    from feedline_protocol.refs import Refs
+
+AUTOTUNE = -1
+INFINITE = -1
+UNKNOWN = -2
+MAX_DEPTH = 200
+MAX_NODES = 20_000
+
+#: Marks a field that is worked out from the others or from the world, and is no part of a fingerprint.
+DERIVED = {"derived": True}
+#: Marks a derived field that is not sent with the plan, and so need not be a plain value.
+LOCAL = {"derived": True, "local": True}
+
+OPERATORS: dict[str, type[Node]] = {}
+
+
+class Payload:
+    """A user's function or source. The coordinator never sees inside one."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Payload, (self.value,)
+
+
+@dataclass_transform(field_specifiers=(field,), frozen_default=True, kw_only_default=True, eq_default=False)
+def with_fields(cls: type[Any]) -> Any:
+    """Make a node class a dataclass. All share Node's methods, since generating theirs would slow every start."""
+    cls.__doc__ = cls.__doc__ or cls.__name__  # likewise
+    made = dataclass(init=False, kw_only=True, eq=False, repr=False, match_args=False)(cls)
+    made._names = {f.name for f in fields(made)}
+    made._factories = {f.name: f.default_factory for f in fields(made) if f.default_factory is not MISSING}
+    made._required = {f.name for f in fields(made) if f.default is MISSING} - made._factories.keys()
+    return made
+
+
+@dataclass_transform(field_specifiers=(field,), frozen_default=True, kw_only_default=True, eq_default=False)
+def operator(cls: type[Any]) -> Any:
+    """The same, and make it known to the plan codec."""
+    OPERATORS[cls.__name__] = made = with_fields(cls)
+    made.stored_name = vars(cls).get("stored_name", cls.__name__)
+    return made
+
+
+@with_fields
+class Node:
+    """An operator and its inputs. Every field but `inputs` and `payload` is a plain msgpack value."""
+
+    inputs: tuple[Node, ...] = ()
+    payload: Payload | None = None
+    title: str = ""  # the call that made it: "batch(64)"
+    name: str | None = None
+    site: str = ""  # the file and line of that call
+    id: int = -1  # set by `bind`
+    call_number: int = field(default=0, metadata=DERIVED)  # likewise: its place among those that call users
+    #: Drawn as the user makes the operator. It tells one operator that is used twice from two equal ones,
+    #: and seeds its function's draws if the pipeline has no seed.
+    nonce: int = field(default=0, metadata=DERIVED)
+
+    #: The operator's name in fingerprints and states. It is the class's, unless that has changed since a release.
+    stored_name: ClassVar[str]
+    #: Whether the operator calls a user's function.
+    calls_user: ClassVar[bool] = False
+    #: Whether its input may come in any order without making its own output wrong.
+    order_blind: ClassVar[bool] = False
+    #: Whether its input must give the same elements in whatever pipeline it stands.
+    isolates_input: ClassVar[bool] = False
+    payload_is_derived: ClassVar[bool] = False
+    #: Whether it pairs its inputs' elements by position, so that a shuffle in two of them must give one order.
+    pairs_inputs: ClassVar[bool] = False
+
+    if not TYPE_CHECKING:
+
+        def __init__(self, **values):
+            if not self._required <= values.keys() <= self._names:
+                raise TypeError(
+                    f"{type(self).__name__} takes the fields {sorted(self._names)}, not {sorted(values)}"
+                )
+            vars(self).update(
+                {name: make() for name, make in self._factories.items() if name not in values}, **values
+            )
+
+        def __setattr__(self, name, value):
+            raise FrozenInstanceError(f"cannot assign to {name!r}: a plan is immutable")
+
+    @property
+    def input(self) -> Node:
+        return self.inputs[0]
+
+    @property
+    def user(self) -> Any:
+        assert self.payload is not None
+        return self.payload.value
+
+    @property
+    def short_label(self) -> str:
+        return self.name or self.title
+
+    @property
+    def label(self) -> str:
+        label = f"{self.title} {self.name!r}" if self.name and self.name != self.title else self.title
+        return f"{label} at {self.site}" if self.site else label
+
+    @cached_property
+    def cardinality(self) -> int:
+        return self.count()
+
+    @cached_property
+    def indexed(self) -> bool:
+        """Whether `locate` works: any position can be read without reading those before it."""
+        return self.can_locate() and all(node.indexed for node in self.inputs)
+
+    @property
+    def ends_stage(self) -> bool:
+        """Whether its elements are made and stored by a stage of their own, before others can use them."""
+        return False
+
+    @property
+    def keeps_positions(self) -> bool:
+        """Whether each element is made from the input's at the same position, and from nothing else."""
+        return False
+
+    @property
+    def runs_user_code(self) -> bool:
+        """Whether it calls a user's function, or reads a source that a user wrote."""
+        return self.calls_user
+
+    @property
+    def guards_results(self) -> bool:
+        """Whether the user's code may return an object that it will write to again."""
+        return self.calls_user
+
+    def fused(self) -> Iterator[Node]:
+        """Yield the operators that a task runs to make this one's elements from stored rows."""
+        if not self.ends_stage:
+            yield self
+            for node in self.inputs:
+                yield from node.fused()
+
+    @cached_property
+    def depth(self) -> int:
+        return 1 + max((node.depth for node in self.inputs), default=0)
+
+    @cached_property
+    def extent(self) -> int:
+        return 1 + sum(node.extent for node in self.inputs)
+
+    def iterate(self, runtime: Runtime, reading: Pass) -> Iterator[Item]:
+        """Yield the elements one by one. This is the operator's meaning, and what debug mode runs."""
+        raise NotImplementedError
+
+    def count(self) -> int:
+        return UNKNOWN
+
+    def can_locate(self) -> bool:
+        return False
+
+    def locate(self, positions: Indices, reading: Pass) -> Refs:
+        """Say how to make the elements at `positions`, without making them."""
+        raise NotImplementedError
+
+    def infer_spec(self, inputs: list[InferredSpec]) -> InferredSpec:
+        return inputs[0]
+
+    def seed_for_inputs(self, seed: int | None) -> int | None:
+        """What stands for `Options.seed` before this operator."""
+        return seed
+
+    def describe(self, record: int) -> str:
+        """Name one of a source's records."""
+        return f"index {record}"
+
+    def chain(self) -> str:
+        """The pipeline on one line."""
+        inputs = ", ".join(node.chain() for node in self.inputs)
+        if len(self.inputs) > 1:
+            return f"{self.short_label}({inputs})"
+        return f"{inputs}.{self.short_label}" if inputs else self.short_label
+
+    def walk(self) -> Iterator[Node]:
+        """Yield the inputs, each after its own, and then this node."""
+        for node in self.inputs:
+            yield from node.walk()
+        yield self
+
+
+@with_fields
+class Seeded(Node):
+    """An operator that draws random numbers from `salt`, which `bind` sets."""
+
+    seed: int | None = None
+    drawn: int = field(default_factory=lambda: secrets.randbits(63))
+    salt: int = 0
+
+    #: Whether operators downstream that have no seed take this one's.
+    lends_seed: ClassVar[bool] = False
+
+    @property
+    def decides_order(self) -> bool:
+        """Whether its draws choose or arrange elements, and do not only change their values."""
+        return not self.keeps_positions
+
+
+class HasPlan:
+    """The part of a Dataset that operators need when a user's function returns one."""
+
+    _plan: Node
+
+    def _bound(self, fallback_seed: int | None = None) -> Node:
+        raise NotImplementedError
+
+
+def check_size(plan: Node) -> None:
+    if plan.depth > MAX_DEPTH or plan.extent > MAX_NODES:
+        raise PipelineError(
+            f"{plan.label} makes the pipeline {plan.depth} operators deep and {plan.extent:,} in all; the "
+            f"limits are {MAX_DEPTH} and {MAX_NODES:,}. Join steps into one function."
+        )
+
+
+def bind(plan: Node, seed: int | None, fallback_seed: int | None = None) -> Node:
+    """Number a plan's nodes in the order of `walk`, and settle their seeds.
+
+    `seed` is `Options.seed`. `fallback_seed` stands in for the seeds that were drawn.
+    """
+    return _Binder(seed, fallback_seed).visit(plan)[0]
+
+
+@dataclass
+class _Binder:
+    seed: int | None
+    fallback_seed: int | None
+    nodes: int = 0
+    random_nodes: int = 0
+    user_nodes: int = 0
+    #: Inside a zip: the salt that each operator which decides the order was given first.
+    paired: dict[tuple[int, int], int] | None = None
+
+    def visit(self, node: Node) -> tuple[Node, int | None]:
+        """Return the bound node, and the seed that it lends to those after it."""
+        binder = _Binder(self.seed, self.fallback_seed, self.nodes) if node.isolates_input else self
+        own_seed, binder.seed = self.seed, node.seed_for_inputs(self.seed)
+        paired = self.paired
+        if node.pairs_inputs and paired is None:
+            self.paired = {}
+        visited = [binder.visit(child) for child in node.inputs]
+        self.paired = paired
+        self.seed, self.nodes = own_seed, binder.nodes
+        upstream = next((leased for _, leased in visited if leased is not None), None)
+        changes: dict[str, Any] = {"inputs": tuple(child for child, _ in visited), "id": self.nodes}
+        self.nodes += 1
+        if node.calls_user:
+            changes["call_number"] = self.user_nodes = self.user_nodes + 1
+        if isinstance(node, Seeded):
+            self.random_nodes += 1
+            if node.seed is not None:
+                # Shuffles with equal seeds give equal orders, so that zipped datasets stay aligned.
+                changes["salt"] = mix(node.seed, 0 if node.lends_seed else self.random_nodes)
+                upstream = node.seed if node.lends_seed else upstream
+            else:
+                inherited = next(
+                    seed for seed in (self.seed, upstream, self.fallback_seed, node.drawn) if seed is not None
+                )
+                changes["salt"] = mix(inherited, self.random_nodes)
+            if paired is not None and node.nonce and node.decides_order:
+                changes["salt"] = paired.setdefault((node.nonce, node.extent), changes["salt"])
+        return replace(node, **changes), upstream
+
+
+def transform(plan: Node, change: Callable[[Node], Node]) -> Node:
+    """Apply `change` to every node, after its inputs."""
+    inputs = tuple(transform(node, change) for node in plan.inputs)
+    return change(plan if inputs == plan.inputs else replace(plan, inputs=inputs))
+
+
+def inferred_spec_of(plan: Node) -> InferredSpec:
+    return plan.infer_spec([inferred_spec_of(node) for node in plan.inputs])

@@ -1,0 +1,42 @@
+"""What this machine allows Feedline: the limits of its cgroups, and a folder for its own files."""
+
+import math
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+_CGROUPS = Path("/sys/fs/cgroup")
+_MEMBERSHIP = Path("/proc/self/cgroup")
+
+
+def cpu_quota() -> int | None:
+    """How many cores' worth of time this process may use, if that is limited."""
+    found = [*_limits("cpu.max"), *_limits("cpu.cfs_quota_us", "cpu.cfs_period_us")]
+    return min((math.ceil(int(quota) / int(period)) for quota, period in found), default=None)
+
+
+def memory_limit() -> int | None:
+    found = (int(words[0]) for name in ("memory.max", "memory.limit_in_bytes") for words in _limits(name))
+    return min(found, default=None)
+
+
+def _limits(*names: str) -> Iterator[list[str]]:
+    """Yield the words of the files `names` wherever they set a limit, in this process's cgroups and those above."""
+    lines: list[str] = []
+    with suppress(OSError):
+        lines = _MEMBERSHIP.read_text().splitlines()
+    for line in lines:
+        _, controller, path = line.split(":", 2)
+        for group in (Path(path), *Path(path).parents):
+            with suppress(OSError):
+                folder = Path(f"{_CGROUPS / controller}{group}")
+                words = [word for name in names for word in (folder / name).read_text().split()]
+                if words and words[0] not in ("max", "-1"):
+                    yield words
+
+
+def cache_folder() -> Path:
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "feedline")
+    folder.mkdir(0o700, parents=True, exist_ok=True)
+    return folder

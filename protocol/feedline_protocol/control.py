@@ -1,0 +1,146 @@
+"""The asking end of a control socket, for trainers and workers. The caller opens the socket."""
+
+import contextlib
+import os
+import resource
+import select
+import socket
+import stat
+import struct
+import threading
+from collections import deque
+from functools import partial
+from itertools import count
+from typing import TypeVar
+
+from feedline_protocol import codec
+from feedline_protocol.errors import DaemonError, DaemonGone, ProtocolError
+from feedline_protocol.messages import File, Message, Refused
+
+Reply = TypeVar("Reply", bound=Message)
+
+
+def peer_uid(link: socket.socket) -> int:
+    if hasattr(socket, "SO_PEERCRED"):
+        return int(struct.unpack("3I", link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[1])
+    return int(struct.unpack_from("2I", link.getsockopt(0, socket.LOCAL_PEERCRED, 76))[1])  # type: ignore[attr-defined]
+
+
+def no_descriptors() -> DaemonError:
+    limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    return DaemonError(
+        f"this process has used all {limit} of its file descriptors. Each open iterator needs two: "
+        "close some, or raise `ulimit -n`."
+    )
+
+
+class Control:
+    """Requests wait for their reply, one at a time. Notices get none, so finalisers may send them."""
+
+    def __init__(self, link: socket.socket, peer: str) -> None:
+        self._link, self._peer = link, peer
+        self._requests = count(1)
+        self._asking, self._sending = threading.Lock(), threading.Lock()
+        self._try_sending = partial(self._sending.acquire, blocking=False)
+        self._notices: deque[bytes] = deque()
+        self._received = bytearray()
+        self._descriptors: deque[int] = deque()
+
+    @property
+    def alive(self) -> bool:
+        if self._link.fileno() < 0:
+            return False
+        poller = select.poll()
+        poller.register(self._link, select.POLLHUP)
+        return not poller.poll(0)
+
+    def lost(self) -> DaemonError:
+        return DaemonGone(
+            f"lost {self._peer}: it was stopped or killed. Start it again and resume from the iterator's "
+            "state_dict(), or set Options(reconnect=seconds) to wait for it."
+        )
+
+    def close(self) -> None:
+        self._link.close()
+
+    def notify(self, message: Message) -> None:
+        self._notices.append(codec.frame(message))
+        self._flush()
+
+    def ask(self, message: Message, expected: type[Reply], descriptor: int | None = None) -> Reply:
+        reply, _ = self._exchange(message, descriptor)
+        if not isinstance(reply, expected):
+            raise ProtocolError(f"{self._peer} answered {type(message).__name__} with {reply!r:.100}")
+        return reply
+
+    def ask_for_file(self, message: Message) -> tuple[File, int]:
+        """Return the reply and a descriptor, which the caller must close."""
+        reply, descriptor = self._exchange(message, None)
+        assert isinstance(reply, File) and descriptor is not None
+        return reply, descriptor
+
+    def _flush(self) -> None:
+        # A finaliser can run while this thread holds the lock. Whoever holds it sends for the others.
+        # The loop itself takes the lock, since a Ctrl-C can strike after a call and would leave it held.
+        for _ in iter(self._try_sending, False) if self._notices else ():
+            try:
+                while self._notices:
+                    with contextlib.suppress(OSError):  # the next wait reports a lost daemon
+                        self._link.sendall(self._notices.popleft(), socket.MSG_NOSIGNAL)
+            finally:
+                self._sending.release()
+            if not self._notices:
+                break
+
+    def _exchange(self, message: Message, descriptor: int | None) -> tuple[Message, int | None]:
+        with self._asking:
+            request = next(self._requests)
+            data = codec.frame(message, request)
+            # A daemon that refuses this process says why before it hangs up.
+            with self._sending, contextlib.suppress(OSError):
+                sent = 0 if descriptor is None else socket.send_fds(self._link, [data[:1]], [descriptor])
+                self._link.sendall(data[sent:], socket.MSG_NOSIGNAL)
+            self._flush()
+            while True:
+                reply, answered = self._receive()
+                if isinstance(reply, Refused) and answered in (request, 0):
+                    raise codec.error_of(reply)
+                if answered == request:
+                    received = self._descriptors.pop() if isinstance(reply, File) else None
+                    while self._descriptors:  # These are for requests that Ctrl-C interrupted.
+                        os.close(self._descriptors.pop())
+                    return reply, received
+
+    def _receive(self) -> tuple[Message, int]:
+        while (framed := codec.take_frame(self._received)) is None:
+            try:
+                data, descriptors, flags, _ = socket.recv_fds(self._link, 1 << 16, 4)
+            except TimeoutError:
+                raise DaemonError(
+                    f"{self._peer} does not answer. It may be suspended: resume or kill it."
+                ) from None
+            except OSError:
+                raise self.lost() from None
+            if not data:
+                raise self.lost()
+            if flags & socket.MSG_CTRUNC:
+                self.close()
+                raise no_descriptors()
+            self._received += data
+            self._descriptors += descriptors
+        return framed
+
+
+def check_folder(address: str) -> None:
+    """Refuse a socket's folder in which another user could put a socket of theirs."""
+    folder = os.path.dirname(address)
+    try:
+        status = os.stat(folder)
+    except OSError:
+        return
+    open_to_others = status.st_mode & stat.S_IWOTH and not status.st_mode & stat.S_ISVTX
+    if status.st_uid not in (os.getuid(), 0) or open_to_others:
+        raise DaemonError(
+            f"{folder} belongs to user {status.st_uid} and has mode {stat.S_IMODE(status.st_mode):o}, so a "
+            "socket there cannot be trusted. Use a folder that you own, with mode 700."
+        )

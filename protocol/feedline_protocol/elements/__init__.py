@@ -1,0 +1,1 @@
+"""What an element is made of, and how elements become batches."""

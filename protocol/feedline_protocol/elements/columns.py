@@ -1,0 +1,189 @@
+"""Many elements held leaf by leaf, so that no Python object is made for a row until one is needed."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from itertools import chain, pairwise, repeat
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from feedline_protocol.elements import tensors
+from feedline_protocol.elements.collate import Allocate
+from feedline_protocol.elements.strings import Strings, as_objects
+from feedline_protocol.elements.structure import (
+    is_nested,
+    leaves,
+    map_leaves,
+    parts_of,
+    rebuild,
+    rough_size,
+    zip_fields,
+    zip_leaves,
+)
+from feedline_protocol.hashing import Indices
+
+_WORTH_STACKING = 1 << 14  # bytes; copying a larger element costs more than a call
+_WORTH_PILING = 1 << 15  # bytes; copying a larger array costs more than a write
+
+
+@dataclass(frozen=True, slots=True)
+class Columns:
+    """`length` elements, as a structure of arrays whose first axis counts them.
+
+    `arrays` must be what `batch` would make of the rows. The built-in readers put `Strings` for text.
+    """
+
+    length: int
+    arrays: Any
+
+    def __len__(self) -> int:
+        return self.length
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(_rows(self.arrays, self.length))
+
+    def between(self, start: int, stop: int) -> Any:
+        return map_leaves(lambda array: as_objects(array[start:stop]), self.arrays)
+
+
+@dataclass(frozen=True, slots=True)
+class Pile:
+    """Arrays that stand for their concatenation, in Columns that are about to be written."""
+
+    parts: list[NDArray[Any]]
+
+    def __iter__(self) -> Iterator[Any]:
+        return chain.from_iterable(self.parts)
+
+
+Values: TypeAlias = list[Any] | Columns
+
+
+def rough_bytes(values: Values) -> int:
+    if isinstance(values, Columns):
+        return sum(_column_bytes(array) for array in leaves(values.arrays))
+    return len(values) * rough_size(values[-1]) if values else 0
+
+
+def _column_bytes(array: Any) -> int:
+    text = isinstance(array, np.ndarray) and array.dtype.kind == "O" and array.size
+    return int(array.size * rough_size(array.flat[0]) if text else array.nbytes)
+
+
+def holds_strings(columns: Columns) -> bool:
+    return Strings in map(type, leaves(columns.arrays))
+
+
+def in_batches(columns: Columns, count: int) -> Columns:
+    """Cut columns into `count` batches of one size."""
+    shape = (count, len(columns) // count)
+    return Columns(count, map_leaves(lambda array: array.reshape(shape + array.shape[1:]), columns.arrays))
+
+
+def stacks_back(leaf: Any) -> bool:
+    """Whether stacking a leaf's rows gives the leaf again. Objects other than text may be structure."""
+    if not isinstance(leaf, np.ndarray):
+        return tensors.is_tensor(leaf)
+    if leaf.dtype.kind == "O" and leaf.ndim == 1:
+        return set(map(type, leaf)) <= {str, bytes}
+    return bool(leaf.dtype.isnative)
+
+
+def as_columns(values: Values) -> Columns | None:
+    """Return the same elements as columns, if all are alike and made of small numpy values."""
+    if isinstance(values, Columns):
+        return Columns(len(values), map_leaves(as_objects, values.arrays))
+    if len(values) < 2 or rough_size(values[0]) > _WORTH_STACKING or len(set(map(type, values))) > 1:
+        return None
+    try:
+        return Columns(len(values), zip_fields(_stack_alike, values))
+    except ValueError:
+        return None
+
+
+def _stack_alike(values: list[Any], path: str) -> Any:
+    first = values[0]
+    numeric = isinstance(first, np.number | np.bool_) or (
+        type(first) is np.ndarray and first.ndim and first.dtype.kind in "biufc"
+    )
+    if not numeric or len(set(map(type, values))) > 1 or len({value.dtype for value in values}) > 1:
+        raise ValueError(path)
+    return np.array(values)
+
+
+def concatenate(parts: list[Values], allocate: Allocate = np.empty) -> Values:
+    """Join runs of elements. They stay columns if they all are, and are alike."""
+    return _join(parts, partial(_concatenate, allocate))
+
+
+def pile(parts: list[Values]) -> Values:
+    """Like `concatenate`, for elements that will only be written: large arrays are not copied."""
+    return _join(parts, _pile)
+
+
+def _join(parts: list[Values], join: Callable[[list[Any]], Any]) -> Values:
+    if len(parts) == 1:
+        return parts[0]
+    stacked = [part.arrays for part in parts if isinstance(part, Columns)]
+    if stacked and len(stacked) == len(parts):
+        with suppress(ValueError):
+            return Columns(sum(map(len, parts)), zip_leaves(partial(_join_alike, join), stacked))
+    return list(chain.from_iterable(parts))
+
+
+def scatter(parts: list[Values], places: list[Indices]) -> Values:
+    """Join runs of elements so that each part's go to its places."""
+    joined = concatenate(parts)
+    if len(parts) == 1 or all(before[-1] < after[0] for before, after in pairwise(places)):
+        return joined
+    return take(joined, np.argsort(np.concatenate(places), kind="stable"))
+
+
+def take(values: Values, rows: Indices) -> Values:
+    if isinstance(values, Columns):
+        return Columns(len(rows), map_leaves(lambda array: array[rows], values.arrays))
+    return [values[row] for row in rows.tolist()]
+
+
+def _join_alike(join: Callable[[list[Any]], Any], arrays: list[Any], path: str) -> Any:
+    if Strings in map(type, arrays):
+        if len({type(each) is Strings and (each.encoding, each.shape[1:]) for each in arrays}) == 1:
+            return Strings.joined(arrays)
+        arrays = list(map(as_objects, arrays))
+    if any(type(array) is not np.ndarray or array.dtype != arrays[0].dtype for array in arrays):
+        raise ValueError(path)
+    return join(arrays)
+
+
+def _pile(arrays: list[NDArray[Any]]) -> Any:
+    large = sum(array.nbytes for array in arrays) >= _WORTH_PILING * len(arrays)
+    if large and arrays[0].dtype.kind in "biufc" and len({array.shape[1:] for array in arrays}) == 1:
+        return Pile(arrays)
+    return _concatenate(np.empty, arrays)
+
+
+def _concatenate(allocate: Allocate, arrays: list[NDArray[Any]]) -> NDArray[Any]:
+    return np.concatenate(
+        arrays, out=allocate((sum(map(len, arrays)), *arrays[0].shape[1:]), arrays[0].dtype)
+    )
+
+
+def join_rows(like: Any, parts: list[Iterable[Any]], count: int) -> Iterable[Any]:
+    """Yield containers of the kind of `like`, each with the next value of every part."""
+    rows: Iterable[Any] = zip(*parts, strict=False) if parts else repeat((), count)
+    if type(like) is tuple:
+        return rows
+    if isinstance(like, Mapping):
+        return map(dict, map(zip, repeat(tuple(like)), rows))
+    return map(rebuild, repeat(like), rows)
+
+
+def _rows(arrays: Any, count: int) -> Iterable[Any]:
+    if is_nested(arrays):
+        return join_rows(arrays, [_rows(part, count) for part in parts_of(arrays)], count)
+    if type(arrays) is Strings:
+        return arrays.items() if len(arrays.shape) == 1 else arrays.array()
+    return arrays  # type: ignore[no-any-return]

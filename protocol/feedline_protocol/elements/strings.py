@@ -1,0 +1,143 @@
+"""A column of `str` or `bytes` that stays in its buffers until somebody looks at a row."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from feedline_protocol.elements.collate import objects
+from feedline_protocol.hashing import Indices
+
+#: As in a block: "terminated" is UTF-8 that has a NUL after each row, and nowhere else.
+Encoding: TypeAlias = Literal["terminated", "str", "bytes"]
+ENCODINGS = ("terminated", "str", "bytes")
+
+_FEW_ROWS = 8
+_LONG_TEXT = 100  # bytes a row, from which slicing beats searching for the ends
+_LONG_ROW = 1 << 11  # bytes a row, from which one more copy costs more than a call
+_TRIMMED = range(1 << 17, (1 << 24) - (1 << 13))  # bytes that glibc gives back, and can learn to keep
+
+
+@dataclass(slots=True, eq=False)
+class Strings:
+    """Stands for an object array of the shape of `starts`. It is only ever a leaf of `Columns`.
+
+    Positions count through all the buffers, with one left out after each, so that no run spans two.
+    """
+
+    encoding: Encoding
+    buffers: Sequence[memoryview]
+    starts: Indices
+    stops: Indices
+
+    @classmethod
+    def over(cls, encoding: Encoding, data: Any, bounds: Indices) -> "Strings":
+        """Rows that lie one after another in `data`, which must not change while they are in use."""
+        return cls(encoding, (memoryview(data),), bounds[:-1], bounds[1:])
+
+    @classmethod
+    def of(cls, texts: list[str]) -> "Strings | None":
+        """Encode text in one go, unless it holds a NUL."""
+        joined = "\0".join([*texts, ""])
+        data = np.frombuffer(joined.encode(errors="surrogatepass"), np.uint8)
+        if len(data) - np.count_nonzero(data) != len(texts):
+            return None
+        if joined.isascii():
+            ends = np.cumsum(np.fromiter(map(len, texts), np.int64, len(texts)) + 1)
+        else:
+            ends = np.flatnonzero(data == 0) + 1
+        return cls.over("terminated", data, np.append(0, ends))
+
+    @classmethod
+    def joined(cls, parts: list["Strings"]) -> "Strings":
+        sizes = (sum(map(len, part.buffers)) + len(part.buffers) for part in parts[:-1])
+        starts, stops = np.concatenate([p.starts for p in parts]), np.concatenate([p.stops for p in parts])
+        counts = [part.starts.size for part in parts]
+        shifts = np.repeat([0, *accumulate(sizes)], counts).reshape(starts.shape)
+        buffers = [buffer for part in parts for buffer in part.buffers]
+        return cls(parts[0].encoding, buffers, starts + shifts, stops + shifts)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.starts.shape
+
+    @property
+    def nbytes(self) -> int:
+        return int((self.stops - self.starts).sum())
+
+    def __getitem__(self, rows: Indices | slice) -> "Strings":
+        return Strings(self.encoding, self.buffers, self.starts[rows], self.stops[rows])
+
+    def reshape(self, shape: tuple[int, ...]) -> "Strings":
+        return Strings(self.encoding, self.buffers, self.starts.reshape(shape), self.stops.reshape(shape))
+
+    def bounds(self) -> Indices:
+        """Where each row starts, and the last ends, once `runs` are joined."""
+        bounds = np.zeros(self.starts.size + 1, np.int64)
+        (self.stops - self.starts).cumsum(out=bounds[1:])
+        return bounds
+
+    def runs(self) -> list[memoryview]:
+        """The rows' bytes in order, in as few pieces as they lie in."""
+        starts, stops = self.starts.ravel(), self.stops.ravel()
+        breaks = np.ones(len(starts) + 1, bool)
+        np.not_equal(starts[1:], stops[:-1], out=breaks[1:-1])
+        return self._views(starts[breaks[:-1]], stops[breaks[1:]])
+
+    def array(self) -> NDArray[np.object_]:
+        return objects(self.items()).reshape(self.shape)
+
+    def items(self) -> list[Any]:
+        """Each `str` or `bytes`, in C order."""
+        count, nbytes = self.starts.size, self.nbytes
+        _keep_freed_pages(nbytes)
+        if count < _FEW_ROWS or nbytes >= _LONG_ROW * count:
+            return self._one_by_one()
+        runs = self.runs()
+        data = runs[0] if len(runs) == 1 else b"".join(runs)
+        whole = bytes(data) if self.encoding == "bytes" else str(data, "utf-8", "surrogatepass")
+        if self.encoding != "terminated":
+            if len(whole) < nbytes:  # bounds count bytes, not characters
+                return self._one_by_one()
+            return [whole[start:stop] for start, stop in pairwise(self.bounds().tolist())]
+        if len(whole) == nbytes > _LONG_TEXT * count:
+            bounds = self.bounds()
+            spans = zip(bounds[:-1].tolist(), (bounds[1:] - 1).tolist(), strict=True)
+            return [whole[start:stop] for start, stop in spans]
+        assert isinstance(whole, str)
+        texts = whole.split("\0")
+        texts.pop()
+        return texts
+
+    def _one_by_one(self) -> list[Any]:
+        views = self._views(self.starts.ravel(), self.stops.ravel() - (self.encoding == "terminated"))
+        if self.encoding == "bytes":
+            return list(map(memoryview.tobytes, views))
+        return [str(view, "utf-8", "surrogatepass") for view in views]
+
+    def _views(self, starts: Indices, stops: Indices) -> list[memoryview]:
+        buffers = self.buffers
+        if len(buffers) == 1:
+            (only,) = buffers
+            return [only[start:stop] for start, stop in zip(starts.tolist(), stops.tolist(), strict=True)]
+        firsts = np.cumsum([0, *(len(buffer) + 1 for buffer in buffers)])
+        which = firsts.searchsorted(starts, "right") - 1
+        spans = which.tolist(), (starts - firsts[which]).tolist(), (stops - firsts[which]).tolist()
+        return [buffers[number][start:stop] for number, start, stop in zip(*spans, strict=True)]
+
+
+def _keep_freed_pages(nbytes: int) -> None:
+    """Spare each batch of long rows its page faults, which cost more than the copy.
+
+    glibc gives free pages back once they exceed twice the largest block yet freed. This one is never touched.
+    """
+    if nbytes in _TRIMMED:
+        np.empty(2 * nbytes, np.uint8)
+
+
+def as_objects(leaf: Any) -> Any:
+    """A leaf of `Columns` as a function or a trainer may see it."""
+    return leaf.array() if type(leaf) is Strings else leaf

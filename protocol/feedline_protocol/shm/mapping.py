@@ -1,0 +1,74 @@
+"""Files in shared memory, and mappings of them that keep no descriptor open."""
+
+import ctypes
+import mmap
+import os
+import tempfile
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from feedline_protocol.errors import DaemonError
+from feedline_protocol.shm.writing import Buffer
+
+# Python's mmap holds a descriptor for each mapping, so kept batches would use them all up.
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.restype = ctypes.c_ssize_t
+_libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
+_libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+
+SHARED = mmap.MAP_SHARED
+POPULATED = mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0)
+COPY_ON_WRITE = mmap.MAP_PRIVATE
+
+
+def create_memory_file(name: str) -> int:
+    if hasattr(os, "memfd_create"):
+        return os.memfd_create(f"feedline-{name}")
+    return create_unnamed_file(None)
+
+
+def create_unnamed_file(folder: str | None) -> int:
+    with tempfile.TemporaryFile(dir=folder) as file:
+        return os.dup(file.fileno())
+
+
+def write_at(descriptor: int, data: Any, offset: int) -> None:
+    remaining = memoryview(data)
+    while remaining:
+        written = os.pwrite(descriptor, remaining, offset)
+        remaining, offset = remaining[written:], offset + written
+
+
+class Mapping:
+    """The first `size` bytes of a file. They stay mapped until this and every array over them are gone."""
+
+    _unmap = _libc.munmap  # module globals may be gone when the interpreter exits
+    size = 0
+    #: Undoes what must not outlast the mapping, such as pinning it for a GPU.
+    before_unmap: Callable[[], None] | None = None
+
+    def __init__(self, descriptor: int, size: int, flags: int = SHARED) -> None:
+        self.address = _libc.mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, descriptor, 0)
+        if self.address == -1:
+            reason = os.strerror(ctypes.get_errno())
+            raise DaemonError(f"cannot map {size:,} bytes of shared memory: {reason}. Check `ulimit -v`.")
+        self.size = size
+        self.__array_interface__ = {
+            "shape": (size,),
+            "typestr": "|u1",
+            "data": (self.address, False),
+            "version": 3,
+        }
+
+    def array(self) -> Buffer:
+        return np.asarray(self)
+
+    def __del__(self) -> None:
+        try:
+            if self.before_unmap:
+                self.before_unmap()
+        finally:
+            if self.size:
+                self._unmap(self.address, self.size)

@@ -1,0 +1,251 @@
+"""How a run of elements is written to a block: as a table of columns. The protocol page describes each kind.
+
+A column is a tuple of plain values that says where its buffers are. It travels as msgpack.
+"""
+
+import pickle
+from collections.abc import Callable, Sequence
+from math import prod
+from typing import Any, TypeAlias
+from weakref import WeakSet
+
+import numpy as np
+from numpy.typing import NDArray
+
+from feedline_protocol import pickling
+from feedline_protocol.elements import tensors
+from feedline_protocol.elements.collate import ALIGNMENT, LARGE
+from feedline_protocol.elements.columns import Columns, Pile, Values
+from feedline_protocol.elements.ragged import Ragged
+from feedline_protocol.elements.strings import Strings
+from feedline_protocol.elements.structure import is_nested, parts_of, rebuild
+
+Column: TypeAlias = tuple[Any, ...]
+Buffer: TypeAlias = NDArray[np.uint8]
+
+INLINE = 1 << 15  # bytes up to which a delivery travels in its message
+_MOST_PARTS = 64  # a longer list of plain values is data rather than structure
+_PLAIN_KINDS = "biufcmM"
+
+_known_to_load: WeakSet[type] = WeakSet()
+
+
+def aligned(offset: int) -> int:
+    return -(-offset // ALIGNMENT) * ALIGNMENT
+
+
+class Gathered:
+    """Notes where arrays go, and copies them once the total size is known."""
+
+    def __init__(self, start: int = 0) -> None:
+        self.size = start
+        self.arrays: list[tuple[int, NDArray[Any]]] = []
+
+    def claim(self, nbytes: int) -> int:
+        offset = aligned(self.size)
+        self.size = offset + nbytes
+        return offset
+
+    def put_joined(self, strings: Sequence[bytes | memoryview], nbytes: int) -> int:
+        if nbytes < LARGE * len(strings):
+            return self.put(np.frombuffer(b"".join(strings), np.uint8))
+        return self.put_all([np.frombuffer(string, np.uint8) for string in strings])
+
+    def put_all(self, arrays: list[NDArray[Any]]) -> int:
+        """Like `put`, for arrays that lie one after another with no gap."""
+        start = offset = self.claim(sum(array.nbytes for array in arrays))
+        for array in arrays:
+            self.arrays.append((offset, array))
+            offset += array.nbytes
+        return start
+
+    def put(self, array: NDArray[Any]) -> int:
+        """Take an array's bytes, in C order, and return the offset at which they will lie."""
+        offset = self.claim(array.nbytes)
+        self.arrays.append((offset, array))
+        return offset
+
+    def copy_to(self, buffer: Buffer) -> Buffer:
+        for offset, array in self.arrays:
+            np.ndarray(array.shape, array.dtype, buffer, offset)[...] = array
+        return buffer
+
+
+class UnpicklableRows(Exception):
+    def __init__(self, errors: dict[int, Exception]) -> None:
+        super().__init__(next(iter(errors.values())))
+        self.errors = errors
+
+
+def write_column(values: Values, sink: Gathered) -> Column:
+    """Lay out one or more elements."""
+    if isinstance(values, Columns):
+        return _write_stacked(values.arrays, sink)
+    first, kinds = values[0], set(map(type, values))
+    kind = type(first) if len(kinds) == 1 else object
+    if kind is np.ndarray and _one_plain_dtype(values):
+        return _write_arrays(values, sink)
+    if kind is np.ndarray and (texts := _texts_in(values)):
+        return "texts", tuple(array.shape for array in values), write_column(texts, sink)
+    if issubclass(kind, np.number | np.bool_) and _one_plain_dtype(values):
+        return _dense(np.array(values), sink)
+    if kind in (bool, float) or (kind is int and min(values) >= -(1 << 63) and max(values) < 1 << 63):
+        return "python", _dense(np.array(values, kind), sink)
+    if kind is bytes:
+        return _write_strings("bytes", values, sink)
+    if kind is str and (lines := Strings.of(values)):
+        return _write_stacked(lines, sink)
+    if kind is str:
+        return _write_strings("str", [text.encode(errors="surrogatepass") for text in values], sink)
+    if all(map(tensors.is_tensor, values)) and len({tensor.dtype for tensor in values}) == 1:
+        arrays, names = zip(*map(tensors.to_array, values), strict=True)
+        return "tensor", names[0], _write_arrays(arrays, sink)
+    if kind is Ragged:
+        halves = [value.values for value in values], [value.row_splits for value in values]
+        return "splits", tuple(write_column(half, sink) for half in halves)
+    if _one_structure(kind, values):
+        parts = zip(*map(parts_of, values), strict=True)
+        return "nest", _template(first), tuple(write_column(list(part), sink) for part in parts)
+    return _write_pickles(values, sink)
+
+
+def _one_plain_dtype(values: list[Any]) -> bool:
+    return values[0].dtype.kind in _PLAIN_KINDS and len({value.dtype for value in values}) == 1
+
+
+def _texts_in(arrays: list[NDArray[Any]]) -> list[Any]:
+    """The items of batches of text, if that is all that the arrays are."""
+    if any(array.dtype.kind != "O" for array in arrays):
+        return []
+    items = np.concatenate(arrays, axis=None).tolist()
+    return items if set(map(type, items)) in ({str}, {bytes}) else []
+
+
+def _one_structure(kind: type, values: list[Any]) -> bool:
+    first = values[0]
+    if kind not in (tuple, list, dict) and not (issubclass(kind, tuple) and hasattr(kind, "_fields")):
+        return False
+    if len(first) > _MOST_PARTS and not hasattr(next(iter(parts_of(first))), "shape"):
+        return False
+    return len(set(map(tuple if kind is dict else len, values))) == 1
+
+
+def _template(container: Any) -> bytes | None:
+    return None if type(container) is tuple else pickling.dumps(rebuild(container, [None] * len(container)))
+
+
+def _dense(array: NDArray[Any], sink: Gathered) -> Column:
+    return "dense", array.dtype.str, array.shape, sink.put(array)
+
+
+def _write_stacked(arrays: Any, sink: Gathered) -> Column:
+    if is_nested(arrays):
+        return "nest", _template(arrays), tuple(_write_stacked(part, sink) for part in parts_of(arrays))
+    if type(arrays) is Pile:
+        first, count = arrays.parts[0], sum(map(len, arrays.parts))
+        return "dense", first.dtype.str, (count, *first.shape[1:]), sink.put_all(arrays.parts)
+    if type(arrays) is Strings:
+        bounds = arrays.bounds()
+        items = arrays.encoding, _joined(arrays.runs(), int(bounds[-1]), sink), _dense(bounds, sink)
+        return items if len(arrays.shape) == 1 else ("texts", (arrays.shape[1:],) * arrays.shape[0], items)
+    if tensors.is_tensor(arrays):
+        array, name = tensors.to_array(arrays)
+        return "tensor", name, _dense(array, sink)
+    return _dense(arrays, sink) if arrays.dtype.kind in _PLAIN_KINDS else write_column(_rows(arrays), sink)
+
+
+def _rows(array: NDArray[Any]) -> list[Any]:
+    return array.tolist() if array.dtype.kind == "O" and array.ndim == 1 else list(array)
+
+
+def _write_arrays(arrays: Sequence[NDArray[Any]], sink: Gathered) -> Column:
+    dtype, shapes = arrays[0].dtype, [array.shape for array in arrays]
+    large = sum(array.nbytes for array in arrays) >= LARGE * len(arrays)
+    if large or not shapes[0] or len(set(map(len, shapes))) > 1:
+        return "apart", dtype.str, tuple(shapes), tuple(map(sink.put, arrays))
+    if len(set(shapes)) == 1:
+        return _dense(np.array(arrays, dtype), sink)
+    flat = np.concatenate(arrays, axis=None, dtype=dtype)
+    bounds = _bounds([array.size for array in arrays], sink)
+    return "ragged", _dense(flat, sink), bounds, _dense(np.array(shapes, np.int64), sink)
+
+
+def _bounds(sizes: list[int], sink: Gathered) -> Column:
+    return _dense(np.cumsum([0, *sizes], dtype=np.int64), sink)
+
+
+def _write_strings(kind: str, strings: list[bytes], sink: Gathered) -> Column:
+    sizes = list(map(len, strings))
+    return kind, _joined(strings, sum(sizes), sink), _bounds(sizes, sink)
+
+
+def _joined(strings: Sequence[bytes | memoryview], nbytes: int, sink: Gathered) -> Column:
+    return "dense", "|u1", (nbytes,), sink.put_joined(strings, nbytes)
+
+
+def _loadable_pickle(value: Any) -> bytes:
+    """Try loading one value of each type, while its element can still be named."""
+    data = pickling.dumps(value)
+    if type(value) not in _known_to_load:
+        try:
+            pickle.loads(data)
+        except Exception as error:
+            raise pickle.PicklingError(
+                f"{type(value).__name__!r} object can be pickled but not unpickled ({error!r})"
+            ) from error
+        _known_to_load.add(type(value))
+    return data
+
+
+def _write_pickles(values: list[Any], sink: Gathered) -> Column:
+    pickles, errors = [], {}
+    for row, value in enumerate(values):
+        try:
+            pickles.append(_loadable_pickle(value))
+        except Exception as error:
+            errors[row] = error
+    if errors:
+        raise UnpicklableRows(errors)
+    return _write_strings("pickle", pickles, sink)
+
+
+class BlockWriter(Gathered):
+    """A sink for one delivery. Large batches are made in the block; the rest is copied there at the end."""
+
+    def __init__(self, room: Callable[[int], Buffer], has_block: bool) -> None:
+        """`room` returns the block with at least so many bytes. Growing it keeps what was written."""
+        super().__init__()
+        self._grow, self._has_block = room, has_block
+        self._mapped: dict[int, Buffer] = {}  # by address: the block gets a new one when it grows
+
+    def allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
+        nbytes = prod(shape) * dtype.itemsize
+        if nbytes <= INLINE or dtype.kind not in "biufc":
+            return np.empty(shape, dtype)
+        offset = self.claim(nbytes)
+        buffer = self._room()
+        self._mapped[_address(buffer)] = buffer
+        return np.ndarray(shape, dtype, buffer, offset)
+
+    def put(self, array: NDArray[Any]) -> int:
+        if self._mapped and array.flags.c_contiguous:
+            address = _address(array)
+            for start, buffer in self._mapped.items():
+                if start <= address < start + len(buffer):
+                    return address - start
+        return super().put(array)
+
+    def finish(self) -> bytes:
+        """Return the delivery if it is small enough for a message. Else it is in the block."""
+        if not self._has_block and self.size <= INLINE:
+            return self.copy_to(np.zeros(self.size, np.uint8)).tobytes()
+        self.copy_to(self._room())
+        return b""
+
+    def _room(self) -> Buffer:
+        self._has_block = True
+        return self._grow(self.size)
+
+
+def _address(array: NDArray[Any]) -> int:
+    return int(array.__array_interface__["data"][0])

@@ -1,1 +1,0 @@
-"""Messages, and how they and plans travel between processes."""

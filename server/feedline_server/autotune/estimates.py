@@ -1,0 +1,93 @@
+"""Running estimates of a job's task size, its trainer's pace and its load, with the recent past counting most."""
+
+from math import exp, inf
+
+TASK_SECONDS = 0.04  # long enough to hide a task's messages, short enough to share workers fairly
+TASK_BYTES = 16 << 20
+_MOST_ELEMENTS = 1 << 17
+_GROWTH = 8
+_WEIGHT = 0.3  # of the newest task in the averages
+
+
+class TaskSizer:
+    """Starts at one element, for a quick first batch, and grows tasks to some milliseconds."""
+
+    def __init__(self) -> None:
+        self.length = 1
+        self.appetite = 1  # the inputs that keep a worker's threads busy
+        self._elements = self._seconds = self._bytes = 0.0
+
+    @property
+    def bytes_each(self) -> float:
+        return self._bytes / self._elements if self._elements else 0.0
+
+    def record(
+        self, elements: int, seconds: float, nbytes: int, goal: float, byte_limit: int, appetite: int = 1
+    ) -> None:
+        """`goal` is the seconds that a task should take."""
+        self.appetite = appetite
+        keep = 1 - _WEIGHT
+        self._elements = self._elements * keep + elements
+        self._seconds = self._seconds * keep + seconds
+        self._bytes = self._bytes * keep + nbytes
+        by_time = max(goal * self._elements / max(self._seconds, 1e-9), appetite)
+        by_size = byte_limit * self._elements / max(self._bytes, 1)
+        reach = max(self.length, _GROWTH * elements, appetite)
+        length = max(1, int(min(by_time, by_size, reach, _MOST_ELEMENTS)))
+        # A few inputs more than the threads take at once would cost a whole further wait.
+        self.length = length - length % appetite if length > appetite else length
+
+
+_MEMORY_SECONDS = 3.0
+
+
+class Pace:
+    def __init__(self) -> None:
+        self._elements = self._working = self._waiting = 0.0
+        self.waited = 0.0  # in all
+
+    def record(self, elements: int, worked: float, waited: float) -> None:
+        keep = _MEMORY_SECONDS / (_MEMORY_SECONDS + worked + waited)
+        self._elements = self._elements * keep + elements
+        self._working = self._working * keep + worked
+        self._waiting = self._waiting * keep + waited
+        self.waited += waited
+
+    @property
+    def appetite(self) -> float | None:
+        """The elements a second that it would take if it never had to wait."""
+        return self._elements / self._working if self._working else None
+
+    @property
+    def rate(self) -> float:
+        return self._elements / ((self._working + self._waiting) or 1)
+
+    def wait_share(self, waiting_now: float = 0.0) -> float:
+        waiting = self._waiting + waiting_now
+        return waiting / ((self._working + waiting) or 1)
+
+
+_MEMORY_SECONDS = 3.0
+
+
+class Load:
+    """Time counts from the start of the first task, so that the wait for workers to start is left out."""
+
+    def __init__(self) -> None:
+        self._busy = self._last = 0.0
+        self._began = inf
+
+    def record(self, now: float, seconds: float) -> None:
+        """A task of so many seconds has just ended."""
+        self._busy = self._faded(now) + _weight(seconds)
+        self._began, self._last = min(self._began, now - seconds), now
+
+    def workers(self, now: float) -> float:
+        return self._faded(now) / _weight(now - self._began) if now > self._began else 0.0
+
+    def _faded(self, now: float) -> float:
+        return self._busy * (1 - _weight(max(0, now - self._last)))
+
+
+def _weight(last_seconds: float) -> float:
+    return 1 - exp(-last_seconds / _MEMORY_SECONDS)

@@ -1,0 +1,46 @@
+"""Trainers that read from several threads."""
+
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+from feedline import Dataset
+from support.service import run_trainer
+
+
+def test_threads_share_an_iterator_and_lose_nothing(mode):
+    iterator = iter(Dataset.range(3000).map(lambda n: np.full(100, n)))
+    with ThreadPoolExecutor(3) as pool:
+        parts = list(pool.map(lambda _: [int(row[0]) for row in iterator], range(3)))
+    assert sorted(n for part in parts for n in part) == list(range(3000))
+
+
+def test_closing_an_iterator_frees_a_thread_that_waits_on_it(daemon, gate):
+    iterator = iter(Dataset.range(1).map(gate.pause_at(0)))
+    with ThreadPoolExecutor(1) as pool:
+        reading = pool.submit(list, iterator)
+        gate.wait_for_holder()
+        iterator.close()
+        assert reading.result() == []
+
+
+def test_a_trainer_exits_cleanly_while_a_thread_reads(daemon):
+    script = """
+        import collections, threading
+        iterator = iter(fl.Dataset.counter().batch(10))
+        threading.Thread(target=collections.deque, args=(iterator, 0), daemon=True).start()
+        print(len(next(iterator)))
+    """
+    assert run_trainer(script) == "10\n"
+
+
+def test_dropping_a_batch_runs_no_python_code_that_could_swallow_ctrl_c(daemon):
+    (batch,) = Dataset.range(100_000).batch(100_000)
+    calls = []
+    sys.setprofile(lambda frame, event, _: calls.append(frame.f_code.co_name) if event == "call" else None)
+    try:
+        del batch
+    finally:
+        sys.setprofile(None)
+    assert calls == []

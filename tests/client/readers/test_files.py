@@ -1,0 +1,127 @@
+"""What all file readers share: finding files, compression, encodings and web servers."""
+
+import bz2
+import lzma
+import threading
+import zlib
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+
+import fsspec
+import pytest
+
+import feedline as fl
+from feedline.readers import lines
+from feedline.sources.file_names import FileNames
+
+
+def write(folder, files):
+    for name, data in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(data)
+    return folder
+
+
+def kept_and_lost(dataset):
+    iterator = iter(dataset.ignore_errors())
+    return list(iterator), iterator.stats()["skipped"]
+
+
+class ByQuery(SimpleHTTPRequestHandler):
+    def translate_path(self, path):
+        return super().translate_path(path.replace("/get?name=", "/").replace("/get", "/nothing"))
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def web(tmp_path):
+    pytest.importorskip("aiohttp")
+    with ThreadingHTTPServer(("127.0.0.1", 0), partial(ByQuery, directory=tmp_path)) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        yield f"http://127.0.0.1:{server.server_port}"
+        server.shutdown()
+
+
+def test_backups_and_sidecars_in_a_folder_are_not_data(debug, tmp_path):
+    names = ["a.jsonl", "a.jsonl.bak", "b.jsonl-00000-of-00001", "_temporary/c.jsonl"]
+    folder = write(tmp_path / "set [1]", {name: b'{"n": %d}' % n for n, name in enumerate(names)})
+    assert list(fl.read_jsonl(folder)) == [{"n": 0}, {"n": 2}]
+
+
+def test_a_glob_below_brackets_and_an_escaped_file_url(debug, tmp_path):
+    folder = write(tmp_path / "set [1]", {"a/a.txt": b"one", "__MACOSX/a.txt": b"litter"})
+    for path in (folder / "*/*.txt", folder.as_uri()):
+        assert list(fl.read_text(path)) == ["one"]
+
+
+@pytest.mark.parametrize(
+    ("suffix", "compress"), [("bz2", bz2.compress), ("xz", lzma.compress), ("zlib", zlib.compress)]
+)
+def test_a_later_member_is_read_or_reported(debug, tmp_path, suffix, compress):
+    long = compress(b"two\n" * 50_000)
+    write(tmp_path, {f"a.{suffix}": compress(b"one\n") + bytes(4) + long + b"?" + compress(b"three")[1:]})
+    kept, (lost,) = kept_and_lost(fl.read_text(tmp_path))
+    assert kept == ["one", *["two"] * 50_000]
+    assert f"a.{suffix}" in lost
+
+
+@pytest.mark.parametrize("shuffled", [False, True])
+def test_a_file_that_cannot_be_cut_into_lines_costs_no_other(debug, tmp_path, monkeypatch, shuffled):
+    monkeypatch.setattr(lines, "LONGEST_LINE", 10)
+    long = b"one\n" + b"x" * (lines.BLOCK_BYTES + 20)
+    dataset = fl.read_text(write(tmp_path, {"a": long, "b": "c\nd\n".encode("utf-16"), "c": b"two"}))
+    kept, lost = kept_and_lost(dataset.shuffle() if shuffled else dataset)
+    assert (sorted(kept), len(lost)) == (["one", "two"], 2)
+    assert "over the limit" in str(lost)
+    assert "encoding='utf-16'" in str(lost)
+
+
+def test_a_bad_line_in_utf16_costs_no_other(debug, tmp_path):
+    write(tmp_path, {"a": "\ufeffone\n\ud800x\ntwo".encode("utf-16-le", "surrogatepass")})
+    kept, lost = kept_and_lost(fl.read_text(tmp_path, "utf-16-le"))
+    assert (kept, len(lost)) == (["one", "two"], 1)
+
+
+def test_a_title_with_as_many_commas_as_the_table(debug, tmp_path):
+    write(tmp_path, {"a": b"Sales, 2024\nname,n\nx,1\n", "b": b"name, n\nx,NA\ny,1\n"})
+    with pytest.raises(fl.PipelineError, match="skip_rows=1"):
+        fl.read_csv(tmp_path / "a")
+    assert len(fl.read_csv(tmp_path / "b")) == 2
+
+
+def test_a_cache_of_listed_files_follows_them(debug, tmp_path):
+    names = fl.Dataset.from_source(FileNames([str(tmp_path / "a")]))
+    dataset = names.flat_map(fl.read_text).cache(str(tmp_path / "cache"))
+    for text in ("one", "three"):
+        write(tmp_path, {"a": text.encode()})
+        assert list(dataset) == [text]
+
+
+def test_files_in_memory_reach_the_workers(mode, tmp_path):
+    url = f"memory://{tmp_path.name}/a.txt"
+    with fsspec.open(url, "wb") as file:
+        file.write(b"one\ntwo")
+    assert list(fl.read_text(url)) == ["one", "two"]
+
+
+def test_urls_that_differ_only_in_their_queries(debug, tmp_path, web):
+    write(tmp_path, {"1": b"a,b\n1,2\n", "2": b"b,a\n4,3\n"})
+    urls = [f"{web}/get?name={n}" for n in (1, 2)]
+    assert list(fl.read_csv(urls)) == [{"a": 1, "b": 2}, {"a": 3, "b": 4}]
+    assert len({fl.read_text(url).fingerprint() for url in urls}) == 2
+    assert list(fl.Dataset.list_files(urls, shuffle=False)) == urls
+    assert list(fl.TextLineDataset(urls, num_parallel_reads=2)) == [b"a,b", b"b,a", b"1,2", b"4,3"]
+
+
+def test_a_folder_on_a_web_server_is_not_read_as_its_listing(debug, tmp_path, web):
+    write(tmp_path, {"set/a.txt": b"one", "set/sub/b.txt": b"two"})
+    assert list(fl.read_text(f"{web}/set")) == ["one", "two"]
+
+
+def test_a_cache_follows_the_files_that_list_files_names(mode, tmp_path):
+    for text in ("old", "newer"):
+        (tmp_path / "a.txt").write_text(text)
+        names = fl.Dataset.list_files(tmp_path / "*.txt")
+        assert list(names.flat_map(fl.read_text).cache(tmp_path / "cache")) == [text]

@@ -1,0 +1,128 @@
+"""cache() in the daemon's memory."""
+
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import feedline as fl
+from feedline import Dataset
+from support.compare import in_debug_mode, on_daemon, plain
+from support.service import Calls, start_trainer, wait_until
+
+MIB = 1 << 20
+
+
+@pytest.fixture
+def calls(tmp_path):
+    return Calls(tmp_path / "calls")
+
+
+def test_each_element_is_made_once_for_all_epochs_and_readers(mode, calls):
+    cached = Dataset.range(300).map(calls.noting()).cache()
+    assert plain(Dataset.zip(cached, cached.skip(1))) == [(n, n + 1) for n in range(299)]
+    first, second = plain(cached.shuffle(seed=0)), plain(cached.shuffle(seed=0))
+    assert first != second
+    assert sorted(first) == sorted(second) == list(range(300))
+    assert calls.seen() == Counter(range(300))
+
+
+def test_a_partial_epoch_is_kept_and_never_taken_for_the_whole(mode, calls):
+    cached = Dataset.range(3000).filter(lambda n: n % 2).map(calls.noting()).cache()
+    assert plain(cached.take(10)) == list(range(1, 20, 2))
+    assert plain(cached) == list(range(1, 3000, 2))
+    assert all(calls.seen()[n] == 1 for n in range(1, 20, 2))
+
+
+def test_writes_to_its_elements_harm_nothing(mode):
+    def spoil(small, large):
+        small += 1
+        large += 1
+        return small, large
+
+    cached = Dataset.range(20).map(lambda n: (np.full(3, n), np.full(9000, n))).cache()
+    for _ in range(2):
+        for n, (small, large) in enumerate(cached):
+            assert (small == n).all() and (large == n).all()
+            spoil(small, large)
+        assert [large[0] for _, large in cached.map(spoil)] == list(range(1, 21))
+        assert len(list(cached.filter(lambda *row: bool(spoil(*row))))) == 20
+
+
+def test_it_spills_past_the_budget_and_goes_with_its_dataset(start_daemon, calls):
+    daemon = start_daemon(memory=16 * MIB)
+    cached = Dataset.range(500).map(calls.noting()).map(lambda n: np.full(12_500, n)).cache()
+    for epoch in range(2):
+        rows = [(row[0], row[-1]) for row in cached.shuffle(seed=0)]
+        assert rows == [(n, n) for n in Dataset.range(500).shuffle(seed=0).iterator(epoch)]
+        memory = daemon.status()["memory"]
+        assert memory["used"] <= 16 * MIB
+        assert memory["spilled"] > 32 * MIB
+    assert calls.seen() == Counter(range(500))
+    del cached
+    wait_until(lambda: daemon.rows_kept() == 0 and daemon.heap_pages() == 0)
+
+
+def test_failures_and_empty_inputs_are_cached_as_in_debug_mode(daemon):
+    for dataset in (Dataset.range(9).map(lambda n: 6 // (int(n) - 4)), Dataset.range(0)):
+        cached = dataset.cache().repeat(2)
+        assert on_daemon(cached) == in_debug_mode(cached) == 2 * in_debug_mode(dataset)
+
+
+def test_a_changed_capture_fills_it_again(mode):
+    scale = [1]
+    cached = Dataset.range(3).map(lambda n: n * scale[0]).cache()
+    assert plain(cached) == [0, 1, 2]
+    scale[0] = 2
+    assert plain(cached) == [0, 2, 4]
+
+
+READER = """
+    def make(n):
+        with open({log!r}, "a") as log:
+            log.write(f"{{n}}\\n")
+        return np.full(5000, n)
+
+    cached = fl.Dataset.range(2000).map(make).cache()
+    iterator = iter(cached)
+    print(next(iterator)[0])
+    sys.stdin.readline()
+    print([row[-1] for row in iterator] == list(range(1, 2000)))
+    sys.stdin.readline()
+"""
+
+
+def read_on(trainer):
+    print(file=trainer.stdin, flush=True)
+    return trainer.stdout.readline()
+
+
+@pytest.mark.parametrize("first_one", ["reads", "stalls", "dies"])
+def test_two_processes_share_one_copy(start_daemon, calls, first_one):
+    daemon = start_daemon(memory=64 * MIB)
+    script = READER.format(log=str(calls.path))
+    with start_trainer(script) as first:
+        assert first.stdout.readline() == "0\n"
+        with start_trainer(script) as second, ThreadPoolExecutor(1) as thread:
+            assert second.stdout.readline() == "0\n"
+            if first_one == "dies":
+                first.kill()
+            beside = thread.submit(read_on, first) if first_one == "reads" else None
+            assert read_on(second) == "True\n"
+            if first_one != "dies":
+                assert (beside.result() if beside else read_on(first)) == "True\n"
+                assert calls.seen() == Counter(range(2000))
+            assert calls.seen()[0] == 1
+            assert 80e6 < daemon.rows_kept() < 100e6
+    wait_until(lambda: daemon.status()["memory"]["used"] == daemon.rows_kept() == 0)
+
+
+def test_a_filler_whose_deliveries_wait_for_memory_still_fills_for_others(start_daemon):
+    start_daemon(memory=16 * MIB)
+    cached = Dataset.range(20_000).map(lambda n: np.full(300, n)).cache()
+    greedy = cached.map(lambda row: np.zeros(5 * MIB, np.uint8))
+    with iter(greedy.with_options(fl.Options(seed=0))) as stalled:
+        kept = next(stalled)
+        assert sum(len(batch) for batch in cached.batch(100)) == 20_000
+        assert not kept.any()

@@ -1,0 +1,1 @@
+"""What the tests share: daemons, gates, random pipelines and comparisons."""
