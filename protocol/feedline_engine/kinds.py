@@ -10,7 +10,7 @@ import numpy as np
 from feedline_engine.order.groupers import Group, Grouper, Resumed
 from feedline_engine.order.index_set import EVERYTHING, IndexSet
 from feedline_engine.order.resume_states import ExpansionResumeState, GrouperResumeState, MeasureResumeState
-from feedline_engine.plan import LOCAL, Node, with_fields
+from feedline_engine.plan import LOCAL, NO_EFFECT, Node, with_fields
 from feedline_engine.runtime import Item, Items, Runtime, pick_outputs
 from feedline_engine.spec_inference import private_copy
 from feedline_protocol.elements.collate import Allocate
@@ -27,8 +27,8 @@ Calling: TypeAlias = Callable[[Callable[[], int]], AbstractContextManager[None]]
 class Parallel(Node):
     """An operator whose calls the user may limit, or allow to overtake each other."""
 
-    parallel_calls: int | None = None
-    deterministic: bool | None = None
+    parallel_calls: int | None = field(default=None, metadata=NO_EFFECT)
+    deterministic: bool | None = field(default=None, metadata=NO_EFFECT)
 
     @property
     def sequential(self) -> bool:

@@ -22,10 +22,13 @@ UNKNOWN = -2
 MAX_DEPTH = 200
 MAX_NODES = 20_000
 
-#: Marks a field that is worked out from the others or from the world, and is no part of a fingerprint.
-DERIVED = {"derived": True}
-#: Marks a derived field that is not sent with the plan, and so need not be a plain value.
-LOCAL = {"derived": True, "local": True}
+# A field decides its operator's output, and so counts in fingerprints and states, unless it has one of these marks.
+#: The field is a label, says how the operator runs, or is worked out from the others.
+NO_EFFECT = {"no_effect": True}
+#: The same, and it is not sent with the plan, so it need not be a plain value.
+LOCAL = {"no_effect": True, "local": True}
+#: The field decides the output, but need not be equal for a state to resume, as a rank need not.
+RESUMABLE = {"resumable": True}
 
 OPERATORS: dict[str, type[Node]] = {}
 
@@ -55,6 +58,8 @@ def with_fields(cls: type[Any]) -> Any:
 def operator(cls: type[Any]) -> Any:
     """The same, and make it known to the plan codec."""
     OPERATORS[cls.__name__] = made = with_fields(cls)
+    made._output_fields = [f.name for f in fields(made) if not f.metadata.get("no_effect")]
+    made._fixed_fields = [f.name for f in fields(made) if not f.metadata]
     made.stored_name = vars(cls).get("stored_name", cls.__name__)
     return made
 
@@ -63,19 +68,21 @@ def operator(cls: type[Any]) -> Any:
 class Node:
     """An operator and its inputs. Every field but `inputs` and `payload` is a plain msgpack value."""
 
-    inputs: tuple[Node, ...] = ()
-    payload: Payload | None = None
-    title: str = ""  # the call that made it: "batch(64)"
-    name: str | None = None
-    site: str = ""  # the file and line of that call
-    id: int = -1  # set by `bind`
-    call_number: int = field(default=0, metadata=DERIVED)  # likewise: its place among those that call users
+    inputs: tuple[Node, ...] = field(default=(), metadata=NO_EFFECT)  # Each input counts for itself.
+    payload: Payload | None = field(default=None, metadata=RESUMABLE)  # A state has its sampled fingerprint.
+    title: str = field(default="", metadata=NO_EFFECT)  # the call that made it: "batch(64)"
+    name: str | None = field(default=None, metadata=NO_EFFECT)
+    site: str = field(default="", metadata=NO_EFFECT)  # the file and line of that call
+    id: int = field(default=-1, metadata=NO_EFFECT)  # set by `bind`
+    call_number: int = field(default=0, metadata=NO_EFFECT)  # likewise: its place among those that call users
     #: Drawn as the user makes the operator. It tells one operator that is used twice from two equal ones,
     #: and seeds its function's draws if the pipeline has no seed.
-    nonce: int = field(default=0, metadata=DERIVED)
+    nonce: int = field(default=0, metadata=NO_EFFECT)
 
     #: The operator's name in fingerprints and states. It is the class's, unless that has changed since a release.
     stored_name: ClassVar[str]
+    _output_fields: ClassVar[list[str]]
+    _fixed_fields: ClassVar[list[str]]
     #: Whether the operator calls a user's function.
     calls_user: ClassVar[bool] = False
     #: Whether its input may come in any order without making its own output wrong.
@@ -99,6 +106,15 @@ class Node:
 
         def __setattr__(self, name, value):
             raise FrozenInstanceError(f"cannot assign to {name!r}: a plan is immutable")
+
+    def settings(self, resuming: bool = False) -> dict[str, Any]:
+        """Return the fields that decide the output. Caches, shares and states all compare these.
+
+        With `resuming`, return only those that must be equal for a state to resume.
+        """
+        return {
+            name: getattr(self, name) for name in (self._fixed_fields if resuming else self._output_fields)
+        }
 
     @property
     def input(self) -> Node:
@@ -206,8 +222,8 @@ class Seeded(Node):
     """An operator that draws random numbers from `salt`, which `bind` sets."""
 
     seed: int | None = None
-    drawn: int = field(default_factory=lambda: secrets.randbits(63))
-    salt: int = 0
+    drawn: int = field(default_factory=lambda: secrets.randbits(63), metadata=RESUMABLE)
+    salt: int = field(default=0, metadata=NO_EFFECT)
 
     #: Whether operators downstream that have no seed take this one's.
     lends_seed: ClassVar[bool] = False

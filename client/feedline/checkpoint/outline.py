@@ -1,8 +1,7 @@
 """A pipeline as a state describes it, and the check that a pipeline fits such a description."""
 
 import sys
-from dataclasses import dataclass, fields, replace
-from functools import cache
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 from weakref import WeakKeyDictionary
 
@@ -11,7 +10,7 @@ from feedline.sources.memory import Items, Single, Slices
 from feedline_engine.operators.caching import is_users_source
 from feedline_engine.operators.joining import Mix
 from feedline_engine.operators.reading import Read, ReadSplits
-from feedline_engine.plan import OPERATORS, Node, Payload, Seeded
+from feedline_engine.plan import Node, Payload, Seeded
 from feedline_engine.resume.tracing import is_replayed, is_transparent
 from feedline_protocol.errors import PipelineError
 from feedline_protocol.plain import to_plain
@@ -19,18 +18,6 @@ from feedline_protocol.plain import to_plain
 Outline: TypeAlias = dict[str, Any]
 
 PYTHON = "{}.{}".format(*sys.version_info)
-
-_NOT_SETTINGS = {"inputs", "payload", "title", "name", "site", "id", "salt", "drawn", "deterministic"}
-_NOT_SETTINGS |= {
-    "parallel_calls",
-    "weights",
-    "foreign",
-    "consumers",
-    "timeout",
-    "group",
-    "rank",
-    "world_size",
-}
 
 # An object may change as it is used, so its likeness at its first iteration stands for it too.
 _first_sampled: WeakKeyDictionary[Payload, str] = WeakKeyDictionary()
@@ -66,20 +53,11 @@ def bare(described: Outline) -> Any:
 
 
 def settings_of(node: Node) -> dict[str, Any]:
-    values = {name: getattr(node, name) for name in _setting_names(type(node).__name__)}
+    values = node.settings(resuming=True)
     settings = {
         name: list(value) if type(value) is tuple else to_plain(value) for name, value in values.items()
     }
     return settings | {"sequential": True} if getattr(node, "sequential", False) else settings
-
-
-@cache
-def _setting_names(operator: str) -> list[str]:
-    return [
-        f.name
-        for f in fields(OPERATORS[operator])
-        if f.name not in _NOT_SETTINGS and not f.metadata.get("derived")
-    ]
 
 
 def _sampled_fingerprints(node: Node) -> list[str]:

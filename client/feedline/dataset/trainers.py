@@ -13,7 +13,7 @@ from feedline_engine.plan import Payload
 from feedline_protocol.errors import PipelineError
 
 if TYPE_CHECKING:
-    from feedline.torch.tensor_dataset import Tensors
+    from feedline.adapters.torch_dataset import Tensors
 
 _MOST_RANKS = 1 << 20
 _MOST_STREAMS = 4096
@@ -99,7 +99,8 @@ class TrainerMethods(DatasetBase):
 
     def to_torch(self) -> "Tensors":
         """Return what a training loop or framework takes in place of a DataLoader. Arrays become tensors, uncopied."""
-        from feedline.torch.tensor_dataset import Tensors
+        checks.require("torch", "torch")
+        from feedline.adapters.torch_dataset import Tensors
 
         return Tensors(self)
 

@@ -1,7 +1,6 @@
 """The fingerprint of a plan: its operators, less everything that only changes how they run."""
 
 import weakref
-from dataclasses import fields
 from typing import Any
 
 from feedline.fingerprint.values import Digester, hook_of
@@ -9,9 +8,6 @@ from feedline_engine.operators.tuning import Prefetch, WithOptions, options_of
 from feedline_engine.plan import HasPlan, Node, Seeded
 from feedline_engine.source import Source
 from feedline_protocol.errors import PipelineError
-
-#: The fields of an operator that do not change its output.
-HOW_IT_RUNS = frozenset({"inputs", "title", "name", "site", "id", "salt", "parallel_calls", "deterministic"})
 
 #: The digests of live sources that never change, by their id and `drawn`.
 _remembered: dict[tuple[int, bool], bytes] = {}
@@ -54,15 +50,11 @@ class PlanDigester(Digester):
         return self.join("plan", digests[plan], seed, seed_globals, last_resort)
 
     def _node(self, node: Node, inputs: list[bytes]) -> bytes:
-        ignored = set(HOW_IT_RUNS)
+        settings = dict(sorted(node.settings().items()))
         if not self._drawn or (isinstance(node, Seeded) and node.seed is not None):
-            ignored.add("drawn")
-        if getattr(node, "payload_is_derived", False):
-            ignored.add("payload")
-        names = sorted(
-            f.name for f in fields(node) if f.name not in ignored and not f.metadata.get("derived")
-        )
-        settings = {name: getattr(node, name) for name in names}
+            settings.pop("drawn", None)
+        if node.payload_is_derived:
+            del settings["payload"]
         if getattr(node, "parallel_calls", None) == 1 and node.calls_user:  # Such a function may keep state.
             settings["sequential"] = True
         try:

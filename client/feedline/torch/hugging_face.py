@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
+from feedline.adapters.torch_dataset import Tensors
 from feedline.torch.loader import DataLoader
-from feedline.torch.tensor_dataset import Tensors
 from feedline_protocol.errors import PipelineError
 
 _STATE_FILE = "feedline_state.json"

@@ -12,7 +12,7 @@ from feedline_engine.evaluator import read_in_order
 from feedline_engine.operators.picking import picked
 from feedline_engine.operators.reading import Read, ReadSplits
 from feedline_engine.order.index_set import IndexSet
-from feedline_engine.plan import DERIVED, Node, operator
+from feedline_engine.plan import NO_EFFECT, Node, operator
 from feedline_engine.process.file_tracking import TRACKERS, Tracker
 from feedline_engine.runtime import Item, Runtime
 from feedline_engine.spec_inference import private_copy
@@ -66,7 +66,7 @@ class LocalCache:
 @operator
 class Cache(Keeping):
     #: The input's fingerprint. Caches with equal keys are one.
-    key: str = field(default="", metadata=DERIVED)
+    key: str = field(default="", metadata=NO_EFFECT)
 
     @property
     def ends_stage(self) -> bool:
@@ -95,13 +95,13 @@ class WriteChunks(Keeping):
 
     stored_name = "Shelve"
 
-    folder: str = field(metadata=DERIVED)
-    compression: str | None = field(metadata=DERIVED)
+    folder: str = field(metadata=NO_EFFECT)
+    compression: str | None = field(metadata=NO_EFFECT)
     #: How many elements were on the shelf when the iteration began, and whether they are all.
-    stored: int = field(default=0, metadata=DERIVED)
-    whole: bool = field(default=False, metadata=DERIVED)
+    stored: int = field(default=0, metadata=NO_EFFECT)
+    whole: bool = field(default=False, metadata=NO_EFFECT)
     #: Whether the files that its input reads are recorded as it fills.
-    tracks_files: bool = field(default=False, metadata=DERIVED)
+    tracks_files: bool = field(default=False, metadata=NO_EFFECT)
 
     @property
     def indexed(self) -> bool:

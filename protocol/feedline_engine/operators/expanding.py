@@ -15,7 +15,7 @@ from feedline_engine.operators.picking import picked
 from feedline_engine.operators.tuning import runtime_for
 from feedline_engine.order.index_set import EVERYTHING, IndexSet
 from feedline_engine.order.resume_states import InterleaveResumeState
-from feedline_engine.plan import DERIVED, UNKNOWN, HasPlan, Node, Seeded, inferred_spec_of, operator
+from feedline_engine.plan import NO_EFFECT, UNKNOWN, HasPlan, Node, Seeded, inferred_spec_of, operator
 from feedline_engine.runtime import Item, Items, Runtime
 from feedline_engine.spec_inference import REAL_EXAMPLES, InferredSpec, private_copy, try_each
 from feedline_protocol.elements.columns import Columns, Values, as_columns
@@ -28,7 +28,7 @@ from feedline_protocol.hashing import Indices, Pass, mix
 
 @operator
 class Filter(Expanding):
-    vectorized: bool = field(default=False, metadata=DERIVED)
+    vectorized: bool = field(default=False, metadata=NO_EFFECT)
 
     calls_user = True
     order_blind = True

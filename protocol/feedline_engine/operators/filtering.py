@@ -9,7 +9,7 @@ import numpy as np
 
 from feedline_engine.kinds import GroupingByValue
 from feedline_engine.order.groupers import Group, Grouper
-from feedline_engine.plan import DERIVED, LOCAL, UNKNOWN, Seeded, operator
+from feedline_engine.plan import LOCAL, NO_EFFECT, UNKNOWN, Seeded, operator
 from feedline_engine.runtime import Item, Runtime
 from feedline_engine.spec_inference import InferredSpec
 from feedline_protocol.elements.collate import Allocate, as_array
@@ -97,7 +97,7 @@ class IgnoreErrors(StatefulFilter):
     limit: int | None = None
     replaces: bool = False
     #: After `distribute` one rank's checkpoint serves all, so nothing may depend on how many this rank has skipped.
-    per_rank: bool = field(default=False, metadata=DERIVED)
+    per_rank: bool = field(default=False, metadata=NO_EFFECT)
     #: Such a one is resumed a little early, to find a substitute: its first position, and the first that is new.
     looking_back: tuple[int, int] = field(default=(0, 0), metadata=LOCAL)
 

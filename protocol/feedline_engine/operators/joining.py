@@ -11,7 +11,16 @@ import numpy as np
 from feedline_engine.kinds import Measuring
 from feedline_engine.order.index_set import NONE
 from feedline_engine.order.resume_states import TurnResumeState
-from feedline_engine.plan import INFINITE, LOCAL, UNKNOWN, Node, Seeded, operator, with_fields
+from feedline_engine.plan import (
+    INFINITE,
+    LOCAL,
+    RESUMABLE,
+    UNKNOWN,
+    Node,
+    Seeded,
+    operator,
+    with_fields,
+)
 from feedline_engine.runtime import Item, Runtime
 from feedline_engine.spec_inference import InferredSpec
 from feedline_protocol.elements.structure import fill
@@ -154,7 +163,7 @@ FIRST_TURN = TurnResumeState(NONE, 0, 1, frozenset())
 class Mix(Seeded, TakingTurns):
     """Each turn draws one of the inputs that are not yet found to be exhausted."""
 
-    weights: tuple[float, ...]
+    weights: tuple[float, ...] = field(metadata=RESUMABLE)
     stop_on_empty: bool
     rerandomize: bool
     #: Datasets that were given a weight of 0. A checkpoint from before may still need them.

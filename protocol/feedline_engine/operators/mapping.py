@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from feedline_engine.kinds import Elementwise, Expanding
-from feedline_engine.plan import DERIVED, Seeded, operator
+from feedline_engine.plan import NO_EFFECT, Seeded, operator
 from feedline_engine.runtime import Item, Runtime
 from feedline_engine.spec_inference import InferredSpec, private_copy
 from feedline_protocol.elements.columns import Columns, Values, as_columns, stacks_back
@@ -34,7 +34,7 @@ class Map(Elementwise):
 
     component: int | str | None = None
     #: Whether the function's `batched` method may run on many elements at once.
-    vectorized: bool = field(default=False, metadata=DERIVED)
+    vectorized: bool = field(default=False, metadata=NO_EFFECT)
 
     calls_user = True
 

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from feedline_engine.evaluator import read_in_order
 from feedline_engine.order.permutation import permute
 from feedline_engine.order.resume_states import RepeatResumeState, ShuffleResumeState
-from feedline_engine.plan import DERIVED, INFINITE, LOCAL, UNKNOWN, Node, Seeded, operator
+from feedline_engine.plan import INFINITE, LOCAL, NO_EFFECT, RESUMABLE, UNKNOWN, Node, Seeded, operator
 from feedline_engine.runtime import Item, Runtime
 from feedline_engine.spec_inference import private_copy
 from feedline_protocol.hashing import Indices, Pass, Salt, mix, mix_all, mix_any
@@ -153,7 +153,7 @@ class FixedShuffle(Shuffle):
     length: int | None = None
     buffer_size: int | None = None
     reshuffle: bool = False
-    drawn: int = 0
+    drawn: int = field(default=0, metadata=RESUMABLE)
 
     def order_salt(self, reading: Pass) -> Salt:
         return mix(self.order_seed, _FIXED_ORDER)
@@ -166,7 +166,7 @@ class Sample(Seeded):
     samples: int
     replacement: bool
     #: The weights again, for the coordinator, where it must do the drawing.
-    table: bytes = field(default=b"", metadata=DERIVED)
+    table: bytes = field(default=b"", metadata=NO_EFFECT)
 
     @cached_property
     def _weights(self) -> NDArray[np.float64]:

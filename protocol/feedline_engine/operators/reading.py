@@ -1,6 +1,7 @@
 """Operators that start a pipeline."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import field
 from functools import cached_property
 from itertools import count, islice
 from typing import Any
@@ -11,7 +12,7 @@ from feedline_engine.evaluator import read_in_order, read_one
 from feedline_engine.kinds import Expanding
 from feedline_engine.operators.expanding import Interleave
 from feedline_engine.order.index_set import IndexSet
-from feedline_engine.plan import INFINITE, UNKNOWN, Node, operator
+from feedline_engine.plan import INFINITE, RESUMABLE, UNKNOWN, Node, operator
 from feedline_engine.runtime import Item, Items, Runtime, pick_outputs
 from feedline_engine.source import SplitSource
 from feedline_engine.spec_inference import REAL_EXAMPLES, InferredSpec, try_each
@@ -32,7 +33,7 @@ class Read(Node):
 
     length: int  # or INFINITE
     #: Whether the source's own code is a user's, as with from_sequence.
-    foreign: bool = False
+    foreign: bool = field(default=False, metadata=RESUMABLE)
 
     @cached_property
     def runs_user_code(self) -> bool:

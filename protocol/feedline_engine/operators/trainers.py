@@ -13,7 +13,7 @@ from feedline_engine.operators.joining import Streams
 from feedline_engine.operators.picking import picked
 from feedline_engine.order.index_set import IndexSet
 from feedline_engine.order.resume_states import RankResumeState, ShareResumeState
-from feedline_engine.plan import DERIVED, LOCAL, UNKNOWN, Node, operator
+from feedline_engine.plan import LOCAL, NO_EFFECT, RESUMABLE, UNKNOWN, Node, operator
 from feedline_engine.runtime import Item, Runtime
 from feedline_engine.spec_inference import InferredSpec, private_copy
 from feedline_protocol.elements.specs import TensorSpec
@@ -30,15 +30,15 @@ AMONG_RANKS = "ranks"  # the mode of the Share that `distribute` puts before its
 class Distribute(Elementwise):
     """The input goes round by round, an element to each of `parts`. With a mask, an element's number is its flag."""
 
-    rank: int | None
-    world_size: int | None
+    rank: int | None = field(metadata=RESUMABLE)
+    world_size: int | None = field(metadata=RESUMABLE)
     remainder: str
     replicas: int
     #: Settled as each iteration starts.
-    part: int = field(default=0, metadata=DERIVED)
-    parts: int = field(default=1, metadata=DERIVED)
+    part: int = field(default=0, metadata=NO_EFFECT)
+    parts: int = field(default=1, metadata=NO_EFFECT)
     #: Whether this epoch began with other ranks or batches, so that its rounds need not start at 0.
-    regrouped: bool = field(default=False, metadata=DERIVED)
+    regrouped: bool = field(default=False, metadata=NO_EFFECT)
     resume_state: RankResumeState | None = field(default=None, metadata=LOCAL)
 
     numbered = True
@@ -131,15 +131,15 @@ class Distribute(Elementwise):
 class Share(Node):
     """On a daemon, one job computes the input for all its readers. The payload only marks a reader's interest."""
 
-    group: str
+    group: str = field(metadata=RESUMABLE)
     mode: str
-    consumers: int | None = None
-    timeout: float = 0.0
+    consumers: int | None = field(default=None, metadata=RESUMABLE)
+    timeout: float = field(default=0.0, metadata=RESUMABLE)
     #: Settled as each iteration starts: readers with equal keys read alike, and a seat is one of them.
-    key: str = field(default="", metadata=DERIVED)
-    reader_id: int = field(default=0, metadata=DERIVED)
+    key: str = field(default="", metadata=NO_EFFECT)
+    reader_id: int = field(default=0, metadata=NO_EFFECT)
     #: The first reader's `Options.seed`, in a tuple, once that is known.
-    first_seed: tuple[int | None, ...] = field(default=(), metadata=DERIVED)
+    first_seed: tuple[int | None, ...] = field(default=(), metadata=NO_EFFECT)
     resume_state: ShareResumeState | None = field(default=None, metadata=LOCAL)
 
     payload_is_derived = True

@@ -1,12 +1,13 @@
 """Operators that change how a pipeline runs, and pass its elements through."""
 
 from collections.abc import Iterator
+from dataclasses import field
 from enum import IntEnum
 from typing import Any
 
 from feedline_engine.kinds import Expanding, Measuring
 from feedline_engine.operators.trainers import distribution_of
-from feedline_engine.plan import AUTOTUNE, Node, operator
+from feedline_engine.plan import AUTOTUNE, RESUMABLE, Node, operator
 from feedline_engine.runtime import Item, Runtime
 from feedline_protocol.hashing import Indices, Pass
 from feedline_protocol.refs import Refs
@@ -67,7 +68,7 @@ class ToDevice(Prefetch):
 @operator
 class WithOptions(PassThrough):
     values: dict[str, Any]  # only those that were set
-    drawn: int  # With `seed_globals`, the seed of last resort.
+    drawn: int = field(metadata=RESUMABLE)  # With `seed_globals`, the seed of last resort.
 
 
 @operator

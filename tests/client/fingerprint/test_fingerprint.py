@@ -150,7 +150,7 @@ def test_derived_fields_and_payloads_do_not_count():
     @with_fields
     class Kept(Node):
         size: int
-        key: str = field(metadata={"derived": True})
+        key: str = field(metadata={"no_effect": True})
         payload_is_derived: ClassVar = True
 
     def kept(size, key):

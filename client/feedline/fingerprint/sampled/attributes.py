@@ -18,7 +18,7 @@ def fields_of(value: Any) -> dict[str, Any]:
         field.name: getattr(value, field.name)
         for field in dataclasses.fields(value)
         if not field.name.startswith("_")
-        and not field.metadata.get("derived")
+        and not field.metadata.get("no_effect")
         and not _is_default(getattr(value, field.name), field.default)
     }
 

@@ -16,7 +16,6 @@ from typing import Any
 
 import numpy as np
 
-from feedline.fingerprint.plans import HOW_IT_RUNS
 from feedline.fingerprint.sampled import libraries, origins
 from feedline.fingerprint.sampled.attributes import attribute_filter, attributes_of, fields_of, slots_of
 from feedline.fingerprint.sampling import WHOLE_ITEMS
@@ -74,11 +73,11 @@ def _of_plan(plan: Node) -> list[Any]:
     parts: list[Any] = ["plan"]
     for node in plan.walk():
         if not isinstance(node, Prefetch):
-            settings = {name: value for name, value in fields_of(node).items() if name not in HOW_IT_RUNS}
+            settings = fields_of(node)
             settings.pop("drawn", None)
             if getattr(node, "payload_is_derived", False):
                 settings.pop("payload", None)
-            parts += type(node).__name__, len(node.inputs), *_flat(settings)
+            parts += node.stored_name, len(node.inputs), *_flat(settings)
     return parts
 
 

@@ -14,9 +14,9 @@ from typing import Any, TypeVar
 import torch
 
 from feedline import ranks
+from feedline.adapters import lightning
 from feedline.dataset import Dataset
 from feedline.options import Options
-from feedline.torch import lightning
 from feedline.torch.loader import other_ranks, states
 from feedline.torch.loader.blocks import Blocks
 from feedline.torch.loader.generators import Snapshot

@@ -13,7 +13,7 @@ from torch.utils.data._utils.pin_memory import pin_memory
 from torch.utils.data.dataloader import _BaseDataLoaderIter, _DatasetKind
 from torch.utils.data.graph_settings import apply_random_seed, apply_sharding
 
-from feedline.torch import lightning
+from feedline.adapters import lightning
 from feedline.torch.loader import reporting
 from feedline.torch.loader.errors import loader_error
 from feedline.torch.loader.generators import GLOBALS

@@ -1,24 +1,36 @@
 """What `Dataset.to_torch()` returns."""
 
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any, Protocol, Self
 
 from torch.utils.data import IterableDataset, get_worker_info
 
 from feedline import checks
+from feedline.adapters import lightning
 from feedline.checkpoint.states import checked, damaged, with_checksum
-from feedline.dataset.base import DatasetBase
 from feedline.devices.copiers import as_tensor, map_arrays
 from feedline.iteration.iterator import Iterator
-from feedline.torch import lightning
 from feedline_engine.runtime import is_inside_pipeline
 from feedline_protocol.errors import PipelineError
+
+
+class _Pipeline(Protocol):
+    """The part of a Dataset that this module needs."""
+
+    @property
+    def _upcoming_epoch(self) -> int: ...
+
+    def __len__(self) -> int: ...
+
+    def set_epoch(self, epoch: int) -> None: ...
+
+    def iterator(self, epoch: int | None = None, state: Mapping[str, Any] | None = None) -> Iterator: ...
 
 
 class Tensors(IterableDataset):  # type: ignore[misc]
     """A Dataset whose arrays arrive as tensors. Use it in place of a DataLoader: each `iter` is the next epoch."""
 
-    def __init__(self, pipeline: DatasetBase) -> None:
+    def __init__(self, pipeline: _Pipeline) -> None:
         self._pipeline = pipeline
         self._latest: _Reading | None = None
         self._resuming: dict[str, Any] | None = None

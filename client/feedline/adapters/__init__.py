@@ -1,0 +1,1 @@
+"""What training frameworks need of a dataset. A framework is imported only when it is used."""
