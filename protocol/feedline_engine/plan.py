@@ -51,6 +51,9 @@ def with_fields(cls: type[Any]) -> Any:
     made._names = {f.name for f in fields(made)}
     made._factories = {f.name: f.default_factory for f in fields(made) if f.default_factory is not MISSING}
     made._required = {f.name for f in fields(made) if f.default is MISSING} - made._factories.keys()
+    made._output_fields = [f.name for f in fields(made) if not f.metadata.get("no_effect")]
+    made._fixed_fields = [f.name for f in fields(made) if not f.metadata]
+    made.stored_name = vars(cls).get("stored_name", cls.__name__)
     return made
 
 
@@ -58,9 +61,6 @@ def with_fields(cls: type[Any]) -> Any:
 def operator(cls: type[Any]) -> Any:
     """The same, and make it known to the plan codec."""
     OPERATORS[cls.__name__] = made = with_fields(cls)
-    made._output_fields = [f.name for f in fields(made) if not f.metadata.get("no_effect")]
-    made._fixed_fields = [f.name for f in fields(made) if not f.metadata]
-    made.stored_name = vars(cls).get("stored_name", cls.__name__)
     return made
 
 

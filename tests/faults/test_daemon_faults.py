@@ -17,7 +17,6 @@ import pytest
 import feedline as fl
 from feedline import Dataset
 from feedline.session import addresses
-from feedline.session import addresses as launch
 from feedline_engine.process import machine
 from feedline_server import settings
 from support.service import is_gone, run_trainer, start_trainer, stop_daemon_at, wait_until
@@ -42,7 +41,7 @@ def restarting(address, caplog, number=signal.SIGKILL):
 
     def start():
         wait_until(lambda: "Waiting up to" in caplog.text)
-        launch.start_daemon(address, workers=1)
+        addresses.start_daemon(address, workers=1)
 
     starter = threading.Thread(target=start)
     starter.start()
@@ -72,7 +71,7 @@ def shuffled():
 
 @pytest.fixture
 def named(address, monkeypatch):
-    launch.start_daemon(address, workers=1)
+    addresses.start_daemon(address, workers=1)
     monkeypatch.setenv("FEEDLINE_ADDRESS", address)
     return address
 
@@ -94,7 +93,7 @@ def test_a_state_outlives_its_daemon_and_a_new_one_needs_no_clean_up(named):
     with pytest.raises(fl.DaemonError, match="lost the daemon"):
         kept.extend(iterator)
     state = json.loads(json.dumps(iterator.state_dict()))
-    launch.start_daemon(named, workers=1)
+    addresses.start_daemon(named, workers=1)
     # The first iterator is still open, and its socket now reaches the new daemon.
     assert numbers([*kept, *dataset.iterator(state=state)]) == in_debug_mode(dataset)
 
@@ -120,7 +119,7 @@ def test_iterators_go_on_through_a_restart_within_and_between_epochs(named, capl
 
 
 def test_a_users_daemon_is_waited_for_and_none_starts_in_its_place(unnamed, caplog):
-    launch.start_daemon(addresses.user_address(), workers=1)
+    addresses.start_daemon(addresses.user_address(), workers=1)
     dataset = shuffled().prefetch(2).with_options(PATIENT)
     iterator = dataset.iterator(0)
     first = next(iterator)
@@ -226,9 +225,9 @@ def test_an_element_over_the_budget_gives_both_sizes_and_others_go_on(start_daem
 def test_256_descriptors_are_enough_for_deep_read_ahead_and_kept_batches(address):
     script = """
         import resource
-        from feedline import launch
+        from feedline.session import addresses
         resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
-        launch.start_daemon(os.environ["FEEDLINE_ADDRESS"], workers=2)
+        addresses.start_daemon(os.environ["FEEDLINE_ADDRESS"], workers=2)
         dataset = fl.Dataset.range(8).map(lambda n: np.full(10_000, n)).prefetch(1)
         files = [open(os.devnull) for _ in range(250 - len(os.listdir("/dev/fd")))]
         try:
@@ -253,9 +252,9 @@ def test_256_descriptors_are_enough_for_deep_read_ahead_and_kept_batches(address
 def test_a_file_size_limit_is_named_and_fails_only_what_is_over_it(address):
     script = """
         import resource
-        from feedline import launch
+        from feedline.session import addresses
         resource.setrlimit(resource.RLIMIT_FSIZE, (4 << 20, 4 << 20))
-        launch.start_daemon(os.environ["FEEDLINE_ADDRESS"], workers=1)
+        addresses.start_daemon(os.environ["FEEDLINE_ADDRESS"], workers=1)
         small = fl.Dataset.range(9).map(lambda n: np.full(10, n)).filter(np.any)
         large = fl.Dataset.range(1).map(lambda n: np.ones(10**6))
         for dataset in (large, large.filter(np.any)):
@@ -278,11 +277,11 @@ def test_a_small_dev_shm_is_no_matter_and_a_full_disk_is_named(address, tmp_path
         pytest.skip("a private mount namespace needs root")
     script = """
         import subprocess
-        from feedline import launch
+        from feedline.session import addresses
         disk = os.environ["XDG_CACHE_HOME"]
         subprocess.run(["mount", "-t", "tmpfs", "-o", "size=16m", "none", "/dev/shm"], check=True)
         subprocess.run(["mount", "-t", "tmpfs", "-o", "size=4m", "none", disk], check=True)
-        launch.start_daemon(os.environ["FEEDLINE_ADDRESS"], workers=1, memory=48 << 20)
+        addresses.start_daemon(os.environ["FEEDLINE_ADDRESS"], workers=1, memory=48 << 20)
         rows = fl.Dataset.range(48).map(lambda n: np.random.default_rng(n).integers(256, size=1 << 20, dtype="u1"))
         assert [batch.nbytes for batch in rows.batch(24).iterator(0)] == [24 << 20] * 2
         cached = rows.take(12).cache(disk + "/cache")

@@ -95,11 +95,11 @@ BAD_FRAMES = {
     "second hello": (codec.frame(m.Hello(1)), "may not send Hello"),
     "a worker's": (codec.frame(m.Reserve(1 << 40)), "may not send Reserve"),
     "a reply": (codec.frame(m.Accepted()), "may not send Accepted"),
-    "text for bytes": (codec.frame(m.Upload(m.PickledPayload("text"))), "Upload.parcel"),
-    "number for bytes": (codec.frame(m.Upload(m.PickledPayload(5))), "Upload.parcel"),
+    "text for bytes": (codec.frame(m.Upload(m.PickledPayload("text"))), "Upload.payload"),
+    "number for bytes": (codec.frame(m.Upload(m.PickledPayload(5))), "Upload.payload"),
     "no file": (codec.frame(m.Upload(m.PickledPayload(b"", ((0, 9),)))), "with a file"),
     "name": (codec.frame(m.Publish(5, (), (), None)), "Publish.name"),
-    "parcel": (codec.frame(m.Drop(10**6)), "does not hold"),
+    "payload": (codec.frame(m.Drop(10**6)), "does not hold"),
     "heap": (codec.frame(m.FetchFile(1)), "not on loan"),
 }
 
@@ -144,11 +144,11 @@ def with_fields(request, **values):
     ("dataset", "fields", "changes"),
     [
         (Dataset.range(9), {}, {"epoch": "0"}),
-        (Dataset.range(9), {}, {"run_on": float("nan")}),
+        (Dataset.range(9), {}, {"next_epoch_delay": float("nan")}),
         (Dataset.range(9), {}, {"environment": m.Environment("python", (), "/", {"A": 1}, {}, {})}),
         (Dataset.range(9), {"title": 5}, {}),
         (Dataset.range(9).batch(2), {"size": 2.5}, {}),
-        (Dataset.range(9).shuffle(4), {"course": 1}, {}),
+        (Dataset.range(9).shuffle(4), {"resume_state": 1}, {}),
         (Dataset.range(9).share("a"), {"timeout": "long"}, {}),
         (Dataset.range(9).with_options(fl.Options(seed=1)), {"values": {"autotune.ram_budget": "x"}}, {}),
     ],
@@ -229,7 +229,7 @@ def test_an_iterator_that_sends_nonsense_hurts_nobody(guarded):
 def test_another_user_is_refused_on_both_sides(guarded):
     script = f"""
         import socket
-        from feedline_protocol.transport import wire
+        from feedline_protocol import codec
         address, connect = os.environ["FEEDLINE_ADDRESS"], fl.connect
 
         def try_as_nobody():
@@ -247,7 +247,7 @@ def test_another_user_is_refused_on_both_sides(guarded):
         try_as_nobody()
         with socket.socket(socket.AF_UNIX) as link:
             link.connect(address)
-            print(wire.take_frame(bytearray(link.recv(999)))[0].text)
+            print(codec.take_frame(bytearray(link.recv(999)))[0].text)
     """
     modes = [os.stat(guarded.address + suffix).st_mode & 0o077 for suffix in ("", ".z", ".lock")]
     by_mode, by_trainer, by_daemon = run_trainer(script).splitlines()

@@ -198,7 +198,7 @@ def test_the_trainers_own_ray_is_used_and_none_is_started(address, tmp_path):
     (tmp_path / "sent.txt").write_text("sent")
     script = f"""
         import ray
-        from feedline.launch import start_daemon
+        from feedline.session.addresses import start_daemon
         start_daemon({address!r}, workers=1)
         def look(_):
             arrived = any(os.path.exists(f"{{entry}}/sent.txt") for entry in sys.path)

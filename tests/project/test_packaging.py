@@ -9,7 +9,12 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
-PACKAGES = {"feedline": "client", "feedline_protocol": "protocol", "feedline_server": "server"}
+PACKAGES = {
+    "feedline": "client",
+    "feedline_engine": "protocol",
+    "feedline_protocol": "protocol",
+    "feedline_server": "server",
+}
 SCRIPT = """
 import sys
 import feedline as fl

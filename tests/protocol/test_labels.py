@@ -151,7 +151,9 @@ EARLY = {
 @pytest.mark.parametrize(("dataset", "is_kept"), EARLY.values(), ids=EARLY)
 def test_an_early_cache_is_filled_again_only_if_its_padding_was_wrong(debug, tmp_path, dataset, is_kept):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(released_caches, "shelf_folder", lambda cache, key: os.path.join(cache.folder, key))
+        patch.setattr(
+            released_caches, "chunk_store_folder", lambda cache, key: os.path.join(cache.folder, key)
+        )
         expected = plain(dataset.cache(tmp_path))
     for _ in range(2):
         assert plain(dataset.cache(tmp_path)) == expected

@@ -10,14 +10,16 @@ from hypothesis import strategies as st
 import feedline as fl
 from feedline_protocol.elements.columns import Columns, concatenate, in_batches, pile, take
 from feedline_protocol.elements.padding import pad, pad_vectors
-from feedline_protocol.shm.segments import PieceReader, lay_out_piece
+from feedline_protocol.shm.segments import SegmentReader, lay_out_segment
 from support.compare import exact, in_debug_mode, on_daemon
 
 
 def through_the_heap(values):
     trace = (np.arange(len(values)),) * 3
-    piece = lay_out_piece(values, trace)
-    return PieceReader(piece.copy_to(np.zeros(piece.size, np.uint8))).values(slice(0, len(values)), False)
+    segment = lay_out_segment(values, trace)
+    return SegmentReader(segment.copy_to(np.zeros(segment.size, np.uint8))).values(
+        slice(0, len(values)), False
+    )
 
 
 def runs_of(rows):

@@ -58,9 +58,7 @@ def commit_save(
     earlier = None
     with suppress(files.Damaged):
         earlier = _current(path)
-    with files.draft(
-        path, [files.document(_KIND, chunk_store=os.path.basename(chunk_store.folder))]
-    ) as draft:
+    with files.draft(path, [files.document(_KIND, shelf=os.path.basename(chunk_store.folder))]) as draft:
         os.replace(draft, os.path.join(path, _POINTER))
     files.sync_folder(path)
     for name in filter(_CHUNK_STORE.fullmatch, files.names_in(path)):

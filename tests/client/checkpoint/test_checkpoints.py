@@ -378,8 +378,8 @@ def test_a_value_of_the_wrong_kind_anywhere_is_refused_or_harmless(debug):
     assert wrong == []
 
 
-def test_neither_the_state_nor_the_trainer_grows_with_the_position(daemon, monkeypatch):
-    # What the journal collects between its walks is bounded, but by default enough to hide a slow growth.
+def test_neither_the_state_nor_the_trainer_grows_with_the_position(debug, monkeypatch):
+    # What a daemon reads ahead, and what the journal collects between its walks, would hide a slow growth.
     monkeypatch.setattr("feedline_engine.resume.journal._MOST_UNREAD", 1 << 12)
     documents = Dataset.counter().filter(lambda n: n % 3).map(lambda n: np.arange(n % 7 + 1))
     memory = []
@@ -388,12 +388,12 @@ def test_neither_the_state_nor_the_trainer_grows_with_the_position(daemon, monke
         early = len(json.dumps(iterator.state_dict()))
         tracemalloc.start()
         try:
-            for _ in range(8):  # of about 13,000 documents each, with no state taken
-                deque(islice(iterator, 100), 0)
+            for _ in range(5):  # of about 5,000 documents each, with no state taken
+                deque(islice(iterator, 40), 0)
                 gc.collect()
                 memory.append(tracemalloc.get_traced_memory()[0])
         finally:
             tracemalloc.stop()
         assert len(json.dumps(iterator.state_dict())) < 2 * early
-    # To keep one number for each document would take 600 kB.
-    assert min(memory[-2:]) - max(memory[:2]) < 200_000, memory
+    # To keep one number for each document would take 120 kB.
+    assert min(memory[-2:]) - max(memory[:2]) < 40_000, memory

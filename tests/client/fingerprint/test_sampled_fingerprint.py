@@ -72,7 +72,7 @@ def test_released_digest_of_a_vision_function():
 
 PROGRAM = """
 import dataclasses, enum, numpy as np
-from feedline.fingerprint.likeness import likeness
+from feedline.fingerprint.sampled import sampled_fingerprint
 class Mode(enum.Enum):
     A = 1
     B = 2
@@ -86,7 +86,7 @@ def helper(x):
     return x in {"p", "q", "r"} or x in WORDS or x in MODES or f(Settings().size)
 def f(x):
     return helper(np.sum(x)), RNG.random(), __file__
-print(likeness(f))
+print(sampled_fingerprint(f))
 """
 
 

@@ -230,7 +230,7 @@ def test_logs_temporary_files_and_later_operators_files_do_not_count(mode, pictu
     assert set(calls.seen().values()) == {1}
 
 
-@pytest.mark.parametrize(("tail", "shelves"), [(b'{"read": {"cut', 1), (b"damaged\n", 2)])
+@pytest.mark.parametrize(("tail", "chunk_stores"), [(b'{"read": {"cut', 1), (b"damaged\n", 2)])
 def test_a_damaged_record_refills_it_but_a_killed_writers_last_line_does_not(
     debug, pictures, tail, chunk_stores
 ):

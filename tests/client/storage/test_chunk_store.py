@@ -59,7 +59,7 @@ def save(path, values, class_names=None, spec=None):
 
 
 def python(code, *arguments):
-    preamble = "import os, sys, numpy as np\nfrom feedline.saved import *\n"
+    preamble = "import os, sys, numpy as np\nfrom feedline.storage import *\n"
     return subprocess.Popen([sys.executable, "-c", preamble + code, *map(str, arguments)])
 
 
@@ -161,7 +161,7 @@ def test_finishing_keeps_one_copy_and_does_not_disturb_a_reader(tmp_path):
 
 def test_fillers_at_once_all_succeed(tmp_path):
     code = """
-shelf, step = Shelf(sys.argv[1]), int(sys.argv[2])
+shelf, step = ChunkStore(sys.argv[1]), int(sys.argv[2])
 for start in range(0, 300, step):
     rows = list(range(start, min(start + step, 300)))
     shelf.write(start, rows)
@@ -181,7 +181,7 @@ def test_finishers_at_once_agree(tmp_path):
 
 def test_a_killed_writer_leaves_nothing_that_counts(tmp_path):
     chunk_store = fill(ChunkStore(tmp_path), (0, 2))
-    code = "os.fsync = lambda _: os.kill(os.getpid(), 9)\nShelf(sys.argv[1]).write(2, [2, 3])"
+    code = "os.fsync = lambda _: os.kill(os.getpid(), 9)\nChunkStore(sys.argv[1]).write(2, [2, 3])"
     assert python(code, tmp_path).wait() == -signal.SIGKILL
     assert chunk_store.stored() == 2 and len(os.listdir(tmp_path)) == 2
     assert fill(chunk_store, (2, 4)).finish(4) and not list(tmp_path.glob(".*"))
@@ -192,7 +192,7 @@ def test_a_write_that_runs_out_of_room_leaves_nothing(tmp_path):
 import resource
 resource.setrlimit({resource.RLIMIT_FSIZE}, (1000, 1000))
 try:
-    Shelf(sys.argv[1]).write(0, [bytes(5000)])
+    ChunkStore(sys.argv[1]).write(0, [bytes(5000)])
 except OSError as error:
     sys.exit(7 if error.filename == sys.argv[1] else 1)
 """

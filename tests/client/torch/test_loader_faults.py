@@ -125,6 +125,7 @@ def test_an_error_has_the_datasets_class_names_the_sample_and_can_be_pickled(wor
     assert issubclass(pickle.loads(pickle.dumps(type(caught.value))), kind)
     assert getattr(copy, "filename", None) == getattr(error, "filename", None)
     assert next(iterator).tolist() == [4, 5]
+    iterator.close()  # The parameter's traceback keeps it alive.
 
 
 def test_a_batch_that_cannot_be_pickled_is_an_error():
