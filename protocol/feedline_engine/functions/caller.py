@@ -3,12 +3,24 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from copy import copy
-from typing import Any
+from typing import Any, Protocol
 
 from feedline_engine.functions.reuse import Results, ReuseGuard
 from feedline_engine.functions.seeding import Draws, Seeder
-from feedline_engine.plan import Node
 from feedline_protocol.hashing import mix
+
+
+class Operator(Protocol):
+    """What the caller needs to know of a plan's node."""
+
+    @property
+    def id(self) -> int: ...
+
+    @property
+    def call_number(self) -> int: ...
+
+    @property
+    def guards_results(self) -> bool: ...
 
 
 class Caller:
@@ -25,7 +37,7 @@ class Caller:
         self._series: dict[int, Draws] = {}  # Of the operators that see every input in order.
         self._may_run_again = [False]  # A list, so that the callers of inner datasets see it change.
 
-    def inside(self, node: Node) -> "Caller":
+    def inside(self, node: Operator) -> "Caller":
         """The caller for a dataset that `node`'s function has returned."""
         inner = copy(self)
         inner._outermost, inner._series = self._owner(node), {}
@@ -46,12 +58,17 @@ class Caller:
         self.seeder.check()
         self.reuse.check_constants()
 
-    def start_series(self, node: Node, key: int) -> None:
+    def start_series(self, node: Operator, key: int) -> None:
         """A function that keeps state begins a pass over its input, with the element that has this key."""
         self._series[node.id] = Draws(key)
 
     def call(
-        self, node: Node, key: int, fn: Callable[..., Any], arguments: tuple[Any, ...], series: Draws | None
+        self,
+        node: Operator,
+        key: int,
+        fn: Callable[..., Any],
+        arguments: tuple[Any, ...],
+        series: Draws | None,
     ) -> Any:
         function = self._outermost, node.id
         if self._is_ready(node, series):
@@ -62,11 +79,11 @@ class Caller:
             ]
         return self.reuse.protect(function, box, arguments) if node.guards_results else box[0]
 
-    def may_loop(self, node: Node) -> bool:
+    def may_loop(self, node: Operator) -> bool:
         """Whether its calls need no seed of their own."""
         return self._is_ready(node, None)
 
-    def may_keep(self, node: Node, read_only: bool) -> bool:
+    def may_keep(self, node: Operator, read_only: bool) -> bool:
         """Whether its results may be kept as they are, and then be given to `check_kept`.
 
         Args:
@@ -80,14 +97,14 @@ class Caller:
             return True
         return results is Results.NEW
 
-    def check_kept(self, node: Node, results: list[Any], inputs: list[Any]) -> None:
+    def check_kept(self, node: Operator, results: list[Any], inputs: list[Any]) -> None:
         self.reuse.check((self._outermost, node.id), results, inputs)
 
-    def protected(self, node: Node, fn: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    def protected(self, node: Operator, fn: Callable[[Any], Any]) -> Callable[[Any], Any]:
         function, protect = (self._outermost, node.id), self.reuse.protect
         return lambda value: protect(function, [fn(value)], value)
 
-    def _is_ready(self, node: Node, series: Draws | None) -> bool:
+    def _is_ready(self, node: Operator, series: Draws | None) -> bool:
         """Prepare the generators for calls that need no seed of their own, or return False."""
         if self._seeds_every_call:
             return False
@@ -96,8 +113,8 @@ class Caller:
             return True
         return self.seeder.skips((self._outermost, node.id))
 
-    def _owner(self, node: Node) -> int:
+    def _owner(self, node: Operator) -> int:
         return node.id if self._outermost is None else self._outermost
 
-    def _seed(self, node: Node, key: int) -> int:
+    def _seed(self, node: Operator, key: int) -> int:
         return mix(mix(self._seeds[self._owner(node)], node.call_number), key)
