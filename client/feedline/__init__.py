@@ -73,19 +73,16 @@ __all__ = [
     "vision",
 ]
 
-# These are imported on first use, because they import large libraries.
-_LAZY_MODULES = ("ops", "torch", "vision")
-_LAZY_NAMES = {"from_yaml": "feedline.config"}
-
 
 def __getattr__(name: str) -> Any:
-    if name in _LAZY_MODULES:
+    # These names are imported on first use, because they import large libraries.
+    if name in ("ops", "torch", "vision"):
         return import_module(f"feedline.{name}")
-    if name in _LAZY_NAMES:
-        return getattr(import_module(_LAZY_NAMES[name]), name)
+    if name == "from_yaml":
+        return import_module("feedline.config").from_yaml
     raise AttributeError(f"module 'feedline' has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:
-    # Not `torch` or `vision`: a tool that fetches every name would fail where their extras are absent.
-    return sorted({*globals(), "ops", *_LAZY_NAMES})
+    # `torch` and `vision` are left out: a tool that fetches every name would fail where their extras are absent.
+    return sorted({*globals(), "ops", "from_yaml"})

@@ -1,7 +1,11 @@
-"""Checks that are made when a pipeline is built: of operators' arguments, and that an extra is installed."""
+"""Checking arguments as a pipeline is built.
+
+Each check returns the value in its plain form, or raises a PipelineError that calls the argument `what`.
+"""
 
 import functools
 import operator
+import os
 import re
 from collections.abc import Callable
 from importlib.util import find_spec
@@ -19,7 +23,8 @@ from feedline_protocol.errors import PipelineError
 from feedline_protocol.hashing import MASK
 
 LARGEST = (1 << 63) - 1
-_MAKERS = re.compile(r"feedline\.(ops|vision)\.")  # modules whose functions return a pipeline's functions
+# The functions of these modules are factories: a user must call one to get the function for `map`.
+_FACTORY_MODULES = re.compile(r"feedline\.(ops|vision)\.")
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
@@ -53,10 +58,18 @@ def integer(value: Any, what: str, least: int = -LARGEST, most: int = LARGEST) -
     return number
 
 
+def optional_integer(value: Any, what: str, least: int = -LARGEST, most: int = LARGEST) -> int | None:
+    return None if value is None else integer(value, what, least, most)
+
+
 def flag(value: Any, what: str) -> bool:
     if value not in (True, False):
         raise PipelineError(f"{what} must be True or False, not {value!r:.80}.")
     return bool(value)
+
+
+def optional_flag(value: Any, what: str) -> bool | None:
+    return None if value is None else flag(value, what)
 
 
 def choice(value: Any, what: str, choices: tuple[str, ...]) -> str:
@@ -78,8 +91,8 @@ def seed(value: Any, what: str) -> int | None:
 def function(value: Any, what: str) -> Any:
     if not callable(value):
         raise PipelineError(f"{what} must be a function, not {value!r:.80}.")
-    if isinstance(value, FunctionType) and (maker := _MAKERS.match(value.__module__ or "")):
-        call = f"fl.{maker[1]}.{value.__name__}"
+    if isinstance(value, FunctionType) and (factory := _FACTORY_MODULES.match(value.__module__ or "")):
+        call = f"fl.{factory[1]}.{value.__name__}"
         raise PipelineError(f"{what} is {call}, which makes a function. Call it: {call}(...).")
     return value
 
@@ -90,13 +103,13 @@ def function_name(fn: Any) -> str:
 
 def parallelism(calls: Any, deterministic: Any, where: str) -> dict[str, Any]:
     """Return the fields of a Parallel node."""
-    if calls is not None:
-        calls = integer(calls, f"{where}'s num_parallel_calls")
-        if calls < 1 and calls != AUTOTUNE:
-            raise PipelineError(f"{where}'s num_parallel_calls must be at least 1, or AUTOTUNE, not {calls}.")
-    if deterministic is not None:
-        deterministic = flag(deterministic, f"{where}'s deterministic")
-    return {"parallel_calls": calls, "deterministic": deterministic}
+    calls = optional_integer(calls, f"{where}'s num_parallel_calls")
+    if calls is not None and calls < 1 and calls != AUTOTUNE:
+        raise PipelineError(f"{where}'s num_parallel_calls must be at least 1, or AUTOTUNE, not {calls}.")
+    return {
+        "parallel_calls": calls,
+        "deterministic": optional_flag(deterministic, f"{where}'s deterministic"),
+    }
 
 
 def dtype(value: Any, what: str) -> np.dtype[Any]:
@@ -132,10 +145,14 @@ def weights(values: Any, what: str, count: int | None = None) -> NDArray[np.floa
     return array
 
 
-def rerandomizing(given_seed: Any, again: Any, where: str) -> dict[str, Any]:
-    """As in tf.data, an operator with its own seed draws alike in each epoch unless told otherwise."""
-    again = given_seed is None if again is None else flag(again, "rerandomize_each_iteration")
-    return {"seed": seed(given_seed, f"{where}'s seed"), "rerandomize": again}
+def folder(path: Any, where: str) -> str:
+    """Return the absolute path of a local folder, which need not exist yet."""
+    if not isinstance(path, str | os.PathLike) or "://" in str(path):
+        raise PipelineError(f"{where} takes the path of a local folder, not {path!r:.200}.")
+    absolute = os.path.abspath(os.path.expanduser(path))
+    if os.path.exists(absolute) and not os.path.isdir(absolute):
+        raise PipelineError(f"{where} needs a folder, but {absolute} is a file. Choose another path.")
+    return str(absolute)
 
 
 def require(extra: str, *modules: str) -> None:

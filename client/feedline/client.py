@@ -1,4 +1,4 @@
-"""Talking to a daemon about its published pipelines and its state."""
+"""`fl.connect` and `fl.Client`: publishing pipelines on a daemon, and asking about its state."""
 
 import os
 import sys
@@ -22,14 +22,23 @@ _STOP_TIMEOUT = 30
 
 
 def connect(address: str | os.PathLike[str] | None = None, *, start: bool = True) -> "Client":
-    """Connect to the daemon at `address`, or to the one that `iter(ds)` would use.
+    """Connect to a daemon.
 
-    Without `start`, it is an error if none is running.
+    Args:
+        address: The path of its socket. The default is the daemon that `iter(dataset)` would use: the one at
+            `$FEEDLINE_ADDRESS`, else this user's, else one that starts by itself.
+        start: False raises a `DaemonError` instead of starting a daemon. None is started at a named address.
     """
     return Client(connection_to(address, start).address)
 
 
 class Client:
+    """A handle on one daemon. `fl.connect` returns it.
+
+    Args:
+        address: The path of the daemon's socket, which is also an attribute.
+    """
+
     def __init__(self, address: str) -> None:
         self.address = address
 
@@ -42,7 +51,12 @@ class Client:
 
     @checks.alias("ds", "dataset")
     def publish(self, name: str, dataset: Dataset) -> None:
-        """Offer a pipeline to other processes under `name`, in place of any that has the name."""
+        """Offer a pipeline to this user's other processes, until the daemon ends.
+
+        Args:
+            name: The name for `Client.dataset`. It replaces any pipeline that has this name.
+            dataset: The pipeline. It may also be given as `ds`.
+        """
         if not isinstance(name, str) or not isinstance(dataset, Dataset):
             raise PipelineError(f"publish takes a name and a Dataset, not {name!r:.80} and {dataset!r:.80}.")
         connection = self._connection
@@ -57,6 +71,9 @@ class Client:
         """Return a published pipeline, which runs on this daemon. It can be chained further.
 
         Its modules get the publisher's variables, unless this process has imported them itself.
+
+        Args:
+            name: The name under which it was published.
         """
         connection = self._connection
         published = connection.control.ask(Lookup(name), Publish)
@@ -64,7 +81,9 @@ class Client:
         sys.path += [folder for folder in published.path if folder not in import_path()]
         imported = set(sys.modules)
         try:
-            receive = cache(lambda number: connection.shipper.receive(number, published.payloads[number]))
+            receive = cache(
+                lambda payload_id: connection.shipper.receive(payload_id, published.payloads[payload_id])
+            )
             dataset = Dataset(decode_plan(published.plan, receive))
             if published.context:
                 receive(published.context).value.install_unless_in(imported)
@@ -80,9 +99,9 @@ class Client:
         return dataset
 
     def status(self) -> dict[str, Any]:
-        """Return the daemon's `pid`, `workers`, `jobs`, `shared`, `pipelines`, `memory` and `totals`."""
-        facts = self._connection.control.ask(Inspect(None), Report).facts
-        status = {name: list(value) if isinstance(value, tuple) else value for name, value in facts.items()}
+        """Return what `feedline status --json` prints, such as the daemon's `workers`, `jobs` and `memory`."""
+        report = self._connection.control.ask(Inspect(None), Report).facts
+        status = {name: list(value) if isinstance(value, tuple) else value for name, value in report.items()}
         return status | {"jobs": status["jobs"] + loader_reports.read(self.address)}
 
     def trace(self) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Running a plan in the calling thread, through each operator's sequential definition."""
+"""Debug mode: running a plan in the calling thread, through each operator's sequential definition."""
 
 import logging
 import os
@@ -19,41 +19,50 @@ _enabled = False
 
 
 def enable_debug_mode(enabled: bool = True) -> None:
-    """Make iterators run everything in the calling thread, with the same output, so that pdb works."""
+    """Make new iterators run everything in the calling thread, so that `pdb` works. The output is the same.
+
+    No daemon is used, `share` does not share, and `element_timeout` is ignored.
+
+    Args:
+        enabled: False goes back to the daemon.
+    """
     global _enabled
     _enabled = enabled
 
 
 def runs_in_place() -> bool:
+    """Whether iterators run in this thread: in debug mode, and inside a pipeline's function."""
     return _enabled or is_inside_pipeline()
 
 
 class LocalJob:
+    """A Feed that runs its plan in this thread, one element at a time."""
+
     def __init__(self, plan: Node, epoch: int, rest: Node | None) -> None:
         """`rest` is the part of `plan` that is left to run, if any is."""
         self._plan, self._runtime = plan, runtime_for(plan)
         self._runtime.meters_calls = True
         # Inside another pipeline's function, that call's seed covers this dataset's draws too.
         self._runtime.caller = None if is_inside_pipeline() else caller_for(plan)
-        self._variables = options_of(plan).get("worker_env", {})
+        self._worker_env = options_of(plan).get("worker_env", {})
         self._skipped: list[str] = []
-        self._fault: Failure | None = None
+        self._failure: Failure | None = None
         self.progress_events = self._runtime.progress_events
         self._items = rest.iterate(self._runtime, Pass.of_epoch(epoch)) if rest else iter(())
 
     @property
     def intact(self) -> bool:
-        return self._fault is not None  # Any other exception has ended the operators' generators.
+        return self._failure is not None  # Any other exception has ended the operators' generators.
 
     def next_run(self) -> tuple[int, Iterator[Any]] | None:
         session = caller.session(in_worker=False) if (caller := self._runtime.caller) else nullcontext()
-        with session, _environment(self._variables):
+        with session, _environment(self._worker_env):
             try:
                 item = next_inside_pipeline(self._runtime.variables, self._items)
-            except Disagreement as fault:
-                self._fault = fault.failure
-        if self._fault:
-            raise self._fault.error()
+            except Disagreement as error:
+                self._failure = error.failure
+        if self._failure:
+            raise self._failure.error()
         for summary, warn in self._runtime.skipped:
             self._skipped.append(summary)
             if warn:

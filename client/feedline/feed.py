@@ -1,4 +1,4 @@
-"""What an Iterator reads from: a job on a daemon, or the same plan run in place."""
+"""The interface that an Iterator reads from: a job on a daemon, or the same plan run in this process."""
 
 from collections.abc import Iterator
 from typing import Any, Protocol
@@ -7,11 +7,11 @@ from feedline_protocol.messages import ProgressEvents
 
 
 class JobEvicted(Exception):
-    """The job has ended early through no fault. Another must go on from where it got to."""
+    """The daemon has ended the job early, with no error. The iterator must resume it in a new job."""
 
 
 class Feed(Protocol):
-    #: What has come with the runs so far, for the journal. The reader empties it.
+    #: The events that came with the runs so far. The iterator moves them to the journal.
     progress_events: ProgressEvents
 
     @property
@@ -19,9 +19,10 @@ class Feed(Protocol):
         """After `next_run` has raised, as on Ctrl-C: whether it can be called again with no element lost."""
 
     def next_run(self) -> tuple[int, Iterator[Any]] | None:
-        """Wait for more elements. Return how many and an iterator over them, or None at the end."""
+        """Wait for a run of elements. Return its length and an iterator over it, or None at the end."""
 
-    def facts(self) -> dict[str, Any]: ...
+    def facts(self) -> dict[str, Any]:
+        """Return the job's statistics."""
 
     def interrupt(self) -> None:
         """Make a `next_run` that waits in another thread return None soon."""

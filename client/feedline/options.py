@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, ClassVar
 
 from feedline import checks
@@ -16,18 +17,10 @@ def _variables(value: Any, what: str) -> dict[str, str]:
     return {name: str(text) for name, text in value.items()}
 
 
-def _positive(value: Any, what: str) -> int:
-    return checks.integer(value, what, 1)
-
-
-def _some_seconds(value: Any, what: str) -> float:
+def _positive_seconds(value: Any, what: str) -> float:
     if not (seconds := checks.seconds(value, what)):
         raise PipelineError(f"{what} must be more than 0 seconds. None turns it off.")
     return seconds
-
-
-def _executor(value: Any, what: str) -> str:
-    return checks.choice(value, what, ("local", "ray"))
 
 
 def _algorithm(value: Any, what: str) -> AutotuneAlgorithm:
@@ -37,13 +30,35 @@ def _algorithm(value: Any, what: str) -> AutotuneAlgorithm:
     return AutotuneAlgorithm[checks.choice(name, what, tuple(AutotuneAlgorithm.__members__))]
 
 
-class _Group:
-    """Named settings that remember which of them were set, so that later Options override only those."""
+#: Each option's default, and the check that returns the value to store.
+_OPTIONS: dict[str, tuple[Any, Callable[[Any, str], Any]]] = {
+    "deterministic": (True, checks.flag),
+    "seed": (None, checks.seed),
+    "seed_globals": (False, checks.flag),
+    "element_timeout": (None, _positive_seconds),
+    "hang_warning": (60.0, _positive_seconds),
+    "reconnect": (None, checks.seconds),
+    "worker_env": (None, _variables),
+    "executor": (None, partial(checks.choice, choices=("local", "ray"))),
+    "autotune.enabled": (True, checks.flag),
+    "autotune.cpu_budget": (None, partial(checks.integer, least=1)),
+    "autotune.ram_budget": (None, partial(checks.integer, least=1)),
+    "autotune.autotune_algorithm": (AutotuneAlgorithm.DEFAULT, _algorithm),
+    PREFIX + "apply_default_optimizations": (True, checks.flag),
+    **{PREFIX + name: (None, checks.flag) for name in (*REWRITES, *NEEDLESS)},
+}
 
-    FIELDS: ClassVar[dict[str, Any]]
-    _CHECKS: ClassVar[dict[str, Callable[[Any, str], Any]]]
-    _PREFIX = ""
+
+class _Group:
+    """The options under one prefix, as attributes. Only those that were set are stored, and override others."""
+
+    FIELDS: ClassVar[dict[str, Any]]  # the defaults, by name
+    _PREFIX: ClassVar[str] = ""
     _values: dict[str, Any]
+
+    def __init_subclass__(cls) -> None:
+        names = (key.removeprefix(cls._PREFIX) for key in _OPTIONS if key.startswith(cls._PREFIX))
+        cls.FIELDS = {name: _OPTIONS[cls._PREFIX + name][0] for name in names if "." not in name}
 
     def __init__(self, values: dict[str, Any]) -> None:
         self.__dict__["_values"] = values
@@ -54,15 +69,16 @@ class _Group:
         return self._values.get(self._PREFIX + name, self.FIELDS[name])
 
     def __setattr__(self, name: str, value: Any) -> None:
+        key = self._PREFIX + name
         if name not in self.FIELDS:
             near = difflib.get_close_matches(name, self.FIELDS, 1)
             advice = f"Did you mean {near[0]!r}?" if near else f"There are: {', '.join(self.FIELDS)}."
-            raise PipelineError(f"there is no option {self._PREFIX + name!r}. {advice}")
-        key = self._PREFIX + name
+            raise PipelineError(f"there is no option {key!r}. {advice}")
         if value is None:
             self._values.pop(key, None)
         else:
-            self._values[key] = self._CHECKS[name](value, f"the option {key}")
+            _, check = _OPTIONS[key]
+            self._values[key] = check(value, f"the option {key}")
 
     def __dir__(self) -> list[str]:
         return [*super().__dir__(), *self.FIELDS]
@@ -73,66 +89,45 @@ class _Group:
 
 
 class _Autotune(_Group):
-    FIELDS: ClassVar = {
-        "enabled": True,
-        "cpu_budget": None,
-        "ram_budget": None,
-        "autotune_algorithm": AutotuneAlgorithm.DEFAULT,
-    }
-    _CHECKS: ClassVar = {
-        "enabled": checks.flag,
-        "cpu_budget": _positive,
-        "ram_budget": _positive,
-        "autotune_algorithm": _algorithm,
-    }
     _PREFIX = "autotune."
 
 
 class _Optimization(_Group):
-    FIELDS: ClassVar = {"apply_default_optimizations": True, **dict.fromkeys((*REWRITES, *NEEDLESS))}
-    _CHECKS: ClassVar = dict.fromkeys(FIELDS, checks.flag)
     _PREFIX = PREFIX
 
 
 class Options(_Group):
-    """Set these as keywords or attributes, then pass them to `Dataset.with_options`.
+    """Settings for a whole pipeline. Set them as keywords or attributes, and pass them to `Dataset.with_options`.
 
-    deterministic: False lets finished work overtake slow work.
-    seed: the seed of every random operator that has none.
-    seed_globals: seed the random generators before every call, also for each step of a generator or a
-        function that keeps state. By default those draw on from one seed.
-    element_timeout: seconds after which a call is ended, and tried once more before its element fails.
-    hang_warning: seconds after which a call that is still running is logged, with its stack.
-    reconnect: seconds to wait for a lost daemon to come back, and then go on unseen.
-    worker_env: environment variables for the workers.
-    executor: "ray" runs the functions in a Ray that you have started; "local" on this machine.
-    autotune.enabled: False fixes prefetch depth at one task for each worker.
-    autotune.cpu_budget: the most workers that the pipeline keeps busy.
-    autotune.ram_budget: the most bytes that it reads ahead.
-    autotune.autotune_algorithm: an fl.AutotuneAlgorithm.
-    experimental_optimization.NAME: turn a rewrite on or off; `apply_default_optimizations` is for all.
+    Args:
+        **settings: Any of the attributes below. A group's settings are given as a dict. None unsets an option.
+
+    Attributes:
+        deterministic (bool): False lets elements arrive in the order in which they finish. The default is True.
+        seed (int): The seed of every random operator that has none.
+        seed_globals (bool): True seeds the global random generators before every call, also for each step of a
+            generator or a function that keeps state. No function then runs in threads. The default is False.
+        element_timeout (float): Seconds after which a call is ended, and tried once more before its element
+            fails. By default there is no limit.
+        hang_warning (float): Seconds after which a running call is logged, with its stack. The default is 60.
+        reconnect (float): Seconds to wait for a lost daemon to come back, and then resume. By default none.
+        worker_env (dict): Environment variables for the workers, which see no GPU unless this sets
+            `CUDA_VISIBLE_DEVICES`. Debug mode sets them while it runs a function.
+        executor (str): "ray" runs the functions in a Ray cluster that you have started, and "local" on this
+            machine. The default is the daemon's.
+        autotune: A group. `enabled=False` fixes the prefetch depth at one task for each worker. `cpu_budget` is
+            the most workers to keep busy, and `ram_budget` the most bytes to read ahead; by default neither has
+            a limit. `autotune_algorithm` is an `fl.AutotuneAlgorithm` or its name.
+        experimental_optimization: A group with a switch for each rewrite, such as `map_fusion`.
+            `apply_default_optimizations`, which is True by default, decides for those that are not set.
+
+    Examples:
+        >>> options = fl.Options(seed=0, autotune={"cpu_budget": 4})
+        >>> options.autotune.enabled = False
+        >>> Dataset.range(9).with_options(options).options()
+        Options(seed=0, autotune.cpu_budget=4, autotune.enabled=False)
     """
 
-    FIELDS: ClassVar = {
-        "deterministic": True,
-        "seed": None,
-        "seed_globals": False,
-        "element_timeout": None,
-        "hang_warning": 60.0,
-        "reconnect": None,
-        "worker_env": None,
-        "executor": None,
-    }
-    _CHECKS: ClassVar = {
-        "deterministic": checks.flag,
-        "seed": checks.seed,
-        "seed_globals": checks.flag,
-        "element_timeout": _some_seconds,
-        "hang_warning": _some_seconds,
-        "reconnect": checks.seconds,
-        "worker_env": _variables,
-        "executor": _executor,
-    }
     GROUPS: ClassVar[dict[str, type[_Group]]] = {
         "autotune": _Autotune,
         "experimental_optimization": _Optimization,

@@ -14,21 +14,23 @@ _LAUNCHERS = (
     ("MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE"),
     ("PMI_RANK", "PMI_SIZE"),
 )
-# From these values on, they show that the process is one of several, but not of how many. Hugging Face's launchers
-# write LOCAL_RANK=-1 for none, and a shell that Slurm started may have rank 0.
-_SIGNS_OF_A_LAUNCHER = {"LOCAL_RANK": 0, "PMIX_RANK": 1, "PMI_ID": 1}
-# These are the same for all ranks of a launch.
+# At these values or above, these variables show that the process is one of several, but not of how many. Lower values
+# mean nothing: Hugging Face's launchers write LOCAL_RANK=-1 for none, and a shell that Slurm started may have rank 0.
+_LAUNCHER_HINTS = {"LOCAL_RANK": 0, "PMIX_RANK": 1, "PMI_ID": 1}
+# These variables are the same for all ranks of a launch.
 _LAUNCH_NAMES = (
     *("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT"),
     *("PMIX_NAMESPACE", "SLURM_JOB_ID", "SLURM_STEP_ID"),
 )
-_FIRST_SPECIAL_STEP = 0xFFFFFFF0  # from here on, Slurm's step numbers mean a batch script or salloc's shell
+_FIRST_SPECIAL_STEP = (
+    0xFFFFFFF0  # Slurm's step numbers from this one on mean a batch script or salloc's shell.
+)
 _ADVICE = "Set both, start the process group before reading, or pass rank= and world_size= to distribute."
 
 
 def detect(only_size: bool = False) -> tuple[int, int]:
     """Return the rank and the number of ranks. With `only_size`, a rank that is not known yet is given as 0."""
-    return _of_framework() or _of_launcher(only_size)
+    return _from_framework() or _from_launcher(only_size)
 
 
 def in_group(group: Any) -> tuple[int, int, int]:
@@ -55,11 +57,11 @@ def torch_distributed() -> Any:
 
 
 def launch() -> str:
-    """Return what tells this launch from others. Without a launcher, it is the same for all."""
+    """Return text that tells this launch from others. All processes without a launcher get the same."""
     return " ".join(os.environ.get(name, "") for name in _LAUNCH_NAMES)
 
 
-def _of_framework() -> tuple[int, int] | None:
+def _from_framework() -> tuple[int, int] | None:
     if torch := torch_distributed():
         return torch.get_rank(), torch.get_world_size()
     if (jax := sys.modules.get("jax")) and jax.distributed.is_initialized():
@@ -67,10 +69,10 @@ def _of_framework() -> tuple[int, int] | None:
     return None
 
 
-def _of_launcher(only_size: bool) -> tuple[int, int]:
+def _from_launcher(only_size: bool) -> tuple[int, int]:
     pairs = [pair for pair in (*_LAUNCHERS, *_slurm_step()) if any(map(os.environ.get, pair))]
     if not pairs:
-        for name, least in _SIGNS_OF_A_LAUNCHER.items():
+        for name, least in _LAUNCHER_HINTS.items():
             if (value := _number(name)) is not None and value >= least:
                 raise PipelineError(f"distribute found {name} but neither RANK nor WORLD_SIZE. {_ADVICE}")
         return 0, 1
@@ -79,12 +81,8 @@ def _of_launcher(only_size: bool) -> tuple[int, int]:
     # A job script often exports half of a pair, which an outer launcher that agrees with it completes.
     for names in pairs:
         its_rank, its_size = map(_number, names)
-        if (
-            its_rank is not None
-            and its_size is not None
-            and rank in (None, its_rank)
-            and size in (None, its_size)
-        ):
+        agrees = rank in (None, its_rank) and size in (None, its_size)
+        if agrees and its_rank is not None and its_size is not None:
             return _checked(names[0], its_rank, names[1], its_size)
     if size_name == "WORLD_SIZE" and size is not None:
         if (rank := _lightning_rank(size)) is not None:
@@ -96,7 +94,7 @@ def _of_launcher(only_size: bool) -> tuple[int, int]:
 
 
 def _slurm_step() -> list[tuple[str, str]]:
-    """A batch script is one process, however many tasks its job may run. Only `srun` starts several."""
+    """Return Slurm's pair of variables if `srun` started this process. A batch script is always one process."""
     step, size = _number("SLURM_STEP_ID"), _number("SLURM_STEP_NUM_TASKS")
     if step is not None and step >= _FIRST_SPECIAL_STEP:
         return []
@@ -118,7 +116,7 @@ def _has_inner_launcher() -> bool:
 
 
 def _lightning_rank(size: int) -> int | None:
-    """Lightning's launcher sets no RANK, nor the number of ranks on a node. It is known if only one number fits."""
+    """Lightning's launcher sets no RANK, nor the ranks on a node. Return the rank if only one is possible."""
     local, node = _number("LOCAL_RANK"), _number("NODE_RANK")
     if local is None or node is None or min(local, node) < 0:
         return None

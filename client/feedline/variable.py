@@ -11,6 +11,7 @@ _values: dict[str, Any] = {}
 
 
 def snapshot() -> dict[str, Any]:
+    """Return the values of all Variables, for an iteration that is starting."""
     running = running_variables()
     return {name: _copy_of(name) for name in list(_values)} if running is None else dict(running)
 
@@ -31,7 +32,22 @@ def _in_force() -> Mapping[str, Any]:
 
 
 class Variable:
-    """An iteration sees the value that it started with. Variables of one name in a process are one."""
+    """A setting that the trainer changes and a pipeline's functions read.
+
+    An iteration sees the value that it started with, and its checkpoints hold that value.
+
+    Args:
+        name: Variables of one name in a process are one variable, so any module may define it.
+        initial: If given, this is assigned at once, except inside a pipeline's function.
+
+    Examples:
+        >>> size = fl.Variable("crop size", 2)
+        >>> crops = Dataset.from_tensors([1, 2, 3]).map(lambda row: row[: size.read()])
+        >>> started = iter(crops)
+        >>> size.assign(3)
+        >>> print(next(started), *crops)
+        [1 2] [1 2 3]
+    """
 
     def __init__(self, name: str, initial: Any = None) -> None:
         if not isinstance(name, str) or not name:
@@ -43,6 +59,11 @@ class Variable:
             _values[name] = initial
 
     def assign(self, value: Any) -> None:
+        """Set the value for the iterations that start from now on. A pipeline's function cannot call this.
+
+        Args:
+            value: Plain data, such as a number or an array. Each iteration takes a copy.
+        """
         if running_variables() is not None:
             raise PipelineError(
                 f"a pipeline's function cannot assign {self!r}. Use scan to carry state along."
@@ -50,9 +71,11 @@ class Variable:
         _values[self.name] = value
 
     def is_initialized(self) -> bool:
+        """Return whether the variable has a value."""
         return self.name in _in_force() or self._initial is not None
 
     def read(self) -> Any:
+        """Return the value: in a pipeline's function, the one that its iteration started with."""
         if not self.is_initialized():
             raise PipelineError(f"{self!r} has no value. Give it `initial`, or assign one before iterating.")
         return _in_force().get(self.name, self._initial)

@@ -1,9 +1,9 @@
-"""What every Dataset has: a plan, a count of epochs, facts and iteration."""
+"""The core of Dataset: its plan, its count of epochs, starting an iterator, and describing itself."""
 
 import os
 import secrets
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from contextvars import ContextVar
 from functools import cached_property, partial
@@ -17,12 +17,10 @@ from feedline.compile.file_order import follow_files, with_indexes
 from feedline.compile.function_copies import for_trial
 from feedline.compile.passes import prepare, prepare_nested
 from feedline.compile.rewrites import Rewriter
-from feedline.dataset.classes import common_class_names
 from feedline.feed import Feed
-from feedline.iteration.epoch import Epoch, Origin, SourceState
-from feedline.iteration.epoch_counter import EpochCounter, Upcoming
+from feedline.iteration.epoch import Epoch, EpochInputs, SourceState, check_steps
+from feedline.iteration.epoch_counter import EpochCount, EpochCounter
 from feedline.iteration.iterator import HasSpec, Iterator
-from feedline.iteration.remainders import check_steps
 from feedline.session.connection import with_reconnect
 from feedline.sources.memory import Items
 from feedline_engine.operators.mapping import Map
@@ -47,8 +45,9 @@ from feedline_protocol.generators import global_generators_kept
 Result = TypeVar("Result")
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_LONGEST_CELL = 20_000  # characters in one cell of a notebook's table
 
-#: Where the operators that are being made were written, if not in Python.
+#: The file and line that errors should name for new operators. Pipeline files set it, having no Python caller.
 stated_site: ContextVar[str | None] = ContextVar("stated_site", default=None)
 
 
@@ -57,38 +56,32 @@ class DatasetBase(HasPlan, HasSpec):
         check_size(plan)
         self._plan = plan
         self._source_states: tuple[SourceState, ...] = tuple(
-            {e: None for p in parents for e in p._source_states}
+            {state: None for parent in parents for state in parent._source_states}
         ) or (SourceState(),)
-        if parents and not is_inside_pipeline():  # a function may build a dataset for each element
+        if parents and not is_inside_pipeline():  # A function may build a dataset for each element.
             self._counter = EpochCounter([parent._counter for parent in parents])
-        self._address: str | None = next((p._address for p in parents if p._address), None)
-        #: The name of each label. Datasets made from this one inherit it.
-        self.class_names: list[Any] | None = common_class_names(parents)
+        self._address: str | None = next((parent._address for parent in parents if parent._address), None)
+        self.class_names: list[Any] | None = common_class_names(parents)[0]
 
     @cached_property
     def _counter(self) -> EpochCounter:
-        """A source's, made when it is first needed: windows are many, and seldom need one."""
-        counter: EpochCounter = vars(self).setdefault("_counter", EpochCounter())  # threads may race
+        """A source makes its counter on first use, because windows are many and seldom need one."""
+        counter: EpochCounter = vars(self).setdefault("_counter", EpochCounter())  # Threads may race.
         return counter
 
     @classmethod
     def _make(
-        cls,
-        kind: Callable[..., Node],
-        parents: Sequence["DatasetBase"],
-        title: str,
-        name: str | None,
-        **fields: Any,
+        cls, kind: Callable[..., Node], parents: Sequence[Any], title: str, name: str | None, **fields: Any
     ) -> Self:
+        """Return a dataset whose plan is a new operator of class `kind`, with the parents' plans as inputs."""
         if name is not None and not isinstance(name, str):
             raise PipelineError(f"the name of {title} must be a string, not {name!r:.80}.")
         inputs = tuple(parent._plan for parent in parents)
         node = kind(
             inputs=inputs, title=title, name=name, site=_call_site(), nonce=secrets.randbits(63), **fields
         )
-        if not isinstance(node, WithOptions) and (
-            last := next(filter(None, map(destination_of, inputs)), None)
-        ):
+        last = next(filter(None, map(destination_of, inputs)), None)
+        if last and not isinstance(node, WithOptions):
             raise PipelineError(
                 f"{node.label} cannot come after {last.label}, which must be last. Move it before."
             )
@@ -96,20 +89,20 @@ class DatasetBase(HasPlan, HasSpec):
         return cls(node, parents)
 
     def _then(self, kind: type[Node], title: str, name: str | None, **fields: Any) -> Self:
+        """Return this dataset followed by one more operator. `title` is how errors and `explain` show it."""
         return self._make(kind, [self], title, name, **fields)
 
     def _with_plan(self, plan: Node, parents: Sequence["DatasetBase"] = ()) -> Self:
         return type(self)(plan, parents or [self])
 
     def _bound(self, fallback_seed: int | None = None) -> Node:
-        return (
-            prepare(self._plan, self._map_all)
-            if fallback_seed is None
-            else prepare_nested(self._plan, fallback_seed)
-        )
+        """Return the plan, ready to run. The engine gives a seed for a dataset that a function has returned."""
+        if fallback_seed is None:
+            return prepare(self._plan, self._map_all)
+        return prepare_nested(self._plan, fallback_seed)
 
     def _map_all(self, fn: Callable[..., Any], arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
-        """Call `fn` on each tuple of arguments, in the workers."""
+        """Call `fn` on each tuple of arguments, in the workers. Readers build their indexes this way."""
         if len(arguments) < 2:
             return [fn(*one) for one in arguments]
         listed = Read(title="parts", payload=Payload(Items(list(arguments))), length=len(arguments))
@@ -117,77 +110,113 @@ class DatasetBase(HasPlan, HasSpec):
         work._address = self._address
         return list(work.iterator())
 
-    def __iter__(self) -> Iterator:
-        return self.iterator()
+    def apply(self, transformation_func: Callable[[Self], Result]) -> Result:
+        """Return `transformation_func(dataset)`, so that steps of your own can be chained.
 
-    def as_numpy_iterator(self) -> Iterator:
-        return self.iterator()
+        Args:
+            transformation_func: Takes this dataset, and usually returns another.
+        """
+        return transformation_func(self)
+
+    # Iteration
 
     def iterator(
         self, epoch: int | None = None, state: Mapping[str, Any] | None = None, strict: bool = True
     ) -> Iterator:
-        """Start the next epoch; or the given one, which leaves the count alone; or go on from a state.
+        """Start the next epoch, as `iter(dataset)` does, or a given epoch, or resume from a state.
 
-        Without `strict`, a mixture's weights may have changed since the state, and datasets been added to it.
+        Args:
+            epoch: The epoch to read. The dataset's own count of epochs is left alone.
+            state: What `Iterator.state_dict` returned. The next `iter` then reads the epoch after it.
+            strict: False accepts a state although a mixture has new weights or added datasets.
+
+        Examples:
+            >>> print(*Dataset.range(5).shuffle(seed=7).iterator(epoch=3))
+            4 1 0 2 3
         """
-        number = None if epoch is None else checks.integer(epoch, "epoch", 0)
+        number = checks.optional_integer(epoch, "epoch", 0)
         return Iterator(self)._start(self, number, None if state is None else checked(state), strict)
 
-    def _begin(self, epoch: int | None, state: Any, strict: bool) -> tuple[Epoch, Feed]:
-        if state and epoch not in (None, state["epoch"]):
-            raise PipelineError(
-                f"the state is of epoch {state['epoch']}, not {epoch}. Give only one of the two."
-            )
-        if epoch is not None and not state:
-            return self._open(epoch, None, None, strict)
-        with self._counter.starting(self._plan, state["epoch"] if state else None) as counted:
-            started = self._open(counted.epoch, counted, state, strict)
-        for source_state in self._source_states:
-            source_state.started += 1
-        return started
+    def __iter__(self) -> Iterator:
+        return self.iterator()
 
-    def _open(self, number: int, counted: Upcoming | None, state: Any, strict: bool) -> tuple[Epoch, Feed]:
-        origin = Origin(self._plan, self._source_states, self._address, self._map_all)
+    def as_numpy_iterator(self) -> Iterator:
+        """Start the next epoch. This is tf.data's name for `iter(dataset)`."""
+        return self.iterator()
 
-        def attempt() -> tuple[Epoch, Feed]:
-            begun = Epoch(origin, number, counted, state, strict)
-            return begun, begun.open(begun.start)
+    def make_one_shot_iterator(self) -> Iterator:
+        """Start the next epoch. This is TensorFlow 1's name for `iter(dataset)`."""
+        return self.iterator()
 
-        return with_reconnect(options_of(self._plan).get("reconnect", 0), attempt)
+    def make_initializable_iterator(self, shared_name: str | None = None) -> Iterator:
+        """Return an iterator that has not started. Each call of its `initializer` starts the next epoch.
+
+        Args:
+            shared_name: Accepted for tf.data's sake, and unused.
+        """
+        return Iterator(self)
+
+    @checks.alias("n", "epoch")
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the epoch that the next `iter` reads, for this dataset and all that are derived from it.
+
+        Args:
+            epoch: The epoch's number, from 0. It may also be given as `n`.
+        """
+        self._counter.choose(self._plan, checks.integer(epoch, "epoch", 0))
+
+    def peek(self, n: int = 1) -> list[Any]:
+        """Return a list of the next epoch's first elements, without counting the epoch or joining a share.
+
+        Args:
+            n: How many elements to return, at most.
+
+        Examples:
+            >>> Dataset.from_sequence(["a", "b", "c"]).peek(2)
+            ['a', 'b']
+        """
+        unshared = transform(self._plan, lambda node: node.input if isinstance(node, Share) else node)
+        with self._with_plan(unshared).iterator(self._upcoming_epoch) as iterator:
+            return list(islice(iterator, checks.integer(n, "peek's n", 0)))
 
     @property
     def _upcoming_epoch(self) -> int:
         return self._counter.upcoming(self._plan).epoch
 
-    @checks.alias("n", "epoch")
-    def set_epoch(self, epoch: int) -> None:
-        """Make the next `iter` of this dataset, and of each that is derived from it, read this epoch."""
-        self._counter.choose(self._plan, checks.integer(epoch, "epoch", 0))
+    def _begin(self, epoch: int | None, state: Any, strict: bool) -> tuple[Epoch, Feed]:
+        """Start the given epoch, or that of the state, or else the next."""
+        if state and epoch not in (None, state["epoch"]):
+            raise PipelineError(
+                f"the state is of epoch {state['epoch']}, not {epoch}. Give only one of the two."
+            )
+        inputs = EpochInputs(self._plan, self._source_states, self._address, self._map_all)
+        timeout = options_of(self._plan).get("reconnect", 0)
 
-    def peek(self, n: int = 1) -> list[Any]:
-        """Return the first `n` elements of the next epoch, without starting it or joining a share."""
-        alone = self._with_plan(
-            transform(self._plan, lambda node: node.input if isinstance(node, Share) else node)
-        )
-        with alone.iterator(self._upcoming_epoch) as iterator:
-            return list(islice(iterator, checks.integer(n, "peek's n", 0)))
+        def start(number: int, count: EpochCount | None) -> tuple[Epoch, Feed]:
+            begun = Epoch(inputs, number, count, state, strict)
+            return begun, begun.open(begun.start)
 
-    def apply(self, transformation_func: Callable[[Self], Result]) -> Result:
-        return transformation_func(self)
+        if epoch is not None and not state:
+            return with_reconnect(timeout, partial(start, epoch, None))
+        with self._counter.starting(self._plan, state["epoch"] if state else None) as count:
+            started = with_reconnect(timeout, partial(start, count.epoch, count))
+        for source_state in self._source_states:
+            source_state.epochs_started += 1
+        return started
+
+    # Descriptions
 
     def cardinality(self) -> int:
-        """The number of elements, or INFINITE_CARDINALITY or UNKNOWN_CARDINALITY.
+        """Return the number of elements, or `fl.INFINITE_CARDINALITY` or `fl.UNKNOWN_CARDINALITY`.
 
-        For files that need an index to tell, this makes one.
+        `len(dataset)` is the same number, but raises a `TypeError` in those two cases. Both build an index
+        of the files, if the count needs one.
         """
-        return self._measurable().cardinality
-
-    def _measurable(self) -> Node:
-        plan = transform(transform(self._plan, follow_files), partial(with_rank, only_size=True))
-        return with_indexes(plan, self._map_all, lambda other: other.cardinality != UNKNOWN)
+        return self._plan_with_lengths().cardinality
 
     def __len__(self) -> int:
-        check_steps(plan := self._measurable())  # a framework would skip an epoch of length 0 unread
+        plan = self._plan_with_lengths()
+        check_steps(plan)  # A framework would skip an epoch of length 0 unread, and never see the error.
         if (count := plan.cardinality) < 0:
             why = "is endless" if count == INFINITE else "has a length that only reading it can tell"
             raise TypeError(f"this dataset {why}, so it has no len(). See cardinality().")
@@ -196,29 +225,39 @@ class DatasetBase(HasPlan, HasSpec):
     def __bool__(self) -> bool:
         return True
 
+    def _plan_with_lengths(self) -> Node:
+        plan = transform(transform(self._plan, follow_files), partial(with_rank, only_size=True))
+        return with_indexes(plan, self._map_all, lambda other: other.cardinality != UNKNOWN)
+
     @cached_property
     def element_spec(self) -> Any:
-        """The elements' structure, with a TensorSpec for each leaf.
+        """The elements' structure, with an `fl.TensorSpec` or `fl.DatasetSpec` for each leaf.
 
-        After a function without `output_signature`, this calls a copy of it here on a few real and made-up inputs.
+        After a function without `output_signature`, this calls a copy of that function in this process, on a few
+        real and made-up inputs.
+
+        Examples:
+            >>> Dataset.range(9).map(lambda n: np.zeros((n, 2), np.float32)).padded_batch(4).element_spec
+            TensorSpec(shape=(None, None, 2), dtype=float32)
         """
-        shield = nullcontext() if has_certain_spec(self._plan) else global_generators_kept()
-        with shield, inside_pipeline(variable.snapshot()):
+        generators_kept = nullcontext() if has_certain_spec(self._plan) else global_generators_kept()
+        with generators_kept, inside_pipeline(variable.snapshot()):
             return inferred_spec_of(transform(self._plan, for_trial)).spec
 
     @property
     def structure(self) -> Any:
+        """Another name for `element_spec`."""
         return self.element_spec
 
     def explain(self) -> str:
-        """Describe the stages that the daemon runs, and the operators that are fused in each, and the rewrites."""
+        """Describe the stages that the daemon would run, the operators fused in each, and the rewrites."""
         rewriter = Rewriter(self._plan)
         lines = explain(prepare(self._plan, self._map_all, rewriter=rewriter))
         rewrites = [f"  {name:<32} {', '.join(labels)}" for name, labels in rewriter.applied.items()]
         return "\n".join([*lines, "Rewrites:" if rewrites else "Rewrites: none", *rewrites])
 
     def fingerprint(self) -> str:
-        """A hash of the pipeline's operators, functions and data. It is the same in every process."""
+        """Return a hash of the pipeline's operators, functions and data. It is the same in every process."""
         from feedline.fingerprint import fingerprint
 
         return fingerprint(self._plan)
@@ -227,14 +266,25 @@ class DatasetBase(HasPlan, HasSpec):
         return f"<Dataset {self._plan.chain()}>"
 
     def _repr_html_(self) -> str:
-        from feedline.dataset.notebook import as_html
+        """Return a table for a notebook. This calls no user's function, builds no index and needs no daemon."""
+        plan = self._plan
+        sizes = {INFINITE: "endless", UNKNOWN: "not known yet; see cardinality()"}
 
         def known_spec() -> str:
-            if "element_spec" in vars(self) or has_certain_spec(self._plan):
+            if "element_spec" in vars(self) or has_certain_spec(plan):
                 return repr(self.element_spec)
             return "not known yet; element_spec infers it by running a few elements"
 
-        return as_html(self._plan, known_spec)
+        rows = (
+            _html_row("Dataset", plan.chain),
+            _html_row("Elements", lambda: sizes.get(plan.cardinality) or f"{plan.cardinality:,}"),
+            _html_row("Spec", known_spec),
+            _html_row("Stages", lambda: "\n".join(explain(transform(plan, with_rank)))),
+        )
+        note = (
+            "These are the stages as written. <code>explain()</code> shows them after indexing and rewrites."
+        )
+        return f"<table>{''.join(rows)}</table><p><small>{note}</small></p>"
 
 
 def has_certain_spec(plan: Node) -> bool:
@@ -245,10 +295,38 @@ def has_certain_spec(plan: Node) -> bool:
     )
 
 
+def common_class_names(datasets: Iterable[DatasetBase]) -> tuple[list[Any] | None, str | None]:
+    """Return the list that names all the datasets' labels, if one does, and else how two lists conflict.
+
+    A list that is the start of another agrees with it.
+    """
+    named = [dataset.class_names for dataset in datasets if dataset.class_names is not None]
+    longest = max(named, key=len, default=None)
+    for names in named:
+        if longest is not None and names is not longest:
+            for label, (one, other) in enumerate(zip(names, longest, strict=False)):
+                if one != other:
+                    return None, f"label {label} is {one!r:.80} in one and {other!r:.80} in another"
+    return longest, None
+
+
 def _call_site() -> str:
+    """Return the file and line of the nearest caller outside Feedline."""
     if stated := stated_site.get():
         return stated
     frame: Any = sys._getframe(1)
     while frame and frame.f_code.co_filename.startswith(_PACKAGE):
         frame = frame.f_back
     return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}" if frame else ""
+
+
+def _html_row(title: str, describe: Callable[[], str]) -> str:
+    from html import escape  # Only notebooks need it.
+
+    try:
+        text = describe()
+    except Exception as error:  # A broken pipeline must still be shown.
+        text = f"not known: {error}"
+    text = text if len(text) <= _LONGEST_CELL else f"{text[:_LONGEST_CELL]}..."
+    style = 'style="text-align: left; vertical-align: top"'
+    return f"<tr><th {style}>{title}</th><td {style}><pre>{escape(text)}</pre></td></tr>"

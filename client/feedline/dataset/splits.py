@@ -1,4 +1,7 @@
-"""The plans of `split`. Users store results by the parts that a seed gives, so those must never change."""
+"""Building the plans of `Dataset.split`.
+
+Users store results that rely on the parts that a seed gives, so those parts must never change.
+"""
 
 import hashlib
 import math
@@ -13,14 +16,14 @@ import numpy as np
 from feedline_engine.operators.caching import Keeping
 from feedline_engine.operators.expanding import Filter
 from feedline_engine.operators.joining import Mix
-from feedline_engine.operators.ordering import FixedShuffle, Repeat, Sample, Shuffle
+from feedline_engine.operators.ordering import FixedShuffle, Repeat, Sample, Shuffle, Slice
 from feedline_engine.plan import INFINITE, Node, transform
 from feedline_protocol.elements.tensors import is_tensor
 from feedline_protocol.errors import PipelineError
 from feedline_protocol.hashing import mix
 
 _HASHES = 1 << 64
-_ROUNDING = 1e-6  # by which fractions may miss a sum of 1
+_ROUNDING = 1e-6  # Fractions may miss a sum of 1 by this much.
 
 
 def checked_sizes(sizes: Any) -> list[int] | list[float]:
@@ -69,7 +72,7 @@ def _scaled(fractions: Sequence[float], total: int) -> list[tuple[int, int]]:
 
 
 def key_seed(plan: Node, seed: int) -> int:
-    """A part that is split again needs other hashes, since its own all lie between its bounds."""
+    """Change the seed for each earlier split by key. With the same seed, all hashes would lie in that part's range."""
     for node in plan.walk():
         if isinstance(node, Filter) and getattr(node.user, "func", None) is has_key_in:
             seed = mix(seed, 1)
@@ -83,7 +86,7 @@ def has_key_in(key: Callable[..., Any], seed: int, start: int, stop: int, *eleme
 
 
 def _encoded(key: Any) -> bytes:
-    """Equal keys give equal bytes, whichever type a reader has given them."""
+    """Encode a key so that equal keys give equal bytes, whichever type a reader has given them."""
     if isinstance(key, np.ndarray | np.generic) or is_tensor(key):
         key = key.tolist()
     if isinstance(key, str):
@@ -99,10 +102,16 @@ def _encoded(key: Any) -> bytes:
     raise TypeError(f"split's key must return text, bytes, a number or a tuple of them, not {key!r:.80}")
 
 
+def part(order: Node, total: int, number: int, start: int, stop: int, plan: Node) -> Node:
+    """Return the positions from `start` to before `stop` of `plan`, permuted by the FixedShuffle `order`."""
+    permuted = replace(order, inputs=(plan,), length=total)  # type: ignore[call-arg]
+    return Slice(inputs=(permuted,), title=f"part {number}", site=order.site, start=start, stop=stop)
+
+
 def with_part(plan: Node, seed: int, choose: Callable[[Node], Node]) -> Node:
     """Return `plan` with only the elements that `choose` keeps, which it picks from an order that never changes.
 
-    It goes before the last shuffles and maps, so that those still vary from epoch to epoch.
+    `choose` is applied before the plan's last shuffles and maps, so that those still vary from epoch to epoch.
     """
     if type(plan) is Shuffle or plan.keeps_positions:
         return replace(plan, inputs=(with_part(plan.input, seed, choose),))
@@ -113,13 +122,13 @@ def with_part(plan: Node, seed: int, choose: Callable[[Node], Node]) -> Node:
                 f"split cannot keep its parts apart after {node.label}, which repeats elements or draws them anew. "
                 "Split before it, or give key= a function that returns each element's id."
             )
-    part = choose(_in_fixed_order(plan, seed))
-    # Earlier shuffles had to stand still, so the last of them now shuffles the part.
-    return replace(varying[-1], inputs=(part,)) if varying else part
+    chosen = choose(_in_fixed_order(plan, seed))
+    # The earlier shuffles now have a fixed order, so a copy of the last one reshuffles the part.
+    return replace(varying[-1], inputs=(chosen,)) if varying else chosen
 
 
 def _varying_in(plan: Node) -> list[Node]:
-    """The operators that put an element at more than one position, in one epoch or over several."""
+    """Return the operators that put an element at more than one position, in one epoch or over several."""
     found = [node for each in plan.inputs for node in _varying_in(each)]
     if isinstance(plan, Keeping):
         return [node for node in found if not isinstance(node, Shuffle)]
@@ -133,7 +142,7 @@ def _varying_in(plan: Node) -> list[Node]:
 
 
 def _in_fixed_order(plan: Node, seed: int) -> Node:
-    """Give its shuffles one order for all epochs and processes."""
+    """Give the plan's shuffles one order for all epochs and processes."""
     numbers: dict[int, int] = {}
 
     def fix_unseeded(node: Node) -> Node:
@@ -145,7 +154,7 @@ def _in_fixed_order(plan: Node, seed: int) -> Node:
         return FixedShuffle(order_seed=order_seed, **fields)
 
     def fix_seeded(node: Node) -> Node:
-        if isinstance(node, Keeping):  # it holds one epoch already, and must be found again
+        if isinstance(node, Keeping):  # A cache holds one order already, and its fingerprint must not change.
             return node
         node = replace(node, inputs=tuple(map(fix_seeded, node.inputs)))
         return replace(node, reshuffle=False) if isinstance(node, Shuffle) else node

@@ -1,1 +1,1 @@
-"""Reading a dataset: the iterator, its epoch, and the checks between ranks."""
+"""Reading a dataset: the iterator, its epoch, the count of epochs, and the check that ranks agree on it."""

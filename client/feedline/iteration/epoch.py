@@ -16,44 +16,47 @@ from feedline.compile.sharing import with_reader_id
 from feedline.compile.slices import check_slices
 from feedline.debug import LocalJob, runs_in_place
 from feedline.feed import Feed
-from feedline.iteration.agreement import Watch, WatchedFeed
-from feedline.iteration.epoch_counter import Upcoming
-from feedline.iteration.remainders import NeverEmpty, check_steps, dropping_batch
+from feedline.iteration.agreement import EpochMonitor, MonitoredFeed
+from feedline.iteration.epoch_counter import EpochCount
 from feedline.session.addresses import chosen_address, user_address
 from feedline.session.connection import Connection, connection_to, with_reconnect
 from feedline.session.job import RemoteJob
 from feedline.sources.memory import Owned
+from feedline_engine.operators.batching import Batch
 from feedline_engine.operators.caching import WriteChunks
 from feedline_engine.operators.expanding import Generate
-from feedline_engine.operators.trainers import Share, distribution_of, split_in
+from feedline_engine.operators.ordering import Repeat, Slice
+from feedline_engine.operators.trainers import Distribute, Share, distribution_of, split_in
 from feedline_engine.operators.tuning import options_of
 from feedline_engine.plan import Node, Payload, transform
 from feedline_engine.resume import Journal
 from feedline_engine.runtime import is_inside_pipeline
 from feedline_engine.source import MapAll
 from feedline_engine.unordered import unordered_nodes
-from feedline_protocol.errors import DaemonGone
+from feedline_protocol.errors import DaemonGone, PipelineError
 from feedline_protocol.messages import Join, ProgressEvents
 from feedline_protocol.plain import to_plain
+
+# Next-epoch prefetch waits so many seconds after a first epoch, so that a dataset that is read once makes no
+# needless calls.
+_FIRST_PREFETCH_DELAY = 0.02
 
 
 @dataclass(eq=False)
 class SourceState:
-    started: int = 0  # how many epochs they have read, in this process
-    #: Seeds that were drawn here, and those of a restored state that take their place.
-    drawn: dict[int, int] = field(default_factory=dict)
-    #: The latest values of the Variables. One payload, so that they are sent again only when they change.
+    """What all the datasets that are derived from one source share, in this process."""
+
+    epochs_started: int = 0
+    #: For each seed that was drawn in this process, the seed of a restored state that takes its place.
+    restored_seeds: dict[int, int] = field(default_factory=dict)
+    #: The latest values of the Variables. They are one payload, which is sent again only when they change.
     variables: Payload = field(default_factory=lambda: Payload({}))
     reader_id: int = field(default_factory=lambda: secrets.randbits(63))  # among the readers of a share
-    awaited_address: str | None = None  # with `reconnect`
-
-
-# A dataset that is read only once should not cost more calls than it needs, if its reader is quick to finish.
-_FIRST_PREFETCH_DELAY = 0.02
+    awaited_address: str | None = None  # of the daemon that `reconnect` waits for
 
 
 @dataclass(frozen=True)
-class Origin:
+class EpochInputs:
     """What an epoch needs of its Dataset."""
 
     plan: Node
@@ -64,55 +67,59 @@ class Origin:
 
 class Epoch:
     def __init__(
-        self,
-        origin: Origin,
-        number: int,
-        counted: Upcoming | None,
-        state: dict[str, Any] | None = None,
-        strict: bool = True,
+        self, inputs: EpochInputs, number: int, count: EpochCount | None, state: Any, strict: bool
     ) -> None:
-        """`counted` is None for an epoch that leaves the dataset's count alone. `state` must have been checked."""
-        self.number, self._origin, self._counted = number, origin, counted
-        # A window's elements are here already.
-        sources = (node for node in origin.plan.walk() if not node.inputs)
-        is_window = all(isinstance(node.user, Owned) for node in sources)
+        """`count` is None for an epoch that leaves the dataset's count alone. `state` must have been checked."""
+        self.number, self._inputs, self._count = number, inputs, count
+        self._source_state = inputs.source_states[0]
+        # A window's elements are in this process already, so it needs no daemon.
+        is_window = all(isinstance(node.user, Owned) for node in inputs.plan.walk() if not node.inputs)
         self._in_place = runs_in_place() or is_window
-        self._names: list[tuple[Node, str, tuple[Any, ...]]] = []  # that it has joined, to join them again
-        plan = transform(origin.plan, follow_files)
+        self._joined_shares: list[tuple[Node, str, tuple[Any, ...]]] = []  # to join again after a reconnect
+
+        plan = transform(inputs.plan, follow_files)
         fit = restoring.fitted(plan, state, strict) if state else restoring.Fit(plan, {}, {})
         self._variables = variable.snapshot() | fit.variables
-        drawn = _merged_drawn(origin.source_states) | fit.drawn
-        self._source_plan = seeds.with_drawn(fit.plan, drawn)
-        plan = self._prepared(self._source_plan)
+        drawn = {own: saved for each in inputs.source_states for own, saved in each.restored_seeds.items()}
+        drawn |= fit.drawn
+        self._unprepared_plan = seeds.with_drawn(fit.plan, drawn)
+        plan = self._prepared(self._unprepared_plan)
         check_steps(plan)
-        plan, self.start, self._marks = restoring.placed(plan, state) if state else (plan, 0, {})
-        self.over, self._opened = bool(state and state["over"]), False
-        self.plan = transform(plan, partial(with_reader_id, origin.source_states[0].reader_id))
-        self._journal = (
-            None if unordered_nodes(self.plan) else Journal(self.plan, number, self.start, self._marks)
-        )
-        check_slices(seeds.with_drawn(origin.plan, drawn), number, resumed=bool(state))
-        self._watch = self._watch_of_ranks()
-        # If the length is not known, only reading can tell whether the remainder leaves a step.
-        self._dropping = None if state or self.plan.cardinality >= 0 else dropping_batch(self.plan)
-        for source_state in origin.source_states:  # only now: a state that is refused must leave no trace
-            source_state.drawn |= fit.drawn
+        plan, self.start, self._operator_states = restoring.placed(plan, state) if state else (plan, 0, {})
+        self.plan = transform(plan, partial(with_reader_id, self._source_state.reader_id))
+
+        self._is_over, self._opened = bool(state and state["over"]), False
+        self._journal = None if unordered_nodes(self.plan) else self._journal_from(self.start)
+        check_slices(seeds.with_drawn(inputs.plan, drawn), number, resumed=bool(state))
+        self._monitor = self._rank_monitor()
+        self._resumed = bool(state)
+        for source_state in inputs.source_states:  # This comes last: a refused state must leave no trace.
+            source_state.restored_seeds |= fit.drawn
         if not is_inside_pipeline() and not is_window:
-            self._description  # noqa: B018  (now, before any function has run and changed)
+            self._description  # noqa: B018  (It must describe the functions before any has run and changed.)
+
+    def _journal_from(self, position: int) -> Journal:
+        return Journal(self.plan, self.number, position, self._operator_states)
 
     def open(self, position: int) -> Feed:
-        """Start a job at `position`, which is the start or, after an earlier job, what that has delivered."""
+        """Start a job at `position`: the epoch's start, or else the end of what an earlier job delivered."""
         feed = self._job(position)
-        if self._dropping and not position:
-            feed = NeverEmpty(feed, self._dropping)
-        return WatchedFeed(self._watch, feed, position - self.start) if self._watch else feed
+        return MonitoredFeed(self._monitor, feed, position - self.start) if self._monitor else feed
+
+    def check_may_be_empty(self) -> None:
+        """Raise if an epoch of unknown length gave no element because a batch after `distribute` was dropped."""
+        nodes = [] if self._resumed or self.plan.cardinality >= 0 else _from_distribute_on(self.plan)
+        if not any(isinstance(node, Slice | Repeat) and node.cardinality == 0 for node in nodes):
+            for node in nodes:
+                if isinstance(node, Batch) and node.drop_remainder:
+                    raise _no_full_batch(node)
 
     def _job(self, position: int) -> Feed:
-        if self.over:
+        if self._is_over:
             return LocalJob(self.plan, self.number, None)
-        if self._journal and self._opened:  # the new job will bring the news from here on again
-            self._marks = self._journal.operator_states(position)
-            self._journal = Journal(self.plan, self.number, position, self._marks)
+        if self._journal and self._opened:  # The new job reports its progress from `position` on again.
+            self._operator_states = self._journal.operator_states(position)
+            self._journal = self._journal_from(position)
         self._opened = True
         if self._in_place:
             rest = self._journal.rest if self._journal else self.plan
@@ -120,86 +127,104 @@ class Epoch:
                 # A later job replays a function that keeps state, so this one must leave it unused.
                 rest = transform(rest, with_fresh_state)
             return LocalJob(self.plan, self.number, rest)
-        return RemoteJob(
-            self._connection(), self.plan, self.number, position, self._marks, self._next_epoch_delay()
-        )
+        delay = self._next_epoch_delay()
+        return RemoteJob(self._connection(), self.plan, self.number, position, self._operator_states, delay)
 
     def reconnect(self, lost: DaemonGone, position: int, given_up: Callable[[], bool]) -> Feed:
         """Go on once a daemon is back, if the options allow that and the pipeline has a state."""
-        if (
-            not (seconds := options_of(self.plan).get("reconnect"))
-            or not self._journal
-            or split_in(self.plan)
-        ):
+        seconds = options_of(self.plan).get("reconnect")
+        if not seconds or not self._journal or split_in(self.plan):
             raise lost
 
         def attempt() -> Feed:
-            for name in self._names.copy():
-                self._join(*name)
+            for share in self._joined_shares.copy():
+                self._join(*share)
             return self.open(position)
 
         return with_reconnect(seconds, attempt, given_up)
 
-    def _watch_of_ranks(self) -> Watch | None:
+    def _rank_monitor(self) -> EpochMonitor | None:
         distribute = distribution_of(self.plan)
-        if not distribute or not self._counted or not depends_on_epoch(distribute):
+        if not distribute or not self._count or not depends_on_epoch(distribute):
             return None
-        connection = None if self._in_place else partial(connection_to, self._origin.address, start=False)
-        return Watch(self._origin.plan, distribute, self._counted, connection)
+        connection = None if self._in_place else partial(connection_to, self._inputs.address, start=False)
+        return EpochMonitor(self._inputs.plan, distribute, self._count, connection)
 
     def _connection(self) -> Connection:
-        source_state = self._origin.source_states[0]
-        connection = connection_to(self._origin.address or chosen_address() or source_state.awaited_address)
+        connection = connection_to(
+            self._inputs.address or chosen_address() or self._source_state.awaited_address
+        )
         # While the user's own daemon restarts, another must not start by itself.
-        if connection.address == user_address() and options_of(self._origin.plan).get("reconnect"):
-            source_state.awaited_address = connection.address
+        if connection.address == user_address() and options_of(self._inputs.plan).get("reconnect"):
+            self._source_state.awaited_address = connection.address
         return connection
 
-    def handle_event(self, progress_events: ProgressEvents, position: int) -> None:
+    def record_progress(self, progress_events: ProgressEvents, position: int) -> None:
         if self._journal:
             self._journal.add(progress_events, position)
 
     def state(self, position: int) -> dict[str, Any]:
-        recording.refuse_stateless(self._origin.plan)
+        recording.refuse_stateless(self._inputs.plan)
         assert self._journal
         return recording.state_at(
-            self.plan, self._journal, self.number, position, self.over, self._description
+            self.plan, self._journal, self.number, position, self._is_over, self._description
         )
 
     @cached_property
     def _description(self) -> recording.Description:
-        return recording.description(self._source_plan, self.plan, self._variables)
+        return recording.description(self._unprepared_plan, self.plan, self._variables)
 
     def _prepared(self, plan: Node) -> Node:
-        source_state = self._origin.source_states[0]
-        if not _equal(source_state.variables.value, self._variables):
-            source_state.variables = Payload(self._variables)
-        return prepare(
-            plan, self._origin.map_all, source_state.variables, None if self._in_place else self._join
-        )
+        if not _equal(self._source_state.variables.value, self._variables):
+            self._source_state.variables = Payload(self._variables)
+        join = None if self._in_place else self._join
+        return prepare(plan, self._inputs.map_all, self._source_state.variables, join)
 
     def _join(self, node: Node, signature: str, own_seeds: tuple[Any, ...]) -> tuple[Any, ...]:
+        """Join a share on the daemon, and return the seeds of its first reader."""
         assert isinstance(node, Share)
         connection = self._connection()
         with connection.shipper.lock:
             request = Join(node.group, signature, own_seeds, connection.shipper.payload_id_of(node))
             first_seeds = connection.control.ask(request, Join).seeds
-        self._names = [*(name for name in self._names if name[0] is not node), (node, signature, first_seeds)]
+        others = [share for share in self._joined_shares if share[0] is not node]
+        self._joined_shares = [*others, (node, signature, first_seeds)]
         return first_seeds
 
     def _next_epoch_delay(self) -> float | None:
-        """Generators may be live, a cache on disk changes the plan, and some readers must not claim ahead."""
+        """Return the seconds until the daemon may prefetch the next epoch, or None if it must not.
+
+        A generator may read live data, a cache on disk changes the plan once it is whole, and a reader of a share
+        must not claim elements or count as present before its trainer asks.
+        """
         for node in self.plan.walk():
             claims = isinstance(node, Share) and (node.mode == "split" or node.consumers)
             if claims or isinstance(node, Generate) or (isinstance(node, WriteChunks) and not node.whole):
                 return None
-        if not self._counted or self.start or self._marks:
+        if not self._count or self.start or self._operator_states:
             return None
-        return 0.0 if self._origin.source_states[0].started else _FIRST_PREFETCH_DELAY
+        return 0.0 if self._source_state.epochs_started else _FIRST_PREFETCH_DELAY
 
 
-def _merged_drawn(source_states: tuple[SourceState, ...]) -> dict[int, int]:
-    return {own: saved for source_state in source_states for own, saved in source_state.drawn.items()}
+def check_steps(plan: Node) -> None:
+    """Refuse a distributed plan whose known length is 0 once a remainder is dropped. Its ranks must be settled."""
+    for node in _from_distribute_on(plan):
+        if node.cardinality == 0 and (total := node.input.cardinality) > 0:
+            if isinstance(node, Distribute):
+                raise node.too_few(total)
+            if isinstance(node, Batch):
+                raise _no_full_batch(node)
+
+
+def _from_distribute_on(plan: Node) -> list[Node]:
+    return list(plan.walk())[distribute.extent - 1 :] if (distribute := distribution_of(plan)) else []
+
+
+def _no_full_batch(batch: Batch) -> PipelineError:
+    return PipelineError(
+        f"{batch.label} drops its remainder, and each rank has fewer than {batch.size:,} elements, so the epoch "
+        "has no step. Use a smaller batch or fewer ranks, or drop_remainder=False."
+    )
 
 
 def _equal(one: dict[str, Any], other: dict[str, Any]) -> bool:

@@ -1,4 +1,4 @@
-"""Which epoch a dataset reads next.
+"""Counting epochs: which one a dataset reads next.
 
 Each dataset counts its own epochs. A loop may derive its dataset anew in each epoch, so a new dataset starts where
 the last one like it, on the same source, had got to when the new one was made.
@@ -20,33 +20,33 @@ from feedline.checkpoint.outline import settings_of
 from feedline_engine.plan import Node, Payload
 from feedline_engine.runtime import is_inside_pipeline
 
-_MOST_REMEMBERED = 1024  # counts of one kind of dataset
-# Datasets that differ in one of these are parts or variants of the data, and never one pipeline on a schedule.
-_TELLING_APART = ("name", "start", "step", "rank", "seed", "order_seed")
+_MOST_REMEMBERED = 1024  # counts under one key
+# Datasets that differ in one of these fields are different parts or orders of the data, so they count apart.
+_IDENTIFYING_FIELDS = ("name", "start", "step", "rank", "seed", "order_seed")
 
-# It starts from the time, so that it is ahead of the counts that were pickled by an earlier process.
+# This logical clock starts from the time, so that it is ahead of counts that an earlier process pickled.
 _clock = count(time.time_ns())
 _lock = threading.Lock()
 _sampled_fingerprints: WeakKeyDictionary[Payload, str] = WeakKeyDictionary()
 
 
-class Upcoming(NamedTuple):
-    """A value of the count. Of those that apply to a dataset, the one that was set last holds."""
+class EpochCount(NamedTuple):
+    """The number of a next epoch. Of the counts that apply to a dataset, the one with the latest time holds."""
 
     time: int = 0
     epoch: int = 0
     #: Whether `set_epoch` or a state gave the number.
     chosen: bool = False
-    #: The same for all the epochs of a dataset, and of those that are derived in its place.
+    #: An id that all epochs of a dataset share, also with the datasets that a loop derives in its place.
     series: int = 0
 
 
-class _Kinds(NamedTuple):
-    """Hashes by which a dataset finds the earlier ones that it stands in for."""
+class _MatchKeys(NamedTuple):
+    """Hashes by which a dataset finds the earlier ones whose count it continues."""
 
     settings: int  # the same operators, arguments and functions
     lines: int  # written on the same lines, perhaps with another batch size or function
-    loop: int  # that, and also read through the same calls
+    loop: int  # written on the same lines, and also iterated from the same call stack
 
 
 @dataclass(eq=False)
@@ -54,26 +54,26 @@ class _Ancestor:
     """What a dataset keeps for those that are derived from it."""
 
     is_source: bool
-    #: From its last `set_epoch` or resume.
-    upcoming: Upcoming = field(default_factory=Upcoming)
-    #: Of a source, the counts that each kind of derived dataset has had.
-    derived: dict[int, list[Upcoming]] = field(default_factory=dict)
+    #: The count from the dataset's last `set_epoch` or resume.
+    upcoming: EpochCount = field(default_factory=EpochCount)
+    #: Only a source has these: the counts that its derived datasets have had, by match key.
+    derived: dict[int, list[EpochCount]] = field(default_factory=dict)
 
 
 class EpochCounter:
     def __init__(self, parents: Sequence["EpochCounter"] = ()) -> None:
-        self._made, self._as_ancestor = next(_clock), _Ancestor(not parents)
+        self._made_at, self._as_ancestor = next(_clock), _Ancestor(not parents)
         self._ancestors: tuple[_Ancestor, ...] = tuple(
             {each: None for parent in parents for each in (*parent._ancestors, parent._as_ancestor)}
         )
-        self._own: Upcoming | None = None
-        self._kinds: _Kinds | None = None
+        self._own: EpochCount | None = None
+        self._keys: _MatchKeys | None = None
 
-    def upcoming(self, plan: Node) -> Upcoming:
+    def upcoming(self, plan: Node) -> EpochCount:
         """Return the next epoch, and leave the count alone."""
         own = self._own or self._inherited(plan)
         latest = max([own, *(each.upcoming for each in self._ancestors)])
-        return latest._replace(series=own.series or self._made)
+        return latest._replace(series=own.series or self._made_at)
 
     def choose(self, plan: Node, epoch: int) -> None:
         """Make `epoch` the next of this dataset, and of those derived from it."""
@@ -82,8 +82,8 @@ class EpochCounter:
             self._as_ancestor.upcoming = self._set(self.upcoming(plan), epoch, chosen=True)
 
     @contextmanager
-    def starting(self, plan: Node, resumed: int | None) -> Iterator[Upcoming]:
-        """Take the next epoch, or count on from one that is resumed. If it fails to start, it is given back."""
+    def starting(self, plan: Node, resumed: int | None) -> Iterator[EpochCount]:
+        """Take the next epoch, or count on from one that is resumed. An epoch that fails to start is not counted."""
         self._identify(plan)
         if resumed is not None:
             yield self.upcoming(plan)._replace(epoch=resumed, chosen=True)
@@ -102,36 +102,38 @@ class EpochCounter:
                     self._set(following, taken.epoch, taken.chosen)
             raise
 
-    def _set(self, before: Upcoming, epoch: int, chosen: bool, anywhere: bool = False) -> Upcoming:
-        """`anywhere` also reaches datasets that other calls read, since a program resumes outside its loop."""
-        self._own = Upcoming(max(next(_clock), before.time + 1), epoch, chosen, before.series)
-        if kinds := self._kinds:
+    def _set(self, before: EpochCount, epoch: int, chosen: bool, anywhere: bool = False) -> EpochCount:
+        """Set the count. With `anywhere` it also applies to other call stacks: a program resumes outside its loop."""
+        self._own = EpochCount(max(next(_clock), before.time + 1), epoch, chosen, before.series)
+        if keys := self._keys:
             for source in (each for each in self._ancestors if each.is_source):
-                for kind in (kinds.settings, kinds.lines if anywhere else kinds.loop):
-                    counts = source.derived.setdefault(kind, [])
+                for key in (keys.settings, keys.lines if anywhere else keys.loop):
+                    counts = source.derived.setdefault(key, [])
                     counts.append(self._own)
                     del counts[:-_MOST_REMEMBERED]
         return self._own
 
-    def _inherited(self, plan: Node) -> Upcoming:
+    def _inherited(self, plan: Node) -> EpochCount:
         if is_inside_pipeline() or not (sources := [each for each in self._ancestors if each.derived]):
-            return Upcoming()
-        kinds = self._kinds or _kinds_of(plan)
-        counts = (each for source in sources for kind in kinds for each in source.derived.get(kind, ()))
-        return max((each for each in counts if each.time < self._made), default=Upcoming())
+            return EpochCount()
+        keys = self._keys or _keys_of(plan)
+        counts = (each for source in sources for key in keys for each in source.derived.get(key, ()))
+        return max((each for each in counts if each.time < self._made_at), default=EpochCount())
 
     def _identify(self, plan: Node) -> None:
-        # A function's calls must not depend on each other, so what one derives always starts afresh.
-        if self._ancestors and not self._kinds and not is_inside_pipeline():
-            self._kinds = _kinds_of(plan)
+        # A function's calls must not depend on each other, so the datasets that it derives start from epoch 0.
+        if self._ancestors and not self._keys and not is_inside_pipeline():
+            self._keys = _keys_of(plan)
 
 
-def _kinds_of(plan: Node) -> _Kinds:
+def _keys_of(plan: Node) -> _MatchKeys:
     nodes = list(plan.walk())
-    outline = repr([(type(node), *(getattr(node, name, None) for name in _TELLING_APART)) for node in nodes])
+    outline = repr(
+        [(type(node), *(getattr(node, name, None) for name in _IDENTIFYING_FIELDS)) for node in nodes]
+    )
     settings = repr([(node.title, settings_of(node), _sampled_fingerprint_of(node)) for node in nodes])
     lines = hash((outline, *(node.site for node in nodes)))
-    return _Kinds(hash((outline, settings)), lines, hash((lines, *_callers())))
+    return _MatchKeys(hash((outline, settings)), lines, hash((lines, *_callers())))
 
 
 def _sampled_fingerprint_of(node: Node) -> str:
@@ -154,9 +156,9 @@ def _callers() -> Iterator[object]:
         frame = frame.f_back
 
 
-def _in_child() -> None:
+def _reset_lock() -> None:
     global _lock
     _lock = threading.Lock()
 
 
-os.register_at_fork(after_in_child=_in_child)
+os.register_at_fork(after_in_child=_reset_lock)

@@ -24,21 +24,25 @@ from feedline_protocol.failure import Failure
 
 
 class HasSpec:
+    """tf.data's older views of `element_spec`, which Dataset and Iterator both offer."""
+
     @property
     def element_spec(self) -> Any:
         raise NotImplementedError
 
     @property
     def output_types(self) -> Any:
+        """The elements' structure, with a dtype for each leaf."""
         return map_leaves(lambda spec: getattr(spec, "dtype", spec), self.element_spec)
 
     @property
     def output_shapes(self) -> Any:
+        """The elements' structure, with a shape for each leaf. None stands for a dimension that varies."""
         return map_leaves(lambda spec: getattr(spec, "shape", ()), self.element_spec)
 
 
 class Optional:
-    """The next element, or nothing at the end."""
+    """What `Iterator.get_next_as_optional` returns: the next element, or nothing at the end."""
 
     def __init__(self, *value: Any) -> None:
         self._value = value
@@ -66,7 +70,7 @@ def spec_from(types: Any, shapes: Any) -> Any:
         ) from None
 
 
-def check_fits(spec: Any, found: Any) -> None:
+def _check_fits(spec: Any, found: Any) -> None:
     def allowed(pair: list[Any], _: str) -> bool:
         return not isinstance(pair[0], TensorSpec) or pair[0].allows(pair[1].shape)
 
@@ -79,7 +83,7 @@ def check_fits(spec: Any, found: Any) -> None:
 _NOTHING: Any = object()
 _NOT_STARTED = "this iterator has not started. Call its initializer first."
 _REOPEN_SECONDS = 2.0
-_MOST_LOSSES = 5  # of daemons, with no element between: this pipeline may be what ends them
+_MOST_LOSSES = 5  # After so many lost daemons with no element between, this pipeline may be the cause.
 
 
 class Readable(Protocol):
@@ -95,24 +99,27 @@ class Readable(Protocol):
 
 
 class Iterator(HasSpec):
-    """One epoch of a dataset. After an ElementError, `next` goes on with the following element.
+    """One epoch of a dataset. `iter(dataset)` makes one, and the end of a `with` block closes it.
 
-    After a Ctrl-C, it goes on with the element that was awaited. Threads may share it.
+    After an `ElementError`, `next` goes on with the following element. After a Ctrl-C, it goes on with the element
+    that was awaited. Threads may share an iterator.
+
+    Attributes:
+        epoch: The number of the epoch that it reads, or None before it has started.
     """
 
     def __init__(self, dataset: Readable | None = None, spec: Any = None) -> None:
-        """Make an iterator that an initializer must start. `iter(dataset)` gives one that has started."""
         self.epoch: int | None = None
         self._dataset, self._spec = dataset, spec
         self._feed: Feed | None = None
         self._epoch: Epoch | None = None
-        self._reading = dataset
+        self._current_dataset = dataset
         self._lock = threading.RLock()
         self._reset()
 
     def _reset(self) -> None:
         self._run: collections.abc.Iterator[Any] = _NOTHING
-        self._left = self._received = 0  # of the current run, and of all runs
+        self._left = self._received = 0  # elements left of the current run, and those of all runs so far
         self._open, self._closing, self._must_reopen = True, False, False
         self._first_arrival = self._first_wait = self._waited = self._ended = 0.0
 
@@ -122,10 +129,10 @@ class Iterator(HasSpec):
         if state is None:
             self.close()
         deliver = towards_device(dataset._plan)
-        begun, feed = dataset._begin(epoch, state, strict)  # a state that is refused leaves this as it was
+        begun, feed = dataset._begin(epoch, state, strict)  # If a state is refused, nothing has changed yet.
         self.close()
         with self._lock:
-            self._epoch, self.epoch, self._reading = begun, begun.number, dataset
+            self._epoch, self.epoch, self._current_dataset = begun, begun.number, dataset
             self._deliver, self._feed = deliver, deliver(feed)
             self._reset()
         return self
@@ -133,18 +140,36 @@ class Iterator(HasSpec):
     @classmethod
     @checks.alias("spec", "output_types")
     def from_structure(cls, output_types: Any, output_shapes: Any = None) -> Self:
-        """Make an iterator for any dataset whose elements fit a spec, or dtypes and shapes."""
+        """Make an iterator that `make_initializer` can start on any dataset whose elements fit a spec.
+
+        Args:
+            output_types: The spec, or the elements' dtypes. It may also be given as `spec`.
+            output_shapes: The shapes that go with dtypes.
+
+        Examples:
+            >>> iterator = fl.Iterator.from_structure(fl.TensorSpec([None], np.int64))
+            >>> start_training = iterator.make_initializer(Dataset.range(6).batch(3))
+            >>> start_training()
+            >>> print(*iterator)
+            [0 1 2] [3 4 5]
+        """
         return cls(spec=spec_from(output_types, output_shapes))
 
     @property
     def element_spec(self) -> Any:
+        """The elements' structure, with an `fl.TensorSpec` or `fl.DatasetSpec` for each leaf."""
         return self._dataset.element_spec if self._dataset else self._spec
 
     @checks.alias("ds", "dataset")
     def make_initializer(self, dataset: Readable, name: str | None = None) -> Callable[[], None]:
-        """Return a function that starts this iterator on the next epoch of `dataset`."""
+        """Return a function that starts this iterator on the next epoch of a dataset.
+
+        Args:
+            dataset: A dataset whose elements fit this iterator's spec. It may also be given as `ds`.
+            name: Unused.
+        """
         if dataset is not self._dataset:
-            check_fits(self.element_spec, dataset.element_spec)
+            _check_fits(self.element_spec, dataset.element_spec)
 
         def initialize() -> None:
             self._start(dataset)
@@ -153,6 +178,7 @@ class Iterator(HasSpec):
 
     @property
     def initializer(self) -> Callable[[], None]:
+        """A function that starts this iterator on the next epoch of its own dataset."""
         if self._dataset is None:
             raise PipelineError("this iterator has no dataset of its own. Use make_initializer(dataset).")
         return self.make_initializer(self._dataset)
@@ -161,6 +187,7 @@ class Iterator(HasSpec):
         return self
 
     def __next__(self) -> Any:
+        """Return the next element, as `next(iterator)` does, or raise `StopIteration` at the epoch's end."""
         # Python runs signal handlers as a call returns. The loops take an element with no call, so that it is
         # always either counted and in `element`, or neither.
         element = _NOTHING
@@ -182,7 +209,7 @@ class Iterator(HasSpec):
                         self._drop_run()
                         raise
                 if not self._left:
-                    self._run = _NOTHING  # it holds the block
+                    self._run = _NOTHING  # The run holds its block, which should be released now.
             if type(element) is not Failure:
                 return element
             error = element.error()
@@ -200,15 +227,18 @@ class Iterator(HasSpec):
                 self._left += 1
 
     def _drop_run(self) -> None:
+        """Give up the rest of the current run. A new job will make those elements again."""
         self._received, self._left, self._run = self._received - self._left, 0, _NOTHING
         self._must_reopen = True
 
     get_next = next = __next__
 
     def get_next_as_optional(self) -> Optional:
+        """Return an object with `has_value()`, which is false at the end, and `get_value()`, the next element."""
         return Optional(*islice(self, 1))
 
     def _wait(self) -> None:
+        """Wait for the next run of elements, or raise StopIteration."""
         if self._feed is None or self._epoch is None:
             raise PipelineError(_NOT_STARTED)
         if not self._open:
@@ -218,7 +248,9 @@ class Iterator(HasSpec):
             self._reopen(position)
         try:
             run = self._next_run(position)
-            self._epoch.handle_event(self._feed.progress_events, position)
+            if run is None and not position and not self._closing:
+                self._epoch.check_may_be_empty()
+            self._epoch.record_progress(self._feed.progress_events, position)
             self._feed.progress_events.clear()
             arrival = perf_counter()
         except BaseException:
@@ -250,6 +282,7 @@ class Iterator(HasSpec):
             self._feed, self._must_reopen = self._deliver(self._epoch.open(position)), False
 
     def _next_run(self, position: int) -> tuple[int, collections.abc.Iterator[Any]] | None:
+        """Ask the feed for a run, and replace the feed if its job was evicted or its daemon lost."""
         assert self._feed and self._epoch
         losses = 0
         while True:
@@ -265,31 +298,45 @@ class Iterator(HasSpec):
                 try:
                     feed = self._epoch.reconnect(lost, position, lambda: self._closing)
                 except DaemonGone:
-                    if self._closing:  # by another thread
+                    if self._closing:  # Another thread has closed this iterator.
                         raise StopIteration from None
                     raise
                 self._feed, dead = self._deliver(feed), self._feed
                 dead.close()
 
     def state_dict(self) -> dict[str, Any]:
-        """Say what has been received, in values that JSON can hold. This needs no daemon."""
+        """Return a checkpoint of what the trainer has received, in values that JSON can hold.
+
+        This needs no daemon, and prefetched elements do not count.
+
+        Examples:
+            >>> dataset = Dataset.range(5)
+            >>> iterator = iter(dataset)
+            >>> print(next(iterator), "|", *dataset.iterator(state=iterator.state_dict()))
+            0 | 1 2 3 4
+        """
         return self._state_before(0)
 
     def _state_before(self, unused: int) -> dict[str, Any]:
-        """Leave out the last element, if a framework that reads ahead has not used it yet."""
+        """Return the state without the last `unused` elements, which a framework has read ahead."""
         with self._lock:
             if self._epoch is None:
                 raise PipelineError(_NOT_STARTED)
             return self._epoch.state(self._epoch.start + max(0, self._received - self._left - unused))
 
     def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> None:
-        """Go on from a state. Without `strict`, a mixture's weights may have changed, and datasets been added."""
-        if self._reading is None:
+        """Go on from a checkpoint. The dataset's next `iter` then reads the epoch after the checkpoint's.
+
+        Args:
+            state: What `state_dict` returned. A state that is refused leaves this iterator as it was.
+            strict: False accepts a state although a mixture has new weights or added datasets.
+        """
+        if self._current_dataset is None:
             raise PipelineError(_NOT_STARTED)
-        self._start(self._reading, None, checked(state), strict)
+        self._start(self._current_dataset, None, checked(state), strict)
 
     def close(self) -> None:
-        """End the job. Elements that were received stay valid."""
+        """End the epoch, and free its work in the daemon. Elements that were received stay valid."""
         self._closing = True
         if self._feed:
             self._feed.interrupt()
@@ -307,20 +354,25 @@ class Iterator(HasSpec):
         self.close()
 
     def stats(self) -> dict[str, Any]:
-        """Say where the time went. `bottleneck` is an operator's name, or "consumer"."""
-        facts = self._feed.facts() if self._feed else {}
+        """Return statistics that say where the time went.
+
+        `verdict` says in a sentence why the trainer waits, and `bottleneck` is an operator's name or "consumer".
+        The other keys include `elements`, `wait_seconds`, `wait_share`, `prefetch`, `skipped`, `operators`,
+        `stages` and `choices`.
+        """
+        report = self._feed.facts() if self._feed else {}
         elapsed = (self._ended or perf_counter()) - self._first_arrival if self._first_arrival else 0.0
-        operators = [dict(entry) for entry in facts.get("operators", ())]
+        operators = [dict(entry) for entry in report.get("operators", ())]
         # The first wait includes starting up, so only as much of it counts as the operators explain.
         first = min(self._first_wait, sum(entry["seconds"] for entry in operators) / max(1, self._received))
         wait_share = (self._waited + first) / (elapsed + first or 1)
-        return judge(facts, wait_share) | {
-            "prefetch": facts.get("prefetch", 0),
-            "skipped": list(facts.get("skipped", ())),
+        return judge(report, wait_share) | {
+            "prefetch": report.get("prefetch", 0),
+            "skipped": list(report.get("skipped", ())),
             "elements": self._received - self._left,
             "wait_seconds": self._waited,
             "wait_share": wait_share,
             "operators": operators,
-            "stages": list(facts.get("stages", ())),
-            "choices": list(facts.get("choices", ())),
+            "stages": list(report.get("stages", ())),
+            "choices": list(report.get("choices", ())),
         }

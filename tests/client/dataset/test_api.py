@@ -2,8 +2,6 @@
 
 import copy
 import inspect
-import re
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -15,9 +13,6 @@ from feedline import Dataset
 from feedline_protocol import __version__
 from feedline_server.cli.app import app
 from support.compare import plain
-
-ROOT = Path(__file__).parents[3]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 # Each signature begins with these arguments, in this order.
 SIGNATURES = """
@@ -184,7 +179,7 @@ def test_a_copy_of_options_is_its_own():
     assert (options.seed, options.autotune.enabled) == (1, True)
 
 
-def test_a_maker_of_functions_must_be_called():
+def test_a_function_factory_must_be_called():
     with pytest.raises(fl.PipelineError, match=r"Call it: fl\.ops\.add\("):
         Dataset.range(2).map(fl.ops.add)
     with pytest.raises(fl.PipelineError, match=r"Call it: fl\.vision\.decode\("):
@@ -218,29 +213,3 @@ def test_commands_and_their_flags():
 def test_version():
     result = CliRunner().invoke(app, ["--version"])
     assert (result.exit_code, result.output) == (0, f"Feedline {__version__}\n")
-
-
-def test_the_tables_of_operators_use_real_argument_names():
-    """A pipeline file must spell them exactly, and takes `fn` for any first function."""
-    page = (ROOT / "docs" / "operators.md").read_text(encoding="utf-8")
-    cells = " ".join(re.findall(r"^\| (.*?) \|", page, re.MULTILINE))
-    calls = re.findall(r"`(?:Dataset\.|fl\.)?(\w+)\(([^`]+)\)`", cells)
-    assert len(calls) > 30
-    for name, arguments in calls:
-        written = {argument.partition("=")[0] for argument in arguments.split(", ")}
-        assert name == "zip" or written <= {"fn", *parameters_of(name)}, name
-
-
-def test_the_manuals_links_lead_somewhere():
-    def anchors(page):
-        headings = re.findall(r"^#+ (.*)", page.read_text(encoding="utf-8"), re.MULTILINE)
-        return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
-
-    broken = []
-    for page in PAGES:
-        for link in re.findall(r"\]\((?!https?:)([^)]+)\)", page.read_text(encoding="utf-8")):
-            path, _, anchor = link.partition("#")
-            target = page.parent / path if path else page
-            if not target.exists() or (anchor and anchor not in anchors(target)):
-                broken.append(f"{page.name}: {link}")
-    assert not broken

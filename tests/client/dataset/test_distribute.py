@@ -48,7 +48,7 @@ def advance(dataset, steps, state=None):
 
 
 def in_turn(ranks):
-    """Undo the dealing. It fails unless all ranks have equally many."""
+    """Merge the ranks' elements back into the input's order. This fails unless all have equally many."""
     return list(chain.from_iterable(zip(*ranks, strict=True)))
 
 

@@ -116,13 +116,13 @@ def assert_idle(daemon):
     """Its CPU time, which a busy machine can only lower, is far below that of a loop."""
     process = psutil.Process(daemon.pid)
 
-    def rests():
+    def is_idle():
         before = process.num_ctx_switches().voluntary, sum(process.cpu_times()[:2])
         time.sleep(0.3)
         wakings = process.num_ctx_switches().voluntary - before[0]
         return wakings < 30 and sum(process.cpu_times()[:2]) - before[1] < 0.025
 
-    assert wait_until(rests, 5)
+    assert wait_until(is_idle, 5)
 
 
 def test_readers_share_one_computation_in_each_epoch(daemon, readers, calls, share):
@@ -139,7 +139,7 @@ def test_readers_share_one_computation_in_each_epoch(daemon, readers, calls, sha
     assert orders[0] != orders[1] != orders[2]
 
 
-def test_plain_loops_share_although_each_runs_on(daemon, readers, calls, share):
+def test_plain_loops_share_although_each_prefetches_its_next_epoch(daemon, readers, calls, share):
     group = readers(3)
     together(group, f"ds = {noted(calls, 100)}.shuffle(){share()}; 0")
     for _ in range(4):

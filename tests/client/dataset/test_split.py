@@ -66,7 +66,7 @@ def test_a_part_is_indexed_and_draws_anew(mode):
     assert one == same and draw != other_draw
 
 
-def test_a_split_lends_no_seed(debug):
+def test_a_split_passes_no_seed_on(debug):
     assert plain(numbers().split([50, 10])[0].shuffle()) != plain(numbers().split([50, 10])[0].shuffle())
 
 
