@@ -1,3 +1,3 @@
-"""What trainers, the coordinator and workers agree on: plans, operators, messages and block layout."""
+"""What crosses a process boundary: messages, payloads, elements and their layout in shared memory."""
 
 __version__ = "0.1.0"

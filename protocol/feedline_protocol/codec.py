@@ -1,99 +1,36 @@
-"""Messages as bytes, frames of them on a stream, and checks of the fields that arrive."""
+"""Encodes messages as bytes, frames them on a stream, and checks the fields of those that arrive."""
 
 import pickle
 import struct
 import sys
-from collections.abc import Callable, Iterable
-from dataclasses import fields, is_dataclass
+from collections.abc import Iterable
 from functools import cache, partial
 from types import NoneType, UnionType
-from typing import Any, cast, get_args, get_origin
+from typing import Any, get_args
 
 import msgpack
 import numpy as np
 
 from feedline_protocol import errors
-from feedline_protocol.errors import FeedlineError, ProtocolError
+from feedline_protocol.errors import DaemonError, FeedlineError, ProtocolError
 from feedline_protocol.messages import MESSAGES, Message, Refused
 from feedline_protocol.refs import KINDS, Refs
 
-_DEEPEST = 100  # msgpack reads deeper values than it can write back
-_SCALARS = frozenset({NoneType, bool, int, float, str, bytes, range, np.ndarray})
-_ACCEPTED: dict[Any, Any] = {float: (int, float), bool: (int, NoneType)}  # flags are only tested for truth
-
-Test = Callable[[Any], bool]
-
-
-def check_fields(holder: type, values: Iterable[tuple[str, Any]]) -> None:
-    for name, value in values:
-        if not _test_of_field(holder, name)(value):
-            raise ProtocolError(
-                f"malformed message: {holder.__name__}.{name} cannot be this {type(value).__name__}"
-            )
-
-
-@cache
-def _test_of_field(holder: type, name: str) -> Test:
-    annotation = next(field.type for field in fields(holder) if field.name == name)
-    if isinstance(annotation, str):  # only this one: other fields may name types that are not imported
-        owner = next(base for base in holder.__mro__ if name in vars(base).get("__annotations__", ()))
-        annotation = eval(annotation, vars(sys.modules[owner.__module__]))
-    return _test_of(annotation)
-
-
-def _test_of(annotation: Any) -> Test:
-    origin, arguments = get_origin(annotation), get_args(annotation)
-    tests = [_test_of(argument) for argument in arguments if argument is not ...]
-    if annotation is Any:
-        return _is_plain
-    if origin is UnionType:
-        return lambda value: any(test(value) for test in tests)
-    if origin is dict:
-        return lambda value: (
-            isinstance(value, dict) and all(map(tests[0], value)) and all(map(tests[1], value.values()))
-        )
-    if origin is tuple and ... in arguments:
-        return lambda value: isinstance(value, tuple | list) and all(map(tests[0], value))
-    if origin is tuple:
-        return lambda value: (
-            isinstance(value, tuple | list)
-            and len(value) == len(tests)
-            and all(test(part) for test, part in zip(tests, value, strict=True))
-        )
-    if is_dataclass(annotation):
-        holder = cast(type, annotation)
-        tests_by_name = {field.name: _test_of_field(holder, field.name) for field in fields(annotation)}
-        return lambda value: (
-            type(value) is holder and all(tests_by_name[name](part) for name, part in vars(value).items())
-        )
-    accepted = _ACCEPTED.get(annotation, annotation)
-    return lambda value: isinstance(value, accepted)
-
-
-def _is_plain(value: Any, depth: int = 0) -> bool:
-    if type(value) in _SCALARS:
-        return True
-    parts = (*value, *value.values()) if isinstance(value, dict) else value
-    return (
-        isinstance(parts, tuple | list)
-        and depth < _DEEPEST
-        and (_SCALARS.issuperset(map(type, parts)) or all(_is_plain(part, depth + 1) for part in parts))
-    )
-
-
 VERSION = 3
-MAX_MESSAGE = 1 << 28
+MAX_MESSAGE = 1 << 28  # bytes
 MAX_SOCKET_PATH = 107
 _DATA_SUFFIX = ".z"
 
-_FRAME = struct.Struct("<II")  # the message's length, and the number of the request that it is or answers
-_SHALLOW = 8  # extensions within extensions
-_MESSAGE, _REFS, _ARRAY, _RANGE = range(4)
 _PREFIX = VERSION.to_bytes(2, "little")
+_FRAME = struct.Struct("<II")  # A frame starts with the message's length and its request number.
+_MESSAGE, _REFS, _ARRAY, _RANGE = range(4)  # These are the codes of the msgpack extensions.
+_FAST_DEPTH = 8  # Extensions that are nested more deeply are unpacked in a slower way.
+_MAX_DEPTH = 128  # msgpack reads deeper values than it can write back.
+_SCALARS = frozenset({NoneType, bool, int, float, str, bytes, range, np.ndarray})
 
 
 def encode(message: Message) -> bytes:
-    return _PREFIX + _pack(_flat(message))
+    return _PREFIX + _pack(_as_tuple(message))
 
 
 def decode(data: bytes) -> Message:
@@ -107,32 +44,32 @@ def decode(data: bytes) -> Message:
         name, *values = _unpack(memoryview(data)[2:])
         return MESSAGES[name](*values)
     except Exception as error:
-        # The error may hold what was sent, and that may be too deep for `repr`.
+        # The error may hold the value that was sent, which may be too deep for `repr`.
         reasons = [reason for reason in error.args if isinstance(reason, str)]
         raise ProtocolError(f"malformed message: {type(error).__name__} {reasons!r:.200}") from None
 
 
-def _flat(message: Message) -> tuple[Any, ...]:
+def _as_tuple(message: Message) -> tuple[Any, ...]:
     return type(message).__name__, *vars(message).values()
 
 
 def _pack(value: Any) -> bytes:
-    # File names need not be UTF-8.
-    return msgpack.Packer(default=_extend, unicode_errors="surrogatepass", buf_size=512).pack(value)  # type: ignore[no-any-return]
+    # Surrogates must pass, since file names need not be UTF-8.
+    return msgpack.Packer(default=_to_extension, unicode_errors="surrogatepass", buf_size=512).pack(value)  # type: ignore[no-any-return]
 
 
 def _unpack(data: Any, depth: int = 0) -> Any:
-    if depth < _SHALLOW:
+    if depth < _FAST_DEPTH:
         return msgpack.unpackb(
             data, use_list=False, strict_map_key=False, ext_hook=_HOOKS[depth], unicode_errors="surrogatepass"
         )
-    if depth * len(data) > _SHALLOW * MAX_MESSAGE:  # each level holds a copy
+    if depth * len(data) > _FAST_DEPTH * MAX_MESSAGE:  # Each level holds a copy of the data.
         raise ValueError("it is nested too deeply for its size")
-    # `unpackb` takes 40 kB of the C stack for each level, and would overflow it. This takes the heap.
+    # `unpackb` takes 40 kB of the C stack for each level, and would overflow it. An Unpacker is on the heap.
     unpacker = msgpack.Unpacker(
         use_list=False,
         strict_map_key=False,
-        ext_hook=partial(_restore, depth + 1),
+        ext_hook=partial(_from_extension, depth + 1),
         unicode_errors="surrogatepass",
         max_buffer_size=len(data),
     )
@@ -140,7 +77,7 @@ def _unpack(data: Any, depth: int = 0) -> Any:
     return unpacker.unpack()
 
 
-def _extend(value: Any) -> Any:
+def _to_extension(value: Any) -> Any:
     parts: tuple[Any, ...]
     if isinstance(value, Refs):
         code, parts = _REFS, (type(value).__name__, *value.wire_fields())
@@ -149,13 +86,13 @@ def _extend(value: Any) -> Any:
     elif isinstance(value, np.ndarray):
         code, parts = _ARRAY, (value.dtype.str, value.tobytes())
     elif isinstance(value, Message):
-        code, parts = _MESSAGE, _flat(value)
+        code, parts = _MESSAGE, _as_tuple(value)
     else:
         raise TypeError(f"a message cannot hold {value!r:.100}")
-    return tuple.__new__(msgpack.ExtType, (code, _pack(parts)))  # its own checks cost more than the packing
+    return tuple.__new__(msgpack.ExtType, (code, _pack(parts)))  # ExtType's own checks are slow.
 
 
-def _restore(depth: int, code: int, data: bytes) -> Any:
+def _from_extension(depth: int, code: int, data: bytes) -> Any:
     first, *rest = _unpack(data, depth)
     if code == _REFS:
         return KINDS[first].from_wire(*rest)
@@ -169,7 +106,7 @@ def _restore(depth: int, code: int, data: bytes) -> Any:
     raise ValueError(f"there is no extension {code}")
 
 
-_HOOKS = [partial(_restore, depth + 1) for depth in range(_SHALLOW)]
+_HOOKS = [partial(_from_extension, depth + 1) for depth in range(_FAST_DEPTH)]
 
 
 def frame(message: Message, request: int = 0) -> bytes:
@@ -193,13 +130,11 @@ def take_frame(buffer: bytearray) -> tuple[Message, int] | None:
 
 
 def data_endpoint(address: str) -> str:
-    """The ZeroMQ endpoint that goes with a daemon's control socket."""
+    """Return the ZeroMQ endpoint that belongs to a daemon's control socket."""
     path = address + _DATA_SUFFIX
     if len(path.encode()) > MAX_SOCKET_PATH:
         limit = MAX_SOCKET_PATH - len(_DATA_SUFFIX)
-        raise errors.DaemonError(
-            f"the address {address} is too long: a socket's path may have {limit} bytes."
-        )
+        raise DaemonError(f"the address {address} is too long: a socket's path may have {limit} bytes.")
     return f"ipc://{path}"
 
 
@@ -210,4 +145,54 @@ def refusal(error: FeedlineError) -> Refused:
 def error_of(refused: Refused) -> FeedlineError:
     if refused.failure:
         return pickle.loads(refused.failure).error()  # type: ignore[no-any-return]
-    return getattr(errors, refused.error, errors.DaemonError)(refused.text)
+    return getattr(errors, refused.error, DaemonError)(refused.text)
+
+
+def check_fields(holder: type, values: Iterable[tuple[str, Any]]) -> None:
+    """Raise ProtocolError unless each value has the type of its field in `holder`, a message or operator class."""
+    for name, value in values:
+        if not _fits(holder, name, value):
+            raise ProtocolError(
+                f"malformed message: {holder.__name__}.{name} cannot be this {type(value).__name__}"
+            )
+
+
+@cache
+def _declared(holder: type, name: str) -> tuple[Any, frozenset[Any]]:
+    """Return a field's annotation, and its alternatives: the members of a union, or else itself."""
+    # `get_type_hints` would resolve every field, and some name types that are not imported.
+    owner = next(base for base in holder.__mro__ if name in vars(base).get("__annotations__", ()))
+    annotation = owner.__annotations__[name]
+    if isinstance(annotation, str):
+        annotation = eval(annotation, vars(sys.modules[owner.__module__]))
+    kinds = frozenset(get_args(annotation) if isinstance(annotation, UnionType) else [annotation])
+    if bool in kinds:  # A flag is only tested for truth.
+        kinds |= {int, NoneType}
+    return annotation, kinds | {bool} if kinds & {int, float} else kinds
+
+
+def _fits(holder: type, name: str, value: Any) -> bool:
+    annotation, kinds = _declared(holder, name)
+    kind = type(value)
+    if kind in kinds and kind in _SCALARS:
+        return True
+    if isinstance(value, Message):  # msgspec would not look inside an object that has the right class.
+        return kind in kinds and all(_fits(kind, *field) for field in vars(value).items())
+    import msgspec  # Only the daemon checks fields, so trainers and workers need not import it.
+
+    try:  # A dict in place of a message is converted to one, which `_is_plain` then refuses.
+        return _is_plain(msgspec.convert(value, annotation, builtin_types=(bytes,)))
+    except Exception:  # Some wrong values, such as an array for a message, raise no ValidationError.
+        return False
+
+
+def _is_plain(value: Any, depth: int = 0) -> bool:
+    """Whether a value holds only scalars and containers, and is shallow enough to be sent on."""
+    if type(value) in _SCALARS:
+        return True
+    parts = (*value, *value.values()) if isinstance(value, dict) else value
+    return (
+        isinstance(parts, tuple | list)
+        and depth < _MAX_DEPTH
+        and (_SCALARS.issuperset(map(type, parts)) or all(_is_plain(part, depth + 1) for part in parts))
+    )

@@ -1,4 +1,4 @@
-"""The asking end of a control socket, for trainers and workers. The caller opens the socket."""
+"""The client end of a daemon's control socket, which trainers and workers use."""
 
 import contextlib
 import os
@@ -35,13 +35,13 @@ def no_descriptors() -> DaemonError:
 
 
 class Control:
-    """Requests wait for their reply, one at a time. Notices get none, so finalisers may send them."""
+    """Sends requests one at a time and waits for each reply. Notices get no reply, so finalisers may send them."""
 
     def __init__(self, link: socket.socket, peer: str) -> None:
         self._link, self._peer = link, peer
         self._requests = count(1)
-        self._asking, self._sending = threading.Lock(), threading.Lock()
-        self._try_sending = partial(self._sending.acquire, blocking=False)
+        self._request_lock, self._send_lock = threading.Lock(), threading.Lock()
+        self._try_send_lock = partial(self._send_lock.acquire, blocking=False)
         self._notices: deque[bytes] = deque()
         self._received = bytearray()
         self._descriptors: deque[int] = deque()
@@ -80,24 +80,24 @@ class Control:
         return reply, descriptor
 
     def _flush(self) -> None:
-        # A finaliser can run while this thread holds the lock. Whoever holds it sends for the others.
-        # The loop itself takes the lock, since a Ctrl-C can strike after a call and would leave it held.
-        for _ in iter(self._try_sending, False) if self._notices else ():
+        # A finaliser can run while this thread holds the lock, so the lock's holder sends everyone's notices.
+        # The `for` statement takes the lock, since a Ctrl-C just after a plain call would leave it held.
+        for _ in iter(self._try_send_lock, False) if self._notices else ():
             try:
                 while self._notices:
-                    with contextlib.suppress(OSError):  # the next wait reports a lost daemon
+                    with contextlib.suppress(OSError):  # The next request will report a lost daemon.
                         self._link.sendall(self._notices.popleft(), socket.MSG_NOSIGNAL)
             finally:
-                self._sending.release()
+                self._send_lock.release()
             if not self._notices:
                 break
 
     def _exchange(self, message: Message, descriptor: int | None) -> tuple[Message, int | None]:
-        with self._asking:
+        with self._request_lock:
             request = next(self._requests)
             data = codec.frame(message, request)
-            # A daemon that refuses this process says why before it hangs up.
-            with self._sending, contextlib.suppress(OSError):
+            # Sending may fail, but a daemon that refuses this process has said why before it hung up.
+            with self._send_lock, contextlib.suppress(OSError):
                 sent = 0 if descriptor is None else socket.send_fds(self._link, [data[:1]], [descriptor])
                 self._link.sendall(data[sent:], socket.MSG_NOSIGNAL)
             self._flush()
@@ -107,7 +107,7 @@ class Control:
                     raise codec.error_of(reply)
                 if answered == request:
                     received = self._descriptors.pop() if isinstance(reply, File) else None
-                    while self._descriptors:  # These are for requests that Ctrl-C interrupted.
+                    while self._descriptors:  # The rest belong to requests that Ctrl-C interrupted.
                         os.close(self._descriptors.pop())
                     return reply, received
 
@@ -132,7 +132,7 @@ class Control:
 
 
 def check_folder(address: str) -> None:
-    """Refuse a socket's folder in which another user could put a socket of theirs."""
+    """Raise DaemonError if another user could replace the socket at `address` with their own."""
     folder = os.path.dirname(address)
     try:
         status = os.stat(folder)

@@ -1,4 +1,4 @@
-"""The errors that users see."""
+"""Feedline's exceptions. The first four are public."""
 
 
 class FeedlineError(Exception):
@@ -6,11 +6,15 @@ class FeedlineError(Exception):
 
 
 class PipelineError(FeedlineError, ValueError):
-    """The pipeline, or the file that describes it, is wrong."""
+    """The pipeline, one of its arguments, or the file that describes it is wrong. This is also a `ValueError`."""
 
 
 class ElementError(FeedlineError):
-    """One element failed. The iterator that raised this can go on with the next."""
+    """One element failed. The iterator raises this in the element's place, and can go on with the next.
+
+    The message names the operator and the record, and shows the worker's traceback. `__cause__` is the original
+    exception, if it could be pickled.
+    """
 
 
 class DaemonError(FeedlineError):
@@ -18,7 +22,7 @@ class DaemonError(FeedlineError):
 
 
 class DaemonGone(DaemonError):
-    """No daemon is at the address, though one may come."""
+    """No daemon is at the address now. A client may wait for one to start."""
 
 
 class ProtocolError(DaemonError):

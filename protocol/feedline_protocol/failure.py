@@ -1,4 +1,4 @@
-"""A failed element is a value, so that it keeps its place in the stream."""
+"""Represents a failed element as a value, so that it keeps its place in the stream."""
 
 import contextlib
 import errno
@@ -14,10 +14,8 @@ from feedline_protocol.errors import ElementError
 # sys.exit() in a function fails its element rather than its worker.
 ELEMENT_ERRORS = (Exception, SystemExit)
 _DECODERS = ("PIL", "gzip", "bz2", "imageio", "tifffile")
-_MOST_CAUSES = 8  # a chain may loop
-_OWN_FOLDERS = tuple(
-    str(Path(__file__).parents[1] / name) for name in ("feedline_engine", "feedline_protocol")
-)
+_MAX_CAUSES = 8  # A chain of causes may be a loop.
+_OWN_FOLDERS = tuple(str(Path(__file__).parents[1] / f"feedline_{name}") for name in ("engine", "protocol"))
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,7 +25,7 @@ class Failure:
     reason: str
     traceback: str = ""
     cause: BaseException | None = None
-    #: Whether the fault may lie in the machine or the moment, so that another rank need not meet it.
+    #: Whether the fault may be transient or local to this machine, so that another rank may not meet it.
     passing: bool = False
 
     @classmethod
@@ -37,7 +35,7 @@ class Failure:
             frames = frames.tb_next
         trace = "".join(traceback.format_exception(type(error), error, frames)) if frames else ""
         reason = type(error).__name__
-        with contextlib.suppress(Exception):  # its __str__ is the user's code too
+        with contextlib.suppress(Exception):  # The exception's `__str__` is the user's code too.
             reason += f": {error}"
         return cls(operator, element, reason, trace, error, may_pass(error))
 
@@ -52,40 +50,38 @@ class Failure:
 
     def __reduce__(self) -> tuple[Any, ...]:
         cause = b""
-        with contextlib.suppress(Exception):  # the text says enough if the exception cannot travel
+        with contextlib.suppress(Exception):  # If the exception cannot be pickled, the text is enough.
             cause = pickling.dumps(self.cause)
         return _revive, (self.operator, self.element, self.reason, self.traceback, cause, self.passing)
 
 
 class Disagreement(BaseException):
-    """A fault that may pass, where it would move later elements on this machine only. It ends the iteration.
+    """A transient fault that would shift later elements on this rank only. It ends the iteration.
 
-    This is no Exception, so that it never passes for one element's failure.
+    It is not an Exception, so that no handler takes it for one element's failure.
     """
 
     def __init__(self, failure: Failure) -> None:
-        why = "This ends the iteration, as the ranks would otherwise disagree on the order. Resume once it is mended."
+        why = "This ends the iteration, as the ranks would otherwise disagree on the order. Resume once it is fixed."
         self.failure = replace(failure, reason=f"{failure.reason} ({why})")
 
 
-def _revive(
-    operator: str, element: str, reason: str, trace: str, pickled_cause: bytes, passing: bool
-) -> Failure:
+def _revive(operator: str, element: str, reason: str, trace: str, pickled: bytes, passing: bool) -> Failure:
     cause = None
     with contextlib.suppress(Exception):
-        cause = pickle.loads(pickled_cause)
+        cause = pickle.loads(pickled)
     return Failure(operator, element, reason, trace, cause, passing)
 
 
 def users_frames(stack: list[traceback.FrameSummary]) -> list[traceback.FrameSummary]:
-    """The end of a stack, from the last of this package's frames."""
+    """Return the frames that follow Feedline's last one in a stack."""
     own = [n for n, frame in enumerate(stack) if frame.filename.startswith(_OWN_FOLDERS)]
     return stack[own[-1] + 1 :] or stack[-1:] if own else stack
 
 
 def may_pass(error: BaseException) -> bool:
-    """Time-outs and I/O errors, also those that a client library has wrapped with `raise ... from`."""
-    for _ in range(_MOST_CAUSES):
+    """Whether an error may be transient: a timeout or an I/O error, even if a library has wrapped it."""
+    for _ in range(_MAX_CAUSES):
         if _is_io_error(error):
             return True
         if error.__cause__ is None:
@@ -95,17 +91,17 @@ def may_pass(error: BaseException) -> bool:
 
 
 def _is_io_error(error: BaseException) -> bool:
-    """For bad content, decoders also raise OSError: with no errno, or from a seek to an absurd offset."""
+    """Rule out the OSErrors that decoders raise for bad content, which have no errno, or EINVAL from a seek."""
     if isinstance(error, TimeoutError | ConnectionError | MemoryError):
         return True
     if not isinstance(error, OSError):
         return False
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    raiser = str(frames[-1].f_globals.get("__name__")) if frames else ""
-    return error.errno not in (None, errno.EINVAL) or raiser.partition(".")[0] not in _DECODERS
+    module = str(frames[-1].f_globals.get("__name__")) if frames else ""
+    return error.errno not in (None, errno.EINVAL) or module.partition(".")[0] not in _DECODERS
 
 
 def first_failure(values: Any) -> Failure | None:
-    if Failure in set(map(type, values)):
+    if Failure in set(map(type, values)):  # This test is faster than the search, and failures are rare.
         return next(value for value in values if type(value) is Failure)
     return None

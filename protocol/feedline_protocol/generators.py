@@ -1,4 +1,4 @@
-"""Finding, seeding, saving and restoring the random generators of Python, numpy and torch."""
+"""Finds, seeds, saves and restores the random generators of Python, numpy and torch."""
 
 import ctypes
 import random
@@ -9,14 +9,15 @@ from functools import lru_cache
 from typing import Any, TypeAlias
 
 import numpy as np
+from numpy.random import MT19937, BitGenerator, Generator, RandomState
 from numpy.typing import NDArray
 
 from feedline_protocol.hashing import mix
 
 #: Generators, each with its state.
 Saved: TypeAlias = list[tuple[Any, Any]]
-_KINDS = (random.Random, np.random.RandomState, np.random.Generator, np.random.BitGenerator)
-_TYPED_SEED_BITS = 64  # A seed that numpy draws from the system has 128.
+_KINDS = (random.Random, RandomState, Generator, BitGenerator)
+_GIVEN_SEED_BITS = 64  # A longer seed is not the user's: numpy draws 128 bits from the system.
 
 
 def global_generators() -> list[Any]:
@@ -27,7 +28,7 @@ def global_generators() -> list[Any]:
 
 
 def global_generator(number: int) -> Any:
-    """One of `global_generators`. Pickles name this function, so that a worker uses its own."""
+    """Return one of `global_generators`. Pickles name this function, so that a worker gets its own."""
     if number >= len(global_generators()):
         import torch  # noqa: F401
     return global_generators()[number]
@@ -44,38 +45,35 @@ def state_of(generator: Any) -> Any:
     """A generator's state, as a value that `==` can compare."""
     if isinstance(generator, random.Random):
         return generator.getstate()
-    if isinstance(generator, np.random.RandomState):
+    if isinstance(generator, RandomState):
         return _without_arrays(generator.get_state(legacy=False))
-    if isinstance(generator, np.random.Generator | np.random.BitGenerator):
-        return _without_arrays(_bits(generator).state)
+    if isinstance(generator, Generator | BitGenerator):
+        return _without_arrays(_bit_generator(generator).state)
     return generator.get_state().numpy().tobytes()
 
 
 def set_state(generator: Any, state: Any) -> None:
     if isinstance(generator, random.Random):
         generator.setstate(state)
-    elif isinstance(generator, np.random.RandomState):
+    elif isinstance(generator, RandomState):
         generator.set_state(_with_arrays(state))
-    elif isinstance(generator, np.random.Generator | np.random.BitGenerator):
-        _bits(generator).state = _with_arrays(state)
+    elif isinstance(generator, Generator | BitGenerator):
+        _bit_generator(generator).state = _with_arrays(state)
     else:
         generator.set_state(sys.modules["torch"].from_numpy(np.frombuffer(state, np.uint8).copy()))
 
 
-def mark_of(generator: Any) -> Any:
-    """A value that changes with each draw. It takes a twentieth of the time of `state_of`."""
+def draw_token(generator: Any) -> Any:
+    """Return a value that changes with each draw. This takes a twentieth of the time of `state_of`."""
     if isinstance(generator, random.Random):
-        return _body(generator, random.Random), vars(generator).get("gauss_next")
-    if (
-        isinstance(generator, np.random.RandomState)
-        and type(bits := generator._bit_generator) is np.random.MT19937
-    ):
-        return _body(generator, np.random.RandomState), _body(bits, np.random.MT19937)
+        return _c_fields(generator, random.Random), vars(generator).get("gauss_next")
+    if isinstance(generator, RandomState) and type(bits := generator._bit_generator) is MT19937:
+        return _c_fields(generator, RandomState), _c_fields(bits, MT19937)
     return state_of(generator)
 
 
-def _body(value: Any, kind: type) -> bytes:
-    """The fields of an object whose class is written in C."""
+def _c_fields(value: Any, kind: type) -> bytes:
+    """Return the raw memory of an object whose class is written in C."""
     return ctypes.string_at(id(value) + object.__basicsize__, kind.__basicsize__ - object.__basicsize__)
 
 
@@ -98,52 +96,51 @@ def global_generators_kept() -> Iterator[None]:
 
 
 def seed(generator: Any, number: int, by_array: bool = False) -> None:
-    """Seed a generator with 64 bits. `by_array` is numpy's own way for so many, which takes far longer."""
+    """Seed a generator with 64 bits. `by_array` uses numpy's own seeding for RandomState, which is far slower."""
     if isinstance(generator, random.Random):
         generator.seed(number)
-    elif isinstance(generator, np.random.Generator | np.random.BitGenerator):
-        bits = _bits(generator)
+    elif isinstance(generator, Generator | BitGenerator):
+        bits = _bit_generator(generator)
         bits.state = type(bits)(number).state
-    elif not isinstance(generator, np.random.RandomState):
+    elif not isinstance(generator, RandomState):
         generator.manual_seed(number)
-    elif not isinstance(bits := generator._bit_generator, np.random.MT19937):
+    elif not isinstance(bits := generator._bit_generator, MT19937):
         generator.set_state({**type(bits)(number).state, "has_gauss": 0, "gauss": 0.0})
     elif by_array:
         generator.seed([number >> 32, number & 0xFFFFFFFF])
     else:
         generator.seed(number & 0xFFFFFFFF)
+        # With 32 bits alone, some elements of a large dataset would get the same draws.
         words = _words_of(bits)
-        words ^= np.uint32(
-            number >> 32
-        )  # With 32 bits alone, some elements of a large dataset would draw alike.
+        words ^= np.uint32(number >> 32)
 
 
 @lru_cache(maxsize=64)
 def _words_of(bits: Any) -> NDArray[np.uint32]:
-    """The 624 words of a Mersenne Twister, in place."""
+    """Return a writable view of the 624 words of a Mersenne Twister's state."""
     return np.ctypeslib.as_array((ctypes.c_uint32 * 624).from_address(bits.ctypes.state_address))
 
 
 def salted(held: Sequence[Any]) -> list[tuple[Any, int]]:
-    """Give each generator that a function holds a number to mix into its seeds.
+    """Pair each generator that a function holds with a salt for its seeds.
 
-    Generators in one state get one number, since they are meant to draw alike, as for an image and its mask.
+    Generators in the same state get the same salt, since they are meant to draw alike, as for an image and its mask.
     """
     first_with: dict[str, int] = {}
     salts = []
     for generator in held:
         number = first_with.setdefault(repr(state_of(generator)), len(first_with))
-        salts.append((generator, mix(_typed_seed(generator), number)))
+        salts.append((generator, mix(_given_seed(generator), number)))
     return salts
 
 
-def _typed_seed(generator: Any) -> int:
-    """The seed that the user gave, for the generators that remember it. Otherwise 0."""
-    given = getattr(getattr(_bits(generator), "seed_seq", None), "entropy", None)
-    return int(given) if isinstance(given, int | np.integer) and not int(given) >> _TYPED_SEED_BITS else 0
+def _given_seed(generator: Any) -> int:
+    """Return the seed that the user gave, if the generator remembers it, or else 0."""
+    given = getattr(getattr(_bit_generator(generator), "seed_seq", None), "entropy", None)
+    return int(given) if isinstance(given, int | np.integer) and not int(given) >> _GIVEN_SEED_BITS else 0
 
 
-def _bits(generator: Any) -> Any:
+def _bit_generator(generator: Any) -> Any:
     return getattr(generator, "bit_generator", generator)
 
 

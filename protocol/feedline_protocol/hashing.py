@@ -1,4 +1,4 @@
-"""The hash behind every random choice. Seeds give stored orders through it, so it must never change."""
+"""The hash behind every random choice. It must never change, since saved states rely on the orders it gives."""
 
 from typing import Any, NamedTuple, TypeAlias
 
@@ -10,7 +10,7 @@ Hashes: TypeAlias = NDArray[np.uint64]
 Salt: TypeAlias = int | Hashes
 
 MASK = (1 << 64) - 1
-# SplitMix64's constants.
+# These are the constants of SplitMix64.
 _GOLDEN, _FIRST, _SECOND = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
 
 
@@ -23,7 +23,7 @@ def mix(salt: int, number: int) -> int:
 
 
 def mix_all(salt: Salt, numbers: int | NDArray[Any]) -> Hashes:
-    """`mix`, where at least one argument is an array."""
+    """Like `mix`, where at least one argument is an array."""
     spread = (salt + 1) * _GOLDEN & MASK
     x: Hashes = spread + (numbers & MASK if isinstance(numbers, int) else numbers.astype(np.uint64))  # type: ignore[assignment]
     x ^= x >> 30
@@ -41,13 +41,13 @@ def mix_any(salt: Salt, number: int | NDArray[Any]) -> Salt:
 
 
 class Pass(NamedTuple):
-    """Which reading of a dataset this is: the epoch, hashed with each enclosing repeat's count.
+    """Identifies one pass over a dataset: the epoch, hashed with the count of each enclosing `repeat`.
 
     A field is one number, or an array with a number for each position that is being read.
     """
 
-    order: Any  # salts shuffles
-    keys: Any  # salts the keys of elements, and so their random generators
+    order: Any  # This salts shuffles.
+    keys: Any  # This salts the keys of elements, and so their random draws.
 
     @classmethod
     def of_epoch(cls, epoch: int) -> "Pass":

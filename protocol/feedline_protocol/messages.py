@@ -1,4 +1,4 @@
-"""Every message between trainers, the coordinator and workers. docs/protocol.md says when each is sent."""
+"""The messages between trainers, the coordinator and workers. docs/internals/protocol.md says when each is sent."""
 
 import sys
 from dataclasses import dataclass, field
@@ -13,24 +13,34 @@ MESSAGES: dict[str, type["Message"]] = {}
 
 #: A plan as plain values. Each node follows its inputs: (operator, number of inputs, payload id, other fields).
 Skeleton: TypeAlias = tuple[tuple[str, int, int | None, dict[str, Any]], ...]
-#: The way from a plan's root to one pass of one operator: at each step an input's number, or a repeat's pass.
+#: The path from a plan's root to one pass of one operator. Each step is an input's number or a repeat's count.
 Address: TypeAlias = tuple[int, ...]
-#: What a checkpoint needs and only running the plan can tell, such as how many rows a filter has kept.
+#: Facts that a checkpoint needs and that only running the plan gives, such as how many rows a filter kept.
 ProgressEvents: TypeAlias = list[tuple[Address, Any]]
 #: What a worker's meter has measured since its last report.
 Readings: TypeAlias = tuple[dict[int, tuple[float, float, int, int, int]], dict[tuple[int, int], int]]
-Table: TypeAlias = tuple[int, Column]  # the number of elements, and their layout
-Stamps: TypeAlias = dict[str, tuple[int, int]]  # for each source file, its modification time and size
+Table: TypeAlias = tuple[int, Column]  # This is a number of elements, and their layout.
+Stamps: TypeAlias = dict[str, tuple[int, int]]  # This maps a file's path to its modification time and size.
 
 
 @dataclass_transform(field_specifiers=(field,))
 class Message:
+    """Each subclass is a dataclass. They share these methods, since generating theirs would slow every start."""
+
     def __init_subclass__(cls) -> None:
-        MESSAGES[cls.__name__] = dataclass(cls)
+        cls.__doc__ = cls.__doc__ or cls.__name__  # Otherwise `dataclass` works one out, which is slow too.
+        MESSAGES[cls.__name__] = dataclass(eq=False, repr=False)(cls)
+
+    def __eq__(self, other: object) -> bool:
+        return type(self) is type(other) and vars(self) == vars(other)
+
+    def __repr__(self) -> str:
+        values = ", ".join(f"{name}={value!r}" for name, value in vars(self).items())
+        return f"{type(self).__name__}({values})"
 
 
 def python_version() -> str:
-    """Such as cpython-312. Functions travel as bytecode, which only the same version can run."""
+    """Return a tag such as cpython-312. Functions are sent as bytecode, which only the same version can run."""
     return sys.implementation.cache_tag
 
 
@@ -38,14 +48,14 @@ def python_version() -> str:
 
 
 class Cluster(Message):
-    """A Ray that is running."""
+    """A running Ray cluster."""
 
     address: str
-    runtime_env: str = "{}"  # the trainer's, as JSON
+    runtime_env: str = "{}"  # This is the trainer's runtime environment, as JSON.
 
 
 class Environment(Message):
-    """Where a trainer's functions expect to run."""
+    """The interpreter, import path, folder and variables that a trainer's functions need in a worker."""
 
     python: str
     path: tuple[str, ...]
@@ -54,10 +64,10 @@ class Environment(Message):
     overrides: dict[str, str]
     sources: Stamps
     version: str = field(default_factory=python_version)
-    executor: str | None = None  # "local" or "ray". None leaves it to the daemon
-    cluster: Cluster | None = None  # the one that the trainer knows of
+    executor: str | None = None  # This is "local" or "ray". None leaves the choice to the daemon.
+    cluster: Cluster | None = None  # This is the cluster that the trainer knows of.
     rank: int = 0
-    world_size: int = 1  # 0 if only the rank is known
+    world_size: int = 1  # This is 0 if only the rank is known.
     #: A checksum of each value in the job's context that ranks must agree on to share workers.
     values: dict[str, int] = field(default_factory=dict)
 
@@ -83,24 +93,24 @@ class Welcome(Message):
 
 class Upload(Message):
     payload: PickledPayload
-    #: Of a large parcel that never changes. If the daemon has one with the same, it offers that instead.
+    #: A large payload that never changes has a digest. If the daemon holds one with that digest, it offers it.
     digest: bytes = b""
 
 
 class Uploaded(Message):
     payload: int
-    earlier: bool = False  # it is another with the same digest, which the client must compare with its own
+    earlier: bool = False  # If true, the id is that of an offered payload, which the client must compare.
 
 
 class Open(Message):
     plan: Skeleton
     epoch: int
     environment: Environment
-    position: int = 0  # to resume at, with a checkpoint's marks
+    position: int = 0  # A job that resumes starts here, with the checkpoint's operator states.
     operator_states: dict[str, Any] = field(default_factory=dict)
-    #: If the next epoch is likely to be read too: how long after this one's last task to start on it.
+    #: The seconds from this epoch's last task until next-epoch prefetch starts. None turns that off.
     next_epoch_delay: float | None = None
-    context: int | None = None  # the parcel of a Context, if the plan runs users' code
+    context: int | None = None  # This is the payload id of a Context, if the plan runs users' code.
 
 
 class Opened(Message):
@@ -109,25 +119,25 @@ class Opened(Message):
 
 
 class Join(Message):
-    """Also its own reply, then with the first reader's seeds."""
+    """Joins the readers of a `share`. The reply is a Join with the first reader's seeds."""
 
     name: str
     signature: str
     seeds: tuple[Any, ...]
-    payload: int  # the name is taken for as long as the client holds this
+    payload: int  # The name is taken for as long as the client holds this payload.
 
 
 class Progress(Message):
     """How far a rank has read a distributed pipeline."""
 
-    run: str  # the same for the ranks of one launch and pipeline
+    run: str  # The ranks of one launch and pipeline have the same value.
     rank: int
-    parent: int  # the process that started it
-    readings: str  # only other ranks look inside
+    parent: int  # This is the pid of the process that started the rank.
+    readings: str  # The daemon passes this on to other ranks without parsing it.
 
 
 class OtherRanks(Message):
-    readings: dict[int, tuple[str, ...]]  # for each rank, those of every process that may be it
+    readings: dict[int, tuple[str, ...]]  # A rank has one entry for each process that claims it.
 
 
 class FetchFile(Message):
@@ -135,7 +145,7 @@ class FetchFile(Message):
 
 
 class File(Message):
-    """Comes with the file's descriptor."""
+    """A block, heap or payload in shared memory. The file's descriptor comes with this message."""
 
     file: int
     size: int
@@ -147,7 +157,7 @@ class Lookup(Message):
 
 
 class Publish(Message):
-    """Also the reply to Lookup, then with its `parcels`."""
+    """Keeps a plan under a name. The reply to Lookup is also a Publish, with `payloads` filled in."""
 
     name: str
     plan: Skeleton
@@ -158,11 +168,11 @@ class Publish(Message):
 
 
 class Inspect(Message):
-    job: int | None  # None asks about the whole daemon
+    job: int | None  # None asks about the whole daemon.
 
 
 class Trace(Message):
-    """Answered by Report, with the tasks run for this client since it last asked. The first starts the record."""
+    """Asks for a Report of the tasks run for this client since its last Trace. The first starts the recording."""
 
 
 class Report(Message):
@@ -170,17 +180,17 @@ class Report(Message):
 
 
 class Stop(Message):
-    pass
+    """Ends the daemon."""
 
 
 class Accepted(Message):
-    pass
+    """The reply to a request that has no result."""
 
 
 class Refused(Message):
-    error: str  # a class in feedline_protocol.errors
+    error: str  # This names a class in feedline_protocol.errors.
     text: str
-    failure: bytes = b""  # for an ElementError, pickled
+    failure: bytes = b""  # An ElementError comes with its pickled Failure.
 
 
 # A trainer's notices, on the control socket. They get no reply.
@@ -210,9 +220,9 @@ class Drop(Message):
 
 class Credit(Message):
     taken: int
-    waited: float = 0.0  # seconds, for the latest delivery
-    worked: float = 0.0  # and on the one before
-    waiting: bool = False  # sent only under `prefetch(n)`: the trainer has run out
+    waited: float = 0.0  # The trainer waited this many seconds for the latest delivery.
+    worked: float = 0.0  # It worked this many seconds on the delivery before.
+    waiting: bool = False  # The trainer has run out of deliveries. This is sent only under `prefetch(n)`.
 
 
 class Delivery(Message):
@@ -220,12 +230,12 @@ class Delivery(Message):
     inline: bytes
     block: int | None
     size: int
-    allowance: int  # bytes that the trainer may keep without copying
+    allowance: int  # The trainer may keep this many bytes of blocks before it must copy.
     progress_events: ProgressEvents
 
 
 class Printed(Message):
-    stream: int  # 1 or 2
+    stream: int  # This is 1 for stdout and 2 for stderr.
     text: str
 
 
@@ -239,9 +249,9 @@ class End(Message):
 
 
 class Evicted(Message):
-    """The job fell too far behind a computation that it shared. The trainer resumes in a new one."""
+    """The job fell too far behind a shared computation and has ended. The trainer resumes in a new job."""
 
-    lost: bool = False  # instead, rows that it needed were lost with a node
+    lost: bool = False  # If true, the cause is instead that its rows were lost with a Ray node.
 
 
 # From the coordinator to a worker, on ZeroMQ.
@@ -259,11 +269,11 @@ class Load(Message):
 
 
 class Action(IntEnum):
-    DELIVER = 0  # make the elements for a trainer
-    STORE = 1  # make them and leave them in the heap
-    MEASURE = 2  # the same, and report the node's measure of each
-    EXPAND = 3  # store what the node makes of each
-    WRITE_CHUNKS = 4  # store them, and write them to the node's shelf. With no references, finish the shelf
+    DELIVER = 0  # Make the elements for a trainer.
+    STORE = 1  # Make them and leave them in the heap.
+    MEASURE = 2  # Store them, and report the node's measure of each.
+    EXPAND = 3  # Store the rows that the node makes of each.
+    WRITE_CHUNKS = 4  # Store them and write them to the node's chunk store, or with no references finish it.
 
 
 class Task(Message):
@@ -271,36 +281,37 @@ class Task(Message):
     action: int
     node: int
     refs: Refs
-    seconds: float  # past either limit, the worker hands the rest back
+    seconds: float  # Past this limit or `nbytes`, the worker hands the rest of the task back.
     nbytes: int
-    position: int = 0  # of the first reference in the stage's input
+    position: int = 0  # This is the position of the first reference in the stage's input.
     reading: tuple[int, int] = (0, 0)
-    cursor: int = 0  # names the input that is left open if the task stops among its outputs
-    skip: int = 0  # outputs of the first input that earlier tasks have stored
-    #: For inputs that had begun before a resume: the input's number, and the fields of a Wanted.
+    cursor: int = 0  # This number names the input that is left open if the task stops among its outputs.
+    skip: int = 0  # Earlier tasks have stored this many outputs of the first input.
+    #: Each input that had begun before a resume has an entry: its number, and the fields of an IndexSet.
     parts: tuple[tuple[int, Indices, int, int | None], ...] = ()
-    block: File | None = None  # or room in the heap, sized from recent results
-    threads: dict[int, int] = field(default_factory=dict)  # to start with, as other workers have found
-    careful: bool = False
-    poisoned: tuple[tuple[int, int, str, bool], ...] = ()  # calls that killed workers: node, key, verdict
+    block: File | None = None  # This is a block or room in the heap, sized from recent results.
+    threads: dict[int, int] = field(default_factory=dict)  # Each node starts with this many threads.
+    careful: bool = False  # After a crash, the worker announces each call with Calling.
+    #: Each call that keeps killing workers has an entry: its node, key, reason, and whether that may be transient.
+    poisoned: tuple[tuple[int, int, str, bool], ...] = ()
 
 
 class Forget(Message):
     jobs: tuple[int, ...] = ()
-    files: tuple[int, ...] = ()  # blocks and parcels
+    files: tuple[int, ...] = ()  # These are blocks and payloads.
     cursors: tuple[int, ...] = ()
-    segments: tuple[int, ...] = ()  # for a bridge: addresses in Ray's object store
+    segments: tuple[int, ...] = ()  # The Ray driver drops these from the object store.
 
 
 # From a worker to the coordinator. Reserve and Calling go on the control socket, with FetchFile.
 
 
 class Ready(Message):
-    pass
+    """A worker has started, and can take tasks."""
 
 
 class Reserve(Message):
-    """Answered by File, or Refused."""
+    """Asks for a block or for room in a heap. The reply is File or Refused."""
 
     nbytes: int
 
@@ -311,49 +322,49 @@ class Calling(Message):
 
 
 class Alive(Message):
-    """Sent regularly in a long task. Without it, native code holds the interpreter, or the process is stopped."""
+    """A heartbeat during a long task. If it stops, native code holds the GIL or the process is suspended."""
 
-    loading: bool = False  # imports may hold it for long
+    loading: bool = False  # The worker is importing modules, which may hold the GIL for long.
 
 
 class Stuck(Message):
-    text: str  # the operator, the element and the stack
+    text: str  # This names the operator and the element, and shows the stack.
     timed_out: bool
 
 
 class Done(Message):
-    consumed: int  # inputs that are finished with
+    consumed: int  # The task has finished this many inputs.
     produced: int
     size: int = 0
     tables: tuple[Table, ...] = ()
     inline: bytes = b""
-    appetite: int = 1  # inputs that it takes to keep the worker's threads busy
+    appetite: int = 1  # A task needs this many inputs to keep the worker's threads busy.
     seconds: float = 0.0
-    measures: tuple[Any, ...] = ()  # of each row
-    counts: Indices | None = None  # for EXPAND, the number of rows from each input
-    #: Instead of a piece: the rows are these of the input, which is stored already.
+    measures: tuple[Any, ...] = ()  # There is one for each row.
+    counts: Indices | None = None  # EXPAND gives the number of rows from each input.
+    #: A filter whose input is stored already names the rows that it keeps, instead of writing a segment.
     kept: Indices | None = None
-    parked: bool = False  # whether the input after the consumed ones is begun, and left open
+    parked: bool = False  # The input after the consumed ones is begun, and left open as a cursor.
     skipped: tuple[tuple[str, bool], ...] = ()
     readings: Readings = field(default_factory=lambda: ({}, {}))
-    threads: dict[int, int] = field(default_factory=dict)  # by node
+    threads: dict[int, int] = field(default_factory=dict)  # The keys are node ids.
     sources: Stamps = field(default_factory=dict)
-    leaked: int = 0  # bytes by which the worker has grown, beyond what its first calls took
-    segment: int | None = None  # the address of its rows, if they are in Ray's object store
+    leaked: int = 0  # The worker has grown by this many bytes since its first calls.
+    segment: int | None = None  # This is the rows' address, if they are in Ray's object store.
 
 
 class Abandoned(Message):
-    """The task was refused memory for now, or, with a `fault`, can never run."""
+    """The task was refused memory for now. With a `fault`, it can never run."""
 
     fault: Refused | None
-    lost: tuple[int, ...] = ()  # the addresses of pieces that Ray no longer has
+    lost: tuple[int, ...] = ()  # These are the addresses of segments that Ray has lost.
 
 
-# Between the coordinator and a bridge, which stands in for the workers that are Ray actors.
+# Between the coordinator and the Ray driver, which relays for the workers that are Ray actors.
 
 
 class Capacity(Message):
-    cpus: int  # of the cluster's live nodes
+    cpus: int  # This counts the cluster's live nodes only.
 
 
 class Relayed(Message):
@@ -362,15 +373,15 @@ class Relayed(Message):
 
 
 class StartActor(Message):
-    """Start this worker's actor. The answer is Hello with its pid, and then Ready."""
+    """Starts this worker's actor. The answer is Hello with its pid, and then Ready."""
 
 
 class StopActor(Message):
-    pass
+    """Kills this worker's actor."""
 
 
 class ShowStack(Message):
-    pass
+    """Makes this worker's actor dump its stack."""
 
 
 class Exited(Message):
@@ -381,22 +392,20 @@ class Exited(Message):
 
 
 class Fetch(Message):
-    """Comes with the descriptor of its block, if it has one."""
+    """Asks for a batch. The descriptor of its block, if it has one, comes with this message."""
 
-    indices: bytes  # pickled
+    indices: bytes  # The sampler's indices are pickled.
     block: int | None
-    forget: tuple[int, ...]  # blocks that are gone
+    forget: tuple[int, ...]  # The worker should unmap these blocks.
 
 
 class Fetched(Message):
-    """Comes with the descriptor of a new block, if the batch needed one and was given none."""
+    """A finished batch. If it needed a block and was given none, a new block's descriptor comes with it."""
 
-    spans: tuple[
-        tuple[int, int], ...
-    ] = ()  # the offset and size of the batch's pickle, and of each of its buffers
+    spans: tuple[tuple[int, int], ...] = ()  # The offset and size of the pickle, and then of each buffer.
     inline: bytes = b""
     size: int = 0
-    changes: dict[str, bytes] = field(default_factory=dict)  # the states of generators and of the dataset
+    changes: dict[str, bytes] = field(default_factory=dict)  # These are generators' and the dataset's states.
     error: bytes = b""
     ended: bool = False
 

@@ -1,4 +1,4 @@
-"""Payloads as they travel. Large ones lie in one file in shared memory, which every worker maps."""
+"""Pickles and unpickles payloads. A large one is written to a file in shared memory, which every worker maps."""
 
 import hashlib
 import pickle
@@ -9,8 +9,8 @@ from feedline_protocol.messages import PickledPayload
 from feedline_protocol.shm.mapping import COPY_ON_WRITE, Mapping, create_memory_file, write_at
 from feedline_protocol.shm.writing import Buffer, aligned
 
-_INLINE = 1 << 16
-_SAMPLED = 1 << 14  # bytes of each part
+_INLINE = 1 << 16  # A payload or buffer of fewer bytes is copied into the message or the pickle.
+_SAMPLED = 1 << 14  # A digest reads about this many bytes of each part.
 
 
 def pickle_parts(value: Any) -> list[memoryview]:
@@ -27,7 +27,7 @@ def pickle_parts(value: Any) -> list[memoryview]:
 
 
 def pack(parts: list[memoryview]) -> tuple[PickledPayload, int | None]:
-    """Return a parcel and, if it is large, the descriptor of its file."""
+    """Return the message form of a payload and, if it is large, the descriptor of its file."""
     if len(parts) == 1 and len(parts[0]) < _INLINE:
         return PickledPayload(bytes(parts[0])), None
     descriptor, spans, offset = create_memory_file("input"), [], 0
@@ -39,7 +39,7 @@ def pack(parts: list[memoryview]) -> tuple[PickledPayload, int | None]:
 
 
 def sampled_digest(parts: list[memoryview]) -> bytes:
-    """Equal for equal parts, and seldom for others. It reads little, so a lone trainer starts no later."""
+    """Hash a sample of the parts. Equal digests only suggest equal payloads, but cost little to compute."""
     digest = hashlib.sha256(repr([len(part) for part in parts]).encode())
     for part in parts:
         digest.update(part[:: len(part) // _SAMPLED | 1].tobytes())

@@ -1,4 +1,4 @@
-"""Pickling of users' functions and values."""
+"""Pickles users' functions and values, and finds the culprit when one cannot be pickled."""
 
 import inspect
 import io
@@ -22,12 +22,12 @@ from feedline_protocol.elements import tensors
 #: A script's module has the second name in a process that `multiprocessing` has spawned.
 SCRIPTS = ("__main__", "__mp_main__")
 
-_UNSHARED_MARSHAL = 2  # later versions write bytes that depend on reference counts
-_MOST_SEARCHED = 1000  # parts of one container
+_UNSHARED_MARSHAL = 2  # Later versions of marshal write bytes that depend on reference counts.
+_MAX_SEARCHED = 1000  # The search for an unpicklable part looks at this many in each container.
 _COMPARED_AT_ONCE = 1 << 20  # bytes
 _MEMOISED = type(lru_cache(len))
 
-# Classes of scripts and notebooks travel by value.
+# Classes of scripts and notebooks are pickled by value. These sets record which way each has gone.
 _sent: WeakSet[type] = WeakSet()
 _received: WeakSet[type] = WeakSet()
 
@@ -37,16 +37,17 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         # torch's own pickle copies all of a view's storage, and never out of band.
         if tensors.is_tensor(value) and not value.requires_grad:
             return tensors.from_array, tensors.to_array(value)
-        if type(value) is CodeType:  # cloudpickle would drop the file name that tracebacks need
+        if type(value) is CodeType:  # cloudpickle would drop the file name that tracebacks need.
             return marshal.loads, (marshal.dumps(value, _UNSHARED_MARSHAL),)
         if type(value) is np.memmap:
             return np.asarray, (np.asarray(value),)
-        if type(value) is _MEMOISED and _is_in_no_module(value):  # pickle would send only its name
+        if type(value) is _MEMOISED and _is_in_no_module(value):  # pickle would send only its name.
             return _memoise, (value.__wrapped__, value.cache_parameters())
-        if type(value) is cached_property:  # it holds a lock in Python 3.11
+        if type(value) is cached_property:  # A cached_property holds a lock in Python 3.11.
             return cached_property, (value.func,), {"attrname": value.attrname}
         if generators.is_generator(value) and value in (own := generators.global_generators()):
-            return generators.global_generator, (own.index(value),)  # `from random import random` holds one.
+            # A worker must use its own global generator, such as the one behind `from random import random`.
+            return generators.global_generator, (own.index(value),)
         reduced = super().reducer_override(value)
         if isinstance(value, type) and reduced is not NotImplemented and len(reduced) == 6:
             make, arguments, state, _, _, fill = reduced
@@ -64,9 +65,9 @@ def _memoise(fn: Callable[..., Any], parameters: dict[str, Any]) -> Any:
 
 
 def fill_class(kind: type, filling: tuple[Callable[[type, Any], Any], Any]) -> None:
-    """Leave a class alone when it comes home: the copies of its methods would not see the script's globals.
+    """Set the members of an unpickled class, unless this process defined it.
 
-    Saved datasets name this function.
+    Copies of its own methods would not see the script's globals. Saved datasets name this function.
     """
     if kind in _received or kind not in _sent:
         _received.add(kind)
@@ -97,9 +98,9 @@ def path_to_unpicklable(value: Any) -> str:
     """Name the variable that keeps `value` from being pickled, such as `reader.lock`. Empty if none is found."""
     path, seen = "", {id(value): value}
     while True:
-        for step, part in islice(_parts(value), _MOST_SEARCHED):
+        for step, part in islice(_parts(value), _MAX_SEARCHED):
             if id(part) not in seen and not _can_pickle(part):
-                if step[:1] == "." and not path[:1].isidentifier():  # no variable holds it: use its class
+                if step[:1] == "." and not path[:1].isidentifier():  # No variable holds it: use its class.
                     path = "" if type(value).__module__.startswith("feedline") else type(value).__name__
                 value = seen[id(part)] = part
                 path = step if step.isidentifier() else path + step
@@ -117,11 +118,11 @@ def _can_pickle(value: Any) -> bool:
 
 
 def _parts(value: Any) -> Iterator[tuple[str, Any]]:
-    """What `value` holds, each with a variable's name or with the text that reaches it from `value`."""
+    """Yield what `value` holds, each part with a variable's name or a suffix such as `.lock` or `[0]`."""
     if isinstance(value, FunctionType):
         code = value.__code__
         for name, cell in zip(code.co_freevars, value.__closure__ or (), strict=True):
-            with suppress(ValueError):  # not yet assigned
+            with suppress(ValueError):  # The variable may not be assigned yet.
                 yield name, cell.cell_contents
         yield from ((name, value.__globals__[name]) for name in _names(code) if name in value.__globals__)
         yield from ((name, given.default) for name, given in inspect.signature(value).parameters.items())

@@ -1,4 +1,4 @@
-"""Values as JSON can hold them, and back with the same types. Nothing is pickled, so loading runs no code."""
+"""Converts values to JSON's types and back without loss. Nothing is pickled, so loading runs no code."""
 
 import math
 from base64 import b64decode, b64encode
@@ -8,7 +8,7 @@ import numpy as np
 
 
 def to_plain(value: Any) -> Any:
-    """Raises TypeError for other objects than numbers, text, arrays and containers of them."""
+    """Convert numbers, text, arrays and containers of them. Raises TypeError for anything else."""
     kind = type(value)
     if kind is float and not math.isfinite(value):
         return {"float": repr(value)}

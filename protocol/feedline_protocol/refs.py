@@ -1,4 +1,4 @@
-"""References: how to make a run of elements, as arrays that can be reordered without making any.
+"""References, which say how to make a run of elements, and can be reordered without making any element.
 
 References from one stream always have the same tree of classes and nodes, so they can be joined.
 """
@@ -6,7 +6,7 @@ References from one stream always have the same tree of classes and nodes, so th
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import Field, dataclass, fields
 from functools import cache
 from itertools import pairwise
 from typing import Any, ClassVar, Self, TypeAlias
@@ -16,14 +16,14 @@ from numpy.typing import NDArray
 
 from feedline_protocol.hashing import Hashes, Indices, Pass
 
-Chosen: TypeAlias = Indices | slice  # a slice has no step
+Chosen: TypeAlias = Indices | slice  # A slice must have no step.
 
 KINDS: dict[str, type[Refs]] = {}
 
 
 class Refs:
     __slots__ = ()
-    #: Fields that stay in the coordinator.
+    #: These fields stay in the coordinator, and are not sent to workers.
     local: ClassVar[tuple[str, ...]] = ()
 
     def __init_subclass__(cls) -> None:
@@ -40,18 +40,18 @@ class Refs:
         raise NotImplementedError
 
     def wire_fields(self) -> list[Any]:
-        return [getattr(self, name) for name in _wire_names(type(self).__name__)]
+        return [getattr(self, field.name) for field in _wire_fields(type(self).__name__)]
 
     @classmethod
     def from_wire(cls, *values: Any) -> Self:
-        named = zip(_wire_names(cls.__name__), values, strict=True)
-        return cls(*[Pass(*value) if name == "reading" else value for name, value in named])
+        pairs = zip(_wire_fields(cls.__name__), values, strict=True)
+        return cls(*[Pass(*value) if field.type == "Pass" else value for field, value in pairs])
 
 
 @cache
-def _wire_names(kind: str) -> tuple[str, ...]:
+def _wire_fields(kind: str) -> tuple[Field[Any], ...]:
     holder: Any = KINDS[kind]
-    return tuple(field.name for field in fields(holder) if field.name not in holder.local)
+    return tuple(field for field in fields(holder) if field.name not in holder.local)
 
 
 def join(parts: Sequence[Refs]) -> Refs:
@@ -65,7 +65,7 @@ def as_indices(positions: range | Indices) -> Indices:
 
 
 def runs(starts: Indices, sizes: Indices) -> tuple[Indices, Indices]:
-    """Return the indices of the given runs, one after another, and the bounds between them."""
+    """Return the indices of the given runs, concatenated, and the bounds between the runs."""
     bounds = np.zeros(len(sizes) + 1, np.int64)
     np.cumsum(sizes, out=bounds[1:])
     return np.repeat(starts - bounds[:-1], sizes) + np.arange(bounds[-1]), bounds
@@ -99,7 +99,7 @@ def _concatenate(arrays: list[Any]) -> Any:
 
 @dataclass(slots=True)
 class Positions(Refs):
-    """Elements of an indexed node. A worker has the node `locate` them."""
+    """Elements of an indexed node, by position. A worker resolves them with the node's `locate`."""
 
     node: int
     positions: range | Indices
@@ -145,11 +145,11 @@ class Records(Refs):
 class Stored(Refs):
     """Rows that an earlier stage left in the heap. Each entry is one row or, with `bounds`, a run of them."""
 
-    addresses: Indices  # of each entry's piece
-    rows: Indices  # its first row there
+    addresses: Indices  # This is the address of each entry's segment.
+    rows: Indices  # This is each entry's first row in that segment.
     bounds: Indices | None = None
-    holds: NDArray[np.object_] | None = None  # keeps each piece allocated while a row of it is wanted
-    measures: NDArray[np.object_] | None = None  # of each row
+    holds: NDArray[np.object_] | None = None  # These objects keep the segments allocated.
+    measures: NDArray[np.object_] | None = None  # There is one for each row.
 
     local = ("holds", "measures")
 
@@ -168,7 +168,7 @@ class Stored(Refs):
         elif self.bounds is not None and not isinstance(chosen, slice):
             entries = self.bounds.searchsorted(chosen, "right") - 1
             into = chosen - self.bounds[entries]
-        # A view of `holds` would hold every piece in its base.
+        # A view of `holds` would keep every segment of its base array allocated.
         holds = None if self.holds is None else self.holds[entries].copy()
         return Stored(
             self.addresses[entries], self.rows[entries] + into, bounds, holds, _take(self.measures, chosen)
@@ -193,7 +193,7 @@ class Stored(Refs):
 
 @dataclass(slots=True)
 class Applied(Refs):
-    """An operator applied to each of `input`, with a number of its own for each if it needs one."""
+    """An operator applied to each element of `input`. `numbers` gives each an argument, if the operator needs one."""
 
     node: int
     input: Refs
@@ -212,7 +212,7 @@ class Applied(Refs):
 
 @dataclass(slots=True)
 class Grouped(Refs):
-    """Groups: number i is made of `members[bounds[i]:bounds[i + 1]]`, and of `numbers[i]` if given."""
+    """Groups of elements. Group i is made of `members[bounds[i]:bounds[i + 1]]`, and of `numbers[i]` if given."""
 
     node: int
     members: Refs
@@ -263,11 +263,11 @@ class Merged(Refs):
     which: Indices
     within: Indices
     parts: dict[int, Refs]
-    node: int = -1  # the mixture, if its turns are to be counted
+    node: int = -1  # This is the mixing operator, if its choices are to be counted.
 
     @classmethod
     def of(cls, which: Indices, part: Callable[[int, Indices], Refs], node: int = -1) -> Merged:
-        """`part` gets a branch and the elements that come from it, and returns their references."""
+        """Merge branches. `part(branch, chosen)` returns the references for the elements from one branch."""
         within, parts = np.empty(len(which), np.int64), {}
         for branch, chosen in places(which):
             within[chosen] = np.arange(len(chosen))
@@ -293,7 +293,7 @@ class Merged(Refs):
 
 @dataclass(slots=True)
 class Relabelled(Refs):
-    """Elements under new keys and, with `records`, as records of the node `source`."""
+    """Elements with new keys. With `records`, they also count as those records of the node `source`."""
 
     input: Refs
     keys: Hashes

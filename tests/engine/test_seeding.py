@@ -9,7 +9,7 @@ from numpy.random import randn
 
 import feedline as fl
 from feedline import Dataset
-from feedline_protocol.generators import mark_of
+from feedline_protocol.generators import draw_token
 from support.service import Calls, run_trainer
 
 SEEDED = fl.Options(seed=0)
@@ -80,10 +80,10 @@ def test_a_draw_of_the_normal_number_that_a_generator_kept_is_noticed():
         (np.random.RandomState(), np.random.RandomState.randn),
     ):
         draw(generator)
-        before = mark_of(generator)
-        assert mark_of(generator) == before
+        before = draw_token(generator)
+        assert draw_token(generator) == before
         draw(generator)
-        assert mark_of(generator) != before
+        assert draw_token(generator) != before
 
 
 def test_a_function_that_always_or_never_draws_is_called_once_for_each_element(daemon, tmp_path):

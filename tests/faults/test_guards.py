@@ -54,7 +54,7 @@ def peer(daemon, greets=True):
         yield link, control
 
 
-def last_words(link):
+def refusal_text(link):
     received = bytearray()
     while data := link.recv(1 << 16):
         received += data
@@ -97,10 +97,16 @@ BAD_FRAMES = {
     "a reply": (codec.frame(m.Accepted()), "may not send Accepted"),
     "text for bytes": (codec.frame(m.Upload(m.PickledPayload("text"))), "Upload.payload"),
     "number for bytes": (codec.frame(m.Upload(m.PickledPayload(5))), "Upload.payload"),
+    "text for nested bytes": (codec.frame(m.Upload(m.PickledPayload("YQ=="))), "Upload.payload"),
+    "a dict for a message": (codec.frame(m.Upload({"data": b""})), "Upload.payload"),
+    "a message for a value": (codec.frame(m.Join("a", "", (m.Stop(),), 1)), "Join.seeds"),
+    "a worker's result": (codec.frame(m.Done(1, 1)), "may not send Done"),
+    "an array for a message": (codec.frame(m.Upload(np.arange(2))), "Upload.payload"),
+    "a surrogate for a number": (codec.frame(m.Drop("\udcff")), "Drop.payload"),
     "no file": (codec.frame(m.Upload(m.PickledPayload(b"", ((0, 9),)))), "with a file"),
     "name": (codec.frame(m.Publish(5, (), (), None)), "Publish.name"),
     "payload": (codec.frame(m.Drop(10**6)), "does not hold"),
-    "heap": (codec.frame(m.FetchFile(1)), "not on loan"),
+    "heap": (codec.frame(m.FetchFile(1)), "to this client"),
 }
 
 
@@ -108,14 +114,14 @@ BAD_FRAMES = {
 def test_a_bad_message_ends_only_its_connection(guarded, data, reason):
     with peer(guarded) as (link, _):
         link.sendall(data)
-        assert reason in last_words(link)
+        assert reason in refusal_text(link)
 
 
 def test_nothing_comes_before_hello_and_half_a_frame_holds_up_nobody(guarded):
     with peer(guarded, greets=False) as (silent, _), peer(guarded, greets=False) as (link, _):
         silent.sendall(codec.frame(m.Hello(1))[:-3])
         link.sendall(codec.frame(m.Stop(), 1))
-        assert "must be Hello" in last_words(link)
+        assert "must be Hello" in refusal_text(link)
 
 
 def test_anothers_blocks_and_jobs_are_out_of_reach(guarded):
@@ -124,7 +130,7 @@ def test_anothers_blocks_and_jobs_are_out_of_reach(guarded):
     for message in (m.Release(blocks[-1], False), m.FetchFile(blocks[-1]), m.Close(job, 9), m.Inspect(job)):
         with peer(guarded) as (link, _):
             link.sendall(codec.frame(message))
-            assert "this client" in last_words(link)
+            assert "this client" in refusal_text(link)
 
 
 def request_for(control, dataset):

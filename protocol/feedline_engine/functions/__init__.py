@@ -1,1 +1,1 @@
-"""What it takes for a user's function to compute in a worker what it would compute in the trainer."""
+"""Makes a user's function compute in a worker what it would compute in the trainer."""

@@ -1,4 +1,4 @@
-"""The names that a function's code reads, assigns and imports."""
+"""Finds the names that a function's bytecode reads, assigns and imports."""
 
 import dis
 from dataclasses import dataclass, field
@@ -16,19 +16,19 @@ class Import:
 
 @dataclass
 class Uses:
-    read: set[str] = field(default_factory=set)  # globals
+    read: set[str] = field(default_factory=set)  # This and `assigned` hold the names of globals.
     assigned: set[str] = field(default_factory=set)
     attributes: set[str] = field(default_factory=set)
     assigned_attributes: set[str] = field(default_factory=set)
     assigns_items: bool = False
     imports: list[Import] = field(default_factory=list)
     strings: set[str] = field(default_factory=set)
-    own_constants: set[int | None] = field(default_factory=set)  # by index, without those of nested code
+    own_constants: set[int | None] = field(default_factory=set)  # These are indices, without nested code's.
 
 
 @lru_cache(maxsize=4096)
 def uses_of(outermost: CodeType) -> Uses:
-    """What a code object uses, with the functions and comprehensions inside it."""
+    """Return what a code object uses, including the functions and comprehensions inside it."""
     uses, pending = Uses(), [outermost]
     while pending:
         code = pending.pop()

@@ -1,4 +1,4 @@
-"""Calling users' code so that its results depend on the element alone, and not on the calls before."""
+"""Calls users' functions so that a result depends only on its element, and not on earlier calls."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -31,21 +31,21 @@ class Caller:
     ) -> None:
         """`seeds` and `held` give each operator's seed, and the generators that its function holds, by its id."""
         self._seeds, self._seeds_every_call = seeds, seeds_every_call
-        # The draws of `seed_globals` are part of stored states, so it keeps numpy's slower way of seeding.
+        # Saved states rely on the draws of `seed_globals`, so that option keeps numpy's slower seeding.
         self.seeder, self.reuse = Seeder(held, by_array=seeds_every_call), ReuseGuard()
         self._outermost: int | None = None
-        self._series: dict[int, Draws] = {}  # Of the operators that see every input in order.
+        self._series: dict[int, Draws] = {}  # These are for operators that see every input in order.
         self._may_run_again = [False]  # A list, so that the callers of inner datasets see it change.
 
     def inside(self, node: Operator) -> "Caller":
-        """The caller for a dataset that `node`'s function has returned."""
+        """Return the caller for a dataset that `node`'s function has returned."""
         inner = copy(self)
         inner._outermost, inner._series = self._owner(node), {}
         return inner
 
     @contextmanager
     def session(self, in_worker: bool, may_run_again: bool = False) -> Iterator[None]:
-        """Every call is made in a session. With `may_run_again`, it or `check` may raise RunAgain."""
+        """Enclose a run of calls. With `may_run_again`, they may take fast paths and raise RunAgain."""
         self._may_run_again[0] = may_run_again
         with self.seeder.session(in_worker, may_skip=may_run_again and not self._seeds_every_call):
             try:
@@ -59,7 +59,7 @@ class Caller:
         self.reuse.check_constants()
 
     def start_series(self, node: Operator, key: int) -> None:
-        """A function that keeps state begins a pass over its input, with the element that has this key."""
+        """Begin a pass of a stateful function, which is seeded once, from its first element's key."""
         self._series[node.id] = Draws(key)
 
     def call(
@@ -70,21 +70,21 @@ class Caller:
         arguments: tuple[Any, ...],
         series: Draws | None,
     ) -> Any:
+        """Call `fn` for the element that has this key, with seeding and protection as needed."""
         function = self._outermost, node.id
-        if self._is_ready(node, series):
+        if self._prepare_unseeded(node, series):
             box = [fn(*arguments)]
         else:
-            box = [
-                self.seeder.call(function, self._owner(node), self._seed(node, key), lambda: fn(*arguments))
-            ]
+            owner, seed = self._owner(node), self._seed(node, key)
+            box = [self.seeder.call(function, owner, seed, lambda: fn(*arguments))]
         return self.reuse.protect(function, box, arguments) if node.guards_results else box[0]
 
     def may_loop(self, node: Operator) -> bool:
-        """Whether its calls need no seed of their own."""
-        return self._is_ready(node, None)
+        """Whether the operator's function may be called in a plain loop, with no seed for each call."""
+        return self._prepare_unseeded(node, None)
 
     def may_keep(self, node: Operator, read_only: bool) -> bool:
-        """Whether its results may be kept as they are, and then be given to `check_kept`.
+        """Whether the operator's results may be kept uncopied, and checked later by `check_kept`.
 
         Args:
             node: An operator for which `may_loop` is true.
@@ -104,7 +104,7 @@ class Caller:
         function, protect = (self._outermost, node.id), self.reuse.protect
         return lambda value: protect(function, [fn(value)], value)
 
-    def _is_ready(self, node: Operator, series: Draws | None) -> bool:
+    def _prepare_unseeded(self, node: Operator, series: Draws | None) -> bool:
         """Prepare the generators for calls that need no seed of their own, or return False."""
         if self._seeds_every_call:
             return False

@@ -1,9 +1,10 @@
-"""What a pipeline's functions see of the trainer's process: its rank, its settings and its modules' variables."""
+"""Carries the trainer's rank, process-wide settings and module variables to the workers."""
 
 import importlib
 import sys
 from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass
+from operator import attrgetter, methodcaller
 from typing import Any, NamedTuple
 
 from feedline_engine.functions.ranks import RANK_FUNCTIONS, RANK_VARIABLE, Ranks
@@ -14,24 +15,23 @@ from feedline_engine.functions.variables import Value, install
 class _Setting(NamedTuple):
     module: str
     default: Any
-    read: Callable[[Any], Any]  # Both take the module.
+    read: Callable[[Any], Any]  # `read` and `write` take the module as their first argument.
     write: Callable[[Any, Any], Any]
 
 
 def _attribute(module: str, name: str, default: Any) -> _Setting:
-    return _Setting(module, default, lambda m: getattr(m, name), lambda m, value: setattr(m, name, value))
+    return _Setting(module, default, attrgetter(name), lambda m, value: setattr(m, name, value))
 
 
 def _accessors(module: str, getter: str, setter: str, default: Any) -> _Setting:
-    return _Setting(
-        module, default, lambda m: getattr(m, getter)(), lambda m, value: getattr(m, setter)(value)
-    )
+    return _Setting(module, default, methodcaller(getter), lambda m, value: getattr(m, setter)(value))
 
 
 def _set_decimal(decimal: Any, value: tuple[int, str]) -> None:
     decimal.getcontext().prec, decimal.getcontext().rounding = value
 
 
+# These names are part of cache keys, so they must not change.
 _SETTINGS = {
     "torch's default dtype": _Setting(
         "torch",
@@ -70,16 +70,17 @@ _SETTINGS = {
     ),
 }
 
-
-#: These decide only whether a call fails.
+#: These settings decide only whether a call fails, and never what it returns.
 _LIMITS = (
-    *("numpy's floating-point errors", "csv's field size limit"),
-    *("Pillow's pixel limit", "Pillow's text chunk limit"),
+    "numpy's floating-point errors",
+    "csv's field size limit",
+    "Pillow's pixel limit",
+    "Pillow's text chunk limit",
 )
 
 
 def changed_settings(of_values: bool = False) -> dict[str, Any]:
-    """The settings that differ from their defaults in this process. `of_values` leaves out mere limits."""
+    """Return the settings that differ from their defaults in this process. `of_values` leaves out the limits."""
     names = [name for name in _SETTINGS if not (of_values and name in _LIMITS)]
     loaded = {name: _SETTINGS[name] for name in names if _SETTINGS[name].module in sys.modules}
     values = {name: each.read(sys.modules[each.module]) for name, each in loaded.items()}
@@ -96,7 +97,7 @@ def apply_settings(changed: dict[str, Any]) -> None:
 
 @dataclass
 class Context:
-    """The trainer takes one as each iteration starts, and a worker enters it before that job's tasks."""
+    """A snapshot of the trainer's process as an iteration starts. A worker enters it before that job's tasks."""
 
     ranks: Ranks
     settings: dict[str, Any]
@@ -108,25 +109,24 @@ class Context:
 
     @classmethod
     def take(cls, functions: Iterable[Reach], hidden: Container[str] = ()) -> "Context":
-        """Describe this process.
+        """Take a snapshot of this process.
 
         Args:
             functions: A walk of each function and source of the pipeline.
-            hidden: Environment variables that workers get another value of.
+            hidden: The environment variables that are overridden in workers.
         """
         reach = Reach.through_modules(functions)
+        mentions_rank = bool(
+            RANK_FUNCTIONS & {*reach.attributes, *(place.name for place in reach.variables)}
+            or any(map(RANK_VARIABLE.fullmatch, reach.strings))
+        )
         return cls(
             Ranks.of_this_process(hidden),
             changed_settings(),
-            {
-                place: Value.of(value, place.name in reach.assigned)
-                for place, value in reach.variables.items()
-            },
-            bool(reach.generators),
-            "torch" in reach.imported,
-            bool(reach.attributes & RANK_FUNCTIONS)
-            or any(place.name in RANK_FUNCTIONS for place in reach.variables)
-            or any(map(RANK_VARIABLE.fullmatch, reach.strings)),
+            {place: Value.of(each, place.name in reach.assigned) for place, each in reach.variables.items()},
+            holds_generators=bool(reach.generators),
+            imports_torch="torch" in reach.imported,
+            mentions_rank=mentions_rank,
         )
 
     def enter(self) -> None:
@@ -136,13 +136,11 @@ class Context:
 
     def install_unless_in(self, modules: Container[str]) -> None:
         """Give a publisher's variables to the modules that this process imports only for its pipeline."""
-        chosen = [place for place in self.variables if place.module not in modules]
         # A pipeline file's modules are read again when they are edited, and nothing sets their variables.
-        install(
-            {place: self.variables[place] for place in chosen if not place.module.startswith("feedline.")}
-        )
+        places = [place for place in self.variables if not place.module.startswith("feedline.")]
+        install({place: self.variables[place] for place in places if place.module not in modules})
 
     def checksums(self) -> dict[str, int]:
-        """Ranks share workers only while these agree, since a function may keep what it has made from them."""
+        """Return checksums that must agree for ranks to share workers, since a function may memoise these values."""
         found = {str(place): value.checksum() for place, value in self.variables.items()}
         return found | {"rank": Value.of(self.ranks).checksum()} if self.mentions_rank else found

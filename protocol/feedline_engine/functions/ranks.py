@@ -1,4 +1,4 @@
-"""Answering a function that asks for its rank, in a worker that belongs to no process group."""
+"""Makes a worker, which belongs to no process group, report its trainer's rank to the functions that ask."""
 
 import importlib.util
 import os
@@ -7,6 +7,7 @@ import sys
 import traceback
 from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass, field
+from functools import wraps
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
@@ -18,7 +19,7 @@ RANK_VARIABLE = re.compile(
 )
 #: The functions that give a rank.
 RANK_FUNCTIONS = frozenset({"get_rank", "process_index"})
-_QUESTIONS = {
+_PATCHED_FUNCTIONS = {
     "torch": ("is_initialized", "get_rank", "get_world_size"),
     "jax": ("process_index", "process_count"),
 }
@@ -28,7 +29,7 @@ _JAX = ("jax", "jax._src.xla_bridge")
 
 @dataclass
 class Ranks:
-    """What a trainer would answer."""
+    """A trainer's rank, as its environment variables and its frameworks give it."""
 
     variables: dict[str, str] = field(default_factory=dict)
     #: For each framework whose group is initialised: the trainer's rank in it, and the group's size.
@@ -46,7 +47,7 @@ class Ranks:
         return found
 
     def enter(self) -> None:
-        """Make this worker answer so. It must have the `variables` already."""
+        """Make this worker report these ranks. Its environment must have the `variables` already."""
         global _current
         _current = self
         os.environ.__class__ = _WatchedEnviron
@@ -57,26 +58,25 @@ class Ranks:
 
 
 _current = Ranks()
-#: How functions have asked for the rank. The worker empties this.
+#: The variables and calls by which functions have asked for the rank. The worker reads and empties this set.
 asked: set[str] = set()
 
 
-def _note(question: str) -> None:
-    # Libraries look at the rank as they are imported, to set up their logging.
-    if not any(
-        frame.f_code.co_filename.startswith("<frozen importlib") for frame, _ in traceback.walk_stack(None)
-    ):
-        asked.add(question)
+def _note_asked(how: str) -> None:
+    # Libraries read the rank as they are imported, to set up their logging. That does not count.
+    files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe()))
+    if not any(file.startswith("<frozen importlib") for file in files):
+        asked.add(how)
 
 
 class _WatchedEnviron(os._Environ):  # type: ignore[type-arg]
-    """Notes a rank's variable that is read by name, but not one that is listed with all the others."""
+    """An `os.environ` that notes when a rank's variable is read by name, but not when all variables are listed."""
 
     _listed = False
 
     def __getitem__(self, name: str) -> Any:
         if name in _current.variables and not self._listed:
-            _note(name)
+            _note_asked(name)
         return super().__getitem__(name)
 
     def __iter__(self) -> Iterator[Any]:
@@ -90,7 +90,8 @@ class _WatchedEnviron(os._Environ):  # type: ignore[type-arg]
         return {name: self[name] for name in self}
 
 
-def _answering(framework: str, original: Callable[..., Any]) -> Callable[..., Any]:
+def _patched(framework: str, original: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(original)
     def answer(group: Any = None) -> Any:
         name = original.__name__
         if framework not in _current.groups or (framework == "torch" and group is not None):
@@ -98,25 +99,20 @@ def _answering(framework: str, original: Callable[..., Any]) -> Callable[..., An
         if name == "is_initialized":
             return True
         if name in RANK_FUNCTIONS:
-            _note(f"{name}()")
+            _note_asked(f"{name}()")
         return _current.groups[framework][name not in RANK_FUNCTIONS]
 
-    answer.__name__, answer.__qualname__, answer.__module__ = (
-        original.__name__,
-        original.__name__,
-        original.__module__,
-    )
     return answer
 
 
 def _patch(module: ModuleType) -> None:
     framework = module.__name__.partition(".")[0]
-    for name in vars(module).keys() & _QUESTIONS[framework]:
-        setattr(module, name, _answering(framework, getattr(module, name)))
+    for name in vars(module).keys() & _PATCHED_FUNCTIONS[framework]:
+        setattr(module, name, _patched(framework, getattr(module, name)))
 
 
 class _PatchAfterImport:
-    """Importing a framework takes seconds, so a worker waits until a function does."""
+    """An import hook that patches a framework once a function imports it, since importing it takes seconds."""
 
     _searching = False
 

@@ -1,4 +1,4 @@
-"""Finding what a function can reach: the variables of the user's modules and classes, and random generators."""
+"""Finds what a function can reach: the variables of the user's modules and classes, and random generators."""
 
 import importlib.util
 import pickle
@@ -8,14 +8,15 @@ from collections.abc import Iterable
 from contextlib import suppress
 from enum import Enum
 from functools import cached_property
-from types import FunctionType, MappingProxyType, ModuleType
+from types import FunctionType, MappingProxyType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import cloudpickle
 import numpy as np
 
 from feedline_engine.functions.bytecode import Import, cell_content, uses_of
-from feedline_engine.process.modules import is_users_file
+from feedline_engine.process.modules import is_users_file, module_spec
+from feedline_protocol.elements.tensors import tensor_class
 from feedline_protocol.generators import global_generators, is_generator
 from feedline_protocol.pickling import SCRIPTS
 
@@ -29,26 +30,21 @@ class Place(NamedTuple):
     """Where a variable is: in a module, or in a class or function of it."""
 
     module: str
-    holder: str  # The qualified name of the class or function, or nothing.
+    holder: str  # This is the qualified name of the class or function, and empty for a module.
     name: str
 
     def __str__(self) -> str:
         return ".".join(filter(None, self))
 
 
-class _Nowhere:
-    def write(self, _: Any) -> None:
-        pass
-
-
 class Reach(pickle.Pickler):
     """Walks objects as pickling does, which is fast on plain data and leaves out what a worker would not get.
 
-    Pickling sends only the name of what a module defines. The walk notes those, and `through_modules` goes on there.
+    Pickling sends only the names of a module's functions and classes. `through_modules` follows those names.
     """
 
     def __init__(self, values: Iterable[Any] = ()) -> None:
-        super().__init__(_Nowhere(), 5, buffer_callback=lambda _: False)
+        super().__init__(SimpleNamespace(write=lambda _: None), 5, buffer_callback=lambda _: False)
         self.generators: list[Any] = []
         self.variables: dict[Place, Any] = {}
         #: Variables that the code itself may assign or add to, such as a connection that it opens on first use.
@@ -58,14 +54,14 @@ class Reach(pickle.Pickler):
         self.attributes: set[str] = set()
         self.strings: set[str] = set()
         self.imported: set[str] = set()
-        self._named: list[Any] = []  # The user's modules, and their functions and classes.
+        self._named: list[Any] = []  # These are the user's modules, functions and classes.
         self._in_modules = False
         self._pending: deque[Any] = deque()
         self._walk(values)
 
     @classmethod
     def through_modules(cls, starts: Iterable["Reach"]) -> "Reach":
-        """All that the given walks found, and all that they reach in the user's modules as those are now."""
+        """Merge the given walks, and extend them into the user's modules as those are now."""
         whole, named = cls(), []
         whole._in_modules = True
         for start in starts:
@@ -78,22 +74,23 @@ class Reach(pickle.Pickler):
             named += start._named
         whole._walk(named)
         known = -1
-        while known < (known := len(whole.variables)):  # A variable may be code that names more attributes.
+        while known < len(whole.variables):  # A variable may be code that names more attributes.
+            known = len(whole.variables)
             for module in [each for each in whole._named if isinstance(each, ModuleType)]:
-                whole._walk(whole._note(module.__name__, "", vars(module), whole.attributes))
+                whole._walk(whole._record_variables(module.__name__, "", vars(module), whole.attributes))
         return whole
 
     def reducer_override(self, value: Any) -> Any:
         if value is tuple:
             return NotImplemented
         self._pending.append(value)
-        return tuple, ()
+        return tuple, ()  # Pickle a placeholder, and leave the object to `_parts_of`.
 
     def _walk(self, values: Iterable[Any]) -> None:
         with suppress(RecursionError):
             self.dump(list(values))
         while self._pending:
-            # Whatever cannot be taken apart cannot be sent either, and sending it says why.
+            # An object that cannot be taken apart cannot be sent either, and the upload will report it.
             with suppress(Exception):
                 if parts := self._parts_of(self._pending.popleft()):
                     self.dump(parts)
@@ -105,7 +102,7 @@ class Reach(pickle.Pickler):
             return []
         if issubclass(kind, np.ndarray):
             return [value.tolist()] if value.dtype.hasobject else []
-        if issubclass(kind, (np.generic, getattr(sys.modules.get("torch"), "Tensor", ()))):
+        if issubclass(kind, (np.generic, tensor_class())):
             return []
         if issubclass(kind, ModuleType):
             self._named += [value] if is_users_module(value.__name__) else []
@@ -133,12 +130,12 @@ class Reach(pickle.Pickler):
         if isinstance(code, type):
             members = {name: value for name, value in vars(code).items() if _is_member(code, name, value)}
             if by_name:
-                self._note(code.__module__, code.__qualname__, members, members)
+                self._record_variables(code.__module__, code.__qualname__, members, members)
             return [type(code), *code.__bases__, *members.values()]
         defaults = {name: getattr(code, name) for name in ("__defaults__", "__kwdefaults__")}
         if by_name:
             own = {name: value for name, value in (defaults | vars(code)).items() if value is not None}
-            self._note(code.__module__, code.__qualname__, own, own.keys() - {"__wrapped__"})
+            self._record_variables(code.__module__, code.__qualname__, own, own.keys() - {"__wrapped__"})
         cells = list(map(cell_content, code.__closure__ or ()))
         return [*defaults.values(), vars(code), *cells, *self._globals_of(code, cells)]
 
@@ -156,7 +153,7 @@ class Reach(pickle.Pickler):
             self.assigned |= uses.read | uses.attributes
         names = _public(namespace) if "globals" in uses.read else uses.read - {"__name__", "__file__"}
         if self._in_modules and live and is_users_module(name):
-            found = self._note(str(name), "", namespace, names)
+            found = self._record_variables(str(name), "", namespace, names)
         else:
             found = [namespace[each] for each in sorted(names) if each in namespace]
         found += self._modules_of(uses.imports, namespace.get("__package__"))
@@ -167,7 +164,7 @@ class Reach(pickle.Pickler):
         return found
 
     def _modules_of(self, imports: list[Import], package: str | None) -> list[Any]:
-        """The modules that a function's import statements name, if this process has them."""
+        """Return the modules that a function's import statements name, with None for those not imported."""
         names = []
         for each in imports:
             name = importlib.util.resolve_name("." * each.level + each.module, package)
@@ -177,7 +174,7 @@ class Reach(pickle.Pickler):
             self.attributes.update(each.names)
         return [sys.modules.get(name) for name in names]
 
-    def _note(self, module: str, holder: str, values: Any, names: Iterable[str]) -> list[Any]:
+    def _record_variables(self, module: str, holder: str, values: Any, names: Iterable[str]) -> list[Any]:
         found = {Place(module, holder, name): values[name] for name in sorted(values.keys() & set(names))}
         found = {place: value for place, value in found.items() if holder or not place.name.startswith("__")}
         self.variables |= found
@@ -191,8 +188,7 @@ def is_users_module(name: Any) -> bool:
         return False
     if name.partition(".")[0] in _OURS:
         return bool(name.startswith(_PIPELINE_FILE_MODULES))
-    # Plain attribute access would wake a lazy module.
-    spec = object.__getattribute__(module, "__dict__").get("__spec__")
+    spec = module_spec(module)
     paths = spec and ([spec.origin] if spec.has_location else spec.submodule_search_locations)
     return any(map(is_users_file, paths or ()))
 

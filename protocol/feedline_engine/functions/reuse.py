@@ -1,8 +1,8 @@
-"""Protecting a function's results from its later calls, which may refill the same array, list or dict.
+"""Protects a function's results from its later calls, which may refill the same array, list or dict.
 
 A result that something else still refers to is copied. Most results are new, so a worker checks many at once, after
 the calls. A large array that is returned again and again and never changes is a constant: it is not copied, but made
-read-only until the task ends, so that a write shows.
+read-only until the task ends, so that a write to it raises an error.
 """
 
 import copy
@@ -20,10 +20,11 @@ from numpy.typing import NDArray
 
 from feedline_engine.functions.seeding import RunAgain
 from feedline_protocol.elements.collate import LARGE
+from feedline_protocol.elements.tensors import tensor_class
 
-_LARGEST_CONSTANT = 8 << 20  # bytes
-_CALLS_UNCHANGED = 16  # After so many, an array counts as a constant.
-_DEEPEST = 16  # A structure may hold itself.
+_MAX_CONSTANT_BYTES = 8 << 20
+_CALLS_UNCHANGED = 16  # An array that is unchanged after this many calls counts as a constant.
+_MAX_DEPTH = 16  # A structure may hold itself.
 IMMUTABLE = frozenset({int, float, bool, str, bytes, type(None), np.int64, np.int32, np.float32, np.float64})
 
 
@@ -31,13 +32,13 @@ class Results(Enum):
     """What a function's results have been so far."""
 
     NEW = auto()
-    CONSTANT = auto()  # New, but for constants.
+    CONSTANT = auto()  # The results are new, apart from constant arrays.
     SHARED = auto()
 
 
 @dataclasses.dataclass
 class _Constants:
-    arrays: dict[int, tuple[NDArray[Any], NDArray[Any]]]  # By id: each with a copy of its bytes.
+    arrays: dict[int, tuple[NDArray[Any], NDArray[Any]]]  # Each array, by id, has a copy of its bytes.
     calls: int = 0
 
     def are_all_of(self, shared: Iterable[Any]) -> bool:
@@ -49,12 +50,12 @@ class _Constants:
 
 class ReuseGuard:
     def __init__(self) -> None:
-        self.results: dict[Hashable, Results] = {}  # By function, once that is known.
+        self.results: dict[Hashable, Results] = {}  # A function has an entry once its kind is known.
         self._constants: dict[Hashable, _Constants] = {}
         self._frozen: set[Hashable] = set()
 
     def protect(self, function: Hashable, box: list[Any], given: Any) -> Any:
-        """Return the one result in `box`, which must be the caller's only reference to it, safe from later calls."""
+        """Return the result in `box`, copied where it is shared. `box` must be the caller's only reference to it."""
         shared = [] if type(box[0]) in IMMUTABLE else shared_parts(box, [given])
         if shared or function not in self.results:
             self._learn(function, shared)
@@ -104,18 +105,16 @@ class ReuseGuard:
 
 
 def shared_parts(results: list[Any], given: list[Any]) -> list[Any]:
-    """The changeable parts of `results` that something else refers to, other than what the function was `given`."""
+    """Return the mutable parts of `results` that something else refers to, except the function's `given` inputs."""
     parts = _parts(results)
     if not parts:
         return []
     counts = list(map(sys.getrefcount, parts))
     shared = [part for part, count in zip(parts, counts, strict=True) if count > _ONE_REFERENCE]
-    tensor = _tensor_class()
-    views = [part for part in parts if isinstance(part, np.ndarray) and part.base is not None]
-    shared += _on_shared_arrays(views) if views else []
-    shared += (
-        [part for part in parts if isinstance(part, tensor) and _has_shared_storage(part)] if tensor else []
-    )
+    if views := [part for part in parts if isinstance(part, np.ndarray) and part.base is not None]:
+        shared += _on_shared_arrays(views)
+    if tensor := tensor_class():
+        shared += [part for part in parts if isinstance(part, tensor) and _has_shared_storage(part)]
     if shared := [part for part in {id(part): part for part in shared}.values() if _can_change(part)]:
         passed_on = set(map(_memory, _parts(given)))
         return [part for part in shared if _memory(part) not in passed_on]
@@ -123,9 +122,9 @@ def shared_parts(results: list[Any], given: list[Any]) -> list[Any]:
 
 
 def _parts(values: list[Any]) -> list[Any]:
-    """The containers, arrays and tensors in `values`, at any depth."""
+    """Return the containers, arrays and tensors in `values`, at any depth."""
     parts: list[Any] = []
-    for _ in range(_DEEPEST):
+    for _ in range(_MAX_DEPTH):
         kinds = set(map(type, values))
         changeable = {kind for kind in kinds - IMMUTABLE if _is_container(kind) or _is_buffer(kind)}
         if not changeable:
@@ -148,11 +147,7 @@ def _is_container(kind: type) -> bool:
 
 
 def _is_buffer(kind: type) -> bool:
-    return issubclass(kind, (np.ndarray, bytearray, _tensor_class()))
-
-
-def _tensor_class() -> Any:
-    return getattr(sys.modules.get("torch"), "Tensor", ())
+    return issubclass(kind, (np.ndarray, bytearray, tensor_class()))
 
 
 def _contents(container: Any) -> Iterable[Any]:
@@ -176,7 +171,7 @@ def _on_shared_arrays(views: list[Any]) -> list[Any]:
 
 
 def _owns_memory(base: Any) -> bool:
-    if isinstance(base, _tensor_class()):
+    if isinstance(base, tensor_class()):
         return _storage_users(base) == 1
     return base.base is None if isinstance(base, np.ndarray) else type(base).__name__ == "PyCapsule"
 
@@ -184,7 +179,7 @@ def _owns_memory(base: Any) -> bool:
 def _has_shared_storage(tensor: Any) -> bool:
     if not _is_dense(tensor):
         return False
-    # A storage that cannot be resized is a numpy array's too.
+    # A storage that cannot be resized is shared with a numpy array.
     if not tensor.untyped_storage().resizable():
         return True
     if tensor._base is None:
@@ -216,8 +211,8 @@ def _owner(part: Any) -> Any:
 
 
 def _memory(part: Any) -> int:
-    """A number that views of one array or tensor have in common."""
-    if isinstance(part, _tensor_class()) and _is_dense(part):
+    """Return a number that all views of one array or tensor have in common."""
+    if isinstance(part, tensor_class()) and _is_dense(part):
         return int(part.untyped_storage().data_ptr())
     return id(_owner(part))
 
@@ -228,7 +223,7 @@ def _may_be_constant(owner: Any) -> bool:
         and owner.flags.owndata
         and owner.flags.c_contiguous
         and owner.dtype.kind in "biufc"
-        and LARGE <= owner.nbytes <= _LARGEST_CONSTANT
+        and LARGE <= owner.nbytes <= _MAX_CONSTANT_BYTES
     )
 
 
@@ -242,8 +237,8 @@ def _copied(value: Any, shared: set[int] | None, depth: int = 0) -> Any:
     if _is_buffer(type(value)):
         if inner is not None:
             return value
-        return value.detach().clone() if isinstance(value, _tensor_class()) else value.copy()
-    if not _is_container(type(value)) or depth == _DEEPEST:
+        return value.detach().clone() if isinstance(value, tensor_class()) else value.copy()
+    if not _is_container(type(value)) or depth == _MAX_DEPTH:
         return value
     if isinstance(value, tuple | list):
         if not _contents(value):

@@ -1,4 +1,4 @@
-"""Seeding the generators for each call of a function that draws, at no cost to one that does not.
+"""Seeds the random generators for each call of a function that draws, at no cost to one that does not.
 
 A function's first call is seeded, and shows whether it draws. If it does not, a worker calls it unseeded from then
 on, and checks once for many calls that no generator has moved. If one has, the task runs again with every call seeded.
@@ -15,9 +15,9 @@ from feedline_protocol.hashing import mix
 
 
 class RunAgain(BaseException):
-    """A function did what a faster path had assumed it would not, so the task's results so far are void.
+    """A function broke an assumption of a fast path, so the task must discard its results and start again.
 
-    This is no Exception, so that it fails no element.
+    It is not an Exception, so that no handler takes it for one element's failure.
     """
 
 
@@ -25,18 +25,18 @@ class RunAgain(BaseException):
 class Draws:
     """The draws of a series of calls that share one seed, such as the steps of a Python generator."""
 
-    key: int  # The key of the element that the series begins with.
-    saved: Saved | None = None  # The states, while other calls use the generators.
+    key: int  # This is the key of the element that the series begins with.
+    saved: Saved | None = None  # The generators' states are kept here while other calls use them.
 
 
 class Seeder:
-    """Decides whose draws the generators give. Operators are named by the id of the outermost one."""
+    """Seeds, saves and restores the generators. An inner dataset's operators use their outermost operator's id."""
 
     def __init__(self, held: Mapping[int, Sequence[tuple[Any, int]]], by_array: bool) -> None:
         """`held` has the generators that each operator's function holds, each with its salt."""
         self._held, self._by_array = held, by_array
         self._all_held = [generator for salted in held.values() for generator, _ in salted]
-        self._draws: dict[Hashable, bool] = {}  # By function, once it has been called.
+        self._draws: dict[Hashable, bool] = {}  # This says whether each function called so far has drawn.
         self._may_skip = self._in_worker = False
         self._original: Saved | None = None
         self._unseeded_from: list[Any] | None = None
@@ -44,7 +44,7 @@ class Seeder:
 
     @contextmanager
     def session(self, in_worker: bool, may_skip: bool) -> Iterator[None]:
-        """Make calls, and then leave the generators as they were.
+        """Enclose a run of calls, and afterwards leave the generators as they were.
 
         Args:
             in_worker: Whether to note which functions draw. The trainer seeds every call.
@@ -65,7 +65,7 @@ class Seeder:
             return False
         if self._unseeded_from is None:
             self.check()
-            self._unseeded_from = self._marks()
+            self._unseeded_from = self._draw_tokens()
         return True
 
     def call(self, function: Hashable, node: int, seed: int, make: Callable[[], Any]) -> Any:
@@ -74,11 +74,11 @@ class Seeder:
         self._seed(node, seed)
         if self._draws.get(function) or not self._in_worker:
             return make()
-        before = self._marks()
+        before = self._draw_tokens()
         try:
             return make()
         finally:
-            self._draws[function] = self._marks() != before
+            self._draws[function] = self._draw_tokens() != before
 
     def resume(self, node: int, seed: int, series: Draws) -> None:
         """Let the generators go on where the series' last call left them."""
@@ -95,7 +95,7 @@ class Seeder:
         if self._series:
             self._series.saved, self._series = self._save(), None
         before, self._unseeded_from = self._unseeded_from, None
-        if before is not None and self._marks() != before:
+        if before is not None and self._draw_tokens() != before:
             raise RunAgain
 
     def _take_over(self) -> None:
@@ -112,5 +112,5 @@ class Seeder:
     def _save(self) -> Saved:
         return generators.save([*global_generators(), *self._all_held])
 
-    def _marks(self) -> list[Any]:
-        return list(map(generators.mark_of, (*global_generators(), *self._all_held)))
+    def _draw_tokens(self) -> list[Any]:
+        return list(map(generators.draw_token, (*global_generators(), *self._all_held)))

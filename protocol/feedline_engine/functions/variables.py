@@ -1,4 +1,4 @@
-"""Sending the values of the user's module and class variables to workers.
+"""Sends the values of the user's module and class variables to workers.
 
 The trainer cannot know what a fresh import gives, so it sends every variable that its functions reach. A worker
 replaces only those that differ from its own.
@@ -18,11 +18,12 @@ import numpy as np
 
 from feedline_engine.functions.reach import Place, is_users_module
 from feedline_protocol.errors import PipelineError
-from feedline_protocol.pickling import dumps, same_bytes
+from feedline_protocol.payloads import pickle_parts
+from feedline_protocol.pickling import same_bytes
 
 _ATOMS = (type(None), bool, int, float, str, bytes)
 _OUTLINE_DEPTH = 4
-_LARGE_BUFFER = 1 << 16  # bytes
+_SAMPLED = 1 << 16  # A checksum reads about this many bytes of each buffer.
 _MISSING: Any = object()
 
 
@@ -30,35 +31,28 @@ _MISSING: Any = object()
 class Value:
     """A variable's value, in a form that can be compared without being loaded."""
 
-    #: What can be told of it without pickling, if it is code or cannot be pickled.
+    #: A summary to compare by, if the value is a function or cannot be pickled.
     outline: Any
     pickled: bytes = b""
     buffers: list[Any] = field(default_factory=list)
-    #: Why it cannot be sent.
-    refusal: str = ""
-    #: Whether the functions make their own if need be, so that the trainer's need not be sent.
+    #: This is empty if the value could be pickled.
+    why_unsendable: str = ""
+    #: Whether the functions assign the variable themselves, so that a worker can do without the trainer's value.
     optional: bool = False
-    #: Shared by values that a worker has found to be equal, so that it compares them only once.
-    mark: object = field(default_factory=object)
+    #: Values that a worker has found to be equal share this object, so that it compares them only once.
+    token: object = field(default_factory=object)
 
     @classmethod
     def of(cls, value: Any, optional: bool = False) -> "Value":
-        buffers = []
-
-        def in_band(buffer: pickle.PickleBuffer) -> bool:
-            if buffer.raw().nbytes < _LARGE_BUFFER:
-                return True
-            buffers.append(np.frombuffer(buffer.raw(), np.uint8))
-            return False
-
         if hasattr(type(value), "__get__") and not isinstance(value, FunctionType) and not callable(value):
             # A copy of a property's function would no longer see its module's variables.
-            return cls(_outline(value), refusal="it is part of a class's definition")
+            return cls(_outline(value), why_unsendable="it is part of a class's definition")
         try:
-            pickled = dumps(_by_file_name(value), in_band)
+            pickled, *large = pickle_parts(_by_file_name(value))
         except Exception as error:
-            return cls(_outline(value), refusal=str(error), optional=optional)
-        return cls(_outline(value) if isinstance(value, FunctionType) else None, pickled, buffers)
+            return cls(_outline(value), why_unsendable=str(error), optional=optional)
+        buffers = [np.frombuffer(part, np.uint8) for part in large]
+        return cls(_outline(value) if isinstance(value, FunctionType) else None, bytes(pickled), buffers)
 
     def equals(self, other: "Value") -> bool:
         return (
@@ -68,13 +62,13 @@ class Value:
         )
 
     def checksum(self) -> int:
-        """Equal for equal values, and seldom for others. It samples large arrays."""
-        samples = [buffer[:: len(buffer) // _LARGE_BUFFER | 1].tobytes() for buffer in self.buffers]
+        """Return a number that is equal for equal values, and seldom for others. Large arrays are sampled."""
+        samples = [buffer[:: len(buffer) // _SAMPLED | 1].tobytes() for buffer in self.buffers]
         return zlib.crc32(b"".join([repr(self.outline).encode(), self.pickled, *samples]))
 
 
-#: In a worker: the trainer's value that each variable was last made to agree with.
-_agreed: dict[Place, Value] = {}
+#: In a worker, this holds the trainer's value that was last installed for each variable.
+_installed: dict[Place, Value] = {}
 _memoised: set[Any] = set()
 
 
@@ -82,9 +76,9 @@ def install(values: Mapping[Place, Value]) -> None:
     """Make this process's variables agree with the trainer's."""
     stale = {}
     for place, value in values.items():
-        last = _agreed.get(place)
-        if last and (last.mark is value.mark or last.equals(value)):
-            value.mark = last.mark
+        last = _installed.get(place)
+        if last and (last.token is value.token or last.equals(value)):
+            value.token = last.token
         else:
             stale[place] = value
     # All modules are imported before any is changed, as in the trainer, where one may compute from another.
@@ -93,24 +87,24 @@ def install(values: Mapping[Place, Value]) -> None:
     members = [_read(holder, place) for place, holder in holders.items()]
     _memoised.update(member for member in members if hasattr(type(member), "cache_clear"))
     for function in _memoised if any(changed) else ():
-        function.cache_clear()  # What it remembers may have come from the old values.
+        function.cache_clear()  # Its cached results may have come from the old values.
 
 
 def _install(place: Place, holder: Any, value: Value) -> bool:
     own = _read(holder, place)
     differs = own is _MISSING or not value.equals(Value.of(own))
-    is_unset = own is None or own is _MISSING or (isinstance(own, dict) and not own) or place in _agreed
+    is_unset = own is None or own is _MISSING or (isinstance(own, dict) and not own) or place in _installed
     if differs and not (value.optional and is_unset):
-        if value.refusal:
-            raise _refused(place, value.refusal)
+        if value.why_unsendable:
+            raise _unsendable_error(place, value.why_unsendable)
         try:
             new = pickle.loads(value.pickled, buffers=value.buffers)
             setattr(holder, place.name, new)
         except Exception as error:
-            raise _refused(place, repr(error)) from error
+            raise _unsendable_error(place, repr(error)) from error
         if new is own and value.outline != _outline(own):
-            raise _refused(place, "it has the name of the function that it replaced")
-    _agreed[place] = value
+            raise _unsendable_error(place, "it has the name of the function that it replaced")
+    _installed[place] = value
     return differs
 
 
@@ -130,7 +124,7 @@ def _read(holder: Any, place: Place) -> Any:
     return vars(holder).get(place.name, _MISSING)
 
 
-def _refused(place: Place, why: str) -> PipelineError:
+def _unsendable_error(place: Place, why: str) -> PipelineError:
     return PipelineError(
         f"{place} is not what importing {place.module} gives, and the trainer's value cannot be sent to the workers: "
         f"{why}. Set it as the module is imported, or make it inside the function that uses it."
@@ -138,7 +132,7 @@ def _refused(place: Place, why: str) -> PipelineError:
 
 
 def _outline(value: Any, depth: int = _OUTLINE_DEPTH) -> Any:
-    """Plain data counts by its value, and a library's object, such as a lock or a client, by its class alone."""
+    """Summarise a value: plain data by its content, and a library's object, such as a lock, by its class alone."""
     kind = type(value)
     if kind in _ATOMS:
         return repr(value)
@@ -159,7 +153,7 @@ def _outline(value: Any, depth: int = _OUTLINE_DEPTH) -> Any:
 
 
 def _by_file_name(value: Any) -> Any:
-    """A file that is mapped into memory may be far too large to copy, and workers can map it themselves."""
+    """Replace a memory-mapped array by its file's name, since it may be far too large to copy."""
     if type(value) is not np.memmap or value.mode not in ("r", "r+") or value.filename is None:
         return value
     whole: Any = value
@@ -170,6 +164,8 @@ def _by_file_name(value: Any) -> Any:
 
 
 class _MappedFile(tuple[Any, ...]):
+    """The arguments of `_map_file`, which unpickling calls."""
+
     def __reduce__(self) -> tuple[Any, ...]:
         return _map_file, tuple(self)
 

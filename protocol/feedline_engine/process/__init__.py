@@ -1,1 +1,1 @@
-"""What Feedline observes of the process and the machine that it runs in."""
+"""Observes the process and the machine: crashes, files read, imported modules, signals and limits."""

@@ -1,4 +1,4 @@
-"""Finding out which files a pipeline's functions and sources read, so that a cache can notice when one changes.
+"""Tracks the files that a pipeline's functions and sources read, so that a cache can notice when one changes.
 
 An audit hook sees what Python opens. It cannot see what native code opens, so values that name a file count too.
 """
@@ -17,29 +17,23 @@ import numpy as np
 from feedline_engine.process.modules import is_users_file, stamp
 from feedline_protocol.elements.columns import Columns
 from feedline_protocol.elements.strings import Strings
+from feedline_protocol.messages import Stamps
 
-#: Each file's modification time and size, by its path as it was given.
-FileStamps: TypeAlias = dict[str, tuple[int, int]]
+FileStamps: TypeAlias = Stamps  # The keys are paths as the function gave them.
 
 #: The trackers that are listening. The list is not per thread, since a function may start threads of its own.
 TRACKERS: list["Tracker"] = []
 
-_EVENTS = frozenset({"open", "os.listdir", "os.scandir", "sqlite3.connect"})
+#: The audit events that use a file, each with the flags that it implies. `open` gives its own.
+_EVENTS = {"open": 0, "os.listdir": os.O_RDONLY, "os.scandir": os.O_RDONLY, "sqlite3.connect": os.O_RDWR}
 _PATH_LIKE = re.compile(r"/|\.\w{1,12}$")
-_LONGEST_PATH = 1024
-_DEPTH = 6
+_MAX_PATH = 1024
+_MAX_DEPTH = 6
 _NUMBERS = frozenset({int, float, bool})
 _NOT_DATA = ("/proc/", "/sys/", "/dev/")
 _DATA_AMONG_THEM = ("/dev/shm/", "/proc/self/cwd/")
-# Code counts in a fingerprint already, and a cache's own files change as it fills.
-_IGNORED_CALLERS = (
-    "importlib",
-    "_frozen_importlib",
-    "zipimport",
-    "linecache",
-    "tokenize",
-    "feedline.storage",
-)
+# These callers read code, which the fingerprint covers already, or the cache's own files, which change as it fills.
+_IGNORED_CALLERS = "importlib", "_frozen_importlib", "zipimport", "linecache", "tokenize", "feedline.storage"
 
 
 class Tracker:
@@ -62,10 +56,10 @@ class Tracker:
         TRACKERS.remove(self)
 
     def take(self) -> dict[str, Any]:
-        """Return what was used since the last call, as docs/storage-format.md describes it. Empty if nothing was."""
+        """Return the files used since the last call, in the form of docs/internals/storage-format.md, or `{}`."""
         read, named, written, updated = self._read, self._named, self._written, self._updated
         self._read, self._named, self._written, self._updated = {}, {}, set(), set()
-        # A function's own logs and temporary files are no input. They would void the cache at every run.
+        # A function's own logs and temporary files are not inputs. They would invalidate the cache at every run.
         written |= {path for path in updated if path in read and stamp(path) != read[path]}
         named = {path: was for path, was in named.items() if path not in read and stamp(path) == was}
         read = {
@@ -104,7 +98,7 @@ def note_paths(value: Any) -> None:
 def files_named(value: Any) -> FileStamps:
     """Stamp the regular files whose paths `value` holds."""
     stamps = {}
-    for path in _paths_in(value, _DEPTH):
+    for path in _paths_in(value, _MAX_DEPTH):
         with suppress(OSError, ValueError):
             if stat.S_ISREG((status := os.stat(path)).st_mode) and _is_data(path):
                 stamps[path] = status.st_mtime_ns, status.st_size
@@ -114,7 +108,7 @@ def files_named(value: Any) -> FileStamps:
 def _paths_in(value: Any, depth: int) -> Iterator[str]:
     if isinstance(value, str | bytes):
         # Asking the file system about every line of a corpus would be slow.
-        if len(value) <= _LONGEST_PATH and _PATH_LIKE.search(text := os.fsdecode(value)):
+        if len(value) <= _MAX_PATH and _PATH_LIKE.search(text := os.fsdecode(value)):
             yield str(text)
     elif isinstance(value, os.PathLike):
         with suppress(TypeError, NotImplementedError):  # Some classes of remote paths refuse.
@@ -135,9 +129,7 @@ def _parts_of(value: Any) -> Any:
         return (value.arrays,)
     if isinstance(value, Strings):
         return value.array().flat
-    return (
-        vars(value).values() if hasattr(value, "__dataclass_fields__") and hasattr(value, "__dict__") else ()
-    )
+    return getattr(value, "__dict__", {}).values() if hasattr(value, "__dataclass_fields__") else ()
 
 
 def _is_data(path: str) -> bool:
@@ -146,7 +138,7 @@ def _is_data(path: str) -> bool:
 
 @cache
 def _install_hook() -> None:
-    """A hook cannot be removed, so a process gets it only once it fills a cache."""
+    """Install the audit hook. It cannot be removed, so only a process that fills a cache gets it."""
     sys.addaudithook(_audit)
 
 
@@ -158,8 +150,6 @@ def _audit(event: str, arguments: tuple[Any, ...]) -> None:
         path = str(os.fsdecode(arguments[0]))
         caller = sys._getframe(1).f_globals.get("__name__") or ""
         if _is_data(path) and not caller.startswith(_IGNORED_CALLERS):
-            flags = (
-                arguments[2] if event == "open" else os.O_RDWR if event == "sqlite3.connect" else os.O_RDONLY
-            )
+            flags = arguments[2] if event == "open" else _EVENTS[event]
             for tracker in TRACKERS.copy():
                 tracker.note_opened(path, flags)

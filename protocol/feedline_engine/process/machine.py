@@ -1,4 +1,4 @@
-"""What this machine allows Feedline: the limits of its cgroups, and a folder for its own files."""
+"""Reads the limits of this process's cgroups, and finds the folder for Feedline's own files."""
 
 import math
 import os
@@ -11,7 +11,7 @@ _MEMBERSHIP = Path("/proc/self/cgroup")
 
 
 def cpu_quota() -> int | None:
-    """How many cores' worth of time this process may use, if that is limited."""
+    """Return how many cores' worth of time this process may use, or None if there is no limit."""
     found = [*_limits("cpu.max"), *_limits("cpu.cfs_quota_us", "cpu.cfs_period_us")]
     return min((math.ceil(int(quota) / int(period)) for quota, period in found), default=None)
 

@@ -1,28 +1,25 @@
-"""Which version of the user's own modules a process has imported."""
-
-from __future__ import annotations
+"""Records which version of each of the user's modules this process has imported."""
 
 import os
 import sys
 import sysconfig
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from feedline_protocol.messages import Stamps
 from feedline_protocol.pickling import SCRIPTS
 
-if TYPE_CHECKING:
-    from feedline_protocol.messages import Stamps
-
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
-_seen: dict[str, tuple[Any, Stamps]] = {}  # by module: its spec, which a reload replaces, and its stamp
+#: Each module's spec, which a reload replaces, and its file's stamp.
+_seen: dict[str, tuple[Any, Stamps]] = {}
 
 
 def is_users_file(path: str) -> bool:
-    return (
-        not path.startswith(_STANDARD_LIBRARY) and "site-packages" not in path and "dist-packages" not in path
-    )
+    """Whether a path is outside the standard library and installed packages."""
+    return not (path.startswith(_STANDARD_LIBRARY) or "site-packages" in path or "dist-packages" in path)
 
 
 def stamp(path: str) -> tuple[int, int]:
+    """Return a file's modification time and size, or zeros if it is absent."""
     try:
         status = os.stat(path)
     except OSError:
@@ -31,10 +28,10 @@ def stamp(path: str) -> tuple[int, int]:
 
 
 def imported_sources() -> Stamps:
-    """Stamp the file of each of the user's modules, as it was when this first saw the module."""
+    """Return the stamp that each of the user's modules had when this function first saw it."""
     stamps: Stamps = {}
     for name, module in sys.modules.copy().items():
-        spec = _spec_of(module)
+        spec = module_spec(module)
         known = _seen.get(name)
         if known is None or known[0] is not spec:
             path = spec.origin if name not in SCRIPTS and getattr(spec, "has_location", False) else None
@@ -44,8 +41,9 @@ def imported_sources() -> Stamps:
     return stamps
 
 
-def _spec_of(module: Any) -> Any:
+def module_spec(module: Any) -> Any:
+    """Return a module's `__spec__` without `getattr`, which would make a lazy module load itself."""
     try:
-        return object.__getattribute__(module, "__dict__").get("__spec__")  # getattr would wake a lazy module
-    except AttributeError:  # not everything in sys.modules is a module
+        return object.__getattribute__(module, "__dict__").get("__spec__")
+    except AttributeError:  # Not everything in sys.modules is a module.
         return None

@@ -1,4 +1,4 @@
-"""Holding back Ctrl-C during work that must not be left half done."""
+"""Defers Ctrl-C and similar signals during work that must not be left half done."""
 
 import signal
 import threading
@@ -14,7 +14,7 @@ _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGALRM, signal.SIGUSR1, signa
 
 @contextmanager
 def signals_deferred(seconds: float = inf) -> Iterator[None]:
-    """Run the handlers of signals only after the block. One that comes later than `seconds` into it runs at once."""
+    """Run signal handlers only after the block. A signal that comes over `seconds` into it is handled at once."""
     is_main = threading.current_thread() is threading.main_thread()  # No other thread runs handlers.
     handlers = {each: found for each in _SIGNALS if is_main and callable(found := signal.getsignal(each))}
     pending: dict[Any, Any] = {}
@@ -35,8 +35,7 @@ def signals_deferred(seconds: float = inf) -> Iterator[None]:
             for number, handler in handlers.items():
                 signal.signal(number, handler)
         finally:
-            deadline = (
-                -inf
-            )  # If a restored handler has cut the loop short, `defer` passes the other signals on.
+            # If a restored handler has cut the loop short, `defer` must pass the other signals on.
+            deadline = -inf
         for number, frame in pending.items():
             handlers[number](number, frame)

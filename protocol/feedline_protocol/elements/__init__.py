@@ -1,1 +1,1 @@
-"""What an element is made of, and how elements become batches."""
+"""The structure of elements, and how elements become batches."""

@@ -1,4 +1,4 @@
-"""Stacking elements into a batch, leaf by leaf, all at once or as they arrive."""
+"""Stacks elements into a batch, leaf by leaf, either all at once or as they arrive."""
 
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -23,8 +23,9 @@ from feedline_protocol.elements.structure import (
 ALIGNMENT = 64  # Each array in a block starts at a multiple of this many bytes.
 Allocate: TypeAlias = Callable[[tuple[int, ...], np.dtype[Any]], NDArray[Any]]
 
-LARGE = 1 << 14  # bytes from which an array is worth handling on its own
+LARGE = 1 << 14  # From this many bytes, an array is worth a copy of its own.
 NUMERIC = (np.ndarray, np.number, np.bool_, np.datetime64, np.void, int, float, complex)
+_INTEGERS = (int, np.integer)
 _PYTHON_DTYPES = {bool: np.bool_, int: np.int64, float: np.float64, complex: np.complex128}
 
 
@@ -33,7 +34,7 @@ def objects(values: list[Any]) -> NDArray[np.object_]:
 
 
 def as_array(leaf: Any) -> NDArray[Any]:
-    """Return a leaf as an array that holds all of it: text goes into objects, which nothing truncates."""
+    """Return a leaf as an array. Text gets dtype object, since numpy's string dtypes can truncate it."""
     if type(leaf) is np.ndarray and leaf.dtype.kind not in "SUT":
         return leaf
     if tensors.is_any_tensor(leaf):
@@ -82,12 +83,10 @@ def stack_leaves(allocate: Allocate, values: list[Any], path: str) -> Any:
         return np.array(values, np.uint64) if min(values) >= 0 and max(values) < 1 << 64 else objects(values)
     if not any(issubclass(kind, NUMERIC) for kind in kinds) and not tensors.is_any_tensor(values[0]):
         return objects(values)
-    if len(kinds) > 1 and any(
-        isinstance(v, int | np.integer) and abs(int(v)) > EXACT_IN_FLOAT for v in values
-    ):
+    if len(kinds) > 1 and any(abs(int(v)) > EXACT_IN_FLOAT for v in values if isinstance(v, _INTEGERS)):
         whole = all(issubclass(kind, int | np.signedinteger) for kind in kinds)
         if not whole and not any(isinstance(value, np.ndarray) and value.ndim for value in values):
-            return objects(values)  # a common dtype would round them
+            return objects(values)  # A common dtype would round the large integers.
     plain = kinds == {np.ndarray} and not any(value.dtype.kind in "SUT" for value in values)
     arrays = values if plain else [as_array(value) for value in values]
     shape = arrays[0].shape
@@ -115,13 +114,13 @@ _BLANK = np.empty(0)
 
 
 class Stacker:
-    """Gives the result of `stack`, but moves large leaves into the batch while they are in the cache."""
+    """Gives the same result as `stack`, but copies large leaves into the batch while they are in the CPU's cache."""
 
     def __init__(self, size: int, allocate: Allocate) -> None:
         self._size, self._allocate = size, allocate
-        self._like: Any = None  # the structure of the first element
-        self._columns: list[_Column] = []  # one for each leaf, if any is large and all elements are alike
-        self._whole: list[Any] = []  # the elements, otherwise
+        self._like: Any = None  # This has the structure of the first element.
+        self._columns: list[_Column] = []  # These are used if a leaf is large and all elements are alike.
+        self._whole: list[Any] = []  # Otherwise the elements are kept here.
 
     def add(self, more: Iterable[Any]) -> None:
         elements = list(more)
@@ -137,7 +136,7 @@ class Stacker:
         by_leaf: list[list[Any]] = []
         try:
             zip_fields(lambda values, _: by_leaf.append(values[1:]), [self._like, *elements])
-        except ValueError:  # `stack` will say which sample differs
+        except ValueError:  # The structures differ. `stack` will say in which sample.
             rows = zip(*(column.values() for column in self._columns), strict=True)
             self._whole, self._columns = [*(fill(self._like, row) for row in rows), *elements], []
         else:
@@ -170,7 +169,7 @@ class _Column:
             return
         arrays = [tensors.to_array(value)[0] for value in values] if self._tensor_dtype else values
         rows = self._batch[self._placed : self._placed + len(arrays)]
-        # One call for all: each copy pushes the interpreter out of the cache.
+        # One call copies all rows, since each copy pushes the interpreter out of the CPU's cache.
         np.concatenate(arrays, out=rows.reshape(-1, *rows.shape[2:]))
         self._placed += len(arrays)
 
@@ -184,12 +183,11 @@ class _Column:
         return stack_leaves(allocate, self.values(), path)
 
     def _are_like_first(self, values: list[Any]) -> bool:
-        same_kind = all(map(tensors.is_any_tensor, values)) if self._tensor_dtype else _are_arrays(values)
+        if self._tensor_dtype:
+            same_kind = all(map(tensors.is_any_tensor, values))
+        else:
+            same_kind = set(map(type, values)) == {np.ndarray}
         return same_kind and {(value.shape, value.dtype) for value in values} == {self._form}
 
     def _like_first(self, array: NDArray[Any]) -> Any:
         return tensors.from_array(array, self._tensor_dtype) if self._tensor_dtype else array
-
-
-def _are_arrays(values: list[Any]) -> bool:
-    return set(map(type, values)) == {np.ndarray}

@@ -1,4 +1,4 @@
-"""Many elements held leaf by leaf, so that no Python object is made for a row until one is needed."""
+"""Holds many elements as one array per leaf, so that no Python object is made for a row until it is needed."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -25,19 +25,28 @@ from feedline_protocol.elements.structure import (
 )
 from feedline_protocol.hashing import Indices
 
-_WORTH_STACKING = 1 << 14  # bytes; copying a larger element costs more than a call
-_WORTH_PILING = 1 << 15  # bytes; copying a larger array costs more than a write
+_WORTH_STACKING = 1 << 14  # Copying an element of more bytes costs more than a call for it.
+_WORTH_PILING = 1 << 15  # Joining arrays of more bytes costs more than writing each.
 
 
 @dataclass(frozen=True, slots=True)
 class Columns:
-    """`length` elements, as a structure of arrays whose first axis counts them.
+    """Many records as one array per field, which a source can return in place of a list.
 
-    `arrays` must be what `batch` would make of the rows. The built-in readers put `Strings` for text.
+    Batching then makes no Python object for a row. Iterating over it gives the rows.
+
+    Args:
+        length: The number of records.
+        arrays: What `batch` would make of the records: an array, or a tuple or dict of arrays, with `length` rows
+            each. Text is an object array, and no other objects are allowed.
+
+    Examples:
+        >>> [int(row["x"]) for row in fl.Columns(2, {"x": np.array([7, 8])})]
+        [7, 8]
     """
 
     length: int
-    arrays: Any
+    arrays: Any  # The built-in readers put `Strings` in place of object arrays.
 
     def __len__(self) -> int:
         return self.length
@@ -46,12 +55,13 @@ class Columns:
         return iter(_rows(self.arrays, self.length))
 
     def between(self, start: int, stop: int) -> Any:
+        """Return the rows from `start` up to `stop` as one batch."""
         return map_leaves(lambda array: as_objects(array[start:stop]), self.arrays)
 
 
 @dataclass(frozen=True, slots=True)
 class Pile:
-    """Arrays that stand for their concatenation, in Columns that are about to be written."""
+    """Arrays that stand for their concatenation. This is only ever a leaf of Columns that are about to be written."""
 
     parts: list[NDArray[Any]]
 
@@ -84,7 +94,7 @@ def in_batches(columns: Columns, count: int) -> Columns:
 
 
 def stacks_back(leaf: Any) -> bool:
-    """Whether stacking a leaf's rows gives the leaf again. Objects other than text may be structure."""
+    """Whether stacking a leaf's rows gives the leaf again. An object other than text may count as structure."""
     if not isinstance(leaf, np.ndarray):
         return tensors.is_tensor(leaf)
     if leaf.dtype.kind == "O" and leaf.ndim == 1:
@@ -135,7 +145,7 @@ def _join(parts: list[Values], join: Callable[[list[Any]], Any]) -> Values:
 
 
 def scatter(parts: list[Values], places: list[Indices]) -> Values:
-    """Join runs of elements so that each part's go to its places."""
+    """Join runs of elements so that those of `parts[i]` end up at the indices `places[i]`."""
     joined = concatenate(parts)
     if len(parts) == 1 or all(before[-1] < after[0] for before, after in pairwise(places)):
         return joined
@@ -166,9 +176,8 @@ def _pile(arrays: list[NDArray[Any]]) -> Any:
 
 
 def _concatenate(allocate: Allocate, arrays: list[NDArray[Any]]) -> NDArray[Any]:
-    return np.concatenate(
-        arrays, out=allocate((sum(map(len, arrays)), *arrays[0].shape[1:]), arrays[0].dtype)
-    )
+    shape = (sum(map(len, arrays)), *arrays[0].shape[1:])
+    return np.concatenate(arrays, out=allocate(shape, arrays[0].dtype))
 
 
 def join_rows(like: Any, parts: list[Iterable[Any]], count: int) -> Iterable[Any]:

@@ -1,4 +1,4 @@
-"""Batching sequences of differing lengths: padded, or ragged. A language model's `labels` are padded with -100."""
+"""Batches sequences of differing lengths, padded or ragged. A language model's `labels` are padded with -100."""
 
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -22,19 +22,20 @@ from feedline_protocol.hashing import Indices
 
 #: The label that PyTorch's and Hugging Face's losses leave out.
 IGNORED = -100
+_SHORT_ROW = 512  # Up to this many items, copying a row twice costs less than a numpy call for it.
 
 
 def label_dtype(dtype: np.dtype[Any]) -> np.dtype[Any] | None:
-    """The dtype that holds such labels and IGNORED, or None if they are not numbers."""
+    """Return a dtype that holds both labels of `dtype` and IGNORED, or None if the labels are not numbers."""
     return np.dtype(np.int64) if dtype.kind == "u" else dtype if dtype.kind in "if" else None
 
 
 class LabelPadding:
-    """Stands for IGNORED as a padding value. Labels that are not numbers get the default."""
+    """A padding value that means IGNORED for labels that are numbers, and the default padding for others."""
 
 
 def with_label_padding(fields: Mapping[Any, Any], values: Any) -> Any:
-    """Return the padding values of a dict's fields. Beside `input_ids`, a pad token is no label and no mask."""
+    """Return a dict's padding values. If it has `input_ids`, the pad token must not fill its labels or masks."""
     if "input_ids" not in fields:
         return values
     if not is_nested(values):
@@ -53,13 +54,8 @@ def repeat_tokens(labels: list[NDArray[Any]], tokens: list[NDArray[Any]]) -> boo
     return bool(joined.size and ((joined == np.concatenate(tokens)) | (joined == IGNORED)).all())
 
 
-Dims = tuple[int | None, ...]
-
-_SHORT_ROW = 512  # items, up to which copying a row twice costs less than a call for it
-
-
 def shared_dtype(arrays: list[NDArray[Any]]) -> np.dtype[Any]:
-    """Empty rows have no say: `np.array([])` is of floats."""
+    """Return the common dtype of the arrays that are not empty, since `np.array([])` has dtype float."""
     if len({array.dtype for array in arrays}) == 1:
         return common_dtype(arrays[:1])
     return common_dtype([array for array in arrays if array.size] or arrays)
@@ -68,7 +64,7 @@ def shared_dtype(arrays: list[NDArray[Any]]) -> np.dtype[Any]:
 def check_filler(value: Any, dtype: np.dtype[Any], leaf: Any, what: str) -> Any:
     """Return `value`, unless numpy would round or wrap it on its way into an array of `dtype`."""
     if tensors.is_any_tensor(leaf) and tensors.to_array(leaf)[1] != as_array(leaf).dtype.name:
-        return as_array(leaf.new_full((1,), value))[0]  # bfloat16 and the like are held as their bits
+        return as_array(leaf.new_full((1,), value))[0]  # Arrays hold bfloat16 and the like as integer bits.
     if dtype.kind in "biu":
         given = np.asarray(value)
         with np.errstate(invalid="ignore"):
@@ -110,16 +106,16 @@ def part_of(setting: Any, key: Any) -> Any:
     return setting[key] if is_nested(setting) else setting
 
 
-def wanted_dims(shape: Any, rank: int, open_size: int | None = None) -> Dims:
-    """A padded shape as a tuple, with `open_size` for each dimension that it leaves open."""
+def wanted_dims(shape: Any, rank: int, open_size: int | None = None) -> tuple[int | None, ...]:
+    """Return a padded shape as a tuple, with `open_size` for each dimension that it leaves open."""
     dims = [None] * rank if shape is None else [shape] if np.ndim(shape) == 0 else list(shape)
     if len(dims) != rank:
         raise ValueError(f"padded_shapes has {dims}, but the leaf has {rank} dimensions")
     return tuple(open_size if size is None or size < 0 else int(size) for size in dims)
 
 
-class _Rows:
-    """The matching leaves of several elements."""
+class _Leaves:
+    """The matching leaves of several elements. A tuple would be taken for structure."""
 
     def __init__(self, leaves: list[Any], path: str) -> None:
         self.leaves, self.path = leaves, path
@@ -132,12 +128,13 @@ def pad(
     values: Any = None,
     open_size: int | None = None,
 ) -> Any:
+    """Stack elements into a batch, and pad each leaf with `values` to `shapes` or to the longest."""
     plain = set(map(type, elements)) == {np.ndarray}
-    rows = _Rows(elements, "") if plain else zip_leaves(_Rows, list(map(with_arrays, elements)))
+    rows = _Leaves(elements, "") if plain else zip_leaves(_Leaves, list(map(with_arrays, elements)))
     return for_each_leaf(partial(_pad_leaf, open_size, allocate), rows, shapes, values, pads=True)
 
 
-def _pad_leaf(open_size: int | None, allocate: Allocate, rows: _Rows, shape: Any, value: Any) -> Any:
+def _pad_leaf(open_size: int | None, allocate: Allocate, rows: _Leaves, shape: Any, value: Any) -> Any:
     short = _join_short(rows.leaves)
     arrays = rows.leaves if short else [_rectangular(as_array(leaf), value) for leaf in rows.leaves]
     longest = (int(short.lengths.max()),) if short else _longest(arrays, rows.path)
@@ -154,17 +151,15 @@ def _pad_leaf(open_size: int | None, allocate: Allocate, rows: _Rows, shape: Any
         signed = label_dtype(dtype)
         dtype, value = (dtype, None) if signed is None else (signed, IGNORED)
     batch = allocate((len(arrays), *dims), dtype)
-    what = f"the padding value of element{rows.path}"
-    batch[...] = (
-        _blank(arrays, batch.dtype)
-        if value is None
-        else check_filler(value, batch.dtype, rows.leaves[0], what)
-    )
+    if value is None:
+        batch[...] = _default_padding(arrays, dtype)
+    else:
+        batch[...] = check_filler(value, dtype, rows.leaves[0], f"the padding value of element{rows.path}")
     if short:
         filled = np.arange(longest[0], dtype=np.int16) < short.lengths[:, None]
         batch[:, : longest[0]][filled] = short.values
     elif len(dims) == 1:
-        flat, width = batch.reshape(-1), dims[0]  # one index is quicker than two
+        flat, width = batch.reshape(-1), dims[0]  # One index is faster than two.
         for start, array in zip(range(0, batch.size, width or 1), arrays, strict=False):
             flat[start : start + len(array)] = array
     else:
@@ -180,13 +175,13 @@ def _rectangular(array: NDArray[Any], value: Any) -> NDArray[Any]:
     if not all(isinstance(item, list | np.ndarray) for item in array):
         return array
     inner = [as_sequence(item) for item in array]
-    return as_array(_pad_leaf(None, np.empty, _Rows(inner, ""), None, value))
+    return as_array(_pad_leaf(None, np.empty, _Leaves(inner, ""), None, value))
 
 
 def pad_vectors(
     rows: list[Any], bounds: Indices, allocate: Allocate, shape: Any, value: Any
 ) -> list[NDArray[Any]] | None:
-    """Give what `pad` gives for each group of short vectors, in a few calls for all. Else return None."""
+    """Pad many batches of short vectors in a few numpy calls, as `pad` would. Return None for any other input."""
     if len(bounds) < 3 or is_nested(value) or not (short := _join_short(rows)):
         return None
     dtype, counts = shared_dtype([short.values]), np.diff(bounds)
@@ -195,15 +190,16 @@ def pad_vectors(
     try:
         (fixed,) = wanted_dims(shape, 1)
         filler[...] = 0 if value is None else check_filler(value, dtype, rows[0], "")
-    except (ArithmeticError, TypeError, ValueError):  # `pad` says what is wrong
-        return None
-    if fixed is not None and not widths.max() <= fixed <= _SHORT_ROW:
+    except (ArithmeticError, TypeError, ValueError):  # `pad` will report what is wrong.
         return None
     if fixed is not None:
+        if not widths.max() <= fixed <= _SHORT_ROW:
+            return None
         widths[:] = fixed
     sizes = counts * widths
     gaps = -sizes % max(1, ALIGNMENT // dtype.itemsize)
-    runs = np.stack([short.lengths, widths.repeat(counts) - short.lengths], axis=1)  # filled, and then blank
+    # Each row is a run of values and a run of padding. A batch's last run also covers its alignment gap.
+    runs = np.stack([short.lengths, widths.repeat(counts) - short.lengths], axis=1)
     runs[bounds[1:] - 1, 1] += gaps
     ends = (sizes + gaps).cumsum()
     flat = allocate((int(ends[-1]),), dtype)
@@ -227,7 +223,7 @@ def _join_short(leaves: list[Any]) -> _Joined | None:
         if max(lengths := list(map(len, leaves))) > _SHORT_ROW:
             return None
         return _Joined(np.concatenate(leaves, dtype=first.dtype, casting="no"), np.array(lengths, np.int16))
-    except (TypeError, ValueError):  # another dtype, or another rank
+    except (TypeError, ValueError):  # A leaf has another dtype or another number of dimensions.
         return None
 
 
@@ -238,7 +234,7 @@ def _longest(arrays: list[NDArray[Any]], path: str) -> tuple[int, ...]:
     return tuple(map(max, zip(*shapes, strict=True)))
 
 
-def _blank(arrays: list[NDArray[Any]], dtype: np.dtype[Any]) -> Any:
+def _default_padding(arrays: list[NDArray[Any]], dtype: np.dtype[Any]) -> Any:
     if dtype.kind != "O":
         return 0
     firsts = [array.flat[0] for array in arrays if array.size]

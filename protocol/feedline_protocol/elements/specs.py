@@ -1,4 +1,4 @@
-"""What is known of a dataset's elements without reading them."""
+"""Specs, which describe the structure, shapes and dtypes of a dataset's elements."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -23,7 +23,17 @@ Shape = tuple[int | None, ...]
 
 @dataclass(frozen=True, init=False)
 class TensorSpec:
-    """A leaf's shape and dtype. An unknown dimension is None; text and other objects have dtype object."""
+    """The shape and dtype of one leaf of an element. Specs are immutable, and compare by value.
+
+    Args:
+        shape: The dimensions, with `None` or -1 for an unknown one. `None` if their number is unknown too.
+        dtype: Anything that `np.dtype` takes. Text and other objects have dtype `object`.
+        name: Ignored. TensorFlow's class has this argument.
+
+    Examples:
+        >>> fl.TensorSpec([-1, 3], str)
+        TensorSpec(shape=(None, 3), dtype=object)
+    """
 
     shape: Shape | None
     dtype: np.dtype[Any]
@@ -31,7 +41,6 @@ class TensorSpec:
     def __init__(
         self, shape: Iterable[int | None] | None, dtype: Any = np.float32, name: str | None = None
     ) -> None:
-        """`name` is accepted, as TensorFlow's is, and not kept."""
         dims = None if shape is None else tuple(None if n is None or n == -1 else int(n) for n in shape)
         resolved = np.dtype(dtype)
         object.__setattr__(self, "shape", dims)
@@ -41,18 +50,24 @@ class TensorSpec:
         return f"TensorSpec(shape={self.shape}, dtype={self.dtype})"
 
     def allows(self, shape: Shape | None) -> bool:
+        """Return whether `shape` is compatible with this spec. An unknown dimension matches any."""
         if self.shape is None or shape is None:
             return True
         pairs = zip(self.shape, shape, strict=False)
         return len(self.shape) == len(shape) and all(a is None or b is None or a == b for a, b in pairs)
 
     def batched(self, size: int | None) -> "TensorSpec":
+        """Return this spec with a new first dimension of `size`."""
         return TensorSpec(None if self.shape is None else (size, *self.shape), self.dtype)
 
 
 @dataclass(frozen=True)
 class DatasetSpec:
-    """The spec of a leaf that is itself a dataset, such as a window."""
+    """The spec of a leaf that is itself a dataset, such as a window.
+
+    Args:
+        element_spec: The spec of that dataset's elements.
+    """
 
     element_spec: Any
 
@@ -105,12 +120,8 @@ def _same_leaf(first: Any, other: Any) -> bool:
     return type(first) is type(other) and first.dtype == other.dtype
 
 
-def conform(value: Any, signature: Any) -> Any:
-    """Return `value` with the dtypes of `signature`. Raises ValueError if it does not fit."""
-    return _conform(value, signature, "")
-
-
-def _conform(value: Any, spec: Any, path: str) -> Any:
+def conform(value: Any, spec: Any, path: str = "") -> Any:
+    """Return `value` with the dtypes of `spec`. Raises ValueError, which names `path`, if it does not fit."""
     if isinstance(spec, DatasetSpec):
         return value
     if not isinstance(spec, TensorSpec):
@@ -121,31 +132,27 @@ def _conform(value: Any, spec: Any, path: str) -> Any:
                 f"element{path} is {outline(value)}, but output_signature declares {outline(spec)}"
             )
         keys = spec if isinstance(spec, Mapping) else range(len(spec))
-        return rebuild(spec, [_conform(value[key], spec[key], f"{path}[{key!r}]") for key in keys])
+        return rebuild(spec, [conform(value[key], spec[key], f"{path}[{key!r}]") for key in keys])
     if type(value) is Ragged:
         if spec.shape is None:
-            return Ragged(_conform(value.values, spec, path), value.row_splits)
+            return Ragged(conform(value.values, spec, path), value.row_splits)
         if len(spec.shape) < 2 or spec.shape[0] not in (None, len(value)) or spec.shape[1] is not None:
             raise ValueError(
                 f"element{path} is {len(value)} ragged rows, but output_signature declares {spec.shape}"
             )
-        return Ragged(_conform(value.values, TensorSpec(spec.shape[1:], spec.dtype), path), value.row_splits)
+        return Ragged(conform(value.values, TensorSpec(spec.shape[1:], spec.dtype), path), value.row_splits)
     if isinstance(value, list | tuple | range):
         value = np.array(value, object if spec.dtype.kind == "O" else None)
     array = as_array(value)
-    if (
-        tensors.is_any_tensor(value)
-        and value.is_floating_point()
-        and array.dtype.kind != "f"
-        and array.dtype != spec.dtype
-    ):
-        array = as_array(value := value.float())  # bfloat16 and the like are held as their bits
+    is_tensor = tensors.is_any_tensor(value)
+    if is_tensor and value.is_floating_point() and array.dtype.kind != "f" and array.dtype != spec.dtype:
+        array = as_array(value := value.float())  # Arrays hold bfloat16 and the like as integer bits.
     if not spec.allows(array.shape):
         raise ValueError(f"element{path} has shape {array.shape}, but output_signature declares {spec.shape}")
     if array.dtype == spec.dtype:
-        return value if spec.dtype.kind == "O" or tensors.is_any_tensor(value) else array[()]
+        return value if spec.dtype.kind == "O" or is_tensor else array[()]
     if array.dtype.kind in "biuf" and spec.dtype.kind in "biufc":
         cast = array.astype(spec.dtype)
         if spec.dtype.kind in "fc" or np.array_equal(cast, array):
-            return tensors.from_array(cast, cast.dtype.name) if tensors.is_any_tensor(value) else cast[()]
+            return tensors.from_array(cast, cast.dtype.name) if is_tensor else cast[()]
     raise ValueError(f"element{path} has dtype {array.dtype}, but output_signature declares {spec.dtype}")

@@ -1,4 +1,4 @@
-"""A column of `str` or `bytes` that stays in its buffers until somebody looks at a row."""
+"""A column of `str` or `bytes` that stays in its buffers until a row is needed as a Python object."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,21 +11,21 @@ from numpy.typing import NDArray
 from feedline_protocol.elements.collate import objects
 from feedline_protocol.hashing import Indices
 
-#: As in a block: "terminated" is UTF-8 that has a NUL after each row, and nowhere else.
+#: These are also kinds of column in a block. "terminated" is UTF-8 with a NUL after each row, and nowhere else.
 Encoding: TypeAlias = Literal["terminated", "str", "bytes"]
 ENCODINGS = ("terminated", "str", "bytes")
 
 _FEW_ROWS = 8
-_LONG_TEXT = 100  # bytes a row, from which slicing beats searching for the ends
-_LONG_ROW = 1 << 11  # bytes a row, from which one more copy costs more than a call
-_TRIMMED = range(1 << 17, (1 << 24) - (1 << 13))  # bytes that glibc gives back, and can learn to keep
+_LONG_TEXT = 100  # From this many bytes a row, slicing is faster than splitting at the NULs.
+_LONG_ROW = 1 << 11  # From this many bytes a row, one more copy costs more than a call per row.
+_TRIMMED = range(1 << 17, (1 << 24) - (1 << 13))  # At these sizes, glibc can be made to keep freed pages.
 
 
 @dataclass(slots=True, eq=False)
 class Strings:
     """Stands for an object array of the shape of `starts`. It is only ever a leaf of `Columns`.
 
-    Positions count through all the buffers, with one left out after each, so that no run spans two.
+    `starts` and `stops` count through all the buffers, and skip one after each, so that no run spans two.
     """
 
     encoding: Encoding
@@ -35,12 +35,12 @@ class Strings:
 
     @classmethod
     def over(cls, encoding: Encoding, data: Any, bounds: Indices) -> "Strings":
-        """Rows that lie one after another in `data`, which must not change while they are in use."""
+        """Wrap rows that are adjacent in `data`, which must not change while they are in use."""
         return cls(encoding, (memoryview(data),), bounds[:-1], bounds[1:])
 
     @classmethod
     def of(cls, texts: list[str]) -> "Strings | None":
-        """Encode text in one go, unless it holds a NUL."""
+        """Encode all the texts in one call. Return None if any holds a NUL."""
         joined = "\0".join([*texts, ""])
         data = np.frombuffer(joined.encode(errors="surrogatepass"), np.uint8)
         if len(data) - np.count_nonzero(data) != len(texts):
@@ -75,13 +75,13 @@ class Strings:
         return Strings(self.encoding, self.buffers, self.starts.reshape(shape), self.stops.reshape(shape))
 
     def bounds(self) -> Indices:
-        """Where each row starts, and the last ends, once `runs` are joined."""
+        """Return where each row starts, and where the last ends, once `runs` are joined."""
         bounds = np.zeros(self.starts.size + 1, np.int64)
         (self.stops - self.starts).cumsum(out=bounds[1:])
         return bounds
 
     def runs(self) -> list[memoryview]:
-        """The rows' bytes in order, in as few pieces as they lie in."""
+        """Return the rows' bytes in order, with one view for each run of adjacent rows."""
         starts, stops = self.starts.ravel(), self.stops.ravel()
         breaks = np.ones(len(starts) + 1, bool)
         np.not_equal(starts[1:], stops[:-1], out=breaks[1:-1])
@@ -91,7 +91,7 @@ class Strings:
         return objects(self.items()).reshape(self.shape)
 
     def items(self) -> list[Any]:
-        """Each `str` or `bytes`, in C order."""
+        """Return each `str` or `bytes`, in C order."""
         count, nbytes = self.starts.size, self.nbytes
         _keep_freed_pages(nbytes)
         if count < _FEW_ROWS or nbytes >= _LONG_ROW * count:
@@ -100,7 +100,7 @@ class Strings:
         data = runs[0] if len(runs) == 1 else b"".join(runs)
         whole = bytes(data) if self.encoding == "bytes" else str(data, "utf-8", "surrogatepass")
         if self.encoding != "terminated":
-            if len(whole) < nbytes:  # bounds count bytes, not characters
+            if len(whole) < nbytes:  # The text is not ASCII, and the bounds count bytes.
                 return self._one_by_one()
             return [whole[start:stop] for start, stop in pairwise(self.bounds().tolist())]
         if len(whole) == nbytes > _LONG_TEXT * count:
@@ -130,14 +130,14 @@ class Strings:
 
 
 def _keep_freed_pages(nbytes: int) -> None:
-    """Spare each batch of long rows its page faults, which cost more than the copy.
+    """Make glibc keep the pages of freed rows, since faulting them in again costs more than the copy.
 
-    glibc gives free pages back once they exceed twice the largest block yet freed. This one is never touched.
+    glibc returns free pages once they exceed twice the largest allocation yet freed, so this frees a large one.
     """
     if nbytes in _TRIMMED:
         np.empty(2 * nbytes, np.uint8)
 
 
 def as_objects(leaf: Any) -> Any:
-    """A leaf of `Columns` as a function or a trainer may see it."""
+    """Return a leaf of `Columns` as a function or a trainer must see it, with text as an object array."""
     return leaf.array() if type(leaf) is Strings else leaf

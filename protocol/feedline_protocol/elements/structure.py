@@ -1,4 +1,4 @@
-"""Walking the tuples, lists and dicts that elements are made of."""
+"""Walks the tuples, lists and dicts that elements are made of."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
@@ -17,7 +17,7 @@ _PYTHON_SCALARS = frozenset({bool, int, float, str, bytes, type(None)})
 
 
 class ListValue(list[Any]):
-    """A table's list of numpy values, which would otherwise be taken for structure. Caches name this class."""
+    """A list that is one cell of a table, and must not be taken for structure. Caches name this class."""
 
     __slots__ = ()
 
@@ -37,7 +37,7 @@ def is_list_value(value: Any, parent: Any) -> bool:
         return type(value) is ListValue
     if isinstance(parent, Mapping):
         return not _holds_arrays(value)
-    # In `([x1, x2], y)`, the inputs of a model stay apart.
+    # In `([x1, x2], y)` the list is structure, so that a model's inputs stay separate arrays.
     return isinstance(parent, tuple) and set(map(type, value)) - {dict} <= _PYTHON_SCALARS
 
 
@@ -92,7 +92,7 @@ def as_numbers(items: list[Any]) -> NDArray[Any] | None:
 
 
 def copy_value(value: Any) -> Any:
-    """A batch must own what it holds, and the arrays in a list may be views of a cache's rows."""
+    """Copy a list for a batch to own, since the arrays in it may be views of a cache's rows."""
     if type(value) is list and _PYTHON_SCALARS.issuperset(map(type, value)):
         return value[:]
     return map_leaves(_copy_array, value)
@@ -195,7 +195,7 @@ def call(fn: Callable[..., Any], element: Any, *extra: Any) -> Any:
 
 
 def rough_size(value: Any) -> int:
-    """About how many bytes a value holds. The first item of a long list stands for all."""
+    """Estimate how many bytes a value holds. The first item of a long list stands for all."""
     if type(value) is list and len(value) > _LONG_LIST:
         return len(value) * rough_size(value[0])
     if is_nested(value):
@@ -204,9 +204,9 @@ def rough_size(value: Any) -> int:
 
 
 def array_bytes(leaf: Any) -> int:
-    """The size of an array or the like. Any other leaf counts as a pointer."""
+    """Return the size of an array or tensor. Any other leaf counts as a pointer."""
     try:
         size = getattr(leaf, "nbytes", None)
-    except Exception:  # a sparse tensor's raises, as may any user's property
+    except Exception:  # A sparse tensor's `nbytes` raises, and so may a user's property.
         size = None
     return size if isinstance(size, int) else 8

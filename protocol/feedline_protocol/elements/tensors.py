@@ -1,4 +1,4 @@
-"""CPU torch tensors travel as arrays. torch is imported only once one arrives."""
+"""Converts CPU torch tensors to arrays and back. torch is imported only when a tensor has to be made."""
 
 import sys
 from typing import Any
@@ -9,8 +9,13 @@ from numpy.typing import NDArray
 _NUMPY_LACKS = ("bfloat16", "float8")
 
 
+def tensor_class() -> Any:
+    """Return `torch.Tensor` for `isinstance`, or `()`, which matches nothing, if torch is not imported."""
+    return getattr(sys.modules.get("torch"), "Tensor", ())
+
+
 def is_tensor(value: Any) -> bool:
-    """Whether an array and a dtype say all of it, so that it can be sent or stored as those."""
+    """Whether this is a plain CPU tensor, which an array and a dtype's name describe in full."""
     torch = sys.modules.get("torch")
     return (
         type(value) is getattr(torch, "Tensor", None)

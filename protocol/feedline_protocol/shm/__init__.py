@@ -1,1 +1,1 @@
-"""How elements lie in shared memory: in blocks for trainers, and in pieces between stages."""
+"""The layout of elements in shared memory: in blocks for trainers, and in segments between stages."""

@@ -1,4 +1,4 @@
-"""Files in shared memory, and mappings of them that keep no descriptor open."""
+"""Creates files in shared memory, and maps them without keeping a descriptor open."""
 
 import ctypes
 import mmap
@@ -12,7 +12,7 @@ import numpy as np
 from feedline_protocol.errors import DaemonError
 from feedline_protocol.shm.writing import Buffer
 
-# Python's mmap holds a descriptor for each mapping, so kept batches would use them all up.
+# Python's mmap keeps a descriptor for each mapping, so a trainer that holds many batches would run out.
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_ssize_t
 _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
@@ -44,9 +44,9 @@ def write_at(descriptor: int, data: Any, offset: int) -> None:
 class Mapping:
     """The first `size` bytes of a file. They stay mapped until this and every array over them are gone."""
 
-    _unmap = _libc.munmap  # module globals may be gone when the interpreter exits
+    _unmap = _libc.munmap  # Module globals may already be gone when `__del__` runs at exit.
     size = 0
-    #: Undoes what must not outlast the mapping, such as pinning it for a GPU.
+    #: This callback undoes what must not outlast the mapping, such as pinning it for a GPU.
     before_unmap: Callable[[], None] | None = None
 
     def __init__(self, descriptor: int, size: int, flags: int = SHARED) -> None:

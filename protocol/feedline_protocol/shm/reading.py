@@ -1,7 +1,7 @@
-"""Reading elements back from the columns that `writing` lays out."""
+"""Reads elements back from the columns that `writing` lays out."""
 
 import pickle
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import lru_cache
 from itertools import accumulate, repeat
@@ -34,7 +34,7 @@ def read_column(
             return array.copy() if copy else array
         case "nest", template, parts:
             read = [read_column(part, buffer, count, rows, copy) for part in parts]
-            if any(map(_holds_pickles, parts)):  # a part that cannot be loaded fails its whole element
+            if any(map(_holds_pickles, parts)):  # A part that cannot be loaded fails its whole element.
                 shape = _load_template(template)
                 return (first_failure(row) or rebuild(shape, list(row)) for row in zip(*read, strict=True))
             return join_rows(_load_template(template), read, count if rows is None else len(rows))
@@ -46,9 +46,8 @@ def read_column(
             flat, all_shapes = _view(values, buffer), _view(shapes, buffer)
             views = map(flat.__getitem__, _slices(bounds, buffer, rows))
             if all_shapes.shape[1] > 1:
-                views = map(
-                    np.ndarray.reshape, views, (all_shapes if rows is None else all_shapes[rows]).tolist()
-                )
+                row_shapes = all_shapes if rows is None else all_shapes[rows]
+                views = map(np.ndarray.reshape, views, row_shapes.tolist())
             return map(np.ndarray.copy, views) if copy else views
         case "python", values:
             array = _view(values, buffer)
@@ -74,18 +73,14 @@ def read_stacked(column: Column, buffer: Buffer, count: int, rows: Indices | sli
             array = _view(column, buffer)
             return array[rows] if isinstance(rows, slice) else array.take(rows, axis=0)
         case "nest", template, parts:
-            return rebuild(
-                _load_template(template), [read_stacked(part, buffer, count, rows) for part in parts]
-            )
+            stacked = [read_stacked(part, buffer, count, rows) for part in parts]
+            return rebuild(_load_template(template), stacked)
         case "tensor", name, values:
             return tensors.from_array(read_stacked(values, buffer, count, rows), name)
         case kind, _, _ if kind in ENCODINGS:
             return _strings(column, buffer)[rows]
-    read = list(
-        read_column(
-            column, buffer, count, np.arange(*rows.indices(count)) if isinstance(rows, slice) else rows
-        )
-    )
+    indices = np.arange(*rows.indices(count)) if isinstance(rows, slice) else rows
+    read = list(read_column(column, buffer, count, indices))
     if failure := first_failure(read):
         raise failure.error()
     return np.array(read) if isinstance(read[0], np.ndarray | np.void) else objects(read)
@@ -106,9 +101,7 @@ def _unpickle(data: memoryview) -> Any:
         return replace(Failure.of(error, "unpickling", "a function's result"), reason=advice)
 
 
-def _read_texts(
-    shapes: Any, items: Column, buffer: Buffer, rows: Iterable[int]
-) -> Iterator[NDArray[np.object_]]:
+def _read_texts(shapes: Any, items: Column, buffer: Buffer, rows: Iterable[int]) -> Iterator[NDArray[Any]]:
     edges, strings = [0, *accumulate(map(prod, shapes))], _strings(items, buffer)
     for row in rows:
         yield strings[edges[row] : edges[row + 1]].array().reshape(shapes[row])
@@ -131,5 +124,5 @@ def _slices(bounds: Column, buffer: Buffer, rows: Indices | None) -> Iterable[sl
 
 
 @lru_cache(maxsize=256)
-def _load_template(template: bytes | None) -> tuple[Any, ...] | list[Any] | Mapping[Any, Any]:
+def _load_template(template: bytes | None) -> Any:
     return () if template is None else pickle.loads(template)

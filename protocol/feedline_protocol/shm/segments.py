@@ -1,4 +1,4 @@
-"""Pieces: runs of rows that one stage leaves for the next, each with its own header."""
+"""Writes and reads segments: the runs of rows that one stage leaves in a heap for the next, each with a header."""
 
 from typing import Any
 
@@ -11,9 +11,9 @@ from feedline_protocol.hashing import Indices
 from feedline_protocol.shm.reading import read_column, read_stacked
 from feedline_protocol.shm.writing import Buffer, Gathered, write_column
 
-# The numbers of the two heaps' files. A piece's address is its offset, times two, plus one if it is on disk.
+# These are the file numbers of the two heaps. A segment's address is twice its offset, plus one if it is on disk.
 MEMORY_HEAP, SPILL_HEAP = 1, 2
-_PREFIX = 16  # bytes: the header's offset and length
+_PREFIX = 16  # A segment starts with its header's offset and length, in this many bytes.
 
 
 def address_of(file: int, offset: int) -> int:
@@ -25,29 +25,24 @@ def place_of(address: int) -> tuple[int, int]:
 
 
 def lay_out_segment(values: Values, trace: tuple[Any, ...]) -> Gathered:
-    """Lay out rows with their keys, sources and records."""
+    """Lay out rows, and their `trace`: an array each of their keys, sources and records."""
     sink = Gathered(_PREFIX)
-    columns = (
-        len(values),
-        isinstance(values, Columns),
-        write_column(values, sink),
-        write_column(Columns(len(values), trace), sink),
-    )
-    header = np.frombuffer(msgpack.packb(columns), np.uint8)
+    columns = write_column(values, sink), write_column(Columns(len(values), trace), sink)
+    header = np.frombuffer(msgpack.packb((len(values), isinstance(values, Columns), *columns)), np.uint8)
     sink.arrays.insert(0, (0, np.array([sink.put(header), len(header)], "<u8")))
     return sink
 
 
 class SegmentReader:
     def __init__(self, buffer: Buffer) -> None:
-        """`buffer` starts with the piece, and may go on past it."""
+        """`buffer` starts with the segment, and may go on past its end."""
         start, length = buffer[:_PREFIX].view("<u8").tolist()
         self.size = start + length
         self._buffer = buffer
         self.count, self._stacked, self._values, self._trace = msgpack.unpackb(
             buffer[start : self.size].data, use_list=False
         )
-        self._stacked |= self._values[0] in ENCODINGS  # text stays where it is, however it was written
+        self._stacked |= self._values[0] in ENCODINGS  # Text is always read as a column, without a copy.
 
     def values(self, rows: Indices | slice, copy: bool) -> Values:
         count = rows.stop - rows.start if isinstance(rows, slice) else len(rows)

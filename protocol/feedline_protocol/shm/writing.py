@@ -1,6 +1,6 @@
-"""How a run of elements is written to a block: as a table of columns. The protocol page describes each kind.
+"""Writes a run of elements as columns. docs/internals/protocol.md describes each kind of column.
 
-A column is a tuple of plain values that says where its buffers are. It travels as msgpack.
+A column is a tuple of plain values that says where its buffers are, so that it can be sent as msgpack.
 """
 
 import pickle
@@ -23,8 +23,8 @@ from feedline_protocol.elements.structure import is_nested, parts_of, rebuild
 Column: TypeAlias = tuple[Any, ...]
 Buffer: TypeAlias = NDArray[np.uint8]
 
-INLINE = 1 << 15  # bytes up to which a delivery travels in its message
-_MOST_PARTS = 64  # a longer list of plain values is data rather than structure
+INLINE = 1 << 15  # A delivery of up to this many bytes is sent in its message, not in a block.
+_MAX_PARTS = 64  # A longer container of plain values is treated as data, not as structure.
 _PLAIN_KINDS = "biufcmM"
 
 _known_to_load: WeakSet[type] = WeakSet()
@@ -35,7 +35,7 @@ def aligned(offset: int) -> int:
 
 
 class Gathered:
-    """Notes where arrays go, and copies them once the total size is known."""
+    """Assigns offsets to arrays, and copies them into a buffer once the total size is known."""
 
     def __init__(self, start: int = 0) -> None:
         self.size = start
@@ -72,6 +72,8 @@ class Gathered:
 
 
 class UnpicklableRows(Exception):
+    """Some rows could not be pickled. `errors` has the exception of each, by its row."""
+
     def __init__(self, errors: dict[int, Exception]) -> None:
         super().__init__(next(iter(errors.values())))
         self.errors = errors
@@ -114,7 +116,7 @@ def _one_plain_dtype(values: list[Any]) -> bool:
 
 
 def _texts_in(arrays: list[NDArray[Any]]) -> list[Any]:
-    """The items of batches of text, if that is all that the arrays are."""
+    """Return the items of object arrays if all are `str` or all are `bytes`, or else an empty list."""
     if any(array.dtype.kind != "O" for array in arrays):
         return []
     items = np.concatenate(arrays, axis=None).tolist()
@@ -125,7 +127,7 @@ def _one_structure(kind: type, values: list[Any]) -> bool:
     first = values[0]
     if kind not in (tuple, list, dict) and not (issubclass(kind, tuple) and hasattr(kind, "_fields")):
         return False
-    if len(first) > _MOST_PARTS and not hasattr(next(iter(parts_of(first))), "shape"):
+    if len(first) > _MAX_PARTS and not hasattr(next(iter(parts_of(first))), "shape"):
         return False
     return len(set(map(tuple if kind is dict else len, values))) == 1
 
@@ -151,11 +153,10 @@ def _write_stacked(arrays: Any, sink: Gathered) -> Column:
     if tensors.is_tensor(arrays):
         array, name = tensors.to_array(arrays)
         return "tensor", name, _dense(array, sink)
-    return _dense(arrays, sink) if arrays.dtype.kind in _PLAIN_KINDS else write_column(_rows(arrays), sink)
-
-
-def _rows(array: NDArray[Any]) -> list[Any]:
-    return array.tolist() if array.dtype.kind == "O" and array.ndim == 1 else list(array)
+    if arrays.dtype.kind in _PLAIN_KINDS:
+        return _dense(arrays, sink)
+    rows = arrays.tolist() if arrays.dtype.kind == "O" and arrays.ndim == 1 else list(arrays)
+    return write_column(rows, sink)
 
 
 def _write_arrays(arrays: Sequence[NDArray[Any]], sink: Gathered) -> Column:
@@ -184,7 +185,7 @@ def _joined(strings: Sequence[bytes | memoryview], nbytes: int, sink: Gathered) 
 
 
 def _loadable_pickle(value: Any) -> bytes:
-    """Try loading one value of each type, while its element can still be named."""
+    """Pickle a value. The first of each type is also unpickled, while an error can still name its element."""
     data = pickling.dumps(value)
     if type(value) not in _known_to_load:
         try:
@@ -213,10 +214,10 @@ class BlockWriter(Gathered):
     """A sink for one delivery. Large batches are made in the block; the rest is copied there at the end."""
 
     def __init__(self, room: Callable[[int], Buffer], has_block: bool) -> None:
-        """`room` returns the block with at least so many bytes. Growing it keeps what was written."""
+        """`room(nbytes)` returns the block with at least that size. Growing it keeps what was written."""
         super().__init__()
         self._grow, self._has_block = room, has_block
-        self._mapped: dict[int, Buffer] = {}  # by address: the block gets a new one when it grows
+        self._mapped: dict[int, Buffer] = {}  # The keys are addresses, which change as the block grows.
 
     def allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
         nbytes = prod(shape) * dtype.itemsize
@@ -236,7 +237,7 @@ class BlockWriter(Gathered):
         return super().put(array)
 
     def finish(self) -> bytes:
-        """Return the delivery if it is small enough for a message. Else it is in the block."""
+        """Return the delivery's bytes if they fit in a message. Otherwise copy them to the block, and return none."""
         if not self._has_block and self.size <= INLINE:
             return self.copy_to(np.zeros(self.size, np.uint8)).tobytes()
         self.copy_to(self._room())
