@@ -1,103 +1,134 @@
-"""A tree of steps to a Dataset."""
+"""Builds the Dataset that a pipeline file describes."""
 
-from __future__ import annotations
-
+import inspect
+import os
+from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
-import feedline as fl
-from feedline.config import catalog
-from feedline.config.catalog import FUNCTION_KEYS, Operator
-from feedline.config.functions import function_value
-from feedline.config.kinds import Accepts, Kind
-from feedline.config.options import options_value
-from feedline.config.scalars import mismatch, scalar_value
-from feedline.config.tree import Given, Items, Node, Place, Scalar, Table, describe, is_null, suggest
+from feedline.config import catalog, folders
+from feedline.config.functions import read_function
+from feedline.config.params import Expander, from_python
+from feedline.config.parsing import read_file
+from feedline.config.tree import Items, Node, Scalar, Table, as_table, describe, is_null, suggest
+from feedline.config.values import FUNCTION_KEYS
+from feedline.dataset import Dataset
 from feedline.dataset.base import stated_site
+from feedline.options import Options
+from feedline_protocol.errors import PipelineError
 
-_KEY = Accepts({Kind.INT, Kind.TEXT})
-_SHAPE = Accepts({Kind.TUPLE, Kind.NONE}, inner=Accepts({Kind.INT, Kind.NONE}))
+
+def from_yaml(path: str | os.PathLike[str], /, **params: object) -> Dataset:
+    """Load the pipeline in a YAML file.
+
+    The modules that the file names are imported, so load only files that you would run.
+
+    Args:
+        path: The file. Paths in it are relative to its folder.
+        **params: Values of any type for its `params:`. Paths in them are relative to the current folder.
+
+    Raises:
+        PipelineError: The file has a mistake. The message names the line.
+
+    Examples:
+        >>> with open("count.yaml", "w") as file:
+        ...     print('{params: {n: 2}, pipeline: [range: "${n}", batch: 2]}', file=file)
+        >>> print(*fl.from_yaml("count.yaml", n=3))
+        [0 1] [2]
+    """
+    return PipelineFile(path).build({name: from_python(name, value) for name, value in params.items()})[1]
 
 
-class Builder:
-    def __init__(self, folder: str) -> None:
-        self._folder = folder
+class PipelineFile:
+    """A file that has been parsed. None of its code runs before `build`."""
 
-    def pipeline(self, node: Node) -> fl.Dataset:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = os.fspath(path)
+        self._folder = os.path.dirname(os.path.abspath(self.path))
+        root = read_file(self.path, self._folder)
+        if not isinstance(root, Table):
+            seen = "the file is empty" if is_null(root) else f"the file holds {describe(root)}"
+            raise root.place.error(f"{seen}. It needs the key `pipeline:`, with a list of steps under it.")
+        root.only(["name", "params", "options", "pipeline"], "a key of a pipeline file")
+        if "pipeline" not in root.values:
+            raise root.place.error("the key `pipeline:` is missing. Add it, with a list of steps under it.")
+        self._root = root
+        self.params = as_table(root.values["params"], "`params:`").values if "params" in root.values else {}
+
+    def build(self, overrides: Mapping[str, Node]) -> tuple[str, Dataset]:
+        """Return the pipeline's name and its dataset."""
+        for name in overrides.keys() - self.params.keys():
+            place = self._root.keys.get("params", self._root).place
+            raise place.error(f"{name!r} is not listed under `params:`. {suggest(name, self.params)}")
+        expander = Expander(self.params, overrides)
+        parts = {key: expander.expand(node) for key, node in self._root.values.items() if key != "params"}
+        named = parts.get("name", Scalar(self._root.place, Path(self.path).stem, quoted=True))
+        if not isinstance(named, Scalar) or is_null(named) or not named.text:
+            raise named.place.error(f"`name:` must be text, not {describe(named)}.")
+        folders.refresh(self._folder)
+        options = self.options(parts["options"]) if "options" in parts else None
+        dataset = self.pipeline(parts["pipeline"])
+        return named.text, dataset if options is None else dataset.with_options(options)
+
+    def function(self, node: Node) -> object:
+        return read_function(node, self._folder, self)
+
+    def options(self, node: Node) -> Options:
+        options, table = Options(), as_table(node, "`options:`")
+        for name, key in table.keys.items():
+            group, _, setting = name.partition(".")
+            if setting and group in Options.GROUPS:
+                raise key.place.error(f"in a file, {name} is nested: write `{group}: {{{setting}: ...}}`.")
+        self._set_options(options, table, "an option")
+        return options
+
+    def _set_options(self, group: Any, table: Table, what: str) -> None:
+        subgroups = getattr(type(group), "GROUPS", {})
+        table.only([*group.FIELDS, *subgroups], what)
+        for name, node in table.values.items():
+            if name in subgroups:
+                self._set_options(getattr(group, name), as_table(node, f"`{name}:`"), f"an option of {name}")
+                continue
+            value = catalog.option_type(name, group.FIELDS[name]).read(node, self)
+            try:
+                setattr(group, name, value)
+            except PipelineError as error:
+                raise node.place.error(str(error)) from None
+
+    def pipeline(self, node: Node) -> Dataset:
         if not isinstance(node, Items):
             raise node.place.error(
                 f"`pipeline:` must be a list of steps, each starting with '- ', not {describe(node)}."
             )
-        dataset = None
-        for step in node.items:
-            dataset = self._step(step, dataset)
-        if dataset is None:
+        if not node.items:
             raise node.place.error("`pipeline:` has no steps. Start with a source, such as `- range: 10`.")
+        dataset = self._step(node.items[0])
+        for step in node.items[1:]:
+            dataset = self._step(step, dataset)
         return dataset
 
-    def value(self, node: Node, accepts: Accepts, what: str) -> Any:
-        """`node` as the argument `what`."""
-        if isinstance(node, Given):
-            return node.value
-        if not is_null(node):
-            if Kind.FUNCTION in accepts and not isinstance(node, Items):
-                return function_value(node, self._folder, self.value)
-            if Kind.OPTIONS in accepts:
-                return options_value(node, self.value)
-            if Kind.SPEC in accepts:
-                return self._spec(node, what)
-        if isinstance(node, Scalar):
-            return scalar_value(node, accepts, what)
-        if isinstance(node, Items):
-            if accepts.kinds & {Kind.LIST, Kind.TUPLE, Kind.ANY}:
-                items = [self.value(item, accepts.members, f"an item of {what}") for item in node.items]
-                return tuple(items) if Kind.TUPLE in accepts and Kind.LIST not in accepts else items
-        elif _is_nested(node, accepts):
-            node.only(["pipeline"], "a key of a nested pipeline")
-            return self.pipeline(node.values["pipeline"])
-        elif accepts.kinds & {Kind.MAPPING, Kind.ANY}:
-            return {
-                scalar_value(node.keys[key], _KEY, "a key"): self.value(
-                    item, accepts.members, f"{what}.{key}"
-                )
-                for key, item in node.values.items()
-            }
-        raise mismatch(node, accepts, what)
-
-    def _step(self, step: Node, dataset: fl.Dataset | None) -> fl.Dataset:
+    def _step(self, step: Node, *inputs: Dataset) -> Dataset:
         name, given = _name_and_arguments(step)
-        operator = _operator(name, is_first=dataset is None)
-        positional: list[object] = [] if dataset is None else [dataset]
-        keywords: dict[str, object] = {}
+        operator = _operator(name, is_first=not inputs)
         nodes = _arguments(operator, given)
-        for index, argument in enumerate(operator.arguments.values()):
-            what = f"{operator.name}'s {argument.name}"
-            if (node := nodes.get(argument.name)) is None:
-                if argument.required:
-                    raise name.place.error(f"{operator.name} needs {argument.name}: {argument.accepts}.")
-            elif argument.variadic:
-                for earlier in list(operator.arguments.values())[:index]:
-                    positional.append(keywords.pop(earlier.name, earlier.default))
-                positional += [self.value(item, argument.accepts, what) for item in _spread(node)]
-            else:
-                keywords[argument.name] = self.value(node, argument.accepts, what)
-        return _call(operator, positional, keywords, name.place)
-
-    def _spec(self, node: Node, what: str) -> object:
-        if isinstance(node, Items):
-            return tuple(self._spec(item, what) for item in node.items)
-        if not isinstance(node, Table):
-            raise mismatch(node, Accepts({Kind.SPEC}), what)
-        if not isinstance(node.values.get("dtype"), Scalar):
-            return {key: self._spec(item, what) for key, item in node.values.items()}
-        node.only(["shape", "dtype"], "a key of a spec")
-        shape = self.value(node.values["shape"], _SHAPE, "a shape") if "shape" in node.values else ()
-        return fl.TensorSpec(shape, self.value(node.values["dtype"], Accepts({Kind.DTYPE}), "a spec's dtype"))
-
-
-def _is_nested(table: Table, accepts: Accepts) -> bool:
-    if Kind.DATASET in accepts:
-        return "pipeline" in table.values
-    return Kind.ANY in accepts and list(table.values) == ["pipeline"]
+        call = inspect.Signature(operator.parameters).bind_partial()
+        for each in operator.parameters:
+            if each.name in nodes:
+                value = operator.arguments[each.name].read(nodes[each.name], self)
+                is_one_of_many = each.kind == each.VAR_POSITIONAL and not isinstance(value, list | tuple)
+                call.arguments[each.name] = [value] if is_one_of_many else value
+            elif each.name in operator.required:
+                raise name.place.error(f"{name.text} needs {each.name}: {operator.arguments[each.name]}.")
+        call.apply_defaults()
+        token = stated_site.set(name.place.label)
+        try:
+            return operator.function(*inputs, *call.args, **call.kwargs)
+        except PipelineError as error:
+            raise name.place.error(str(error)) from error.__cause__
+        except Exception as error:
+            raise name.place.error(f"{name.text} failed: {type(error).__name__}: {error}") from error
+        finally:
+            stated_site.reset(token)
 
 
 def _name_and_arguments(step: Node) -> tuple[Scalar, Node]:
@@ -116,7 +147,7 @@ def _name_and_arguments(step: Node) -> tuple[Scalar, Node]:
     return name, step.values[name.text]
 
 
-def _operator(name: Scalar, is_first: bool) -> Operator:
+def _operator(name: Scalar, is_first: bool) -> catalog.Operator:
     operator = catalog.find(name.text)
     if operator is not None and operator.is_source == is_first:
         return operator
@@ -133,50 +164,30 @@ def _operator(name: Scalar, is_first: bool) -> Operator:
     raise name.place.error(f"{describe(name)} is not {what}. {suggest(name.text, known)}")
 
 
-def _arguments(operator: Operator, given: Node) -> dict[str, Node]:
-    """The step's arguments by name."""
+def _arguments(operator: catalog.Operator, given: Node) -> dict[str, Node]:
+    """Return a step's arguments by name. All that is not a mapping of keywords is the first argument."""
     if is_null(given):
         return {}
-    first = operator.first
-    if first is None:
+    if not operator.arguments:
         raise given.place.error(f"{operator.name} takes no arguments.")
-    if not isinstance(given, Table) or (
-        list(given.values) == ["pipeline"] and _is_nested(given, first.accepts)
+    first, first_type = next(iter(operator.arguments.items()))
+    if (
+        not isinstance(given, Table)
+        or (len(given.values) == 1 and first_type.is_nested_pipeline(given))
+        or (Options in first_type.kinds and first not in given.values)
     ):
-        return {first.name: given}
+        return {first: given}
     function = operator.first_function
     known = [*operator.arguments, *(FUNCTION_KEYS if function else ())]
-    takes_mapping = first.accepts.kinds & {Kind.ANY, Kind.MAPPING, Kind.OPTIONS, Kind.DATASET}
-    if Kind.OPTIONS in first.accepts and first.name not in given.values:
-        return {first.name: given}
-    advice = f" If the mapping is itself the first argument, put it under `{first.name}:`."
+    advice = f" If the mapping is itself the first argument, put it under `{first}:`."
+    takes_mapping = first_type.kinds & {Any, dict, Options, Dataset}
     given.only(known, f"an argument of {operator.name}", advice if takes_mapping else "")
-    nodes = {name: node for name, node in given.values.items() if name in operator.arguments}
-    flat = given.part([key for key in FUNCTION_KEYS if key not in operator.arguments])
-    if function is not None and flat.values:
-        if function.name in nodes:
-            if "fn" in flat.values:
-                raise flat.keys["fn"].place.error(f"`fn` and `{function.name}` are one argument. Keep one.")
-            flat.values["fn"], flat.keys["fn"] = nodes[function.name], Scalar(given.place, "fn")
-        nodes[function.name] = flat
+    nodes = dict(given.values)
+    described = {key: nodes.pop(key) for key in given.values if key not in operator.arguments}
+    if function and described:
+        if function in nodes:
+            if "fn" in described:
+                raise given.keys["fn"].place.error(f"`fn` and `{function}` are one argument. Keep one.")
+            described["fn"] = nodes[function]
+        nodes[function] = Table.of(given.place, described)
     return nodes
-
-
-def _spread(node: Node) -> list[Node]:
-    if isinstance(node, Given) and isinstance(node.value, list | tuple):
-        return [Given(node.place, value) for value in node.value]
-    return node.items if isinstance(node, Items) else [node]
-
-
-def _call(
-    operator: Operator, positional: list[object], keywords: dict[str, object], place: Place
-) -> fl.Dataset:
-    token = stated_site.set(place.label)
-    try:
-        return operator.function(*positional, **keywords)
-    except fl.PipelineError as error:
-        raise place.error(str(error)) from error.__cause__
-    except Exception as error:
-        raise place.error(f"{operator.name} failed: {type(error).__name__}: {error}") from error
-    finally:
-        stated_site.reset(token)

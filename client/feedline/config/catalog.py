@@ -1,114 +1,116 @@
-"""The sources and operators that a file may name, found by looking at `feedline` itself."""
-
-from __future__ import annotations
+"""Finds the sources, operators and options that a file may name, by looking at Feedline's public API."""
 
 import functools
 import inspect
 import pkgutil
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from importlib import import_module
 from typing import Any
 
-import feedline as fl
 from feedline import checks
-from feedline.config.kinds import Accepts, Kind, accepts, resolve
+from feedline.config.values import Auto, ValueType, resolve
+from feedline.dataset import Dataset
+from feedline_protocol.elements.specs import TensorSpec
+from feedline_protocol.errors import PipelineError
 
-FUNCTION_KEYS = ("fn", "with", "kwargs")
 _TUNABLE = ("num_parallel_calls", "num_parallel_reads", "cycle_length")
-
-
-@dataclass(frozen=True, slots=True)
-class Argument:
-    name: str
-    accepts: Accepts
-    required: bool
-    variadic: bool  # *args
-    default: object
+_OPTION_HINTS = {
+    "worker_env": dict[str, str] | None,
+    **dict.fromkeys(("seed", "cpu_budget", "ram_budget"), int | None),
+    **dict.fromkeys(("element_timeout", "hang_warning", "reconnect"), float | None),
+}
 
 
 @dataclass(frozen=True, slots=True)
 class Operator:
+    """A source or an operator. `parameters` and `arguments` leave out an operator's input dataset."""
+
     name: str
-    function: Callable[..., fl.Dataset]
+    function: Callable[..., Dataset]
     is_source: bool
-    arguments: dict[str, Argument]
+    parameters: list[inspect.Parameter]
+    arguments: dict[str, ValueType]
 
     @property
-    def first(self) -> Argument | None:
-        return next(iter(self.arguments.values()), None)
+    def required(self) -> list[str]:
+        return [p.name for p in self.parameters if p.default is p.empty and p.kind != p.VAR_POSITIONAL]
 
     @property
-    def first_function(self) -> Argument | None:
+    def first_function(self) -> str | None:
         """The argument that `fn`, `with` and `kwargs` describe when they stand among the others."""
-        return next((each for each in self.arguments.values() if Kind.FUNCTION in each.accepts), None)
+        return next((name for name, value in self.arguments.items() if Callable in value.kinds), None)
 
 
 @functools.cache
 def find(name: str) -> Operator | None:
-    """The source or operator called `name`. Nothing is imported for the others."""
-    if name.startswith("_"):
-        return None
-    function: Any
-    if name in ("apply", "split"):
-        function, is_source = _apply if name == "apply" else _split, False
-    elif hasattr(fl.Dataset, name):
-        function = getattr(fl.Dataset, name)
-        is_source = isinstance(inspect.getattr_static(fl.Dataset, name), staticmethod | classmethod)
-    elif name in _exported():
-        function, is_source = getattr(fl, name), True
-    else:
-        return None
-    if not (inspect.isfunction(function) or inspect.ismethod(function)):
+    """Return the source or operator called `name`: a public function that is annotated to return a Dataset."""
+    function: Any = _ADAPTED.get(name) or getattr(Dataset, name, None) or _exported().get(name)
+    if name.startswith("_") or not (inspect.isfunction(function) or inspect.ismethod(function)):
         return None
     signature = inspect.signature(function)
-    if accepts([resolve(function, signature.return_annotation)]).kinds != {Kind.DATASET}:
+    if ValueType(name, resolve(function, signature.return_annotation)).kinds != {Dataset}:
         return None
-    parameters = list(signature.parameters.values())[0 if is_source else 1 :]
-    arguments = {
-        each.name: _argument(name, function, each) for each in parameters if each.kind != each.VAR_KEYWORD
-    }
-    return Operator(name, function, is_source, arguments)
+    is_source = not inspect.isfunction(inspect.getattr_static(Dataset, name, None))
+    parameters = [p for p in signature.parameters.values() if p.kind != p.VAR_KEYWORD][
+        0 if is_source else 1 :
+    ]
+    arguments = {p.name: ValueType(f"{name}'s {p.name}", *_hints(name, function, p)) for p in parameters}
+    return Operator(name, function, is_source, parameters, arguments)
 
 
-def _apply(dataset: fl.Dataset, transformation_func: Callable[..., Any]) -> fl.Dataset:
+def everything() -> list[Operator]:
+    return [found for name in sorted({*dir(Dataset), *_exported()}) if (found := find(name))]
+
+
+def option_type(name: str, default: object) -> ValueType:
+    """Return how an option is read. `Options` itself checks the value."""
+    return ValueType(
+        f"the option {name}", _OPTION_HINTS.get(name, bool if isinstance(default, bool) else Any)
+    )
+
+
+@functools.cache
+def _exported() -> dict[str, object]:
+    root = import_module("feedline")  # The root package imports this one, so it is looked up on first use.
+    # Submodules may need an extra, and files do not include each other.
+    skipped = {"from_yaml", *(module.name for module in pkgutil.iter_modules(root.__path__))}
+    return {name: getattr(root, name) for name in root.__all__ if name not in skipped}
+
+
+def _hints(operator: str, function: Callable[..., Any], parameter: inspect.Parameter) -> list[Any]:
+    """Return an argument's annotation, corrected where a file takes more or less than Python does."""
+    name, hint = parameter.name, resolve(function, parameter.annotation)
+    if name in _TUNABLE or (operator.startswith("prefetch") and name == "buffer_size"):
+        return [hint, Auto]
+    if name == "output_signature":
+        return [TensorSpec | None]
+    if (operator, name) == ("from_sequence", "obj"):  # A text would be read letter by letter.
+        return [list]
+    return [hint, list[hint]] if parameter.kind == parameter.VAR_POSITIONAL else [hint]  # type: ignore[valid-type]
+
+
+def _apply(dataset: Dataset, transformation_func: Callable[..., Any]) -> Dataset:
     """Pass the dataset to a function that returns another."""
-    if not isinstance(result := dataset.apply(transformation_func), fl.Dataset):
-        raise fl.PipelineError(f"apply's function must return a Dataset, not {result!r:.80}.")
+    if not isinstance(result := dataset.apply(transformation_func), Dataset):
+        raise PipelineError(f"apply's function must return a Dataset, not {result!r:.80}.")
     return result
 
 
 def _split(
-    dataset: fl.Dataset,
+    dataset: Dataset,
     sizes: Sequence[int | float],
     part: int,
     seed: int | None = 0,
     key: Callable[..., Any] | None = None,
     name: str | None = None,
-) -> fl.Dataset:
+) -> Dataset:
     """Divide the elements at random into parts that never change, and keep the one numbered `part`."""
     parts = dataset.split(sizes, seed, key, name)
     return parts[checks.integer(part, "split's part", 0, len(parts) - 1)]
 
 
-def everything() -> list[Operator]:
-    return [found for name in sorted({*dir(fl.Dataset), *_exported()}) if (found := find(name))]
-
-
-@functools.cache
-def _exported() -> frozenset[str]:
-    # Submodules are left alone, as `fl.torch` takes seconds to import. Files do not include each other.
-    submodules = {module.name for module in pkgutil.iter_modules(fl.__path__)}
-    return frozenset(fl.__all__) - submodules - {"from_yaml"}
-
-
-def _argument(operator: str, function: Callable[..., Any], parameter: inspect.Parameter) -> Argument:
-    taken = accepts([resolve(function, parameter.annotation)])
-    if parameter.name in _TUNABLE or (operator.startswith("prefetch") and parameter.name == "buffer_size"):
-        taken = taken.plus(Kind.AUTO)
-    if parameter.name == "output_signature":
-        taken = Accepts({Kind.SPEC, Kind.NONE})
-    if (operator, parameter.name) == ("from_sequence", "obj"):  # text would be read letter by letter
-        taken = Accepts({Kind.LIST})
-    variadic = parameter.kind == parameter.VAR_POSITIONAL
-    required = parameter.default is parameter.empty and not variadic
-    return Argument(parameter.name, taken, required, variadic, parameter.default)
+_ADAPTED = {
+    "apply": _apply,
+    "split": _split,
+}  # A step must give exactly one dataset, and these methods may not.

@@ -1,26 +1,26 @@
-"""Imports from a pipeline file's folder, without touching `sys.path`.
+"""Imports the modules in a pipeline file's folder, in the trainer and in workers.
 
-One process may hold two projects' `transforms.py`, so each folder is a package of its own below this
-module: `feedline.config.folders./home/me/project.transforms`. The name holds the path, so an
-object of a class defined there unpickles in any process. `import` statements in such a module look in
-the folder first, as a script's do.
+This is an import hook, since `sys.path` cannot give two projects in one process a `transforms.py` each, and
+released saves and cache keys hold the names that it gives. Each folder is a package below this module, such
+as `feedline.config.folders./home/me/project`. The name holds the path, so its objects unpickle in any process.
 """
-
-from __future__ import annotations
 
 import builtins
 import functools
-import importlib
 import importlib.util
+import inspect
+import operator
 import sys
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, fields
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
 from types import CodeType, ModuleType
+from typing import Any
 from urllib.parse import unquote
 
-__path__: list[str] = []  # makes this module a package
+__path__: list[str] = []  # This makes the module a package.
 _PREFIX = __name__ + "."
 _lock = threading.RLock()
 _sources: dict[str, dict[str, bytes]] = {}  # folder -> file -> the text that this process runs
@@ -45,7 +45,7 @@ def refresh(folder: str) -> None:
     with _lock:
         importlib.invalidate_caches()
         provides.cache_clear()
-        if any(_current(file) != text for file, text in _sources.get(folder, {}).items()):
+        if any(_text_on_disk(file) != text for file, text in _sources.get(folder, {}).items()):
             del _sources[folder]
             package = _package(folder)
             for name in [name for name in sys.modules.copy() if f"{name}.".startswith(f"{package}.")]:
@@ -61,8 +61,64 @@ def load(folder: str, module: str, load_id: str | None = None) -> ModuleType:
         return importlib.import_module(f"{_package(folder)}.{module}")
 
 
+@dataclass(eq=False, repr=False)
+class FolderFunction:
+    """A function of a folder, pickled by name. Each process imports it, and calls its factory, on first use."""
+
+    folder: str
+    module: str
+    name: str
+    load_id: str  # new each time a file is loaded, which tells warm workers to look for edits
+    factory_arguments: dict[str, object] | None  # `with:`
+    keywords: dict[str, object]  # `kwargs:`
+
+    def __post_init__(self) -> None:
+        self.__name__ = self.__qualname__ = self.name
+
+    @functools.cached_property
+    def function(self) -> Callable[..., Any]:
+        return bind(self._find()[1], self.factory_arguments, self.keywords)
+
+    def _find(self) -> tuple[ModuleType, Any]:
+        module = load(self.folder, self.module, self.load_id)
+        return module, operator.attrgetter(self.name)(module)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.function(*args, **kwargs)
+
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        return FolderFunction, tuple(getattr(self, each.name) for each in fields(self))
+
+    def __fingerprint__(self) -> Any:
+        module, found = self._find()
+        # The module counts by its text on disk, which may be newer than the code that this load runs.
+        running = found if inspect.isfunction(found) or inspect.isclass(found) else None
+        return module, self.name, running, self.factory_arguments, self.keywords
+
+    def __repr__(self) -> str:
+        return f"{self.module}:{self.name}"
+
+
+def bind(
+    function: Callable[..., Any], factory_arguments: dict[str, object] | None, keywords: dict[str, object]
+) -> Callable[..., Any]:
+    """Apply `with:` and `kwargs:` to a function."""
+    if factory_arguments is not None:
+        function = function(**factory_arguments)
+        if not callable(function):
+            raise TypeError(
+                f"`with:` calls it to make a function, but it returned {type(function).__name__}. "
+                "To pass keywords along with each element, use `kwargs:`"
+            )
+    if not keywords:
+        return function
+    bound = functools.partial(function, **keywords)
+    vars(bound)["__name__"] = getattr(function, "__name__", type(function).__name__)
+    return bound
+
+
 def plain_name(text: str, folder: str) -> str:
-    """`text` with the folder's modules named as their author knows them."""
+    """Return `text` with the folder's modules under the names that their author uses."""
     return text.replace(f"{_package(folder)}.", "")
 
 
@@ -70,7 +126,7 @@ def _package(folder: str) -> str:
     return _PREFIX + folder.replace("%", "%25").replace(".", "%2E")
 
 
-def _current(file: str) -> bytes | None:
+def _text_on_disk(file: str) -> bytes | None:
     try:
         return Path(file).read_bytes()
     except OSError:
@@ -78,13 +134,9 @@ def _current(file: str) -> bytes | None:
 
 
 def _import(
-    folder: str,
-    name: str,
-    globals: Mapping[str, object] | None = None,
-    locals: Mapping[str, object] | None = None,
-    fromlist: Sequence[str] | None = (),
-    level: int = 0,
+    folder: str, name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0
 ) -> ModuleType:
+    """Be the `__import__` of a folder's modules, which looks in the folder first, as a script's does."""
     top = name.partition(".")[0]
     # C code passes a list, and then looks in sys.modules for the very name that it asked for.
     if level or isinstance(fromlist, list) or not provides(folder, top):
@@ -100,7 +152,7 @@ class _Loader(SourceFileLoader):
         self._folder = folder
 
     def get_code(self, fullname: str) -> CodeType:
-        # No .pyc: it would miss an edit that keeps the size within one second.
+        # A .pyc file would hide an edit that is made within a second and keeps the size.
         text = self.get_data(self.path)
         _sources.setdefault(self._folder, {})[self.path] = text
         return compile(text, self.path, "exec", dont_inherit=True)

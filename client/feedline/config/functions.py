@@ -1,6 +1,4 @@
-"""Function arguments: `module:function`, or `{fn:, with:, kwargs:}`."""
-
-from __future__ import annotations
+"""Reads a function argument, which is written `module:function` or `{fn:, with:, kwargs:}`."""
 
 import contextlib
 import functools
@@ -15,15 +13,12 @@ from types import ModuleType
 from typing import Any
 
 from feedline.config import folders
-from feedline.config.catalog import FUNCTION_KEYS
-from feedline.config.kinds import Accepts, Kind, accepts, resolve
-from feedline.config.reference import FolderFunction, bind
 from feedline.config.tree import Given, Node, Place, Scalar, Table, as_table, describe, suggest
+from feedline.config.values import FUNCTION_KEYS, Builder, ValueType, resolve
+from feedline.stored_names import is_ours
 
-Convert = Callable[[Node, Accepts, str], object]
 
-
-def function_value(node: Node, folder: str, convert: Convert) -> Callable[..., Any]:
+def read_function(node: Node, folder: str, builder: Builder) -> Callable[..., Any]:
     parts = {"fn": node}
     if isinstance(node, Table):
         node.only(FUNCTION_KEYS, "a key of a function")
@@ -40,7 +35,7 @@ def function_value(node: Node, folder: str, convert: Convert) -> Callable[..., A
         function = _attribute(_module(module, local, folder, target.place), name, folder, target.place)
     factory_arguments, keywords = None, {}
     if "with" in parts:
-        factory_arguments = _keywords(as_table(parts["with"], "`with:`"), function, name, convert)
+        factory_arguments = _keywords(as_table(parts["with"], "`with:`"), function, name, builder)
         _require_all(function, factory_arguments, name, parts["with"].place)
     elif _is_our_factory(function):
         raise target.place.error(
@@ -49,13 +44,15 @@ def function_value(node: Node, folder: str, convert: Convert) -> Callable[..., A
         )
     if "kwargs" in parts:
         receiver = None if "with" in parts else function
-        keywords = _keywords(as_table(parts["kwargs"], "`kwargs:`"), receiver, name, convert)
+        keywords = _keywords(as_table(parts["kwargs"], "`kwargs:`"), receiver, name, builder)
     with _user_code(f"calling {name}", folder, target.place):
         if not local:
-            return bind(function, factory_arguments, keywords)
-        reference = FolderFunction(folder, module, name, secrets.token_hex(8), factory_arguments, keywords)
-        _ = reference.function  # a factory that fails is reported here, with its line
-        return reference
+            return folders.bind(function, factory_arguments, keywords)
+        found = folders.FolderFunction(
+            folder, module, name, secrets.token_hex(8), factory_arguments, keywords
+        )
+        _ = found.function  # A factory that fails is reported here, with its line.
+        return found
 
 
 def _split(node: Node) -> tuple[str, str]:
@@ -78,7 +75,7 @@ def _module(name: str, local: bool, folder: str, place: Place) -> ModuleType:
         except ModuleNotFoundError as error:
             missing = folders.plain_name(error.name or "", folder)
             if not f"{name}.".startswith(f"{missing}."):
-                raise  # the module is there, but one that it imports is not
+                raise  # The module is there, but one that it imports is not.
     parent = missing.rpartition(".")[0]
     search = getattr(load(parent), "__path__", []) if parent else [folder, *sys.path]
     known = [each.name for each in pkgutil.iter_modules(search, f"{parent}." if parent else "")]
@@ -100,48 +97,42 @@ def _attribute(module: ModuleType, name: str, folder: str, place: Place) -> Call
     return found
 
 
-def _signature(function: Callable[..., Any] | None) -> inspect.Signature | None:
+def _signature(function: Any) -> inspect.Signature | None:
     try:
-        return None if function is None else inspect.signature(function)
-    except (TypeError, ValueError):  # many functions written in C have none
+        return inspect.signature(function)
+    except (TypeError, ValueError):  # None has no signature, nor have many functions that are written in C.
         return None
 
 
-def _is_ours(function: object) -> bool:
-    module = getattr(function, "__module__", None) or ""
-    return module.startswith("feedline.") and not module.startswith(folders.__name__)
-
-
 def _is_our_factory(function: Callable[..., Any]) -> bool:
-    if not (_is_ours(function) and inspect.isfunction(function)):
+    """Whether this is a function of Feedline's that returns a function, as those of `ops` and `vision` do."""
+    if not (inspect.isfunction(function) and is_ours(function.__module__)):
         return False
     returned = resolve(function, inspect.signature(function).return_annotation)
-    callable_class = inspect.isclass(returned) and "__call__" in dir(returned)
-    return callable_class or Kind.FUNCTION in accepts([returned])
+    return (
+        "__call__" in dir(returned)
+        if inspect.isclass(returned)
+        else Callable in ValueType("", returned).kinds
+    )
 
 
-def _keywords(
-    table: Table, function: Callable[..., Any] | None, name: str, convert: Convert
-) -> dict[str, object]:
-    taken: dict[str, Accepts] = {}
-    if function is not None and (signature := _signature(function)) is not None:
-        parameters = signature.parameters.values()
-        for each in parameters:
+def _keywords(table: Table, function: Any, name: str, builder: Builder) -> dict[str, object]:
+    """Read keyword arguments by `function`'s annotations, which are enforced only if it is Feedline's."""
+    hints: dict[str, list[Any]] = {}
+    if signature := _signature(function):
+        for each in signature.parameters.values():
             if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY):
-                found = accepts([resolve(function, each.annotation)])
-                found = found.plus(Kind.BOOL) if isinstance(each.default, bool) else found
-                taken[each.name] = found if _is_ours(function) else _lenient(found)
-        if not any(each.kind == each.VAR_KEYWORD for each in parameters):
-            table.only(taken, f"an argument of {name}")
+                hints[each.name] = [
+                    resolve(function, each.annotation),
+                    *([bool] if isinstance(each.default, bool) else []),
+                ]
+        if not any(each.kind == each.VAR_KEYWORD for each in signature.parameters.values()):
+            table.only(hints, f"an argument of {name}")
+    lenient = not is_ours(getattr(function, "__module__", None))
     return {
-        key: convert(value, taken.get(key, Accepts({Kind.ANY})), f"{name}'s {key}")
-        for key, value in table.values.items()
+        key: ValueType(f"{name}'s {key}", *hints.get(key, [Any]), lenient=lenient).read(node, builder)
+        for key, node in table.values.items()
     }
-
-
-def _lenient(found: Accepts) -> Accepts:
-    """Users' annotations guide how a value is read. Python does not enforce them, so nor do we."""
-    return Accepts(found.kinds | {Kind.ANY}, found.choices, found.inner and _lenient(found.inner))
 
 
 def _require_all(function: Callable[..., Any], given: dict[str, object], name: str, place: Place) -> None:

@@ -1,27 +1,12 @@
-"""Parameters: where their values come from, and filling in `${name}`."""
-
-from __future__ import annotations
+"""Takes parameters from Python and the command line, and fills in `${name}`."""
 
 import os
 import re
 from collections.abc import Mapping
 from dataclasses import replace
 
-from feedline.config.reading import parse
-from feedline.config.tree import (
-    MAX_BYTES,
-    MAX_DEPTH,
-    MAX_VALUES,
-    Given,
-    Items,
-    Node,
-    Place,
-    Scalar,
-    Table,
-    describe,
-    is_null,
-    suggest,
-)
+from feedline.config.parsing import MAX_BYTES, MAX_DEPTH, MAX_VALUES, parse
+from feedline.config.tree import Given, Items, Node, Place, Scalar, Table, describe, is_null, suggest
 
 _USE = re.compile(r"\$\$\{|\$\{([^{}]*)\}")
 
@@ -34,7 +19,7 @@ def from_python(name: str, value: object) -> Node:
 
 
 def from_shell(name: str, text: str) -> Node:
-    """The value of `--set name=text`. Only brackets and quotes make it YAML: `a #1` is text."""
+    """Return the value of `--set name=text`. Only brackets and quotes make it YAML: `a #1` is text."""
     place = Place(f"--set {name}", os.getcwd())
     if text[:1] + text[-1:] in ("[]", "{}", '""', "''"):
         return parse(os.fsencode(text), place, lambda _line: place)
@@ -47,12 +32,12 @@ class Expander:
     def __init__(self, defaults: Mapping[str, Node], overrides: Mapping[str, Node]) -> None:
         self._defaults = defaults
         self._overrides = overrides
-        self._open: list[str] = []
+        self._expanding: list[str] = []
         self._values = 0
         self._characters = 0
 
     def expand(self, node: Node, depth: int = 0) -> Node:
-        self._spend(node, depth)
+        self._check_limits(node, depth)
         match node:
             case Items():
                 return Items(node.place, [self.expand(item, depth + 1) for item in node.items])
@@ -75,7 +60,7 @@ class Expander:
             if use[1] is None:
                 return "${"
             value = self._value(use[1], node.place, depth)
-            if use.start() == 0:  # a path is relative to wherever its first part was written
+            if use.start() == 0:  # A path is relative to wherever its first part was written.
                 folder = value.place.folder
             if isinstance(value, Items | Table) or is_null(value):
                 raise node.place.error(f"{use[0]} is {describe(value)}, which cannot be part of a text.")
@@ -86,18 +71,18 @@ class Expander:
 
     def _value(self, name: str, place: Place, depth: int) -> Node:
         if name in self._overrides:
-            self._spend(self._overrides[name], depth)
+            self._check_limits(self._overrides[name], depth)
             return self._overrides[name]
         if name not in self._defaults:
             raise place.error(f"${{{name}}} is not listed under `params:`. {suggest(name, self._defaults)}")
-        if name in self._open:
-            raise place.error(f"parameters refer to each other: {' -> '.join([*self._open, name])}.")
-        self._open.append(name)
+        if name in self._expanding:
+            raise place.error(f"parameters refer to each other: {' -> '.join([*self._expanding, name])}.")
+        self._expanding.append(name)
         value = self.expand(self._defaults[name], depth + 1)
-        self._open.pop()
+        self._expanding.pop()
         return value
 
-    def _spend(self, node: Node, depth: int) -> None:
+    def _check_limits(self, node: Node, depth: int) -> None:
         self._values += 1
         self._characters += len(node.text) if isinstance(node, Scalar) else 0
         if self._values > MAX_VALUES or self._characters > 16 * MAX_BYTES:

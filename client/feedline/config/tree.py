@@ -13,13 +13,11 @@ from typing import TypeAlias
 
 from feedline_protocol.errors import PipelineError
 
-MAX_DEPTH = 64
-MAX_VALUES = 100_000
-MAX_BYTES = 1 << 20
-
 
 @dataclass(frozen=True, slots=True)
 class Place:
+    """Where a value was written."""
+
     label: str  # "photos.yaml:7"
     folder: str  # relative paths written here start from this folder
     param: str | None = None  # the parameter that supplied the value
@@ -54,9 +52,9 @@ class Table:
             if name not in known:
                 raise key.place.error(f"{name!r} is not {what}. {suggest(name, known)}{advice}")
 
-    def part(self, names: Collection[str]) -> Table:
-        values = {name: value for name, value in self.values.items() if name in names}
-        return Table(self.place, values, {name: self.keys[name] for name in values})
+    @classmethod
+    def of(cls, place: Place, values: dict[str, Node]) -> Table:
+        return cls(place, values, {name: Scalar(place, name) for name in values})
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,14 +75,13 @@ def is_null(node: Node) -> bool:
 
 
 def as_table(node: Node, what: str) -> Table:
-    """`node` as a mapping. A key with nothing after it is an empty one."""
+    """Return `node` as a mapping. A key with nothing after it is an empty one."""
     if isinstance(node, Table):
         return node
     if is_null(node):
-        return Table(node.place, {}, {})
+        return Table.of(node.place, {})
     if isinstance(node, Given) and isinstance(node.value, dict):
-        values: dict[str, Node] = {str(key): Given(node.place, value) for key, value in node.value.items()}
-        return Table(node.place, values, {name: Scalar(node.place, name) for name in values})
+        return Table.of(node.place, {str(key): Given(node.place, value) for key, value in node.value.items()})
     raise node.place.error(f"{what} must be a mapping such as {{key: value}}, not {describe(node)}.")
 
 
@@ -103,7 +100,7 @@ def describe(node: Node) -> str:
 
 
 def suggest(name: str, known: Collection[str]) -> str:
-    """A sentence with the right name nearest to `name`, else with the choices."""
+    """Return a sentence that gives the known name nearest to `name`, or else lists the choices."""
     folded = {choice.lower(): choice for choice in known}
     wanted = name.lower()
     near = difflib.get_close_matches(wanted, folded, n=1)

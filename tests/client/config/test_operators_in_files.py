@@ -142,5 +142,5 @@ def test_every_operator_is_in_the_catalog_and_the_schema():
     methods -= {"element_spec"}  # a cached property counts as a routine
     operators = methods - NOT_OPERATORS | {name for name in fl.__all__ if name.startswith("read_")}
     assert operators <= {each.name for each in catalog.everything()}
-    steps = [json_schema()["definitions"][kind]["anyOf"][-1]["properties"] for kind in ("source", "operator")]
+    steps = [json_schema()["definitions"][kind]["properties"] for kind in ("Source", "Operator")]
     assert operators <= {*steps[0], *steps[1]}

@@ -3,6 +3,7 @@
 import inspect
 import json
 import pickle
+import re
 import subprocess
 import sys
 import textwrap
@@ -147,6 +148,24 @@ def test_a_scalar_is_read_as_its_argument_asks(write, key, text, expected):
     assert (found, type(found)) == (expected, type(expected))
 
 
+def test_a_key_that_looks_like_a_number_can_name_a_column(write):
+    write("2020\n1\n", "years.csv")
+    path = write(steps("read_csv: {path: years.csv, column_types: {2020: float32}}"))
+    assert fl.from_yaml(path).peek()[0]["2020"].dtype == np.float32
+
+
+def test_numeric_options_are_read_like_numeric_arguments(write):
+    path = write('options: {seed: "3", autotune: {ram_budget: 1e9}}\n' + steps("range: 1"))
+    assert fl.from_yaml(path).options() == fl.Options(seed=3, autotune={"ram_budget": 10**9})
+
+
+def test_an_annotation_that_is_not_a_type_is_ignored(write):
+    write("def add(x, amounts: [int]):\n    return x + sum(amounts)", "loose.py")
+    assert values(
+        fl.from_yaml(write(steps("range: 1", "map: {fn: loose:add, kwargs: {amounts: [1, 2]}}")))
+    ) == [3]
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
 def test_files_as_editors_save_them(write, encoding, newline):
@@ -167,6 +186,10 @@ MISTAKES = [
     (steps("range: 3", "batch:\n      size: 2"), 4, "Did you mean 'batch_size'?"),
     (steps("range: 3", "batch:\n    batch_size: 2"), 4, "Indent it further"),
     (steps("range: 3", "batch: {batch_size: ${n}}"), 3, "put quotes round a parameter"),
+    (steps("range: 3", "rebatch:\n    - 1\n    - x"), 5, "an item of rebatch's batch_size must be a whole"),
+    (steps("zip:\n    - pipeline:\n      - rnage: 3"), 4, "Did you mean 'range'?"),
+    (steps("range: 3", "map: {fn: math:sqrt, map_func: math:sqrt}"), 3, "are one argument"),
+    ("options: {autotune.enabled: false}\n" + steps("range: 1"), 1, "is nested"),
     (steps("from_tensor_slices: {x: [1]}"), 2, "put it under"),
     (steps("from_tensor_slices: [no, se]"), 2, 'Write false, or "no"'),
     (steps("from_tensor_slices: [010]"), 2, 'Write 10, or "010"'),
@@ -325,7 +348,7 @@ def test_a_new_operator_is_understood_from_its_annotations(probe, tmp_path):
     for text, advice in ("{dtype: flaot32}", "float32"), ("{mode: padd}", "pad"):
         with pytest.raises(fl.PipelineError, match=f"Did you mean '{advice}'"):
             probe(text)
-    assert "probe" in json_schema()["definitions"]["operator"]["anyOf"][-1]["properties"]
+    assert "probe" in json_schema()["definitions"]["Operator"]["properties"]
 
 
 def test_installed_functions_are_not_wrapped(probe):
@@ -346,10 +369,18 @@ def test_functions_and_their_results_unpickle_where_the_folder_is_not_on_the_pat
 
 def test_the_schema_has_every_operator_with_its_arguments():
     definitions = json.loads(json.dumps(json_schema()))["definitions"]
-    sources, operators = (definitions[key]["anyOf"][-1]["properties"] for key in ("source", "operator"))
+    sources, operators = (definitions[key]["properties"] for key in ("Source", "Operator"))
     assert {"range", "from_tensor_slices", "read_image_folder"} <= sources.keys()
     assert {"map", "random_map", "shuffle", "batch", "prefetch", "with_options"} <= operators.keys()
     assert not {"from_yaml", "peek", "explain"} & {*sources, *operators}
-    batch = operators["batch"]["anyOf"][0]
+    batch = definitions["batch"]
     assert list(batch["properties"])[-1] == list(inspect.signature(fl.Dataset.batch).parameters)[-1]
     assert batch["required"] == ["batch_size"]
+    assert operators["batch"]["description"] == inspect.getdoc(fl.Dataset.batch).splitlines()[0]
+    assert "seed" in definitions["Options"]["properties"]
+    assert set(re.findall(r'"#/definitions/(\w+)"', json.dumps(definitions))) == definitions.keys()
+
+
+def test_a_worker_imports_a_folders_function_without_pydantic_or_yaml():
+    code = "import sys, feedline.config.folders; assert not {'pydantic', 'yaml'} & sys.modules.keys()"
+    subprocess.run([sys.executable, "-c", code], check=True)

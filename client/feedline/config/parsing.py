@@ -1,10 +1,8 @@
-"""YAML bytes to a tree.
+"""Parses YAML into a tree.
 
 The tree is made from the parser's events, so no tag ever constructs an object, and the limits apply
 before the work that they limit is done. An alias shares its node; `params` counts the expanded size.
 """
-
-from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -12,7 +10,11 @@ from typing import Any
 import yaml
 from yaml.reader import ReaderError
 
-from feedline.config.tree import MAX_BYTES, MAX_DEPTH, MAX_VALUES, Items, Node, Place, Scalar, Table, is_null
+from feedline.config.tree import Items, Node, Place, Scalar, Table, is_null
+
+MAX_DEPTH = 64
+MAX_VALUES = 100_000
+MAX_BYTES = 1 << 20
 
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _STANDARD = "tag:yaml.org,2002:"
@@ -32,7 +34,7 @@ def read_file(path: str, folder: str) -> Node:
 
 
 def parse(data: bytes, whole: Place, place_of_line: Callable[[int], Place]) -> Node:
-    """The one document in `data`; a null scalar if there is none."""
+    """Return the one document in `data`, or a null scalar if there is none."""
     try:
         return _Composer(yaml.parse(data, _LOADER), place_of_line).document() or Scalar(whole, "")
     except ReaderError as error:
@@ -48,7 +50,7 @@ def parse(data: bytes, whole: Place, place_of_line: Callable[[int], Place]) -> N
 
 
 def _advice(lines: list[bytes]) -> str:
-    """The likely cause of a syntax error on the last of `lines`."""
+    """Return the likely cause of a syntax error on the last of `lines`."""
     line = lines[-1]
     if "\N{NO-BREAK SPACE}".encode() in b"".join(lines[-2:]):
         return "This line or the one before has a no-break space: type an ordinary space."
@@ -84,7 +86,7 @@ class _Composer:
 
     def _node(self, event: Any, depth: int) -> Node:
         place = self._place_of_line(event.start_mark.line)
-        self._spend(1, place)
+        self._count_values(1, place)
         if depth > MAX_DEPTH:
             raise place.error(f"values are nested more than {MAX_DEPTH} deep.")
         if isinstance(event, yaml.AliasEvent):
@@ -122,7 +124,7 @@ class _Composer:
                 raise key.place.error("a key must be a name. Parameters are written ${name}.")
             if key.text == "<<" and not key.quoted:
                 merged += value.items if isinstance(value, Items) else [value]
-                self._spend(len(merged), place)
+                self._count_values(len(merged), place)
             elif key.text in table.keys:
                 first = table.keys[key.text].place.label
                 raise key.place.error(f"duplicate key {key.text!r}, first given at {first}. Keep one.")
@@ -131,13 +133,13 @@ class _Composer:
         for other in merged:
             if not isinstance(other, Table):
                 raise other.place.error("only a mapping can be merged with <<.")
-            self._spend(len(other.keys), place)
+            self._count_values(len(other.keys), place)
             for name, key in other.keys.items():
                 table.keys.setdefault(name, key)
                 table.values.setdefault(name, other.values[name])
         return table
 
-    def _spend(self, count: int, place: Place) -> None:
+    def _count_values(self, count: int, place: Place) -> None:
         self._count += count
         if self._count > MAX_VALUES:
             raise place.error(f"the file has more than {MAX_VALUES:,} values. Keep data in files of its own.")
