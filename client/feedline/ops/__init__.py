@@ -1,7 +1,9 @@
 """Array functions for pipelines, with TensorFlow's names. Each call makes a function for `map` or `filter`."""
 
-from feedline.ops.binary import (
+from feedline.ops.arithmetic import (
     add,
+    add_n,
+    cast,
     divide,
     equal,
     floormod,
@@ -11,12 +13,12 @@ from feedline.ops.binary import (
     less_equal,
     multiply,
     not_equal,
+    prod,
+    sqrt,
     subtract,
 )
 from feedline.ops.creation import fill, one_hot, random_standard_normal
-from feedline.ops.indexing import identity, select, strided_slice
-from feedline.ops.numeric import add_n, cast, prod, sqrt
-from feedline.ops.shaping import concat, reshape, shape, tile
+from feedline.ops.shaping import concat, identity, reshape, select, shape, strided_slice, tile
 
 __all__ = [
     "add",

@@ -21,12 +21,16 @@ from feedline_protocol.elements.structure import is_nested, outline, parts_of
 from feedline_protocol.errors import PipelineError
 
 Array: TypeAlias = NDArray[Any]
+Sizes: TypeAlias = int | Variable | Sequence[int | Variable]
 
+_PYTHON_ZEROS = {"b": False, "i": 0, "u": 0, "f": 0.0, "c": 0j}
 _PICK_ONE = "Pass component= to map, to say which part it acts on."
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Op:
+    """A function for `map`. Fingerprints store each op's class name and fields, so do not rename them."""
+
     name: ClassVar[str]
 
     @property
@@ -43,9 +47,9 @@ class Op:
 class ArrayOp(Op, ABC):
     def __call__(self, *arguments: Any) -> Any:
         operands = self.operands(arguments)
-        row = self.compute([self._array(operand)[None] for operand in operands])[0]
+        row = self.compute([self._element_array(operand)[None] for operand in operands])[0]
         if any(map(tensors.is_any_tensor, operands)) and isinstance(row, np.ndarray | np.number | np.bool_):
-            ordered = np.array(row, order="C")  # torch has no negative strides
+            ordered = np.array(row, order="C")  # Torch has no negative strides.
             return tensors.from_array(ordered, row.dtype.name)
         return row
 
@@ -71,7 +75,7 @@ class ArrayOp(Op, ABC):
         """Whether each row of `result` is sure to be what a batch of one gives."""
         return True
 
-    def need(self, batch: Array, kinds: str, what: str) -> Array:
+    def require_kind(self, batch: Array, kinds: str, what: str) -> Array:
         if batch.dtype.kind not in kinds:
             seen = type(batch.flat[0]).__name__ if batch.dtype == object and batch.size else batch.dtype
             raise TypeError(f"{self!r} needs {what}, not {seen}. Convert the element first.")
@@ -85,9 +89,9 @@ class ArrayOp(Op, ABC):
             )
         return axis % rank + 1
 
-    def _array(self, value: Any) -> Array:
+    def _element_array(self, value: Any) -> Array:
         if isinstance(value, list | tuple):
-            return list_as_array(value)
+            return to_array(value)
         if is_nested(value):
             raise TypeError(f"{self!r} takes an array, but was given {outline(value)}. {_PICK_ONE}")
         array = as_array(value)
@@ -101,25 +105,6 @@ def components(arguments: tuple[Any, ...]) -> list[Any]:
     return list(parts_of(arguments[0]) if len(arguments) == 1 and is_nested(arguments[0]) else arguments)
 
 
-def list_as_array(values: Any) -> Array:
-    array = np.array(values)
-    return np.array(values, object) if array.dtype.kind in "SU" else array
-
-
-def small_float(dtype: np.dtype[Any]) -> np.dtype[Any]:
-    """Return the dtype in which TensorFlow divides values of `dtype`."""
-    if dtype.kind not in "biu":
-        return dtype
-    return np.dtype(np.float32 if dtype.itemsize <= 2 else np.float64)
-
-
-def is_repeatable(result: Array) -> bool:
-    """Vector and scalar loops round complex products differently, and pass on different NaNs."""
-    if result.dtype.kind == "f":
-        return result.dtype.itemsize <= 8 and not (result.size and np.isnan(result.max()))
-    return result.dtype.kind != "c"
-
-
 def _is_plain(batch: Any) -> bool:
     """Whether a row, made into an array again, has the batch's dtype."""
     if type(batch) is not np.ndarray or not len(batch):
@@ -127,11 +112,6 @@ def _is_plain(batch: Any) -> bool:
     if batch.dtype == object:
         return set(map(type, batch.flat)) <= {str, bytes}
     return batch.dtype.kind in "biufc" and batch.dtype.isnative and batch.dtype.char not in "gG"
-
-
-Sizes: TypeAlias = int | Variable | Sequence[int | Variable]
-
-_PYTHON_ZEROS = {"b": False, "i": 0, "u": 0, "f": 0.0, "c": 0j}
 
 
 def current(value: Any) -> Any:
@@ -154,11 +134,14 @@ def constant(value: Any, what: str, scalar: bool = False) -> Any:
 
 
 def to_array(value: Any) -> Array:
-    return list_as_array(value) if isinstance(value, list | tuple) else as_array(value)
+    if not isinstance(value, list | tuple):
+        return as_array(value)
+    array = np.array(value)
+    return np.array(value, object) if array.dtype.kind in "SU" else array
 
 
 def python_zero(value: Any) -> Any:
-    """Return a zero of the kind of a Python number or list of them, which adopts an array's dtype. Else None."""
+    """For a Python number or a list of them, return a zero of that kind. It adopts an array's dtype in numpy."""
     if type(value) in (bool, int, float, complex):
         return type(value)()
     return _PYTHON_ZEROS.get(to_array(value).dtype.kind) if isinstance(value, list | tuple) else None

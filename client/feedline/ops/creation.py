@@ -1,4 +1,4 @@
-"""Ops that make new arrays."""
+"""Ops that make new arrays: constant, one-hot and random ones."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -36,7 +36,7 @@ class Fill(ArrayOp):
 
     def operands(self, arguments: tuple[Any, ...]) -> list[Any]:
         if self.dims is not None and self.value is not None:
-            return [next(leaves(arguments), None)]  # only to count the rows
+            return [next(leaves(arguments), None)]  # The element only gives the number of rows.
         if self.dims is not None or self.value is not None:
             return super().operands(arguments)
         if len(parts := components(arguments)) not in (1, 2):
@@ -60,8 +60,25 @@ class Fill(ArrayOp):
 
     def exact(self, batches: list[Array], result: Array) -> bool:
         if self.value is None and batches[-1].dtype.kind in "fc" and result.dtype.kind in "iu":
-            return False  # as in Cast, loops differ on floats that do not fit
+            return False  # As in Cast, numpy's loops differ on floats that do not fit.
         return self.dims is not None or bool((batches[0] == batches[0][:1]).all())
+
+
+def fill(dims: Sizes | None = None, value: Any = None, dtype: DTypeLike | None = None) -> Fill:
+    """Make an array that is all one value. The element is whichever of `dims` and `value` is left out.
+
+    With neither, the element is a pair `(dims, value)`, or a number n that gives n copies of n.
+
+    Args:
+        dims: The array's shape.
+        value: A number or a text.
+        dtype: The array's dtype, by default the value's.
+    """
+    return Fill(
+        None if dims is None else sizes(dims, "ops.fill's dims", 0),
+        None if value is None else constant(value, "ops.fill's value", scalar=True),
+        None if dtype is None else number_dtype(dtype, "ops.fill's dtype").name,
+    )
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -74,7 +91,7 @@ class OneHot(ArrayOp):
     dtype: str | None = None
 
     def compute(self, batches: list[Array]) -> Array:
-        indices = self.need(batches[0], "iu", "integers")
+        indices = self.require_kind(batches[0], "iu", "integers")
         depth = checks.integer(current(self.depth), "ops.one_hot's depth", 0)
         on, off = _on_and_off(current(self.on_value), current(self.off_value), self.dtype)
         flat = indices.reshape(-1)
@@ -95,7 +112,7 @@ def _on_and_off(on: Any, off: Any, dtype: DTypeLike | None) -> tuple[Array, Arra
         return to_array(on), to_array(off)
     if dtype is None and any(python_zero(value) is None for value in given):
         dtype = np.result_type(*given)
-    elif dtype is None:  # as TensorFlow converts Python's numbers
+    elif dtype is None:  # Python's numbers get the dtypes that TensorFlow gives them.
         kind = np.result_type(*given).kind if given else "f"
         dtype = {"b": "bool", "f": "float32", "c": "complex128"}.get(kind, "int32")
     try:
@@ -104,6 +121,33 @@ def _on_and_off(on: Any, off: Any, dtype: DTypeLike | None) -> tuple[Array, Arra
         raise PipelineError(
             f"ops.one_hot's on_value and off_value, {on!r} and {off!r}, do not fit {dtype}. Pass a wider dtype."
         ) from None
+
+
+def one_hot(
+    depth: int | Variable,
+    on_value: Any = None,
+    off_value: Any = None,
+    axis: int = -1,
+    dtype: DTypeLike | None = None,
+) -> OneHot:
+    """Turn each index into a one-hot vector. An index outside 0 to `depth - 1` is off everywhere.
+
+    Args:
+        depth: The vector's length.
+        on_value: The value at the index, 1 by default.
+        off_value: The value elsewhere, 0 by default.
+        axis: Where the new axis goes.
+        dtype: The result's dtype. By default it follows the two values, or is `float32` without them.
+    """
+    where = "ops.one_hot's"
+    on = None if on_value is None else constant(on_value, f"{where} on_value", scalar=True)
+    off = None if off_value is None else constant(off_value, f"{where} off_value", scalar=True)
+    name = None if dtype is None else number_dtype(dtype, f"{where} dtype").name
+    if not isinstance(on, Variable) and not isinstance(off, Variable):
+        _on_and_off(on, off, name)
+    if not isinstance(depth, Variable):
+        depth = checks.integer(depth, f"{where} depth", 0)
+    return OneHot(depth, on, off, checks.integer(axis, f"{where} axis"), name)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -127,42 +171,13 @@ class RandomStandardNormal(Op):
         return np.asarray(drawn, self.dtype)[()]
 
 
-def fill(dims: Sizes | None = None, value: Any = None, dtype: DTypeLike | None = None) -> Fill:
-    """Make an array of shape `dims` that is all `value`. The element is whichever is left out.
-
-    With neither, it is a pair `(dims, value)`, or a number n that gives n copies of n.
-    """
-    return Fill(
-        None if dims is None else sizes(dims, "ops.fill's dims", 0),
-        None if value is None else constant(value, "ops.fill's value", scalar=True),
-        None if dtype is None else number_dtype(dtype, "ops.fill's dtype").name,
-    )
-
-
-def one_hot(
-    depth: int | Variable,
-    on_value: Any = None,
-    off_value: Any = None,
-    axis: int = -1,
-    dtype: DTypeLike | None = None,
-) -> OneHot:
-    """Turn each index into `depth` values: `on_value` at that index and `off_value` elsewhere.
-
-    They are 1 and 0 in float32 by default. An index outside 0 to depth - 1 is off everywhere.
-    """
-    where = "ops.one_hot's"
-    on = None if on_value is None else constant(on_value, f"{where} on_value", scalar=True)
-    off = None if off_value is None else constant(off_value, f"{where} off_value", scalar=True)
-    name = None if dtype is None else number_dtype(dtype, f"{where} dtype").name
-    if not isinstance(on, Variable) and not isinstance(off, Variable):
-        _on_and_off(on, off, name)
-    if not isinstance(depth, Variable):
-        depth = checks.integer(depth, f"{where} depth", 0)
-    return OneHot(depth, on, off, checks.integer(axis, f"{where} axis"), name)
-
-
 def random_standard_normal(shape: Sizes | None = None, dtype: DTypeLike = "float32") -> RandomStandardNormal:
-    """For `random_map`: draw an array with mean 0 and deviation 1. With no `shape`, the element is the shape."""
+    """Draw an array with mean 0 and standard deviation 1. Use it with `random_map`.
+
+    Args:
+        shape: The array's shape. By default the element is the shape.
+        dtype: `float16`, `float32` or `float64`.
+    """
     where = "ops.random_standard_normal's"
     return RandomStandardNormal(
         None if shape is None else sizes(shape, f"{where} shape", 0),

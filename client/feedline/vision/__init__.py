@@ -5,6 +5,6 @@ from feedline.checks import require
 require("vision", "cv2", "PIL", "simplejpeg")
 
 from feedline.vision.operators import center_crop, decode, normalize, random_resized_crop, resize
-from feedline.vision.picture import MAX_PIXELS
+from feedline.vision.pillow import MAX_PIXELS
 
 __all__ = ["MAX_PIXELS", "center_crop", "decode", "normalize", "random_resized_crop", "resize"]

@@ -1,14 +1,8 @@
-"""Decoding no more of a JPEG than is wanted, with libjpeg-turbo.
+"""Decodes only the needed box of a JPEG, at 1/2, 1/4 or 1/8 of its size where that serves.
 
-No Python binding offers its cropping. pylibjxl's extension module holds libjpeg-turbo and exports that
-interface, which reports errors by return value and so is safe to call through ctypes. Where pylibjxl is not
-installed, `decode_box` declines, and the caller gets the same pixels more slowly.
-
-The inverse DCT can give the image at 1/2, 1/4 or 1/8 of its size, and is needed only inside the box. The
-compressed data has no index, so it is read from the top to the box's last row.
-
-`decode_box` does that for a sound, ordinary file. Any other goes to simplejpeg, which decodes whole rows and
-says what is wrong, and then to Pillow.
+The compressed data has no index, so it is still read from the top to the box's last row. TurboJPEG crops an
+intact, ordinary file. Any other goes to simplejpeg, which decodes whole rows and says what is wrong, and
+then to Pillow.
 """
 
 import ctypes
@@ -21,8 +15,7 @@ import numpy as np
 import simplejpeg
 from PIL import Image
 
-from feedline.vision.picture import Pixels, check_size, damaged
-from feedline.vision.pillow import decode_with_pillow
+from feedline.vision.pillow import Pixels, check_size, damaged, decode_with_pillow
 
 _DECOMPRESS = 1  # TJINIT_DECOMPRESS
 _STOP_ON_WARNING = 0  # TJPARAM_STOPONWARNING
@@ -48,6 +41,9 @@ _SIGNATURES = {
 }
 
 
+# No binding that installs with pip alone decodes a crop: simplejpeg, turbojpeg and pylibjxl decode whole rows,
+# and PyTurboJPEG needs a system library. So this calls the TurboJPEG inside pylibjxl's extension, which reports
+# errors by return value and is safe through ctypes. Without it, simplejpeg gives the same pixels more slowly.
 def _load() -> ctypes.CDLL | None:
     package = find_spec("pylibjxl")
     module = package and PathFinder.find_spec("_pylibjxl", package.submodule_search_locations)
@@ -72,14 +68,14 @@ def decode_box(file: bytes, rows: slice, columns: slice, factor: int) -> Pixels 
 
     The box is not empty, and its left edge is that of a column of blocks.
     """
-    # A decoder keeps its tables, so one that was used before could lend them to a file that lacks its own.
+    # A decoder keeps its tables, so one that was used before could apply them to a file that lacks its own.
     if _library is None or not (decoder := _library.tj3Init(_DECOMPRESS)):
         return None
     try:
         height, width = rows.stop - rows.start, columns.stop - columns.start
         out = np.empty((height, width, 3), np.uint8)
         failed = (
-            not out.size  # to TurboJPEG, a side of 0 means all that is left
+            not out.size  # To TurboJPEG, a side of 0 means all that is left.
             or _library.tj3Set(decoder, _STOP_ON_WARNING, 1)
             or _library.tj3DecompressHeader(decoder, file, len(file))
             or _library.tj3SetScalingFactor(decoder, _Scale(1, factor))
@@ -96,14 +92,14 @@ _SCAN = 0xDA
 _FRAMES = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
 _SEQUENTIAL = (0xC0, 0xC1)
 _WITHOUT_LENGTH = frozenset({0x00, 0x01, 0xFF, *range(0xD0, 0xDA)})
-_JFIF, _ADOBE = 0xE0, 0xEE  # these two name the colour space
+_JFIF, _ADOBE = 0xE0, 0xEE  # These two markers name the colour space.
 _METADATA = frozenset({*range(0xE0, 0xF0), 0xFE}) - {_JFIF, _ADOBE}
-_COLOUR_REACH = 2
-_NARROWEST = 4  # libjpeg does not interpolate colour in a narrower box
+_COLOUR_MARGIN = 2  # the columns on each side from which colour is interpolated
+_NARROWEST = 4  # libjpeg does not interpolate colour in a narrower box.
 
 
 class Jpeg:
-    """A JPEG file as a Picture."""
+    """A JPEG file whose header has been read."""
 
     def __init__(self, data: bytes) -> None:
         self._data = data
@@ -122,14 +118,16 @@ class Jpeg:
             raise damaged(f"its {len(data):,} bytes of JPEG have no end marker")
 
     def reduction(self, most: float) -> int:
-        # Other eighths are slow. simplejpeg is asked for a scale by size, which is ambiguous in a narrow image.
+        """Return the largest factor, up to `most`, by which the picture can shrink as it is decoded."""
+        # Other scales are slow. simplejpeg is asked for a scale by size, which is ambiguous in a narrow image.
         return 1 if most < 2 or self.width < 64 else 2 if most < 4 else 4 if most < 8 else 8
 
     def pixels(self, rows: slice, columns: slice, factor: int = 1) -> Pixels:
+        """Shrink by a `factor` from `reduction`, rounding the size up, and return a box of that in RGB."""
         # Colour is interpolated from the columns on both sides, so the box's own edges are not exact.
         block = self._block_width() // factor
-        left = max(0, columns.start - _COLOUR_REACH) // block * block
-        right = min(-(-self.width // factor), max(columns.stop, left + _NARROWEST) + _COLOUR_REACH)
+        left = max(0, columns.start - _COLOUR_MARGIN) // block * block
+        right = min(-(-self.width // factor), max(columns.stop, left + _NARROWEST) + _COLOUR_MARGIN)
         box = decode_box(self._data, rows, slice(left, right), factor)
         if box is None:
             return self._top(rows.stop * factor, factor)[rows, columns]
@@ -143,13 +141,13 @@ class Jpeg:
     def _top(self, rows: int, factor: int) -> Pixels:
         """Return at least the first `rows` rows. A header that claims no more makes the decoder stop."""
         if self._segments[self._frame][1] in _SEQUENTIAL:
-            rows = min(self.height, rows + 4 * factor)  # colour is interpolated from the rows below
+            rows = min(self.height, rows + 4 * factor)  # Colour is interpolated from the rows below.
         else:
-            rows = self.height  # stopping early in one scan would hide damage in the next
+            rows = self.height  # Stopping early in one scan would hide damage in the next.
         out = np.empty((-(-rows // factor), -(-self.width // factor), 3), np.uint8)
         if self._segments[self._frame][9] != 4 and _decode_into(out, self._file(rows)):
             return out
-        out = decode_with_pillow(self._file(self.height))  # CMYK, unusual subsampling
+        out = decode_with_pillow(self._file(self.height))  # The file is CMYK, or has unusual subsampling.
         return out if factor == 1 else np.array(Image.fromarray(out).reduce(factor))
 
     def _file(self, rows: int) -> bytes:

@@ -1,4 +1,4 @@
-"""The image functions. Each is a small immutable value, so that it pickles, compares and prints well."""
+"""The image functions. Fingerprints store each one's class name and fields, so do not rename them."""
 
 import math
 from collections.abc import Sequence
@@ -9,8 +9,8 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from feedline.vision.opening import ImageLike, open_picture
-from feedline.vision.picture import Pixels
+from feedline.vision.picture import ImageLike, open_picture
+from feedline.vision.pillow import Pixels
 from feedline.vision.resampling import Span, resample
 from feedline_protocol.errors import PipelineError
 
@@ -18,63 +18,13 @@ Size: TypeAlias = int | Sequence[int]
 PerChannel: TypeAlias = float | Sequence[float]
 
 MAX_SIDE = 8192
-
-
-def height_and_width(function: str, name: str, value: Size) -> tuple[int, int]:
-    sides = _numbers(value, 2, Integral)
-    if not sides or not 1 <= min(sides) <= max(sides) <= MAX_SIDE:
-        raise wrong(function, name, value, f"a whole number from 1 to {MAX_SIDE}, or (height, width)")
-    return int(sides[0]), int(sides[1])
-
-
-def interval(function: str, name: str, value: Sequence[float], most: float = math.inf) -> tuple[float, float]:
-    ends = _numbers(value, 2, Real)
-    if not ends or not 0 < ends[0] <= ends[1] <= most:
-        limit = f" <= {most:g}" if most < math.inf else ""
-        raise wrong(function, name, value, f"(low, high) with 0 < low <= high{limit}")
-    return float(ends[0]), float(ends[1])
-
-
-def per_channel(function: str, name: str, value: PerChannel) -> tuple[float, ...]:
-    values = _numbers(value, 3, Real)
-    if not values or not 0 <= min(values) <= max(values) <= 1:
-        raise wrong(
-            function, name, value, "one number or three, from 0 to 1 (pixels are divided by 255 first)"
-        )
-    return tuple(map(float, values))
-
-
-def wrong(function: str, name: str, value: object, expected: str) -> PipelineError:
-    return PipelineError(f"vision.{function}: {name} must be {expected}, not {value!r}.")
-
-
-def _numbers(value: object, count: int, kind: type) -> list[Any]:
-    """Return `count` finite numbers, repeating a single one, or an empty list if `value` is anything else."""
-    if isinstance(value, np.ndarray):
-        value = value.tolist()
-    items: list[Any] = list(value) if isinstance(value, tuple | list) else [value] * count
-    if len(items) != count or any(isinstance(item, bool) or not isinstance(item, kind) for item in items):
-        return []
-    return items if all(-math.inf < item < math.inf for item in items) else []
-
-
-def refuse_others(others: tuple[object, ...]) -> None:
-    """Name the likely mistake, if a function of one image was given more."""
-    if others and isinstance(others[-1], np.random.Generator):
-        raise TypeError("This image function draws nothing at random. Use it with map, not random_map.")
-    if others:
-        raise TypeError(
-            f"This function takes one image, and the element has {len(others) + 1} parts. Pass component= to the map."
-        )
-
-
 _CROP_ATTEMPTS = 10
 
 
 @dataclass(frozen=True)
 class Decode:
     def __call__(self, image: ImageLike, *others: object) -> Pixels:
-        refuse_others(others)
+        _refuse_extra_arguments(others)
         picture = open_picture(image)
         return np.ascontiguousarray(picture.pixels(slice(0, picture.height), slice(0, picture.width)))
 
@@ -84,7 +34,7 @@ class Resize:
     size: tuple[int, int]
 
     def __call__(self, image: ImageLike, *others: object) -> Pixels:
-        refuse_others(others)
+        _refuse_extra_arguments(others)
         picture = open_picture(image)
         return resample(picture, Span(0, picture.height), Span(0, picture.width), self.size)
 
@@ -95,7 +45,7 @@ class CenterCrop:
     resize: int | tuple[int, int] | None
 
     def __call__(self, image: ImageLike, *others: object) -> Pixels:
-        refuse_others(others)
+        _refuse_extra_arguments(others)
         picture = open_picture(image)
         height, width = self._resized(picture.height, picture.width)
         if height < self.size[0] or width < self.size[1]:
@@ -168,7 +118,7 @@ class Normalize:
     layout: str
 
     def __call__(self, image: ImageLike, *others: object) -> NDArray[np.float32]:
-        refuse_others(others)
+        _refuse_extra_arguments(others)
         is_batch = isinstance(image, np.ndarray) and image.dtype == np.uint8 and image.shape[3:] == (3,)
         pixels = np.asarray(image) if is_batch else Decode()(image)
         gain = (1 / (255 * np.array(self.std))).astype(np.float32)
@@ -185,24 +135,33 @@ class Normalize:
 
 
 def decode() -> Decode:
-    """Decode an image at its full size."""
+    """Decode an image at its full size. The result equals Pillow's `convert("RGB")`, except on 16-bit grey."""
     return Decode()
 
 
 def resize(size: Size) -> Resize:
-    """Resize the whole image to `size`: (height, width), or one number for a square."""
-    return Resize(height_and_width("resize", "size", size))
+    """Stretch the whole image to a size.
+
+    Args:
+        size: `(height, width)`, or one number for a square. In torchvision, one number means the shorter side.
+    """
+    return Resize(_height_and_width("resize", "size", size))
 
 
 def center_crop(size: Size, resize: Size | None = None) -> CenterCrop:
-    """Cut `size` from the middle, after resizing the shorter side to `resize` (or both, to a pair)."""
-    crop = height_and_width("center_crop", "size", size)
+    """Cut a box from the middle of the image. An image that is smaller than the box is an error.
+
+    Args:
+        size: The box's `(height, width)`, or one number for a square.
+        resize: The length to resize the shorter side to first, or a pair for both sides.
+    """
+    crop = _height_and_width("center_crop", "size", size)
     if resize is None:
         return CenterCrop(crop, None)
-    both = height_and_width("center_crop", "resize", resize)
+    both = _height_and_width("center_crop", "resize", resize)
     is_pair = np.ndim(resize) > 0
     if (both[0] < crop[0] or both[1] < crop[1]) if is_pair else both[0] < min(crop):
-        raise wrong("center_crop", "resize", resize, f"at least the size of the crop, {size!r}")
+        raise _bad_argument("center_crop", "resize", resize, f"at least the size of the crop, {size!r}")
     return CenterCrop(crop, both if is_pair else both[0])
 
 
@@ -212,26 +171,86 @@ def random_resized_crop(
     ratio: Sequence[float] = (3 / 4, 4 / 3),
     flip: bool = False,
 ) -> RandomResizedCrop:
-    """For `random_map`: cut a random box, resize it to `size` and, with `flip`, mirror half the results.
+    """Cut a random box, drawn as torchvision draws it, and resize it. Use it with `random_map`.
 
-    The box's share of the area is uniform in `scale`, and its width / height is log-uniform in `ratio`.
+    Args:
+        size: The result's `(height, width)`, or one number for a square.
+        scale: The range of the box's share of the area, which is drawn uniformly.
+        ratio: The range of the box's width / height, which is drawn log-uniformly.
+        flip: Whether to mirror half of the results.
     """
     name = "random_resized_crop"
     if not isinstance(flip, bool):
-        raise wrong(name, "flip", flip, "True or False")
+        raise _bad_argument(name, "flip", flip, "True or False")
     return RandomResizedCrop(
-        height_and_width(name, "size", size),
-        interval(name, "scale", scale, most=1),
-        interval(name, "ratio", ratio),
+        _height_and_width(name, "size", size),
+        _interval(name, "scale", scale, most=1),
+        _interval(name, "ratio", ratio),
         flip,
     )
 
 
 def normalize(mean: PerChannel, std: PerChannel, layout: Literal["HWC", "CHW"] = "HWC") -> Normalize:
-    """Give `(pixel / 255 - mean) / std` in float32, for an image or a batch of them."""
+    """Give `(pixel / 255 - mean) / std` in `float32`, for an image or a batch of them.
+
+    Args:
+        mean: One number or one for each channel, from 0 to 1.
+        std: One number or one for each channel, above 0 and up to 1.
+        layout: `"HWC"` keeps the channels last, and `"CHW"` puts them first.
+    """
     if layout not in ("HWC", "CHW"):
-        raise wrong("normalize", "layout", layout, '"HWC" or "CHW"')
-    deviations = per_channel("normalize", "std", std)
+        raise _bad_argument("normalize", "layout", layout, '"HWC" or "CHW"')
+    deviations = _per_channel("normalize", "std", std)
     if 0 in deviations:
-        raise wrong("normalize", "std", std, "above 0")
-    return Normalize(per_channel("normalize", "mean", mean), deviations, layout)
+        raise _bad_argument("normalize", "std", std, "above 0")
+    return Normalize(_per_channel("normalize", "mean", mean), deviations, layout)
+
+
+def _height_and_width(function: str, name: str, value: Size) -> tuple[int, int]:
+    sides = _numbers(value, 2, Integral)
+    if not sides or not 1 <= min(sides) <= max(sides) <= MAX_SIDE:
+        raise _bad_argument(function, name, value, f"a whole number from 1 to {MAX_SIDE}, or (height, width)")
+    return int(sides[0]), int(sides[1])
+
+
+def _interval(
+    function: str, name: str, value: Sequence[float], most: float = math.inf
+) -> tuple[float, float]:
+    ends = _numbers(value, 2, Real)
+    if not ends or not 0 < ends[0] <= ends[1] <= most:
+        limit = f" <= {most:g}" if most < math.inf else ""
+        raise _bad_argument(function, name, value, f"(low, high) with 0 < low <= high{limit}")
+    return float(ends[0]), float(ends[1])
+
+
+def _per_channel(function: str, name: str, value: PerChannel) -> tuple[float, ...]:
+    values = _numbers(value, 3, Real)
+    if not values or not 0 <= min(values) <= max(values) <= 1:
+        raise _bad_argument(
+            function, name, value, "one number or three, from 0 to 1 (pixels are divided by 255 first)"
+        )
+    return tuple(map(float, values))
+
+
+def _bad_argument(function: str, name: str, value: object, expected: str) -> PipelineError:
+    return PipelineError(f"vision.{function}: {name} must be {expected}, not {value!r}.")
+
+
+def _numbers(value: object, count: int, kind: type) -> list[Any]:
+    """Return `count` finite numbers, repeating a single one, or an empty list if `value` is anything else."""
+    if isinstance(value, np.ndarray):
+        value = value.tolist()
+    items: list[Any] = list(value) if isinstance(value, tuple | list) else [value] * count
+    if len(items) != count or any(isinstance(item, bool) or not isinstance(item, kind) for item in items):
+        return []
+    return items if all(-math.inf < item < math.inf for item in items) else []
+
+
+def _refuse_extra_arguments(others: tuple[object, ...]) -> None:
+    """Name the likely mistake, if a function of one image was given more."""
+    if others and isinstance(others[-1], np.random.Generator):
+        raise TypeError("This image function draws nothing at random. Use it with map, not random_map.")
+    if others:
+        raise TypeError(
+            f"This function takes one image, and the element has {len(others) + 1} parts. Pass component= to the map."
+        )

@@ -1,63 +1,61 @@
-"""A picture: an image whose size is known, and whose pixels are decoded only as far as they are wanted."""
+"""Opens an image as a picture: its size is known, and its pixels are decoded only as far as they are needed."""
 
-from dataclasses import dataclass
-from typing import Protocol, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
+from PIL import Image
 
-Pixels: TypeAlias = NDArray[np.uint8]
-
-#: The largest image that is decoded. A small file can claim any size, so this is checked on its header.
-MAX_PIXELS = 150_000_000
-
-
-class Picture(Protocol):
-    @property
-    def height(self) -> int: ...
-
-    @property
-    def width(self) -> int: ...
-
-    def reduction(self, most: float) -> int:
-        """Return the largest factor, up to `most`, by which the picture can shrink as it is decoded."""
-
-    def pixels(self, rows: slice, columns: slice, factor: int = 1) -> Pixels:
-        """Shrink by a `factor` from `reduction`, rounding the size up, and return a box of that in RGB."""
+from feedline.vision import jpeg
+from feedline.vision.pillow import Pixels, decode_with_pillow, to_rgb
 
 
-@dataclass(frozen=True, slots=True)
 class Decoded:
-    """A picture that is already in memory."""
+    """A picture that is already in memory. It has the methods of `Jpeg`, and never shrinks."""
 
-    rgb: Pixels
-
-    @property
-    def height(self) -> int:
-        return int(self.rgb.shape[0])
-
-    @property
-    def width(self) -> int:
-        return int(self.rgb.shape[1])
+    def __init__(self, rgb: Pixels) -> None:
+        self._rgb = rgb
+        self.height: int = rgb.shape[0]
+        self.width: int = rgb.shape[1]
 
     def reduction(self, most: float) -> int:
         return 1
 
     def pixels(self, rows: slice, columns: slice, factor: int = 1) -> Pixels:
-        return self.rgb[rows, columns]
+        return self._rgb[rows, columns]
 
 
-def check_size(height: int, width: int) -> None:
-    if height * width > MAX_PIXELS:
-        raise too_large(f"{width} x {height} pixels")
+Picture: TypeAlias = jpeg.Jpeg | Decoded
+ImageLike: TypeAlias = bytes | bytearray | memoryview | NDArray[Any] | Image.Image
 
 
-def too_large(seen: str) -> ValueError:
-    return ValueError(
-        f"The image is too large ({seen}): the limit is {MAX_PIXELS:,} pixels. "
-        "Shrink the file, or decode it with a function of your own."
+def open_picture(image: ImageLike) -> Picture:
+    if isinstance(image, np.ndarray) and image.ndim == 1 and image.dtype == np.uint8:
+        image = image.tobytes()
+    if isinstance(image, bytes | bytearray | memoryview):
+        data = bytes(image)
+        return jpeg.Jpeg(data) if data.startswith(jpeg.START) else Decoded(decode_with_pillow(data))
+    if isinstance(image, np.ndarray):
+        return Decoded(_array_to_rgb(image))
+    if isinstance(image, Image.Image):
+        return Decoded(to_rgb(image))
+    raise TypeError(
+        f"An image must be encoded bytes, an array or a Pillow image, not {type(image).__name__}. "
+        "If it is a path, read the file first; if it is one part of the element, pass component= to the map."
     )
 
 
-def damaged(seen: object) -> ValueError:
-    return ValueError(f"The image is cut short or damaged ({seen}). Replace or remove the file.")
+def _array_to_rgb(array: NDArray[Any]) -> Pixels:
+    if array.dtype != np.uint8:
+        raise ValueError(
+            f"An image array must be uint8, not {array.dtype}. Convert it first, and normalize last."
+        )
+    channels = array[..., None] if array.ndim == 2 else array
+    if channels.ndim != 3 or not channels.size or channels.shape[2] > 4:
+        raise ValueError(
+            f"An image array must be H x W, or H x W x 1 to 4 channels, not {array.shape}. "
+            "Put the channels last, and batch afterwards."
+        )
+    if channels.shape[2] == 3:
+        return channels
+    return channels[..., :3] if channels.shape[2] == 4 else np.repeat(channels[..., :1], 3, axis=2)

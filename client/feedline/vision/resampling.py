@@ -12,9 +12,10 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from feedline.vision.picture import Picture, Pixels
+from feedline.vision.picture import Picture
+from feedline.vision.pillow import Pixels
 
-_SHARP = np.ones(1, np.float32)
+_NO_BLUR = np.ones(1, np.float32)
 
 
 class Span(NamedTuple):
@@ -30,7 +31,7 @@ class _Axis(NamedTuple):
     read: slice  # the pixels that matter
     block: int  # how many of them to average first
     blur: NDArray[np.float32]
-    first: float  # then the coordinate of the first output pixel
+    first: float  # the coordinate of the first output pixel, after averaging
     step: float
 
 
@@ -39,11 +40,11 @@ def resample(
 ) -> Pixels:
     """Return a new array of `size` (height, width) that shows the box `rows` by `columns`."""
     height, width = size
-    shrunk = picture.reduction(min(rows.length / height, columns.length / width))
-    y = _plan_axis(rows, height, shrunk, picture.height)
-    x = _plan_axis(columns, width, shrunk, picture.width)
+    reduction = picture.reduction(min(rows.length / height, columns.length / width))
+    y = _plan_axis(rows, height, reduction, picture.height)
+    x = _plan_axis(columns, width, reduction, picture.width)
 
-    image: cv2.typing.MatLike = picture.pixels(y.read, x.read, shrunk)
+    image: cv2.typing.MatLike = picture.pixels(y.read, x.read, reduction)
     if y.block > 1 or x.block > 1:
         image = cv2.resize(image, None, fx=1 / x.block, fy=1 / y.block, interpolation=cv2.INTER_AREA)
     if len(y.blur) > 1 or len(x.blur) > 1:
@@ -55,15 +56,15 @@ def resample(
     return cast(Pixels, image)
 
 
-def _plan_axis(span: Span, count: int, shrunk: int, side: int) -> _Axis:
-    available = -(-side // shrunk)
-    start, length = span.start / shrunk, span.length / shrunk
+def _plan_axis(span: Span, count: int, reduction: int, side: int) -> _Axis:
+    available = -(-side // reduction)
+    start, length = span.start / reduction, span.length / reduction
     step = length / count
     reach = math.ceil(step)
     low, high = max(0, math.floor(start) - reach), min(available, math.ceil(start + length) + reach)
     block = max(1, int(step / 2))
     start, step = (start - low) / block, step / block
-    averaged = (1 - (shrunk * block) ** -2) / 12
+    averaged = (1 - (reduction * block) ** -2) / 12
     interpolated = 1 / 6
     blur = _blur_kernel(step * step / 6 - averaged - interpolated)
     return _Axis(slice(low, high), block, blur, start + step / 2 - 0.5, step)
@@ -71,7 +72,7 @@ def _plan_axis(span: Span, count: int, shrunk: int, side: int) -> _Axis:
 
 def _blur_kernel(variance: float) -> NDArray[np.float32]:
     if variance < 0.02:
-        return _SHARP
+        return _NO_BLUR
     if variance <= 0.5:
         return np.array([variance / 2, 1 - variance, variance / 2], np.float32)
     half = _blur_kernel(variance / 2)

@@ -86,7 +86,7 @@ BATCHED = sorted(set(ops.__all__) - {"random_standard_normal"})
 
 
 def random_array(rng, shape, dtype):
-    """Small numbers, or any bits at all: NaNs with payloads, infinities and the ends of each range."""
+    """Small numbers, or any bits at all: NaNs with any bits, infinities and the ends of each range."""
     if dtype == "O":
         return rng.choice(np.array(["", "a", "é", b"a", b"b\0"], object), shape or (1,)).reshape(shape)
     if dtype != "?" and rng.random() < 0.4:
@@ -187,7 +187,7 @@ def test_a_batch_gives_the_bytes_of_each_element(name):
     assert sum(taken) >= len(taken) // 5
 
 
-def test_gaps_in_a_table_keep_the_fast_path():
+def test_an_elements_nans_keep_the_fast_path():
     assert exact(ops.add(1).batched(f32([1, np.nan]))) == exact(f32([2, np.nan]))
 
 

@@ -155,7 +155,7 @@ def test_an_ordinary_jpeg_is_cropped_by_the_decoder(kind, monkeypatch):
         assert Jpeg(JPEGS[kind]).pixels(slice(5, 30), slice(21, 50), factor).shape == (25, 29, 3)
 
 
-def test_a_jpeg_does_not_borrow_tables_from_the_one_before():
+def test_a_jpeg_does_not_reuse_tables_from_the_one_before():
     top_crop(JPEG)
     with pytest.raises(ValueError, match="Replace or remove the file"):
         top_crop(JPEG.replace(b"\xff\xdb", b"\xff\xfe"))

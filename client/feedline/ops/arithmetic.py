@@ -1,24 +1,28 @@
-"""Arithmetic and comparisons, between an element and a constant or between the two parts of a pair."""
+"""Ops that compute with values: arithmetic, comparisons, sums, products, roots and casts."""
 
 import enum
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import partial
+from functools import partial, reduce
 from numbers import Number
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
+from feedline import checks
 from feedline.ops.base import (
     Array,
     ArrayOp,
+    Sizes,
     components,
     constant,
     current,
-    is_repeatable,
+    current_sizes,
+    number_dtype,
     python_zero,
-    small_float,
+    sizes,
     to_array,
 )
 from feedline_protocol.elements.structure import outline
@@ -46,11 +50,12 @@ _COMPARISONS: dict[str, tuple[np.ufunc, Callable[[Any, Any], Any]]] = {
     "greater": (np.greater, operator.gt),
     "greater_equal": (np.greater_equal, operator.ge),
 }
-_FUNCTIONS = _ARITHMETIC | _COMPARISONS
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Binary(ArrayOp):
+    """Combines an element with a constant, or the two parts of a pair with each other."""
+
     function: str = field(repr=False)
     x: Any = From.ELEMENT
     y: Any = From.ELEMENT
@@ -69,7 +74,7 @@ class Binary(ArrayOp):
 
     def compute(self, batches: list[Array]) -> Array:
         x, y = self._aligned(self._operand(self.x, batches[0]), self._operand(self.y, batches[-1]))
-        ufunc, in_python = _FUNCTIONS[self.function]
+        ufunc, in_python = _ARITHMETIC.get(self.function) or _COMPARISONS[self.function]
         if any(isinstance(each, np.ndarray) and each.dtype == object for each in (x, y)):
             result = np.frompyfunc(partial(self._on_objects, in_python), 2, 1)(x, y)
             return np.asarray(result, bool if self.function in _COMPARISONS else object)
@@ -80,9 +85,9 @@ class Binary(ArrayOp):
 
     def exact(self, batches: list[Array], result: Array) -> bool:
         if len(batches) == 1 and result.dtype.char in "efd":
-            # Loops disagree only on which of two NaNs to pass on, so gaps in a table keep the fast path.
-            return is_repeatable(to_array(current(self.y if self.x is From.ELEMENT else self.x)))
-        return is_repeatable(result)
+            # Loops disagree only on which of two NaNs to pass on, so an element's NaNs keep the fast path.
+            return _is_repeatable(to_array(current(self.y if self.x is From.ELEMENT else self.x)))
+        return _is_repeatable(result)
 
     def _operand(self, given: Any, batch: Array) -> Any:
         if given is From.ELEMENT:
@@ -93,13 +98,13 @@ class Binary(ArrayOp):
             return to_array(value)[None]
         if not isinstance(value, list | tuple):
             return value
-        dtype = np.result_type(small_float(batch.dtype) if self.function == "divide" else batch.dtype, zero)
+        dtype = np.result_type(_float_dtype(batch.dtype) if self.function == "divide" else batch.dtype, zero)
         if self.function in _COMPARISONS and dtype.kind in "iu":
-            dtype = to_array(value).dtype  # a bound may lie outside the element's range
+            dtype = to_array(value).dtype  # A bound may lie outside the element's range.
         return np.array(value, dtype)[None]
 
     def _aligned(self, x: Any, y: Any) -> tuple[Any, Any]:
-        """Give both one rank, so that broadcasting leaves the first axis alone."""
+        """Give both operands one rank, so that broadcasting leaves the first axis alone."""
         if not (isinstance(x, np.ndarray) and isinstance(y, np.ndarray)):
             return x, y
         if any(a != b and 1 not in (a, b) for a, b in zip(x.shape[:0:-1], y.shape[:0:-1], strict=False)):
@@ -114,16 +119,16 @@ class Binary(ArrayOp):
             raise TypeError(
                 f"{self!r} was given text and a number: {x!r:.40} and {y!r:.40}. Convert one of them."
             )
-        if all(texts) and type(x) is not type(y):  # some readers give bytes, but a pipeline file has only str
+        if all(texts) and type(x) is not type(y):  # Some readers give bytes, but YAML has only str.
             x, y = (each.encode() if isinstance(each, str) else each for each in (x, y))
         return function(x, y)
 
     @staticmethod
     def _quotient_dtype(x: Any, y: Any) -> np.dtype[Any]:
         if isinstance(x, np.ndarray) and isinstance(y, np.ndarray):
-            return small_float(np.result_type(x, y))
+            return _float_dtype(np.result_type(x, y))
         array, number = (x, y) if isinstance(x, np.ndarray) else (y, x)
-        return np.result_type(small_float(array.dtype), number)
+        return np.result_type(_float_dtype(array.dtype), number)
 
 
 def _binary(function: str, x: Any, y: Any) -> Binary:
@@ -139,7 +144,7 @@ def _binary(function: str, x: Any, y: Any) -> Binary:
 
 
 def add(y: Any = From.ELEMENT, *, x: Any = From.ELEMENT) -> Binary:
-    """Give `element + y`, or with no constant the sum of a pair. Text is joined."""
+    """Give `element + y` or `x + element`, or with no constant the sum of a pair. Text is joined."""
     return _binary("add", x, y)
 
 
@@ -154,12 +159,12 @@ def multiply(y: Any = From.ELEMENT, *, x: Any = From.ELEMENT) -> Binary:
 
 
 def divide(y: Any = From.ELEMENT, *, x: Any = From.ELEMENT) -> Binary:
-    """Give `element / y` or `x / element`. Integers of up to 16 bits give float32, and wider ones float64."""
+    """Give `element / y` or `x / element`, or with no constant the quotient of a pair."""
     return _binary("divide", x, y)
 
 
 def floormod(y: Any = From.ELEMENT, *, x: Any = From.ELEMENT) -> Binary:
-    """Give `element % y` or `x % element`, with the sign of the divisor."""
+    """Give `element % y` or `x % element`, or with no constant that of a pair. It has the divisor's sign."""
     return _binary("floormod", x, y)
 
 
@@ -169,7 +174,7 @@ def equal(y: Any = From.ELEMENT) -> Binary:
 
 
 def not_equal(y: Any = From.ELEMENT) -> Binary:
-    """Give `element != y`, or with no constant compare a pair."""
+    """Give `element != y`, or with no constant compare a pair. `not_equal(None)` finds what is not null."""
     return _binary("not_equal", From.ELEMENT, y)
 
 
@@ -191,3 +196,115 @@ def greater(y: Any = From.ELEMENT) -> Binary:
 def greater_equal(y: Any = From.ELEMENT) -> Binary:
     """Give `element >= y`, or with no constant compare a pair."""
     return _binary("greater_equal", From.ELEMENT, y)
+
+
+class AddN(ArrayOp):
+    name = "add_n"
+
+    def operands(self, arguments: tuple[Any, ...]) -> list[Any]:
+        return components(arguments)
+
+    def compute(self, batches: list[Array]) -> Array:
+        if len({batch.shape for batch in batches}) != 1:
+            raise ValueError(
+                f"{self!r} needs arrays of one shape, not {[batch.shape[1:] for batch in batches]}. "
+                "Use ops.add to broadcast."
+            )
+        return reduce(np.add, [self.require_kind(batch, "biufc", "numbers") for batch in batches])
+
+    def exact(self, batches: list[Array], result: Array) -> bool:
+        return _is_repeatable(result)
+
+
+def add_n() -> AddN:
+    """Add the parts of a tuple, list or dict, which have one shape, from first to last."""
+    return AddN()
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Prod(ArrayOp):
+    name = "prod"
+    axis: Any = None
+    keepdims: bool = False
+
+    def compute(self, batches: list[Array]) -> Array:
+        batch = self.require_kind(batches[0], "biufc", "numbers")
+        rank = batch.ndim - 1
+        axes = range(rank) if self.axis is None else current_sizes(self.axis, "ops.prod's axis")
+        places = tuple({self.axis_of(axis, rank) for axis in axes})
+        return np.asarray(np.prod(batch, places, batch.dtype.type, keepdims=self.keepdims))
+
+    def batched(self, *arguments: Any) -> Any:
+        # numpy picks the order of a reduction from the layout, and floats round by that order.
+        if any(isinstance(batch, np.ndarray) and batch.dtype.kind in "fc" for batch in arguments):
+            return NotImplemented
+        return super().batched(*arguments)
+
+
+def prod(axis: Sizes | None = None, keepdims: bool = False) -> Prod:
+    """Multiply an array's values. The dtype is kept, so integers wrap round.
+
+    Args:
+        axis: The axis or axes to multiply along. None means all.
+        keepdims: Whether those axes stay, with size 1.
+    """
+    return Prod(
+        None if axis is None else sizes(axis, "ops.prod's axis"), checks.flag(keepdims, "ops.prod's keepdims")
+    )
+
+
+class Sqrt(ArrayOp):
+    name = "sqrt"
+
+    def compute(self, batches: list[Array]) -> Array:
+        batch = self.require_kind(batches[0], "biufc", "numbers")
+        return np.sqrt(batch, dtype=_float_dtype(batch.dtype).type)
+
+    def exact(self, batches: list[Array], result: Array) -> bool:
+        return _is_repeatable(result)
+
+
+def sqrt() -> Sqrt:
+    """Give the square root. Integers of up to 16 bits give float32, and wider ones float64."""
+    return Sqrt()
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Cast(ArrayOp):
+    name = "cast"
+    dtype: str
+
+    def compute(self, batches: list[Array]) -> Array:
+        batch = self.require_kind(batches[0], "biufcmM", "numbers")
+        drops_imaginary = batch.dtype.kind == "c" and np.dtype(self.dtype).kind in "iuf"
+        return (batch.real if drops_imaginary else batch).astype(self.dtype)
+
+    def exact(self, batches: list[Array], result: Array) -> bool:
+        if batches[0].dtype.kind not in "fc" or result.dtype.kind not in "iu" or not result.size:
+            return True
+        # C leaves a float outside the integer's range undefined, and vector loops do differ there.
+        real, limits = batches[0].real, np.iinfo(result.dtype)
+        return limits.min - 1 < float(real.min()) and float(real.max()) < limits.max + 1
+
+
+def cast(dtype: DTypeLike) -> Cast:
+    """Convert numbers to another type. A float that becomes an integer is cut towards 0.
+
+    Args:
+        dtype: Bool or a type of number, such as `"float32"`.
+    """
+    return Cast(number_dtype(dtype, "ops.cast's dtype").name)
+
+
+def _float_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """Return the dtype in which TensorFlow divides values of `dtype`."""
+    if dtype.kind not in "biu":
+        return dtype
+    return np.dtype(np.float32 if dtype.itemsize <= 2 else np.float64)
+
+
+def _is_repeatable(result: Array) -> bool:
+    """Whether numpy's vector and scalar loops agree on `result`. They differ on complex numbers and NaNs."""
+    if result.dtype.kind == "f":
+        return result.dtype.itemsize <= 8 and not (result.size and np.isnan(result.max()))
+    return result.dtype.kind != "c"
