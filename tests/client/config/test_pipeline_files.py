@@ -149,7 +149,7 @@ def test_a_scalar_is_read_as_its_argument_asks(write, key, text, expected):
 
 
 def test_a_key_that_looks_like_a_number_can_name_a_column(write):
-    write("2020\n1\n", "years.csv")
+    write("city,2020\nOslo,1\n", "years.csv")
     path = write(steps("read_csv: {path: years.csv, column_types: {2020: float32}}"))
     assert fl.from_yaml(path).peek()[0]["2020"].dtype == np.float32
 
