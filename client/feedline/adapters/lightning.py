@@ -1,4 +1,4 @@
-"""What a loader must know of Lightning, which has no public way to tell it. So these functions look at their callers.
+"""Finding out what Lightning is doing with a loader. It has no API for that, so these functions inspect the stack.
 
 When it resumes, Lightning calls `iter` before it announces the epoch. From a loader with no `len`, it takes each batch
 one step early, to learn which is the last, and so saves the loader's state with a batch still unused.
@@ -21,8 +21,7 @@ def unused_batches() -> Callable[[], int]:
 
 def unannounced_epoch() -> int | None:
     """Return the epoch that Lightning is about to announce, if it is taking that epoch's first batch."""
-    loop = _caller_in("loops.fit_loop", "setup_data")
-    return None if loop is None else int(loop.epoch_progress.current.processed)
+    return current_epoch("setup_data")
 
 
 def withheld_state(loader: Any) -> Any:
@@ -44,9 +43,9 @@ def reads_ahead() -> bool:
     return hasattr(fetcher, "batches") and fetcher.length is None
 
 
-def current_epoch() -> int | None:
-    """Return the epoch that Lightning is training, if it is the caller."""
-    loop = _caller_in("loops.fit_loop")
+def current_epoch(method: str | None = None) -> int | None:
+    """Return the epoch that Lightning is training, if its fit loop, or that `method` of it, is the caller."""
+    loop = _caller_in("loops.fit_loop", method)
     return None if loop is None else int(loop.epoch_progress.current.processed)
 
 

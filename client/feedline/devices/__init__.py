@@ -1,1 +1,1 @@
-"""`prefetch_to_device`: the copies that the trainer makes. A framework is imported only when it is named."""
+"""`prefetch_to_device`: copying batches to a device. A framework is imported only when its device is named."""

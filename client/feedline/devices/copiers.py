@@ -3,7 +3,7 @@
 import re
 import sys
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
@@ -20,6 +20,7 @@ _shardings: dict[str, Any] = {}
 
 
 def name_of(device: Any) -> str:
+    """Return the string that stands for a device in a plan."""
     torch, jax = sys.modules.get("torch"), sys.modules.get("jax")
     if isinstance(device, str) and _NAME.fullmatch(device) and not re.fullmatch(r"jax:\d+", device):
         return device
@@ -42,7 +43,7 @@ def name_of(device: Any) -> str:
     )
 
 
-def is_of_jax(name: str) -> bool:
+def is_jax(name: str) -> bool:
     return name.startswith(_SHARDING) or name.partition(":")[0] == "jax"
 
 
@@ -71,20 +72,12 @@ def torch_device(name: str) -> Any:
     import torch
 
     try:
-        return torch.empty(0, device=name).device  # this has the index that "cuda" stands for
+        return torch.empty(0, device=name).device  # This resolves "cuda" to the current device.
     except (RuntimeError, AssertionError, ImportError) as error:
         raise PipelineError(
             f"prefetch_to_device cannot use the torch device {name!r} ({error!s:.300}). "
             'Name one that this machine has, such as "cpu".'
         ) from None
-
-
-class Copier(Protocol):
-    def begin(self, element: Any) -> Callable[[], Any]:
-        """Start copying. The result is called when the trainer takes the element, and returns it."""
-
-    def wait(self) -> None:
-        """Return once no copy needs this object to keep its source."""
 
 
 def map_arrays(fn: Callable[[Any], Any], element: Any) -> Any:
@@ -105,30 +98,30 @@ def _native(leaf: Any) -> Any:
 
 
 def as_tensor(leaf: Any) -> Any:
-    """A view of an array, unless it is laid out as torch cannot hold it."""
+    """Return a numeric array as a tensor. It is copied only if torch cannot hold its layout."""
     if not _is_numeric(leaf):
         return leaf
     array = _native(leaf)
-    odd = not array.flags.writeable or any(step < 0 or step % array.itemsize for step in array.strides)
-    return tensors.from_array(array.copy() if odd else array, array.dtype.name)
+    must_copy = not array.flags.writeable or any(step < 0 or step % array.itemsize for step in array.strides)
+    return tensors.from_array(array.copy() if must_copy else array, array.dtype.name)
 
 
-class PlainCopier:
-    """For every device but torch's CUDA ones: `place` is given each leaf."""
+class Copier:
+    """Copies elements to a device by calling `place` on each leaf. Torch's CUDA devices have `CudaCopier`."""
 
     def __init__(self, place: Callable[[Any], Any]) -> None:
         self._place = place
 
     def begin(self, element: Any) -> Callable[[], Any]:
+        """Start copying. Return a function that gives the copied element when the trainer takes it."""
         placed = map_arrays(self._place, element)
         return lambda: placed
 
     def wait(self) -> None:
-        """Torch's copies have ended. JAX keeps an array, and so its block, while it copies it or uses it in place."""
+        """Wait until no copy needs its source. Here, torch's copies have ended, and JAX keeps its own sources."""
 
 
 def place_in_torch(device: Any, leaf: Any) -> Any:
-    """On the CPU nothing is copied."""
     leaf = as_tensor(leaf)
     return leaf.to(device) if tensors.is_any_tensor(leaf) else leaf
 

@@ -7,7 +7,7 @@ from itertools import islice
 from typing import Any
 
 from feedline.devices import copiers
-from feedline.devices.copiers import Copier, PlainCopier, place_in_jax, place_in_torch
+from feedline.devices.copiers import Copier, place_in_jax, place_in_torch
 from feedline.feed import Feed
 from feedline_engine.operators.tuning import destination_of
 from feedline_engine.plan import Node
@@ -15,17 +15,17 @@ from feedline_protocol.failure import Failure
 
 
 def towards_device(plan: Node) -> Callable[[Feed], Feed]:
-    """Return what to pass each of an iterator's feeds through. A device that is absent is refused now."""
+    """Return a wrapper for each of an iterator's feeds. This raises at once if the plan's device is absent."""
     if not (last := destination_of(plan)):
         return lambda feed: feed
     return partial(DeviceFeed, _copier(last.device), last.ahead)
 
 
 def _copier(name: str) -> Copier:
-    if copiers.is_of_jax(name):
-        return PlainCopier(partial(place_in_jax, copiers.jax_target(name)))
+    if copiers.is_jax(name):
+        return Copier(partial(place_in_jax, copiers.jax_target(name)))
     if (device := copiers.torch_device(name)).type != "cuda":
-        return PlainCopier(partial(place_in_torch, device))
+        return Copier(partial(place_in_torch, device))
     from feedline.devices.cuda import CudaCopier
 
     return CudaCopier(device)
@@ -34,7 +34,7 @@ def _copier(name: str) -> Copier:
 class DeviceFeed:
     """Gives out one element at a time, so the iterator above it counts only what the trainer has received.
 
-    Copies run by themselves once begun, so this needs no thread.
+    Copies run asynchronously once they have begun, so this needs no thread.
     """
 
     def __init__(self, copier: Copier, ahead: int, feed: Feed) -> None:
@@ -43,7 +43,7 @@ class DeviceFeed:
         self._begun: deque[Callable[[], Any]] = deque()
         self._arrived: deque[Any] = deque()
         self._ended = False
-        self._error: Exception | None = None  # of the feed; it waits until the elements before it are out
+        self._error: Exception | None = None  # The feed's error is raised after the elements before it.
 
     @property
     def intact(self) -> bool:
@@ -52,7 +52,7 @@ class DeviceFeed:
     def next_run(self) -> tuple[int, Iterator[Any]] | None:
         while len(self._begun) <= self._ahead and (self._arrived or self._fetch()):
             self._begun.append(self._begin(self._arrived[0]))
-            self._arrived.popleft()  # only now, so that a Ctrl-C during the copy loses nothing
+            self._arrived.popleft()  # This comes last, so that a Ctrl-C during the copy loses nothing.
         if self._begun:
             return 1, (finish() for finish in [self._begun.popleft()])
         error, self._error = self._error, None

@@ -1,1 +1,1 @@
-"""A trainer's side of the conversation with a daemon."""
+"""A trainer's side of its connection to a daemon: uploads, jobs, and leases on shared memory."""

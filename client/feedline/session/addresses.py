@@ -6,11 +6,13 @@ import subprocess
 import sys
 import zlib
 from pathlib import Path
+from typing import Any
 
 from feedline_protocol.codec import VERSION
 from feedline_protocol.errors import DaemonError
 
 ADDRESS_VARIABLE = "FEEDLINE_ADDRESS"
+_TIMEOUT = 60
 
 
 def _folder() -> str:
@@ -21,7 +23,7 @@ def _folder() -> str:
 
 
 def chosen_address(address: str | os.PathLike[str] | None = None) -> str | None:
-    """The address that the user named, as an argument or in the environment."""
+    """Return the address that the user named, as an argument or in the environment."""
     named = address or os.environ.get(ADDRESS_VARIABLE)
     return os.path.abspath(os.path.expanduser(named)) if named else None
 
@@ -40,28 +42,9 @@ def automatic_address() -> str:
     return os.path.join(_folder(), f"auto-{VERSION}-{zlib.crc32(cgroup):08x}.sock")
 
 
-_TIMEOUT = 60
-
-
-def start_daemon(
-    address: str,
-    workers: int | None = None,
-    memory: int | None = None,
-    linger: float | None = None,
-    metrics_port: int | None = None,
-    ray: str | None = None,
-) -> None:
-    """Return once a new daemon listens at `address`. With `linger` it ends that long after its last client."""
-    settings = json.dumps(
-        {
-            "address": address,
-            "workers": workers,
-            "memory": memory,
-            "linger": linger,
-            "metrics_port": metrics_port,
-            "ray": ray,
-        }
-    )
+def start_daemon(address: str, workers: int | None = None, memory: int | None = None, **others: Any) -> None:
+    """Return once a new daemon listens at `address`. The arguments are the fields of the daemon's `Settings`."""
+    settings = json.dumps({"address": address, "workers": workers, "memory": memory} | others)
     try:
         # The daemon keeps these pipes open until it is ready, or has said why not.
         started = subprocess.run(
@@ -75,10 +58,8 @@ def start_daemon(
             errors="replace",
         )
     except subprocess.TimeoutExpired:
-        raise DaemonError(
-            f"the daemon did not start in {_TIMEOUT} s. Run `feedline serve` to see why."
-        ) from None
+        reason = f"the daemon did not start in {_TIMEOUT} s"
+        raise DaemonError(f"{reason}. Run `feedline serve` to see why.") from None
     if not started.stdout.endswith("ready\n"):
-        raise DaemonError(
-            started.stdout.strip() or "the daemon ended as it started. Run `feedline serve` to see why."
-        )
+        unexplained = "the daemon ended as it started. Run `feedline serve` to see why."
+        raise DaemonError(started.stdout.strip() or unexplained)

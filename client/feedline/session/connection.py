@@ -10,16 +10,20 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from feedline.session import addresses
-from feedline.session.addresses import start_daemon
 from feedline.session.leases import Leases
-from feedline.session.uploads import Shipper
+from feedline.session.uploads import Uploader
 from feedline_protocol.control import Control, check_folder, no_descriptors, peer_uid
 from feedline_protocol.errors import DaemonError, DaemonGone
 from feedline_protocol.messages import Hello, Welcome
 
+log = logging.getLogger("feedline")
+
 _REPLY_TIMEOUT = 60.0
 _START_TIMEOUT = 10.0
-_LINGER = 2.0
+_LINGER = 2.0  # A daemon that started by itself ends this many seconds after its last client.
+_PAUSE_SECONDS = 0.1
+
+Result = TypeVar("Result")
 
 _connections: dict[str, "Connection"] = {}
 _connecting = threading.RLock()
@@ -44,17 +48,23 @@ class Connection:
             raise
         self.address = address
         self.leases = Leases(self.control)
-        self.shipper = Shipper(self.control)
+        self.shipper = Uploader(self.control)
+
+    def close(self) -> None:
+        self.control.close()
+        self.leases.forget_mappings()
 
 
 def connection_to(address: str | os.PathLike[str] | None = None, start: bool = True) -> Connection:
-    """Use the named daemon, else this user's, else one that starts by itself."""
+    """Connect to the named daemon, else to this user's, else to one that starts by itself."""
     with _connecting:
         if named := addresses.chosen_address(address):
-            return _existing(named) or _absent(named)
+            return _existing(named) or _raise_absent(named)
         found = _existing(addresses.user_address())
         if found or not start:
-            return found or _existing(addresses.automatic_address()) or _absent(addresses.user_address())
+            return (
+                found or _existing(addresses.automatic_address()) or _raise_absent(addresses.user_address())
+            )
         return _automatic(addresses.automatic_address())
 
 
@@ -63,9 +73,7 @@ def _existing(address: str) -> Connection | None:
     if known and known.control.alive:
         return known
     if known:
-        known.control.close()
-        known.leases.forget_mappings()
-        del _connections[address]
+        _connections.pop(address).close()
     try:
         _connections[address] = Connection(address)
     except PermissionError:
@@ -79,7 +87,7 @@ def _existing(address: str) -> Connection | None:
     return _connections[address]
 
 
-def _absent(address: str) -> Connection:
+def _raise_absent(address: str) -> Connection:
     raise DaemonGone(
         f"no daemon answers at {address}. Start one with `feedline serve`, or correct "
         f"--address or {addresses.ADDRESS_VARIABLE}."
@@ -93,11 +101,13 @@ def _automatic(address: str) -> Connection:
         try:
             if found := _existing(address):
                 return found
-            start_daemon(address, linger=_LINGER)
-            return _existing(address) or _absent(address)
+            addresses.start_daemon(address, linger=_LINGER)
+            return _existing(address) or _raise_absent(address)
         except DaemonError:
             if time.monotonic() > deadline:
-                if found := _existing(address):  # on a busy machine, losing the race may itself take long
+                if found := _existing(
+                    address
+                ):  # On a busy machine, a start that lost the race may take long.
                     return found
                 raise
             check_folder(address)
@@ -108,17 +118,11 @@ def _in_child() -> None:
     global _connecting
     _connecting = threading.RLock()
     for connection in _connections.values():
-        connection.control.close()
-        connection.leases.forget_mappings()
+        connection.close()
     _connections.clear()
 
 
 os.register_at_fork(after_in_child=_in_child)
-
-
-Result = TypeVar("Result")
-
-_PAUSE_SECONDS = 0.1
 
 
 def with_reconnect(
@@ -135,8 +139,6 @@ def with_reconnect(
             if time.monotonic() > deadline:
                 raise DaemonError(f"no daemon came back within reconnect={seconds:g} s: {error}") from None
             if not warned:
-                logging.getLogger("feedline").warning(
-                    "The daemon is gone. Waiting up to %g s for it.", seconds
-                )
+                log.warning("The daemon is gone. Waiting up to %g s for it.", seconds)
             warned = True
             time.sleep(_PAUSE_SECONDS)

@@ -15,9 +15,9 @@ from feedline_engine.process.modules import imported_sources
 from feedline_protocol.errors import PipelineError
 from feedline_protocol.messages import Cluster, Environment
 
-# These differ between ranks, terminals or moments. Leaving them out lets the ranks of a run share workers.
-# Each job's context has those that give its rank.
-_PRIVATE = re.compile(
+# These variables differ between ranks, terminals or moments. Leaving them out lets the ranks of a run share workers.
+# Each job's context carries the variables that give its rank.
+_PER_PROCESS = re.compile(
     rf"{RANK_VARIABLE.pattern}|(TORCHELASTIC|PMIX?|SSH|TMUX)(_(?!SIZE).*)?|OMPI_(?!COMM_WORLD_(LOCAL_)?SIZE).*"
     r"|SLURM_(TASK_PID|GTIDS|CPU_BIND.*)|(CUDA|HIP|ROCR)_VISIBLE_DEVICES"
     r"|_|HOSTNAME|OLDPWD|SHLVL|WINDOWID|COLUMNS|LINES|PYTEST_CURRENT_TEST|FEEDLINE_ADDRESS"
@@ -33,7 +33,7 @@ def current_environment(plan: Node, context: Context | None = None) -> Environme
     """Describe where the functions of a prepared plan are to run."""
     options = options_of(plan)
     executor = options.get("executor")
-    variables = {name: value for name, value in os.environ.items() if not _PRIVATE.fullmatch(name)}
+    variables = {name: value for name, value in os.environ.items() if not _PER_PROCESS.fullmatch(name)}
     rank, world_size = _rank(plan)
     return Environment(
         sys.executable,

@@ -1,37 +1,48 @@
-"""One epoch of one pipeline, running on a daemon."""
+"""One epoch of one pipeline that runs on a daemon, and its data socket: deliveries come in, and credits go out."""
 
 import logging
 import os
 import sys
+import threading
 import weakref
+from collections import deque
 from collections.abc import Iterator
-from contextlib import suppress
-from time import perf_counter
-from typing import Any
+from contextlib import ExitStack, suppress
+from itertools import chain
+from time import perf_counter, sleep
+from typing import Any, NamedTuple
+
+import zmq
 
 from feedline.feed import JobEvicted
 from feedline.session.connection import Connection
 from feedline.session.environment import current_environment
-from feedline.session.inbox import Inbox, Unpacked
 from feedline_engine.operators.tuning import prefetch_bound
 from feedline_engine.plan import Node
 from feedline_protocol import codec
-from feedline_protocol.errors import DaemonError, DaemonGone
-from feedline_protocol.messages import (
-    End,
-    Evicted,
-    Inspect,
-    Open,
-    Opened,
-    Printed,
-    ProgressEvents,
-    Refused,
-    Report,
-    Warned,
-)
+from feedline_protocol import messages as m
+from feedline_protocol.control import no_descriptors
+from feedline_protocol.errors import DaemonError, DaemonGone, FeedlineError
+from feedline_protocol.messages import Credit, Delivery, Message, ProgressEvents
+from feedline_protocol.shm.reading import read_column
+
+_LIVENESS_MILLISECONDS = 200
+_SPARE_DESCRIPTORS = 8
+_SHORTEST_STEP, _LONGEST_PAUSE = 0.002, 0.025  # seconds
+_POLLS_PER_STEP = 3
+_MOST_EAGER_ELEMENTS = 16  # The thread builds the elements of a delivery that has no more than these.
+_NOBLOCK, _EVENTS, _POLLIN = int(zmq.NOBLOCK), int(zmq.EVENTS), int(zmq.POLLIN)  # Enums are slow.
+
+
+class Unpacked(NamedTuple):
+    length: int
+    elements: Iterator[Any]
+    progress_events: ProgressEvents
 
 
 class RemoteJob:
+    """The `Feed` of an iterator whose plan runs on a daemon."""
+
     def __init__(
         self,
         connection: Connection,
@@ -41,26 +52,21 @@ class RemoteJob:
         operator_states: dict[str, Any],
         next_epoch_delay: float | None,
     ) -> None:
-        self._connection, self._plan = connection, plan  # the plan's payloads must outlive the job
+        self._connection, self._plan = connection, plan  # The plan's payloads must outlive the job.
         with connection.shipper.lock:
             skeleton = connection.shipper.ship(plan)
-            payload, context = connection.shipper.ship_context(plan) or (None, None)
-            request = Open(
-                skeleton,
-                epoch,
-                current_environment(plan, context),
-                position,
-                operator_states,
-                next_epoch_delay,
-                payload,
+            context_id, context = connection.shipper.ship_context(plan) or (None, None)
+            environment = current_environment(plan, context)
+            request = m.Open(
+                skeleton, epoch, environment, position, operator_states, next_epoch_delay, context_id
             )
-            opened = connection.control.ask(request, Opened)
+            opened = connection.control.ask(request, m.Opened)
         self.progress_events: ProgressEvents = []
         self._inbox, self._pid = Inbox(connection, opened), os.getpid()
         self._finalizer = weakref.finalize(self, self._inbox.close)
-        self._finalizer.atexit = False  # a daemon thread may be using the socket, and exiting closes it
-        self._last_facts: dict[str, Any] = {}
-        self._fault: Refused | None = None
+        self._finalizer.atexit = False  # The inbox's thread may be using the socket, and exiting closes it.
+        self._last_stats: dict[str, Any] = {}
+        self._refusal: m.Refused | None = None
         self._interrupted, self.intact = False, True
         self._bounded, self._last_run = prefetch_bound(plan) is not None, perf_counter()
 
@@ -69,7 +75,7 @@ class RemoteJob:
         if self._pid != os.getpid():
             raise DaemonError("this iterator was made before a fork. Make a new one in the child process.")
         self.intact = False
-        while not self._fault:
+        while not self._refusal:
             ready = inbox.ahead and type(inbox.ahead[0]) is Unpacked
             message = inbox.ahead.popleft() if ready else inbox.receive()
             if type(message) is Unpacked:
@@ -82,42 +88,185 @@ class RemoteJob:
                     return None
                 case None:
                     if self._bounded and not waited:
-                        inbox.say_waiting()
+                        inbox.report_waiting()
                     self.intact = waited = True
                     if not inbox.wait() and not inbox.control.alive:
                         raise inbox.control.lost()
                     self.intact = False
-                case Printed():
-                    print(
-                        message.text,
-                        end="",
-                        file=sys.stdout if message.stream == 1 else sys.stderr,
-                        flush=True,
-                    )
-                case Warned():
+                case m.Printed():
+                    stream = sys.stdout if message.stream == 1 else sys.stderr
+                    print(message.text, end="", file=stream, flush=True)
+                case m.Warned():
                     logging.getLogger("feedline").warning("%s", message.text)
-                case End():
-                    self._last_facts = message.facts
+                case m.End():
+                    self._last_stats = message.facts
                     self.progress_events += message.progress_events
                     return None
-                case Evicted():
+                case m.Evicted():
                     raise JobEvicted
-                case Refused():
-                    self._fault = message
+                case m.Refused():
+                    self._refusal = message
         self.intact = True
-        raise codec.error_of(self._fault)
+        raise codec.error_of(self._refusal)
 
     def interrupt(self) -> None:
         self._interrupted = True
 
     def facts(self) -> dict[str, Any]:
-        if self._finalizer.alive and not self._last_facts and self._inbox.control.alive:
+        if self._finalizer.alive and not self._last_stats and self._inbox.control.alive:
             with suppress(DaemonGone):
-                return self._inbox.control.ask(Inspect(self._inbox.job), Report).facts
-        return self._last_facts
+                return self._inbox.control.ask(m.Inspect(self._inbox.job), m.Report).facts
+        return self._last_stats
 
     def close(self) -> None:
         try:
-            self._last_facts = self.facts()
+            self._last_stats = self.facts()
         finally:
             self._finalizer()
+
+
+class Inbox:
+    """A job's data socket.
+
+    When the trainer has time between batches, a thread uses that time to send credits and unpack the next delivery.
+    A trainer that is short of data does this work itself, which saves a switch between threads.
+    """
+
+    def __init__(self, connection: Connection, opened: m.Opened) -> None:
+        self.control, self.job, self._leases = connection.control, opened.job, connection.leases
+        self._socket = _connect(connection, opened)
+        self._lock = threading.Lock()  # It guards the socket.
+        self._pid = os.getpid()
+        self._closed = self._is_socket_closed = self._interrupted = False
+        #: At most one message that the thread has received. Only the trainer takes from this.
+        self.ahead: deque[Unpacked | Message] = deque()
+        #: For each delivery that was taken, the seconds that the trainer waited and worked.
+        self._unsent_credits: deque[tuple[float, float]] = deque()
+        self._unpacked = self._credited = 0
+        self._pause: float | None = (
+            None  # The thread's time between polls, while the trainer has time to spare.
+        )
+        self._thread: threading.Thread | None = None
+        self._socket.send(codec.encode(Credit(0)))
+
+    def receive(self) -> Unpacked | Message | None:
+        """Return the next message, or None if none has come."""
+        with self._lock:
+            try:
+                self._send_credits()
+                message = self.ahead.popleft() if self.ahead else self._read()
+                return self._unpack(message) if isinstance(message, Delivery) else message
+            except BaseException:
+                # A delivery may be lost, and the thread must not count a later one in its place.
+                self._interrupted = True
+                raise
+
+    def wait(self) -> bool:
+        """Wait briefly, and return whether a message has come. This takes none, so a Ctrl-C here loses none."""
+        with self._lock:
+            return bool(self.ahead or zmq.zmq_poll([(self._socket, _POLLIN)], _LIVENESS_MILLISECONDS))
+
+    def note_taken(self, waited: float, worked: float) -> None:
+        self._unsent_credits.append((waited, worked))
+        if not waited and worked > _SHORTEST_STEP:
+            self._pause = min(worked / _POLLS_PER_STEP, _LONGEST_PAUSE)
+            if not self._thread:
+                self._thread = threading.Thread(
+                    target=self._prefetch_loop, name="feedline-inbox", daemon=True
+                )
+                self._thread.start()
+        else:
+            self._pause = None if waited else self._pause
+            with self._lock:
+                self._send_credits()
+
+    def report_waiting(self) -> None:
+        with self._lock:
+            self._socket.send(codec.encode(Credit(self._credited, waiting=True)))
+
+    def close(self) -> None:
+        """As a finaliser, this may run in the inbox's own thread, which then closes the socket as it ends."""
+        self._closed = True
+        if os.getpid() == self._pid and self._thread is not threading.current_thread():
+            self._close_socket()
+
+    def _close_socket(self) -> None:
+        with self._lock:
+            if not self._is_socket_closed:
+                # This is set first: the daemon refuses a second Close, even if a Ctrl-C cut the first short.
+                self._is_socket_closed = True
+                self.control.notify(m.Close(self.job, self._unpacked))
+                self._socket.close()
+                self.ahead.clear()
+
+    def _prefetch_loop(self) -> None:
+        while not self._closed:
+            sleep(self._pause or _LONGEST_PAUSE)
+            if (self._unsent_credits or (self._pause and not self.ahead)) and self._lock.acquire(
+                blocking=False
+            ):
+                try:
+                    if not self._closed and not self._interrupted:
+                        self._prefetch()
+                finally:
+                    self._lock.release()
+        self._close_socket()
+
+    def _prefetch(self) -> None:
+        self._send_credits()
+        if self.ahead or not int(self._socket.getsockopt(_EVENTS)) & _POLLIN:
+            return
+        message: Unpacked | Message | None = self._read()
+        if isinstance(message, Delivery):
+            with suppress(FeedlineError):  # The trainer will try again, and see the error.
+                message = self._unpack(message)
+        if isinstance(message, Unpacked) and message.length <= _MOST_EAGER_ELEMENTS:
+            message = message._replace(elements=_draining(deque(message.elements)))
+        if message is not None:
+            self.ahead.append(message)
+
+    def _read(self) -> Message | None:
+        try:
+            return codec.decode(self._socket.recv(_NOBLOCK))
+        except zmq.Again:
+            return None
+
+    def _unpack(self, delivery: Delivery) -> Unpacked:
+        # Count first: after a Ctrl-C, the daemon must not take back a block that this process will release.
+        self._unpacked += 1
+        try:
+            buffer = self._leases.open(delivery)
+        except FeedlineError:
+            self._unpacked -= 1
+            raise
+        runs = [read_column(column, buffer, count) for count, column in delivery.tables]
+        length = sum(count for count, _ in delivery.tables)
+        return Unpacked(length, chain.from_iterable(runs), delivery.progress_events)
+
+    def _send_credits(self) -> None:
+        self._leases.release_ended()
+        while self._unsent_credits:
+            self._credited += 1
+            self._socket.send(codec.encode(Credit(self._credited, *self._unsent_credits.popleft())))
+
+
+def _draining(elements: deque[Any]) -> Iterator[Any]:
+    """Return an iterator that drops each element as it gives it, so that the element's lease can end."""
+    return map(deque.popleft, [elements] * len(elements))
+
+
+def _connect(connection: Connection, opened: m.Opened) -> "zmq.Socket[bytes]":
+    try:
+        with ExitStack() as stack:  # Without spare descriptors, ZeroMQ would abort or retry for ever.
+            for _ in range(_SPARE_DESCRIPTORS):
+                stack.callback(os.close, os.open(os.devnull, os.O_RDONLY))
+        socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.DEALER)
+    except (OSError, zmq.ZMQError) as error:
+        connection.control.notify(m.Close(opened.job, 0))
+        raise no_descriptors() from error
+    # Credits bound the traffic, so there is no high-water mark.
+    for option in (zmq.LINGER, zmq.RCVHWM, zmq.SNDHWM):
+        socket.set(option, 0)
+    socket.set(zmq.ROUTING_ID, opened.token)
+    socket.connect(codec.data_endpoint(connection.address))
+    return socket

@@ -1,8 +1,8 @@
-"""Blocks that are leased to the trainer, and pinned for a GPU. One goes back when the last array over it is gone.
+"""Leases on blocks of shared memory, and pinning those blocks for a GPU. A lease ends with the last array over it.
 
-A copy from pinned memory goes on after its call has returned, so only a reader that waits for its copies may use
-such memory. CUDA knows it by its address. Each block is therefore pinned through a second mapping, which no
-element points into. The daemon destroys no block until it has been told that the block is unpinned.
+A copy from pinned memory goes on after its call has returned, so only code that waits for its copies may use
+such memory. CUDA recognises pinned memory by its address. Each block is therefore pinned through a second mapping,
+which no element points into. The daemon destroys no block until it has been told that the block is unpinned.
 """
 
 import os
@@ -22,16 +22,19 @@ from feedline_protocol.messages import Delivery, FetchFile, File, Message, Pinne
 from feedline_protocol.shm.mapping import POPULATED, Mapping
 from feedline_protocol.shm.writing import Buffer
 
-IDLE_SECONDS = 8.0  # less than the daemon keeps a free block
+IDLE_SECONDS = 8.0  # An unused block is unpinned after this time, before the daemon would destroy it.
+_MOST_LEASES = 32
+_MOST_MAPPINGS = 1024
+_SWEEP_SECONDS = 0.1
 
 
-class Lender(Protocol):
-    """The owner of the blocks: a daemon, through its control socket, or a DataLoader."""
+class BlockOwner(Protocol):
+    """Grants leases: either a daemon, through its control socket, or a DataLoader."""
 
     @property
     def alive(self) -> bool: ...
 
-    def ask_for_file(self, message: Message) -> tuple[File, int]: ...
+    def ask_for_file(self, message: FetchFile) -> tuple[File, int]: ...
 
     def notify(self, message: Message) -> None: ...
 
@@ -43,25 +46,27 @@ class _Pin:
 
 
 class Pins:
-    def __init__(self, control: Lender, map_block: Callable[[int], Mapping]) -> None:
-        self._control, self._map_block = control, map_block
+    """The pinned second mappings of blocks."""
+
+    def __init__(self, owner: BlockOwner, map_block: Callable[[int], Mapping]) -> None:
+        self._owner, self._map_block = owner, map_block
         self._pins: dict[int, _Pin] = {}
         self._lock = threading.Lock()
 
     def mapping(self, block: int, size: int, pin: Callable[[Mapping], bool]) -> Mapping | None:
-        """Return the pinned mapping of a block on loan, or None if `pin` fails. `pin` sets `before_unmap`."""
+        """Return the pinned mapping of a leased block, or None if `pin` fails. `pin` must set `before_unmap`."""
         with self._lock:
             known = self._pins.get(block)
             if known is None or known.mapping.size < size:
-                self._unpin(block)  # it may have grown
+                self._unpin(block)  # The block may have grown since it was pinned.
                 try:
                     mapping = self._map_block(block)
-                except DaemonError:  # what has been delivered can still be copied, unpinned
+                except DaemonError:  # A delivered batch can still be copied, unpinned.
                     return None
                 if not pin(mapping):
                     return None
                 known = self._pins[block] = _Pin(mapping, 0.0)
-                self._control.notify(Pinned(block, True))
+                self._owner.notify(Pinned(block, True))
             known.used_at = time.monotonic()
             return known.mapping
 
@@ -69,12 +74,12 @@ class Pins:
         with self._lock:
             self._unpin(block)
 
-    def unpin_idle(self, on_lease: Callable[[], Collection[int]]) -> None:
-        """A block on loan may have a copy running, so it stays pinned."""
+    def unpin_idle(self, leased_blocks: Callable[[], Collection[int]]) -> None:
+        """Unpin the blocks that have long been unused. A leased block may have a copy running, so it stays."""
         if not self._pins:
             return
         with self._lock:
-            busy, now = on_lease(), time.monotonic()
+            busy, now = leased_blocks(), time.monotonic()
             for block, pin in list(self._pins.items()):
                 if block not in busy and now - pin.used_at > IDLE_SECONDS:
                     self._unpin(block)
@@ -88,12 +93,7 @@ class Pins:
             undo, pin.mapping.before_unmap = pin.mapping.before_unmap, None
             if undo:
                 undo()
-            self._control.notify(Pinned(block, False))
-
-
-_MOST_LEASES = 32
-_MOST_MAPPINGS = 1024
-_SWEEP_SECONDS = 0.1
+            self._owner.notify(Pinned(block, False))
 
 
 class BlockMapping(Mapping):
@@ -104,7 +104,7 @@ class BlockMapping(Mapping):
         self._block, self._pins = block, pins
 
     def pinned(self, pin: Callable[[Mapping], bool]) -> Mapping | None:
-        """Return the same bytes at a pinned address, which may be read for as long as the block is on loan."""
+        """Return the same bytes at a pinned address, which may be read for as long as the block is leased."""
         pins = self._pins()
         return pins.mapping(self._block, self.size, pin) if pins else None
 
@@ -117,54 +117,56 @@ class _Lease:
         self.__array_interface__ = mapping.__array_interface__
 
 
-class _Terms(NamedTuple):
+class _Leased(NamedTuple):
     block: int
     size: int
-    forks: int
+    forks: int  # How often this process had forked when the lease began.
 
 
 class Leases:
-    def __init__(self, control: Lender) -> None:
-        self._control = control
+    """Maps delivered blocks, and releases each to its owner once the trainer has no array over it."""
+
+    def __init__(self, owner: BlockOwner) -> None:
+        self._owner = owner
         self._mappings: OrderedDict[int, BlockMapping] = OrderedDict()
-        self._pins = Pins(control, self._fetch)
-        self._held: dict[weakref.ref[_Lease], _Terms] = {}
-        # A loan's end runs no Python code, since a Ctrl-C that arrived during a finaliser would be lost.
+        self._pins = Pins(owner, self._fetch)
+        self._held: dict[weakref.ref[_Lease], _Leased] = {}
+        # The end of a lease runs no Python code, since a Ctrl-C that arrived during a finaliser would be lost.
         self._ended: deque[weakref.ref[_Lease]] = deque()
-        _lenders[:] = [*(known for known in _lenders if known()), weakref.ref(self)]
-        threading.Thread(target=self._sweep, name="feedline-loans", daemon=True).start()
+        _all_leases[:] = [*(known for known in _all_leases if known()), weakref.ref(self)]
+        threading.Thread(target=self._sweep, name="feedline-leases", daemon=True).start()
 
     def open(self, delivery: Delivery) -> Buffer:
         """Return a delivery's bytes: in place, unless the trainer is already keeping many."""
         if delivery.block is None:
             return np.frombuffer(bytearray(delivery.inline), np.uint8)
         mapping = self._map(delivery.block, delivery.size)
-        held = [terms.size for terms in list(self._held.values())]
+        held = [leased.size for leased in list(self._held.values())]
         if len(held) >= _MOST_LEASES or sum(held) + mapping.size > delivery.allowance:
             copy = mapping.array()[: delivery.size].copy()
-            self._control.notify(Release(delivery.block, retire=False))
+            self._owner.notify(Release(delivery.block, retire=False))
             return copy
         lease = _Lease(mapping)
-        self._held[weakref.ref(lease, self._ended.append)] = _Terms(delivery.block, mapping.size, _forks)
+        self._held[weakref.ref(lease, self._ended.append)] = _Leased(delivery.block, mapping.size, _forks)
         return np.asarray(lease)
 
-    def give_back_ended(self) -> None:
+    def release_ended(self) -> None:
         with suppress(IndexError):
             while True:
-                terms = self._held.pop(self._ended.popleft())
-                retire = terms.forks != _forks  # a child that was forked meanwhile may still read it
+                leased = self._held.pop(self._ended.popleft())
+                retire = leased.forks != _forks  # A child that was forked meanwhile may still read the block.
                 if retire:
-                    self._mappings.pop(terms.block, None)
-                    self._pins.unpin(terms.block)
-                self._control.notify(Release(terms.block, retire))
+                    self._mappings.pop(leased.block, None)
+                    self._pins.unpin(leased.block)
+                self._owner.notify(Release(leased.block, retire))
 
     def _sweep(self) -> None:
-        """Give blocks back while the trainer is not reading, too."""
-        with suppress(ValueError):  # the socket was closed just now
-            while self._control.alive:
+        """Release blocks in a thread too, since the trainer may have stopped reading."""
+        with suppress(ValueError, ReferenceError):  # The socket was just closed, or the loader has gone.
+            while self._owner.alive:
                 time.sleep(_SWEEP_SECONDS)
-                self.give_back_ended()
-                self._pins.unpin_idle(lambda: {terms.block for terms in list(self._held.values())})
+                self.release_ended()
+                self._pins.unpin_idle(lambda: {leased.block for leased in list(self._held.values())})
         self._pins.forget()
 
     def forget_mappings(self) -> None:
@@ -181,14 +183,14 @@ class Leases:
         return mapping
 
     def _fetch(self, block: int) -> BlockMapping:
-        file, descriptor = self._control.ask_for_file(FetchFile(block))
+        file, descriptor = self._owner.ask_for_file(FetchFile(block))
         try:
             return BlockMapping(descriptor, file.size, block, weakref.ref(self._pins))
         finally:
             os.close(descriptor)
 
 
-_lenders: list[weakref.ref[Leases]] = []
+_all_leases: list[weakref.ref[Leases]] = []
 _forks = 0
 
 
@@ -201,8 +203,8 @@ os.register_at_fork(before=_count_fork)
 
 
 def mapping_at(address: int) -> BlockMapping | None:
-    """The mapping of the block on loan that holds an address. It goes by address since a tensor hides its base."""
-    for leases in filter(None, (known() for known in _lenders.copy())):
+    """Find the leased block that holds an address. A tensor hides its base, so only its address can tell."""
+    for leases in filter(None, (known() for known in _all_leases.copy())):
         for lease in filter(None, (held() for held in list(leases._held))):
             if 0 <= address - lease._mapping.address < lease._mapping.size:
                 return lease._mapping

@@ -1,4 +1,4 @@
-"""How `feedline top` learns of DataLoaders, which need no daemon: each process keeps a file beside its address."""
+"""How `feedline top` learns of DataLoaders, which need no daemon: each process keeps a file beside the socket."""
 
 import atexit
 import json
@@ -14,11 +14,11 @@ from feedline_protocol.errors import DaemonError
 
 _INFIX = ".loaders-"
 _FRESH_SECONDS = 5.0  # A process writes its file twice a second.
-_written: dict[int, Path] = {}  # By process, since a forked child inherits this.
+_written: dict[int, Path] = {}  # This is keyed by pid, since a forked child inherits this.
 
 
 def write(loaders: list[dict[str, Any]]) -> None:
-    """Say what this process's open loaders are doing. A folder that cannot be written to only hides them."""
+    """Record the statistics of this process's open loaders. If the folder is not writable, `top` misses them."""
     path = Path(f"{addresses.serving_address()}{_INFIX}{os.getpid()}")
     with suppress(OSError, DaemonError):
         if (last := _written.pop(os.getpid(), None)) and (last != path or not loaders):
@@ -28,15 +28,14 @@ def write(loaders: list[dict[str, Any]]) -> None:
                 path.parent.mkdir(0o700, exist_ok=True)
             check_folder(str(path))
             draft = path.with_name(f"{path.name}.new")
-            with open(
-                os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW, 0o600), "w"
-            ) as file:
+            descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW, 0o600)
+            with open(descriptor, "w") as file:
                 json.dump(loaders, file)
             _written[os.getpid()] = draft.replace(path)
 
 
 def read(address: str) -> list[dict[str, Any]]:
-    """The loaders of this user that belong with the daemon at `address`, each as a job of its status."""
+    """Return this user's loaders that belong with the daemon at `address`, in the form of its status's jobs."""
     home = Path(addresses.user_address() if address == addresses.automatic_address() else address)
     jobs = []
     with suppress(OSError):
@@ -50,7 +49,7 @@ def read(address: str) -> list[dict[str, Any]]:
                 if time.time() - status.st_mtime > _FRESH_SECONDS:
                     path.unlink()  # Its process was killed.
                     continue
-                jobs += [facts | {"id": 0, "client_pid": int(pid)} for facts in json.loads(path.read_text())]
+                jobs += [stats | {"id": 0, "client_pid": int(pid)} for stats in json.loads(path.read_text())]
     return jobs
 
 

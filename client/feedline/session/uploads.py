@@ -20,49 +20,50 @@ from feedline_protocol.pickling import path_to_unpicklable, same_bytes
 
 
 @dataclass
-class _Shipment:
+class _Upload:
+    """A payload that the daemon holds for as long as this object lives."""
+
     control: Control
-    number: int
-    parts: list[Any] | None  # what was sent, or None if it cannot change
-    reach: Reach | None = None  # a walk of it, once that is needed
+    payload_id: int
+    parts: list[Any] | None  # The bytes that were sent, or None if the payload cannot change.
+    reach: Reach | None = None  # What its functions can reach. This is found when it is first needed.
 
     def __del__(self) -> None:
-        self.control.notify(Drop(self.number))
+        self.control.notify(Drop(self.payload_id))
 
 
-class Shipper:
+class Uploader:
     def __init__(self, control: Control) -> None:
         self._control = control
-        self._shipments: weakref.WeakKeyDictionary[Payload, _Shipment] = weakref.WeakKeyDictionary()
+        self._uploads: weakref.WeakKeyDictionary[Payload, _Upload] = weakref.WeakKeyDictionary()
         self._contexts: weakref.WeakKeyDictionary[Payload, Payload] = weakref.WeakKeyDictionary()
         self._bare_contexts: dict[str, Payload] = {}
-        #: Hold this from shipping until the daemon has the request: another thread's may replace a parcel.
+        #: Hold this from an upload until the daemon has the request, or another thread could replace a payload.
         self.lock = threading.RLock()
 
     def ship(self, plan: Node) -> Skeleton:
-        shipped: dict[Payload | None, int] = {}  # a plan may use one payload twice
+        """Upload a plan's payloads, and return the plan with their ids in their place."""
+        uploaded: dict[Payload | None, int] = {}  # Two nodes may share a payload.
 
         def payload_id_of(node: Node) -> int:
-            if node.payload not in shipped:
-                shipped[node.payload] = self.payload_id_of(node)
-            return shipped[node.payload]
+            if node.payload not in uploaded:
+                uploaded[node.payload] = self.payload_id_of(node)
+            return uploaded[node.payload]
 
         return encode_plan(plan, payload_id_of)
 
     def ship_context(self, plan: Node) -> tuple[int, Context] | None:
-        """Send what the functions of a plan that has been shipped see of this process, if it has any."""
+        """Upload what the functions of an uploaded plan see of this process. Return None if it has none."""
         nodes = [node for node in plan.walk() if node.payload and node.runs_user_code]
         if not nodes:
             return None
+        items = [node for node in plan.walk() if node.payload and isinstance(node.user, Items)]
         reaches = []
-        for node in (
-            *nodes,
-            *(each for each in plan.walk() if each.payload and isinstance(each.user, Items)),
-        ):
+        for node in nodes + items:
             assert node.payload
-            shipment = self._shipments[node.payload]
-            shipment.reach = shipment.reach or Reach([node.user])
-            reaches.append(shipment.reach)
+            upload = self._uploads[node.payload]
+            upload.reach = upload.reach or Reach([node.user])
+            reaches.append(upload.reach)
         context = Context.take(reaches, hidden=options_of(plan).get("worker_env", {}))
         assert nodes[-1].payload
         if context.variables:
@@ -75,19 +76,20 @@ class Shipper:
         finally:
             payload.value = None
 
-    def receive(self, number: int, pickled: PickledPayload) -> Payload:
+    def receive(self, payload_id: int, pickled: PickledPayload) -> Payload:
         """Load a published payload. Jobs then use the daemon's copy of it."""
-        parts = self._mapped(number, pickled) if pickled.spans else [pickled.data]
-        shipment = _Shipment(self._control, number, None)
+        parts = self._mapped(payload_id, pickled) if pickled.spans else [pickled.data]
+        upload = _Upload(self._control, payload_id, None)
         payload = Payload(payloads.unpickle(parts))
-        self._shipments[payload] = shipment
+        self._uploads[payload] = upload
         return payload
 
     def payload_id_of(self, node: Node) -> int:
+        """Upload a node's payload, unless the daemon already has it as it is now."""
         assert node.payload
-        last = self._shipments.get(node.payload)
+        last = self._uploads.get(node.payload)
         if last and (last.parts is None or getattr(node.user, "unchanged", False) is True):
-            return last.number
+            return last.payload_id
         try:
             parts = payloads.pickle_parts(node.user)
         except Exception as error:
@@ -97,24 +99,24 @@ class Shipper:
                 "inside the function, or in the function given to Dataset.from_factory."
             ) from error
         if last and last.parts and len(last.parts) == len(parts) and all(map(same_bytes, last.parts, parts)):
-            return last.number
+            return last.payload_id
         payload, descriptor = payloads.pack(parts)
         frozen = getattr(node.user, "frozen", False) is True
-        # Workers load a parcel once for all who hold it, and what a factory made must not reach a later dataset.
-        common = frozen and descriptor is not None and not isinstance(node.user, Factory)
+        # Workers load a shared payload only once, and what a factory made must not reach a later dataset.
+        is_shareable = frozen and descriptor is not None and not isinstance(node.user, Factory)
         try:
-            number = self._upload(payload, descriptor, parts if common else None)
+            payload_id = self._upload(payload, descriptor, parts if is_shareable else None)
             sent: list[Any] | None = None
             if not frozen:
                 sent = [payload.data] if descriptor is None else payloads.map_parts(payload, descriptor)
         finally:
             if descriptor is not None:
                 os.close(descriptor)
-        self._shipments[node.payload] = _Shipment(self._control, number, sent)
-        return number
+        self._uploads[node.payload] = _Upload(self._control, payload_id, sent)
+        return payload_id
 
     def _upload(self, payload: PickledPayload, descriptor: int | None, parts: list[memoryview] | None) -> int:
-        """Given its `parts`, use an equal parcel if the daemon has one, so that all ranks hold one copy."""
+        """Given its `parts`, use an equal payload if the daemon has one, so that all ranks hold one copy."""
         digest = payloads.sampled_digest(parts) if parts else b""
         reply = self._control.ask(Upload(payload, digest), Uploaded, descriptor)
         if parts and reply.earlier and not all(map(same_bytes, self._mapped(reply.payload, payload), parts)):
@@ -122,8 +124,8 @@ class Shipper:
             return self._upload(payload, descriptor, None)
         return reply.payload
 
-    def _mapped(self, number: int, payload: PickledPayload) -> list[Any]:
-        _, descriptor = self._control.ask_for_file(FetchFile(number))
+    def _mapped(self, payload_id: int, payload: PickledPayload) -> list[Any]:
+        _, descriptor = self._control.ask_for_file(FetchFile(payload_id))
         try:
             return payloads.map_parts(payload, descriptor)
         finally:

@@ -1,4 +1,4 @@
-"""Accelerate and Hugging Face's Trainer build PyTorch's DataLoader for themselves. These put Feedline's back."""
+"""Using Feedline's DataLoader under Accelerate and Hugging Face's Trainer, which both build PyTorch's."""
 
 import json
 from pathlib import Path
@@ -7,30 +7,30 @@ from typing import Any
 import torch
 
 from feedline.adapters.torch_dataset import Tensors
-from feedline.torch.loader import DataLoader
+from feedline.torch.loader.data_loader import DataLoader
 from feedline_protocol.errors import PipelineError
 
 _STATE_FILE = "feedline_state.json"
 
 
-class _Inner(DataLoader[Any]):
+class _StatefulLoader(DataLoader[Any]):
     _restores_globals = False  # Accelerate takes each state a step early, and restores them itself.
 
     @property
     def dl_state_dict(self) -> dict[str, Any]:
-        """Accelerate's wrapper looks here until its first batch."""
+        """The state that Accelerate's wrapper returns until its first batch."""
         return self.state_dict()
 
 
-class _Stateless(DataLoader[Any]):
+class _StatelessLoader(DataLoader[Any]):
     @property
     def state_dict(self) -> Any:
-        """Accelerate's wrapper takes a state at every batch from a loader that has this."""
+        """Hide the method, since Accelerate's wrapper would call it at every batch."""
         raise AttributeError("state_dict")
 
 
-def _loaded_by_feedline(prepared: Any, kind: type[DataLoader[Any]]) -> Any:
-    """The wrapper keeps its sharding, device placement and bookkeeping. Only the loader inside it changes."""
+def _replace_inner_loader(prepared: Any, kind: type[DataLoader[Any]]) -> Any:
+    """Change the class of the loader inside Accelerate's wrapper, which keeps its sharding and device placement."""
     if "base_dataloader" not in vars(prepared):
         raise PipelineError(
             f"Accelerate made a {type(prepared).__name__}, which Feedline cannot load for. Use ds.to_torch()."
@@ -42,14 +42,23 @@ def _loaded_by_feedline(prepared: Any, kind: type[DataLoader[Any]]) -> Any:
 
 
 def prepare(accelerator: Any, loader: Any) -> Any:
-    """Like `accelerator.prepare(loader)`, but Feedline does the loading."""
+    """Prepare a loader as `accelerator.prepare(loader)` does, but leave the loading to Feedline.
+
+    The result has Accelerate's sharding and device placement, and `register_for_checkpointing` takes it.
+
+    Args:
+        accelerator: An `accelerate.Accelerator`.
+        loader: A DataLoader, or the `to_torch()` of a pipeline, which is returned unchanged.
+    """
     from accelerate.utils import synchronize_rng_states
 
     if isinstance(loader, Tensors):
         return loader
-    plain = object.__new__(torch.utils.data.DataLoader)  # Feedline's own would warn that it is being replaced
+    plain = object.__new__(torch.utils.data.DataLoader)  # Feedline's class would warn of being replaced.
     vars(plain).update(vars(loader))
-    prepared = _loaded_by_feedline(accelerator.prepare(plain), _Inner if loader.in_order else _Stateless)
+    prepared = _replace_inner_loader(
+        accelerator.prepare(plain), _StatefulLoader if loader.in_order else _StatelessLoader
+    )
     prepared.base_dataloader.options = getattr(loader, "options", DataLoader.options)
     # A state that is taken before the first epoch fixes its order, so the ranks must agree by then.
     if kinds := vars(prepared).get("rng_types"):
@@ -59,9 +68,10 @@ def prepare(accelerator: Any, loader: Any) -> Any:
 
 
 class TrainerMixin:
-    """Put it before Hugging Face's Trainer among a class's bases, and Feedline does that trainer's loading.
+    """Makes Hugging Face's Trainer load with Feedline.
 
-    A dataset may be any that the Trainer takes, or the `to_torch()` of a pipeline that is distributed and batched.
+    List it first among the bases: `class Trainer(fl.torch.TrainerMixin, transformers.Trainer)`. A dataset may
+    be any that the Trainer takes, or the `to_torch()` of a pipeline that is distributed and batched.
     """
 
     args: Any
@@ -70,23 +80,25 @@ class TrainerMixin:
     def _get_dataloader(self, dataset: Any, *args: Any, **kwargs: Any) -> Any:
         if isinstance(dataset, Tensors):
             return dataset
-        return _loaded_by_feedline(_rest(self)._get_dataloader(dataset, *args, **kwargs), _Stateless)
+        return _replace_inner_loader(_super(self)._get_dataloader(dataset, *args, **kwargs), _StatelessLoader)
 
     def get_resumed_dataloader(self, loader: Any, *args: Any, **kwargs: Any) -> Any:
-        if isinstance(loader, Tensors):  # its state has been loaded
+        if isinstance(loader, Tensors):  # `_load_optimizer_and_scheduler` has resumed it.
             return loader
-        return _loaded_by_feedline(_rest(self).get_resumed_dataloader(loader, *args, **kwargs), _Stateless)
+        return _replace_inner_loader(
+            _super(self).get_resumed_dataloader(loader, *args, **kwargs), _StatelessLoader
+        )
 
     def _keeps_state(self) -> bool:
         return isinstance(self.train_dataset, Tensors) and not self.args.ignore_data_skip
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
-        _rest(self)._save_optimizer_and_scheduler(output_dir)
+        _super(self)._save_optimizer_and_scheduler(output_dir)
         if self._keeps_state() and self.args.should_save:
             Path(output_dir, _STATE_FILE).write_text(json.dumps(self.train_dataset.state_dict()))
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
-        _rest(self)._load_optimizer_and_scheduler(checkpoint)
+        _super(self)._load_optimizer_and_scheduler(checkpoint)
         if checkpoint is None or not self._keeps_state():
             return
         if not (path := Path(checkpoint, _STATE_FILE)).exists():
@@ -97,5 +109,6 @@ class TrainerMixin:
         self.train_dataset.load_state_dict(json.loads(path.read_text()))
 
 
-def _rest(trainer: TrainerMixin) -> Any:
+def _super(trainer: TrainerMixin) -> Any:
+    """Return the Trainer's own methods, which the type checker cannot see."""
     return super(TrainerMixin, trainer)

@@ -1,6 +1,7 @@
 """The commands and their arguments."""
 
-import os
+import sys
+from contextlib import nullcontext
 from typing import Annotated
 
 import typer
@@ -24,11 +25,6 @@ Address = Annotated[
 ]
 Sets = Annotated[list[str] | None, typer.Option("--set", metavar="K=V", help="Set a parameter. Repeatable.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-
-
-def _use(address: str | None) -> None:
-    if address is not None:
-        os.environ["FEEDLINE_ADDRESS"] = os.path.abspath(address)
 
 
 def _show_version(wanted: bool) -> None:
@@ -61,7 +57,6 @@ def serve(
 ) -> None:
     """Run the daemon and publish pipeline files."""
     from feedline.session.addresses import serving_address
-    from feedline_server.cli import serving
     from feedline_server.settings import Settings
 
     budget = None if memory is None else parse_size(memory)
@@ -70,8 +65,18 @@ def serve(
     if sets and not files:
         raise typer.BadParameter("there is no pipeline file to apply it to.", param_hint="--set")
     settings = Settings(serving_address(address), workers, budget, metrics_port=metrics_port, ray=ray)
-    start = serving.serve_detached if detach else serving.serve_here
-    raise typer.Exit(start(settings, files or [], sets or []))
+    if detach:
+        from feedline_server.cli.loading import serve_detached
+
+        return serve_detached(settings, files or [], sets or [])
+    from feedline_server.daemon.serving import serve as run_daemon
+
+    # Another process publishes the files, since the daemon runs no user code. -P keeps the current folder off
+    # its import path, as it is for the `feedline` command.
+    command = [sys.executable, "-P", "-m", "feedline_server.cli", "publish", "--address", settings.address]
+    startup = [*command, *(f"--set={setting}" for setting in sets or []), "--", *files] if files else None
+    ready = f"Serving at {settings.address} (Ctrl-C stops it)"
+    raise typer.Exit(run_daemon(settings, startup=startup, on_ready=lambda: say(ready)))
 
 
 @app.command()
@@ -81,9 +86,9 @@ def publish(
     address: Address = None,
 ) -> None:
     """Add pipelines to a running daemon, or replace them."""
-    from feedline_server.cli import loading, serving
+    from feedline_server.cli import loading
 
-    serving.publish(loading.load_all(files, sets or []), address)
+    loading.publish(loading.load_all(files, sets or []), address)
 
 
 @app.command()
@@ -100,7 +105,7 @@ def stop(address: Address = None) -> None:
 def status(as_json: Json = False, address: Address = None) -> None:
     """Show the daemon's workers, jobs, pipelines and memory."""
     import feedline as fl
-    from feedline_server.cli.status import show_status
+    from feedline_server.cli.top import show_status
 
     found = fl.connect(address, start=False).status()
     if as_json:
@@ -127,18 +132,11 @@ def run(
 ) -> None:
     """Read a pipeline through; print its rate and bottleneck."""
     from feedline_server.cli.loading import load
-    from feedline_server.cli.running import read_through
+    from feedline_server.cli.running import TraceFile, read_through
 
-    _use(address)
-    name, dataset = load(file, sets or [])
-    if trace is None:
-        read_through(name, dataset, take)
-        return
-    from feedline_server.cli.tracing import TraceFile
-
-    with TraceFile(trace) as timeline:
-        read_through(name, dataset, take, timeline.timing)
-    timeline.report()
+    name, dataset = load(file, sets, address)
+    with nullcontext() if trace is None else TraceFile(trace) as timeline:
+        read_through(name, dataset, take, timeline.timing if timeline else iter)
 
 
 @app.command()
@@ -154,9 +152,8 @@ def peek(
     from feedline_server.cli.elements import summary, to_json
     from feedline_server.cli.loading import load
 
-    _use(address)
     with stdout_to_stderr():
-        _, dataset = load(file, sets or [])
+        _, dataset = load(file, sets, address)
         elements = dataset.peek(n)
     if as_json:
         say_json([to_json(element) for element in elements], indent=None)
@@ -176,9 +173,8 @@ def check(file: File, sets: Sets = None, address: Address = None) -> None:
     import feedline as fl
     from feedline_server.cli.loading import load
 
-    _use(address)
-    name, dataset = load(file, sets or [])
-    dataset.explain()  # this refuses what only the whole pipeline shows to be wrong
+    name, dataset = load(file, sets, address)
+    dataset.explain()  # This raises the errors that only planning the whole pipeline can find.
     size = dataset.cardinality()
     unsized = {fl.INFINITE_CARDINALITY: "endless", fl.UNKNOWN_CARDINALITY: "length unknown"}
     say(f"{file}: ok ({name}, {unsized.get(size) or count(size, 'element')})")
@@ -189,8 +185,7 @@ def explain(file: File, sets: Sets = None, address: Address = None) -> None:
     """Show the stages that a pipeline runs as."""
     from feedline_server.cli.loading import load
 
-    _use(address)
-    say(load(file, sets or [])[1].explain())
+    say(load(file, sets, address)[1].explain())
 
 
 @app.command()

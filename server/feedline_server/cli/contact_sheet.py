@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from feedline_protocol.errors import FeedlineError
-from feedline_server.cli.elements import summary, untensor
+from feedline_server.cli.elements import summary, tensor_to_array
 
 try:
     from PIL import Image, ImageDraw, ImageOps
@@ -31,11 +31,10 @@ def save_sheet(elements: Sequence[object], class_names: Sequence[str] | None, pa
         raise FeedlineError(f"--save found no images: {seen}. It draws encoded images and arrays of pixels.")
     columns = math.ceil(math.sqrt(len(tiles)))
     width, height = _TILE + _GAP, _TILE + _CAPTION + _GAP
-    sheet = Image.new(
-        "RGB", (columns * width + _GAP, math.ceil(len(tiles) / columns) * height + _GAP), "white"
-    )
+    rows = math.ceil(len(tiles) / columns)
+    sheet = Image.new("RGB", (columns * width + _GAP, rows * height + _GAP), "white")
     for index, (image, caption) in enumerate(tiles):
-        cell = Image.new("RGB", (_TILE, _TILE + _CAPTION), "white")  # crops a long caption
+        cell = Image.new("RGB", (_TILE, _TILE + _CAPTION), "white")  # The cell crops a long caption.
         cell.paste(ImageOps.pad(image, (_TILE, _TILE), color="white"))
         ImageDraw.Draw(cell).text((0, _TILE + 2), ascii(caption)[1:-1], fill="black")
         sheet.paste(cell, (index % columns * width + _GAP, index // columns * height + _GAP))
@@ -67,7 +66,7 @@ def _leaves(value: object) -> Iterator[Any]:
         for item in value.values() if isinstance(value, Mapping) else value:
             yield from _leaves(item)
     else:
-        yield untensor(value)
+        yield tensor_to_array(value)
 
 
 def _is_label(leaf: object) -> bool:
@@ -80,7 +79,9 @@ def _images(leaf: object, batch_size: int | None) -> Iterator[Image.Image]:
     if isinstance(leaf, Image.Image):
         yield leaf.convert("RGB")
     elif isinstance(leaf, bytes):
-        with contextlib.suppress(OSError, ValueError, Image.DecompressionBombError):  # other bytes
+        with contextlib.suppress(
+            OSError, ValueError, Image.DecompressionBombError
+        ):  # The bytes are no image.
             yield ImageOps.contain(Image.open(io.BytesIO(leaf)).convert("RGB"), (_TILE, _TILE))
     elif isinstance(leaf, np.ndarray) and leaf.ndim and leaf.size:
         grey_batch = leaf.ndim == 3 and len(leaf) == batch_size

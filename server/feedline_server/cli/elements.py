@@ -1,4 +1,4 @@
-"""Elements as a line for people, or as JSON for programs."""
+"""`feedline peek`: showing an element as a line for people, or as JSON for programs."""
 
 import base64
 import dataclasses
@@ -10,13 +10,13 @@ from typing import Any
 
 import numpy as np
 
-_SHOWN = 8  # values of an array or list
+_SHOWN = 8  # So many values of an array or list are shown.
 _brief = reprlib.Repr()
 _brief.maxstring = _brief.maxother = 120
 
 
-def untensor(value: Any) -> Any:
-    """A torch tensor as an array; anything else as it is."""
+def tensor_to_array(value: Any) -> Any:
+    """Return a torch tensor as an array, and anything else as it is."""
     torch = sys.modules.get("torch")
     if torch is None or not isinstance(value, torch.Tensor):
         return value
@@ -24,7 +24,7 @@ def untensor(value: Any) -> Any:
 
 
 def summary(value: Any) -> str:
-    value = untensor(value)
+    value = tensor_to_array(value)
     if isinstance(value, np.ndarray):
         return f"{value.dtype}{list(value.shape)} {_contents(value)}"
     if isinstance(value, np.number | np.bool_):
@@ -50,8 +50,8 @@ def _contents(array: np.ndarray[Any, Any]) -> str:
 
 
 def to_json(value: Any) -> Any:
-    """Every value in full, in strict JSON, which has no bytes and no NaN."""
-    value = untensor(value)
+    """Convert a whole element to strict JSON, which has no bytes and no NaN."""
+    value = tensor_to_array(value)
     if isinstance(value, np.ndarray | np.generic):
         if value.dtype.kind in "biu":
             return value.tolist()

@@ -12,7 +12,7 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]"
 
 
 def printable(text: str) -> str:
-    """`text` with the characters that a terminal would obey spelled out."""
+    """Escape the control characters that a terminal would obey."""
     return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
@@ -52,7 +52,7 @@ _SIZE = re.compile(r"(\d{1,20}(?:\.\d+)?) *(?:([kmgt])(i?))?(b?)", re.IGNORECASE
 
 
 def parse_size(text: str) -> int | None:
-    """`4GB` is decimal. `4GiB`, `4Gi` and Docker's `4g` are binary. None if `text` is no size."""
+    """Return bytes, or None if `text` is no size. `4GB` is decimal. `4GiB`, `4Gi` and Docker's `4g` are binary."""
     found = _SIZE.fullmatch(text.strip())
     if found is None:
         return None

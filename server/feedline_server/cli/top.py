@@ -1,4 +1,4 @@
-"""`feedline top`: a daemon's status as lines, the keys and the redrawing."""
+"""Showing a daemon's status: once for `feedline status`, and live for `feedline top`."""
 
 import os
 import re
@@ -16,47 +16,78 @@ from typing import Any
 
 from rich.console import Console
 from rich.live import Live
+from rich.table import Table
 from rich.text import Text
 
 import feedline as fl
 from feedline.session import loader_reports
 from feedline.session.addresses import serving_address
 from feedline_protocol.errors import DaemonGone
-from feedline_server.cli.terminal import count, format_size, one_line, say
+from feedline_server.cli.terminal import count, format_size, one_line, printable, say
 
-Facts = Mapping[str, Any]
+Status = Mapping[str, Any]
 
-_MARKS = {"busy": ("#", "green"), "idle": (".", "dim"), "starting": ("+", "yellow")}
+_SYMBOLS = {"busy": ("#", "green"), "idle": (".", "dim"), "starting": ("+", "yellow")}
+_HEADINGS = {"pid": "worker", "id": "job", "client_pid": "client"}
 _MARGIN = 8
 _BAR = 24
 _JOB_ROW = "{:>7} {:>7} {:>5} {:>10} {:>9} {:>5}  "
 _STAGE_ROW = " {:>7} {:>7} {:>7} {:>6} {:>10}"
 _STAGE_NAME = 29
+_REDRAW_SECONDS = 1.0
+_KEY = re.compile(rb"\x1b[\[O]\d*.|.", re.DOTALL)
+_SCROLL = {b"j": 1, b"k": -1, b"\x1b[B": 1, b"\x1b[A": -1, b" ": 10, b"\x1b[6~": 10, b"\x1b[5~": -10}
+
+
+def show_status(status: Status) -> None:
+    say(f"Feedline {status['version']} at {status['address']}, pid {status['pid']}")
+    say(f"Memory: {_memory_use(status['memory'], 'inputs', 'spilled')}")
+    say(f"Pipelines: {', '.join(status['pipelines']) or 'none'}")
+    _table("Workers", status["workers"], ["pid", "state", "job"])
+    _table("Jobs", status["jobs"], ["id", "client_pid", "epoch", "delivered", "prefetch", "pipeline"])
+    for job in status["jobs"]:
+        say(f"Job {job['id']}: {one_line(job['verdict'])}")
+    for job in status["shared"]:
+        say(f"Job {job['id']} is shared by {count(job['readers'], 'reader')}: {one_line(job['name'])}")
+
+
+def _memory_use(memory: Status, *extras: str) -> str:
+    more = "".join(f", {format_size(memory[key])} {key}" for key in extras if memory[key])
+    return f"{format_size(memory['used'])} of {format_size(memory['budget'])}{more}"
+
+
+def _table(title: str, rows: list[Status], columns: list[str]) -> None:
+    say(f"{title}: {len(rows) or 'none'}")
+    if not rows:
+        return
+    table = Table(box=None, padding=(0, 0, 0, 2))
+    for key in columns:
+        table.add_column(_HEADINGS.get(key, key), overflow="fold")
+    for row in rows:
+        table.add_row(*(Text("-" if row[key] is None else printable(str(row[key]))) for key in columns))
+    Console().print(table)
 
 
 class Detail(IntEnum):
-    ROWS = 0  # a line for each job, with its bottleneck
+    ROWS = 0  # Each job has one line, with its bottleneck.
     VERDICTS = 1
     STAGES = 2
 
 
-def heading(status: Facts, width: int) -> list[Text]:
+def heading(status: Status, width: int) -> list[Text]:
     if "pid" not in status:
-        return [
-            Text.assemble(("Feedline", "bold"), f"  no daemon  {count(len(status['jobs']), 'DataLoader')}"),
-            Text(),
-        ]
+        loaders = count(len(status["jobs"]), "DataLoader")
+        return [Text.assemble(("Feedline", "bold"), f"  no daemon  {loaders}"), Text()]
     memory, workers, totals = status["memory"], status["workers"], status["totals"]
     states = Counter(worker["state"] for worker in workers)
     filled = min(_BAR, round(_BAR * memory["used"] / memory["budget"]))
     bar = Text.assemble("[", ("|" * filled, "cyan"), " " * (_BAR - filled), "] ")
-    spilled = f", {format_size(memory['spilled'])} spilled" if memory["spilled"] else ""
-    operator_states = Text.assemble(*(_MARKS[worker["state"]] for worker in workers))
-    legend = "  ".join(f"{mark} {states[state]} {state}" for state, (mark, _) in _MARKS.items())
+    symbols = Text.assemble(*(_SYMBOLS[worker["state"]] for worker in workers))
+    legend = "  ".join(f"{symbol} {states[state]} {state}" for state, (symbol, _) in _SYMBOLS.items())
     room = max(8, width - _MARGIN)
-    rows = [operator_states[start : start + room] for start in range(0, len(operator_states), room)]
-    if len(operator_states) + len(legend) + 5 <= room:
-        rows = [Text.assemble("[", operator_states, "]   ", legend)]
+    rows = [symbols[start : start + room] for start in range(0, len(symbols), room)]
+    if len(symbols) + len(legend) + 5 <= room:
+        rows = [Text.assemble("[", symbols, "]   ", legend)]
     else:
         rows.insert(0, Text(legend))
     return [
@@ -65,11 +96,7 @@ def heading(status: Facts, width: int) -> list[Text]:
             f"  pid {status['pid']}  {count(len(status['jobs']), 'job')}  {count(totals['tasks'], 'task')}",
             f"  {totals['skipped_elements']:,} skipped  {count(totals['worker_deaths'], 'death')}",
         ),
-        Text.assemble(
-            ("Memory  ", "bold"),
-            bar,
-            f"{format_size(memory['used'])} of {format_size(memory['budget'])}{spilled}",
-        ),
+        Text.assemble(("Memory  ", "bold"), bar, _memory_use(memory, "spilled")),
         Text.assemble(("Workers ", "bold"), rows[0]),
         *(Text.assemble(" " * _MARGIN, row) for row in rows[1:]),
         Text(),
@@ -81,8 +108,8 @@ def column_titles(detail: Detail, width: int) -> Text:
     return Text((titles + ("PIPELINE" if detail else "BOTTLENECK")).ljust(width), "reverse")
 
 
-def body(status: Facts, detail: Detail, width: int) -> list[Text]:
-    """Shared computations, then jobs. Where there is little room, those that wait most come first."""
+def body(status: Status, detail: Detail, width: int) -> list[Text]:
+    """List shared computations, then jobs. With little room, the jobs that wait most come first."""
     jobs = status["jobs"] if detail else sorted(status["jobs"], key=lambda job: -round(job["wait_share"], 1))
     lines = []
     for job in status["shared"]:
@@ -94,7 +121,7 @@ def body(status: Facts, detail: Detail, width: int) -> list[Text]:
     return lines or [Text("No jobs. One appears here when a trainer starts to read.", "dim")]
 
 
-def _job(job: Facts, detail: Detail, width: int) -> Iterator[Text]:
+def _job(job: Status, detail: Detail, width: int) -> Iterator[Text]:
     colour = "green" if job["bottleneck"] == "consumer" else "yellow"
     rate = f"{job['rate']:,.{int(job['rate'] < 1000)}f}"
     figures = f"{job['delivered']:,}", rate, f"{job['wait_share']:.0%}"
@@ -109,7 +136,7 @@ def _job(job: Facts, detail: Detail, width: int) -> Iterator[Text]:
         yield from _stages(job)
 
 
-def _stages(job: Facts) -> Iterator[Text]:
+def _stages(job: Status) -> Iterator[Text]:
     titles = _STAGE_ROW.format("workers", "task", "ready", "depth", "buffer")
     yield Text(f"{'':{_MARGIN}} {'stage':{_STAGE_NAME}}{titles}", "dim")
     for stage in job["stages"]:
@@ -121,17 +148,12 @@ def _stages(job: Facts) -> Iterator[Text]:
     yield Text()
 
 
-_REDRAW_SECONDS = 1.0
-_KEY = re.compile(rb"\x1b[\[O]\d*.|.", re.DOTALL)
-_SCROLL = {b"j": 1, b"k": -1, b"\x1b[B": 1, b"\x1b[A": -1, b" ": 10, b"\x1b[6~": 10, b"\x1b[5~": -10}
-
-
 @dataclass
 class View:
     offset: int = 0
-    expanded: bool = False  # all details, even if they do not fit
+    expanded: bool = False  # Whether to show all details, even if they do not fit.
 
-    def draw(self, status: Facts, width: int, height: int) -> Text:
+    def draw(self, status: Status, width: int, height: int) -> Text:
         top = heading(status, width)
         room = max(1, height - len(top) - 2)
         for detail in reversed(Detail):
@@ -155,8 +177,8 @@ class View:
 
 
 def watch(address: str | None) -> None:
-    look = _viewer(address)
-    console, view, status = Console(), View(), look()
+    get_status = _status_getter(address)
+    console, view, status = Console(), View(), get_status()
     if not sys.stdout.isatty() or console.is_dumb_terminal:
         detail, width = Detail.STAGES, console.width
         lines = *heading(status, width), column_titles(detail, width), *body(status, detail, width)
@@ -175,10 +197,10 @@ def watch(address: str | None) -> None:
                     return
                 for key in keys:
                     view.press(key)
-            status = look()
+            status = get_status()
 
 
-def _viewer(address: str | None) -> Callable[[], Facts]:
+def _status_getter(address: str | None) -> Callable[[], Status]:
     """Return a function that gives the daemon's status or, if there is no daemon, that of the DataLoaders."""
     try:
         client = fl.connect(address, start=False)
@@ -187,7 +209,7 @@ def _viewer(address: str | None) -> Callable[[], Facts]:
             raise
         return lambda: {"jobs": loader_reports.read(home), "shared": []}
 
-    def look() -> Facts:
+    def get_status() -> Status:
         try:
             return client.status()
         except fl.DaemonError as error:
@@ -195,12 +217,12 @@ def _viewer(address: str | None) -> Callable[[], Facts]:
                 f"lost the daemon at {client.address}: it was stopped, or died. `feedline serve` starts one."
             ) from error
 
-    return look
+    return get_status
 
 
 @contextmanager
 def _keyboard() -> Iterator[list[int]]:
-    """The descriptors from which keys come as they are pressed: one, or none."""
+    """Make keys readable as they are pressed. Give a list of the keyboard's descriptor, if there is one."""
     if not os.isatty(0):
         yield []
         return
@@ -209,5 +231,5 @@ def _keyboard() -> Iterator[list[int]]:
         tty.setcbreak(0)
         yield [0]
     finally:
-        with suppress(termios.error):  # the terminal may have hung up
+        with suppress(termios.error):  # The terminal may have hung up.
             termios.tcsetattr(0, termios.TCSADRAIN, saved)

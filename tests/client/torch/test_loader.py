@@ -151,6 +151,24 @@ def test_kept_batches_stay_right_and_the_others_reuse_their_memory():
     assert not any(images.is_shared() for images in kept) and set(os.listdir("/dev/shm")) <= before
 
 
+def test_a_view_does_not_carry_its_whole_tensor_to_a_worker_or_back():
+    class Sizes(Made):
+        boxes = torch.zeros(10_000, 4)
+
+        def __getitem__(self, index):
+            return int(index), index.untyped_storage().nbytes(), self.boxes[5:5]
+
+    loader = fl.torch.DataLoader(Sizes(99), 2, sampler=torch.arange(99), num_workers=1, collate_fn=list)
+    _, (index, nbytes, boxes) = next(iter(loader))
+    assert (index, nbytes, boxes.shape, boxes.untyped_storage().nbytes()) == (1, 8, (0, 4), 0)
+
+
+def test_a_subclass_that_makes_its_own_iterator_gets_feedlines():
+    iterator = fl.torch.DataLoader(Made(3), num_workers=1)._get_iterator()
+    iterator._workers[0].kill()
+    assert torch.cat(list(iterator)).tolist() == [0, 1, 2]
+
+
 def test_a_collate_fn_may_keep_what_it_has_returned():
     kept = []
 
@@ -203,7 +221,7 @@ def test_large_requests_and_a_deep_prefetch_do_not_block_each_other():
     assert [batch[0] for batch in loader] == list(range(0, 10**6, 20_000))
 
 
-def test_without_order_a_slow_batch_is_overtaken(gate):
+def test_an_unordered_loader_does_not_wait_for_a_slow_batch(gate):
     loader = fl.torch.DataLoader(Made(4, gate.pause_at(0)), num_workers=2, in_order=False)
     iterator = iter(loader)
     assert next(iterator).item() == 1

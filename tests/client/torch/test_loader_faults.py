@@ -8,6 +8,8 @@ import signal
 import sys
 import threading
 import time
+import traceback
+from xml.etree.ElementTree import ParseError
 
 import pytest
 import torch
@@ -53,10 +55,14 @@ def crash_at_3(index):
 def test_a_crash_names_its_sample_and_the_epoch_goes_on():
     iterator = iter(fl.torch.DataLoader(Made(8, crash_at_3), 2, num_workers=2))
     assert next(iterator).tolist() == [0, 1]
-    with pytest.raises(
-        RuntimeError, match=r"(?s)batch 1 \(indices \[2, 3\]\), at dataset\[3\].*SIGSEGV.*crash_at_3"
-    ):
+    with pytest.raises(RuntimeError, match=r"batch 1 \(indices \[2, 3\]\), at dataset\[3\]") as caught:
         next(iterator)
+    caught.match(
+        r"DataLoader worker \(pid \d+\) is killed by signal: Segmentation fault\. 3 workers in a row"
+    )
+    caught.match(r"(?s)SIGSEGV.*crash_at_3")
+    assert str(pickle.loads(pickle.dumps(caught.value))) == str(caught.value)
+    assert issubclass(pickle.loads(pickle.dumps(caught.type)), RuntimeError)
     assert [batch.tolist() for batch in iterator] == [[4, 5], [6, 7]]
 
 
@@ -73,7 +79,7 @@ def test_a_crash_ends_that_copy_of_an_iterable_dataset():
 
 
 def test_a_worker_that_cannot_start_is_an_error():
-    with pytest.raises(RuntimeError, match="exited with code 7"):
+    with pytest.raises(RuntimeError, match="exited unexpectedly with exit code 7"):
         next(iter(fl.torch.DataLoader(Made(4), num_workers=1, worker_init_fn=lambda _: os._exit(7))))
     with pytest.raises(ZeroDivisionError):
         next(iter(fl.torch.DataLoader(Sharded(4), num_workers=1, worker_init_fn=lambda number: 1 / number)))
@@ -108,6 +114,7 @@ class BadLabel(Exception):
         (BadLabel(3, "unknown"), BadLabel),
         (FileNotFoundError(errno.ENOENT, "gone", "3.jpg"), FileNotFoundError),
         (StopIteration(), RuntimeError),
+        (ParseError("unclosed token"), ParseError),
     ],
 )
 def test_an_error_has_the_datasets_class_names_the_sample_and_can_be_pickled(workers, error, kind):
@@ -120,6 +127,7 @@ def test_an_error_has_the_datasets_class_names_the_sample_and_can_be_pickled(wor
     assert next(iterator).tolist() == [0, 1]
     with pytest.raises(kind, match=r"batch 1 \(indices \[2, 3\]\), at dataset\[3\]") as caught:
         next(iterator)
+    assert "dataset[3]" in "".join(traceback.format_exception_only(caught.value))
     copy = pickle.loads(pickle.dumps(caught.value))
     assert isinstance(copy, kind) and isinstance(copy, fl.ElementError) and str(copy) == str(caught.value)
     assert issubclass(pickle.loads(pickle.dumps(type(caught.value))), kind)
@@ -139,7 +147,7 @@ def test_ctrl_c_loses_no_batch(gate):
     main = threading.get_ident()
 
     def interrupt():
-        wait_until(lambda: sys._current_frames()[main].f_code.co_name == "_receive")
+        wait_until(lambda: sys._current_frames()[main].f_code.co_name == "receive")
         signal.pthread_kill(main, signal.SIGINT)
 
     threading.Thread(target=interrupt).start()

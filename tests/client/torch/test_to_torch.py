@@ -87,5 +87,5 @@ def test_batched_reads_are_used_and_a_bad_record_fails_alone(daemon):
             return [(index, len(indices)) for index in indices]
 
     assert max(sizes.max() for _, sizes in fl.Dataset.from_sequence(Rows(None)).batch(16)) > 1
-    sound = fl.Dataset.from_sequence(Rows(20)).ignore_errors()
-    assert [index for index, _ in sound] == [n for n in range(2048) if n != 20]
+    good = fl.Dataset.from_sequence(Rows(20)).ignore_errors()
+    assert [index for index, _ in good] == [n for n in range(2048) if n != 20]

@@ -17,13 +17,13 @@ from feedline import ranks
 from feedline.adapters import lightning
 from feedline.dataset import Dataset
 from feedline.options import Options
-from feedline.torch.loader import other_ranks, states
-from feedline.torch.loader.blocks import Blocks
-from feedline.torch.loader.generators import Snapshot
-from feedline.torch.loader.iterators import DeferredIterator, LoaderIterator, Tracker, TrainerIterator
-from feedline.torch.loader.progress import Progress
-from feedline.torch.loader.sampling import announce_epoch, generators_of, sampler_epochs
-from feedline.torch.loader.worker_iterator import WorkerIterator
+from feedline.torch.loader import states
+from feedline.torch.loader.iterators import DeferredIterator, LoaderIterator, TrainerIterator, WorkerIterator
+from feedline.torch.loader.sampling import generators_of, sampler_epochs, set_sampler_epochs
+from feedline.torch.loader.snapshots import Snapshot
+from feedline.torch.loader.states import Progress
+from feedline.torch.loader.tracking import Tracker
+from feedline.torch.loader.transport import Blocks
 from feedline_engine.plan import AUTOTUNE
 from feedline_engine.process.machine import cpu_quota
 from feedline_protocol.errors import PipelineError
@@ -35,8 +35,8 @@ _RANKS_ON_NODE = (
 )
 
 
-def share_of_cores() -> int:
-    """The job's cores on this machine, divided among its ranks here."""
+def _share_of_cores() -> int:
+    """Divide the job's cores on this machine among its ranks here."""
     own = launchers = os.sched_getaffinity(0)
     with suppress(OSError):  # A launcher may have bound each rank to a part of its own cores already.
         launchers = own | os.sched_getaffinity(os.getppid())
@@ -59,35 +59,64 @@ _SIGNATURE = inspect.signature(torch.utils.data.DataLoader.__init__)
 
 
 class DataLoader(torch.utils.data.DataLoader[Batch]):  # type: ignore[misc]
-    """Takes PyTorch's arguments, starts the processes that PyTorch would, and gives the same batches.
+    """PyTorch's DataLoader, with reused shared memory, recovery from dead workers, and `state_dict`.
 
-    It also replaces a worker that dies, and has `state_dict`. `num_workers=fl.AUTOTUNE` takes this rank's share
-    of the cores.
+    It starts the processes that PyTorch would, and gives the same batches bit for bit, random augmentations
+    included. It needs no daemon. Each argument means what it means in PyTorch.
+
+    Args:
+        dataset: A map-style or iterable PyTorch dataset.
+        batch_size: Samples in a batch. None gives single samples.
+        shuffle: Whether to read each epoch in a new random order.
+        sampler: Gives the indices of samples, in place of `shuffle`.
+        batch_sampler: Gives the indices of whole batches, in place of `batch_size` and `sampler`.
+        num_workers: Worker processes. 0 loads in the trainer, and `fl.AUTOTUNE` takes this rank's share of the cores.
+        collate_fn: Makes a batch from a list of samples. Its result arrives with its classes and strides.
+        pin_memory: Whether to copy each batch into pinned memory.
+        drop_last: Whether to drop a last, short batch.
+        timeout: Seconds after which a worker is replaced. A batch that times out twice is an error. 0 is no limit.
+        worker_init_fn: Is called with its worker's number in each new process.
+        multiprocessing_context: How workers are started, such as "fork" or "spawn".
+        generator: The `torch.Generator` that draws the order and the workers' seeds.
+        prefetch_factor: Batches that each worker is asked for ahead. The default is 2.
+        persistent_workers: Whether to keep the workers from one epoch to the next.
+        pin_memory_device: Deprecated in PyTorch.
+        in_order: Whether batches arrive in the sampler's order. A loader with False has no state.
+
+    Attributes:
+        options: Assign an `fl.Options` to set `hang_warning`, `element_timeout` or `worker_env`.
+
+    Examples:
+        >>> loader, resumed = (fl.torch.DataLoader(range(6), batch_size=2) for _ in range(2))
+        >>> next(iter(loader))
+        tensor([0, 1])
+        >>> resumed.load_state_dict(loader.state_dict())
+        >>> list(resumed)
+        [tensor([2, 3]), tensor([4, 5])]
     """
 
-    #: Set this attribute to change `hang_warning`, `element_timeout` or `worker_env`.
     options = Options()
     #: Whether resuming puts the trainer's global generators back as they were when the state was taken.
     _restores_globals = True
     #: A generator that a framework keeps equal on all ranks.
     _synchronized: Any = None
-    # These are defaults, since frameworks copy a loader's attributes from one of PyTorch's.
+    # These have defaults on the class, since `hugging_face` builds a loader without calling `__init__`.
     _blocks: Blocks | None = None
     _tracker: Tracker | None = None
-    _iterator: WorkerIterator | None = None  # With `persistent_workers`.
+    _iterator: WorkerIterator | None = None  # It is kept only with `persistent_workers`.
     _loaded: tuple[Mapping[str, Any], Progress | Snapshot] | None = None
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         given = _SIGNATURE.bind(self, *args, **kwargs)
         if given.arguments.get("num_workers") == AUTOTUNE:
-            given.arguments["num_workers"] = share_of_cores()
+            given.arguments["num_workers"] = _share_of_cores()
         super().__init__(*given.args[1:], **given.kwargs)
 
     __init__.__signature__ = _SIGNATURE  # type: ignore[attr-defined]  # Lightning rebuilds a loader from it.
 
     @property
     def _is_accelerate_prepared(self) -> bool:
-        """Accelerate asks this just before it builds PyTorch's DataLoader in place of this one."""
+        """Warn, since Accelerate reads this just before it builds PyTorch's DataLoader in place of this one."""
         if "accelerate" in sys.modules:
             warnings.warn(
                 "accelerator.prepare(loader) replaces fl.torch.DataLoader by PyTorch's, so Feedline would load "
@@ -100,29 +129,34 @@ class DataLoader(torch.utils.data.DataLoader[Batch]):  # type: ignore[misc]
         if isinstance(self.dataset, Dataset):
             raise PipelineError("a Feedline Dataset needs no DataLoader. Batch it, and use its to_torch().")
         if state := lightning.withheld_state(self):
-            with suppress(PipelineError):  # At an epoch's end, the loader is free to have changed.
+            with suppress(PipelineError):  # Between two epochs, the user may have changed the loader.
                 self.load_state_dict(state)
         epoch = lightning.unannounced_epoch()
-        return (
-            DeferredIterator(self, self._begin) if epoch or (self._loaded and epoch == 0) else self._begin()
-        )
+        is_deferred = epoch or (self._loaded and epoch == 0)
+        return DeferredIterator(self, self._begin) if is_deferred else self._begin()
 
     def state_dict(self) -> dict[str, Any]:
-        """Say how far the latest iterator has come. After its end, the state resumes as the next epoch."""
+        """Return how far the latest iterator has come. Once that has ended, the state resumes as the next epoch.
+
+        JSON can hold the state if it can hold the indices, and what the dataset's or sampler's `state_dict` returns.
+        """
         if not getattr(self, "in_order", True):
             raise PipelineError("a DataLoader with in_order=False has no state. Remove that setting.")
         if self._loaded:
             return copy.deepcopy(dict(self._loaded[0]))
-        state = states.saved(self, self._tracker.progress() if self._tracker else None)
-        return other_ranks.with_their_states(self, state) if lightning.is_saving() else state
+        state = states.save(self, self._tracker.progress() if self._tracker else None)
+        return states.gather_ranks(self, state) if lightning.is_saving() else state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Make the next `iter` go on from a state.
+        """Make the next `iter` go on from a state, with the same batches and random draws.
 
         Args:
             state: What `state_dict` returned, on this rank or on rank 0.
+
+        Raises:
+            PipelineError: The state is damaged, or is of a loader with other batches.
         """
-        self._loaded = copy.deepcopy(state), states.loaded(self, state)
+        self._loaded = copy.deepcopy(state), states.load(self, state)
         self._iterator = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -135,47 +169,48 @@ class DataLoader(torch.utils.data.DataLoader[Batch]):  # type: ignore[misc]
             generators_of(self).restore(loaded)
         if (epoch := lightning.unannounced_epoch()) is not None and (epoch or resumed):
             is_past = resumed and resumed.finished and resumed.lightning_epoch == epoch
-            announce_epoch(self, epoch + bool(is_past))
+            set_sampler_epochs(self, epoch + bool(is_past))
         iterator = self._resume(resumed) if resumed else None
         self._loaded = None
-        return self._next_epoch() if iterator is None else iterator
-
-    def _next_epoch(self) -> LoaderIterator:
-        if self._iterator is not None and self._iterator.can_restart:
+        if iterator is not None:
+            return iterator
+        if self._iterator is not None and self._iterator.can_restart():
             self._iterator.restart(self)
             return self._iterator
-        return self._new_iterator(None)
+        return self._get_iterator()
 
-    def _new_iterator(self, resumed: Progress | None) -> LoaderIterator:
+    def _get_iterator(self, resumed: Progress | None = None) -> LoaderIterator:
+        """Make a new iterator. This overrides PyTorch's method, which some subclasses call."""
         if not self.num_workers:
             return TrainerIterator(self, resumed)
         self.check_worker_number_rationality()
-        self._blocks = self._blocks or Blocks()
-        iterator = WorkerIterator(self, resumed, self._blocks)
+        if not (self._blocks and self._blocks.alive):
+            self._blocks = Blocks()
+        iterator = WorkerIterator(self, resumed)
         self._iterator = iterator if self.persistent_workers else None
         return iterator
 
     def _resume(self, resumed: Progress) -> LoaderIterator | None:
         """Return the rest of a state's epoch, or None if the next epoch is due."""
         epochs, is_over = sampler_epochs(self), self._is_over(resumed)
-        if resumed.misfit and is_over:
+        if resumed.mismatch and is_over:
             return None
-        if resumed.misfit:
+        if resumed.mismatch:
             raise PipelineError(
-                f"the state does not fit: {resumed.misfit}, so the rest of the epoch would be other samples. Resume "
+                f"the state does not fit: {resumed.mismatch}, so the rest of the epoch would be other samples. Resume "
                 "from an epoch's end, or use to_torch(), whose states fit any number of ranks."
             )
-        resumed = states.fitted(self, resumed if resumed.is_own else other_ranks.adapted(self, resumed))
+        resumed = states.fit(self, resumed)
         resumed = replace(resumed, is_over=is_over, must_discard=resumed.must_discard and not is_over)
         # An epoch that is over still decides the state of the sampler, and of workers that persist.
-        iterator = self._new_iterator(resumed)
+        iterator = self._get_iterator(resumed)
         if not is_over:
             return iterator
-        announce_epoch(self, *epochs)
+        set_sampler_epochs(self, *epochs)
         return None
 
     def _is_over(self, resumed: Progress) -> bool:
-        """Frameworks end an epoch without asking for a batch past its last, so the state cannot always tell."""
+        """Whether a state's epoch is over. A framework may end one before its iterator raises StopIteration."""
         if resumed.finished:
             return True
         epoch = lightning.current_epoch()

@@ -12,28 +12,25 @@ from feedline_protocol.errors import ElementError
 _FIELDS_OF_OS_ERRORS = ("errno", "strerror", "filename")
 
 
-class Raised(NamedTuple):
-    """An exception, in a form that another process can load."""
+class PackedError(NamedTuple):
+    """An exception, in a form that another process can always load."""
 
     kind: type[BaseException]
     text: str
+    place: int  # Which sample of its batch raised it.
     pickled: bytes = b""
-    place: int = -1  # The sample's, in its batch.
 
-    @classmethod
-    def of(cls, error: BaseException, place: int) -> "Raised":
-        text = "".join([*traceback.format_exception_only(error), "\n", *traceback.format_exception(error)])
-        return cls(_importable(type(error)), text.rstrip(), _pickled(error), place)
+    def unpack(self, where: str) -> ElementError:
+        return loader_error(self.kind, f"{where}: {self.text}", _unpickled(self.pickled))
 
-    def error(self, where: str) -> ElementError:
-        cause = None
-        with suppress(Exception):  # The text says enough if the exception cannot travel.
-            cause = pickle.loads(self.pickled)
-        return loader_error(self.kind, f"{where}: {self.text}", cause)
+
+def pack_error(error: BaseException, place: int) -> bytes:
+    text = "".join([*traceback.format_exception_only(error), "\n", *traceback.format_exception(error)])
+    return pickle.dumps(PackedError(_importable(type(error)), text.rstrip(), place, _pickled(error)))
 
 
 def loader_error(kind: type[BaseException], message: str, cause: BaseException | None = None) -> ElementError:
-    """Make an error of class `kind` too, with the attributes of its `cause`."""
+    """Make an ElementError that is also of class `kind`, and has the attributes of its `cause`."""
     try:
         # A StopIteration would end the trainer's loop as if the epoch were over.
         is_safe = issubclass(kind, Exception) and not issubclass(kind, StopIteration)
@@ -44,31 +41,33 @@ def loader_error(kind: type[BaseException], message: str, cause: BaseException |
     vars(error).update(getattr(cause, "__dict__", {}))
     for name in _FIELDS_OF_OS_ERRORS if isinstance(cause, OSError) else ():
         setattr(error, name, getattr(cause, name))
+    if isinstance(
+        error, SyntaxError
+    ):  # Such as xml's ParseError. A traceback shows `msg` in place of `args`.
+        error.msg = message
     BaseException.__setattr__(error, "__cause__", cause)
     return error
 
 
-class _Joined(type):
-    """These classes have no name to import. PyTorch's ExceptionWrapper pickles an error's class by itself."""
+class _JoinedClass(type):
+    """Lets a joined class be pickled, as PyTorch's ExceptionWrapper does, though it cannot be imported."""
 
 
 @cache
 def _joined_class(kind: Any) -> Any:
     def reduce(error: BaseException) -> tuple[Any, ...]:
-        return _revived, (Raised(_importable(kind), "", _pickled(error.__cause__)), str(error))
+        return _unpickle_error, (_importable(kind), str(error), _pickled(error.__cause__))
 
     members = {"__init__": Exception.__init__, "__str__": Exception.__str__, "__reduce__": reduce}
     bases = (kind,) if issubclass(kind, ElementError) else (ElementError, kind)
-    return _Joined(f"ElementError[{kind.__name__}]", bases, members | {"__module__": "feedline"})
+    return _JoinedClass(f"ElementError[{kind.__name__}]", bases, members | {"__module__": "feedline"})
 
 
-copyreg.pickle(_Joined, lambda joined: (_joined_class, (_importable(joined.__bases__[-1]),)))
+copyreg.pickle(_JoinedClass, lambda joined: (_joined_class, (_importable(joined.__bases__[-1]),)))
 
 
-def _revived(raised: Raised, message: str) -> ElementError:
-    error = raised.error("")
-    error.args = (message,)
-    return error
+def _unpickle_error(kind: type[BaseException], message: str, cause: bytes) -> ElementError:
+    return loader_error(kind, message, _unpickled(cause))
 
 
 def _importable(kind: type[BaseException]) -> type[BaseException]:
@@ -76,7 +75,11 @@ def _importable(kind: type[BaseException]) -> type[BaseException]:
 
 
 def _pickled(value: Any) -> bytes:
-    try:
+    with suppress(Exception):
         return pickle.dumps(value)
-    except Exception:
-        return b""
+    return b""
+
+
+def _unpickled(cause: bytes) -> Any:
+    with suppress(Exception):  # The message says enough if the exception cannot be loaded.
+        return pickle.loads(cause)

@@ -1,104 +1,77 @@
-"""What a loader's iterators have in common, and the one that loads in the trainer."""
+"""The iterators of a DataLoader: one that loads in the trainer, and one that loads in workers."""
 
+import os
+import pickle
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from functools import cached_property
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property, partial
 from time import perf_counter
 from typing import Any, Self
 
 import torch
 from torch.utils.data import IterDataPipe, MapDataPipe
 from torch.utils.data._utils.pin_memory import pin_memory
-from torch.utils.data.dataloader import _BaseDataLoaderIter, _DatasetKind
+from torch.utils.data.dataloader import _BaseDataLoaderIter, _DatasetKind, _sharding_worker_init_fn
 from torch.utils.data.graph_settings import apply_random_seed, apply_sharding
 
 from feedline.adapters import lightning
-from feedline.torch.loader import reporting
 from feedline.torch.loader.errors import loader_error
-from feedline.torch.loader.generators import GLOBALS
-from feedline.torch.loader.progress import Position, Progress
-from feedline.torch.loader.reading import Ended, Reader, Recipe
-from feedline.torch.loader.reporting import Tally
-from feedline.torch.loader.sampling import Sampling, checksums
+from feedline.torch.loader.fetching import PLACE, DatasetEnded, FetchConfig, Fetcher, Position
+from feedline.torch.loader.sampling import ResumableSampler, checksums
+from feedline.torch.loader.snapshots import GLOBALS
+from feedline.torch.loader.states import Progress
+from feedline.torch.loader.tracking import Tracker, show_in_top
+from feedline.torch.loader.worker_loop import WorkerConfig
+from feedline.torch.loader.workers import Request, WorkerPool
 from feedline_protocol.generators import global_generators_kept
-
-
-@dataclass
-class Tracker:
-    tally: Tally
-    sampling: Sampling
-    seeds: tuple[int, int | None]
-    origin: dict[str, int]
-    history: list[int]
-    #: Gives the indices of undelivered batches, each copy of the dataset's position, and the next worker.
-    parts: Callable[[], tuple[list[Any], list[Position], int]]
-
-    def progress(self, exact: bool = False) -> Progress:
-        """Unless it must be `exact`, this leaves out a batch that Lightning has taken and not trained on."""
-        tally = self.tally
-        if not exact and not tally.finished and tally.before_last and tally.unused and tally.unused():
-            return tally.before_last  # type: ignore[no-any-return]
-        pending, positions, next_worker = self.parts()
-        return Progress(
-            *(tally.batches, tally.finished, *self.seeds, tally.workers, next_worker, tally.lightning_epoch),
-            *(self.origin, self.history, self.sampling.position(pending), positions),
-        )
 
 
 class LoaderIterator(_BaseDataLoaderIter):  # type: ignore[misc]
     """One epoch. After an error, `next` goes on with the following batch, as PyTorch's does.
 
-    PyTorch's base class draws the seeds and starts the sampler, so that both happen exactly when they would there.
+    PyTorch's base class draws the seeds and starts the sampler, so both happen exactly when they would in PyTorch.
     """
 
-    can_restart = False
-
     def __init__(self, loader: Any, resumed: Progress | None) -> None:
-        self._sampling = Sampling(loader)
-        tracker = loader._tracker
-        origin = (
-            resumed.origin
-            if resumed
-            else tracker.origin
-            if tracker
-            else checksums(self._sampling.generators.snapshot())
-        )
+        self._sampler, earlier = ResumableSampler(loader), resumed or loader._tracker
+        self._origin = earlier.origin if earlier else checksums(self._sampler.generators.snapshot())
+        self._history = resumed.history if resumed else _history_of(loader)
         if resumed and resumed.base_seed is not None:
-            before = self._sampling.generators.snapshot()
+            before = self._sampler.generators.snapshot()
             super().__init__(loader)
-            self._sampling.generators.restore(before)
+            self._sampler.generators.restore(before)
             self._base_seed, self._shared_seed = resumed.base_seed, resumed.shared_seed
             if isinstance(self._dataset, IterDataPipe) and self._shared_seed is not None:
                 apply_random_seed(self._dataset, torch.Generator().manual_seed(self._shared_seed))
         else:
             super().__init__(loader)
-        self._recipe = Recipe(
-            self._dataset,
-            self._collate_fn,
-            self._dataset_kind == _DatasetKind.Iterable,
-            self._auto_collation,
-            loader.batch_size,
-            self._drop_last,
+        is_iterable, is_batched = self._dataset_kind == _DatasetKind.Iterable, self._auto_collation
+        self._config = FetchConfig(
+            self._dataset, self._collate_fn, is_iterable, is_batched, loader.batch_size, self._drop_last
         )
         self._title = f"DataLoader({type(loader.dataset).__name__})"
-        self._origin = origin
 
     @property
-    def _index_sampler(self) -> Sampling:
-        return self._sampling
+    def _index_sampler(self) -> ResumableSampler:
+        return self._sampler
 
     @_index_sampler.setter
     def _index_sampler(self, _: Any) -> None:
-        """The base class assigns the loader's sampler, which `_sampling` wraps."""
+        """Ignore the base class, which assigns the sampler that `_sampler` already wraps."""
 
     def __next__(self) -> Any:
-        tally, began = self._tally, perf_counter()
-        if tally.unused is None:
-            tally.unused, tally.lightning_epoch = lightning.unused_batches(), lightning.current_epoch()
-            tally.is_read_ahead = lightning.reads_ahead()
-        if tally.is_read_ahead:
-            tally.before_last = self._tracker.progress(exact=True)
+        tracker, began = self._tracker, perf_counter()
+        if tracker.unused_batches is None:
+            tracker.unused_batches = lightning.unused_batches()
+            tracker.lightning_epoch, tracker.is_read_ahead = (
+                lightning.current_epoch(),
+                lightning.reads_ahead(),
+            )
+        if tracker.is_read_ahead:
+            tracker.before_last = tracker.delivered()
         try:
             if self._IterableDataset_len_called is not None or torch.autograd._profiler_enabled():
                 return super().__next__()  # This warns of a wrong length, and marks the call in a profile.
@@ -106,130 +79,213 @@ class LoaderIterator(_BaseDataLoaderIter):  # type: ignore[misc]
             self._num_yielded += 1
             return batch
         finally:
-            tally.waited += perf_counter() - began
+            tracker.waited += perf_counter() - began
 
     def stats(self) -> dict[str, Any]:
-        """The facts that `feedline top` shows."""
-        return self._tally.facts()
+        """Return the figures that `feedline top` shows."""
+        return self._tracker.stats()
 
-    def _track(
-        self, loader: Any, resumed: Progress | None, history: list[int], parts: Callable[[], Any]
-    ) -> None:
-        """Start counting an epoch. `parts` gives the pending indices, the positions and the next worker."""
-        self._tally = reporting.Tally(self._title, self._num_workers, len(history))
-        if resumed:
-            self._tally.batches = self._num_yielded = resumed.batches
-            self._tally.lightning_epoch = resumed.lightning_epoch
+    def close(self) -> None:
+        """Give no more batches, and end any workers. The batches that were delivered stay valid."""
+        self._finalizer()
+
+    def _load_from(self, source: Fetcher | WorkerPool) -> None:
+        self._source, self._finalizer = source, weakref.finalize(self, _release, self._sampler, source)
+        self._finalizer.atexit = False  # At exit, multiprocessing ends the workers.
+
+    def _track(self, loader: Any, resumed: Progress | None) -> None:
+        """Start counting an epoch."""
         seeds = self._base_seed, self._shared_seed
         self._tracker = loader._tracker = Tracker(
-            self._tally, self._sampling, seeds, self._origin, history, parts
+            self._title, self._sampler, self._source, self._num_workers, seeds, self._origin, self._history
         )
-        reporting.show(self._tally)
+        if resumed:
+            self._tracker.batches = self._num_yielded = resumed.batches
+            self._tracker.lightning_epoch = resumed.lightning_epoch
+        show_in_top(self._tracker)
+
+    def _resume_sampler(self, resumed: Progress) -> None:
+        if not self._config.is_iterable:
+            self._sampler.resume(resumed.sampler, resumed.batches, resumed.is_migrated)
 
     def _restore_globals(self, loader: Any, resumed: Progress) -> None:
-        now = resumed.trainer
         if loader._restores_globals:
-            self._sampling.generators.restore({name: now[name] for name in GLOBALS if name in now})
+            saved = resumed.trainer_generators
+            self._sampler.generators.restore({name: saved[name] for name in GLOBALS if name in saved})
 
     def _discard(self, count: int) -> None:
-        """Read past batches that the trainer has had, where no position says how to skip them."""
-        self._tally.batches = 0
-        while self._tally.batches < count and not self._tally.finished:
-            try:
+        """Read past the batches that the trainer has already received, where no position can skip them."""
+        self._tracker.batches = 0
+        while self._tracker.batches < count and not self._tracker.finished:
+            with suppress(Exception):  # The trainer has received this error too, or the dataset has ended.
                 self._next_data()
-            except Exception:  # The trainer has had this error, or the dataset has ended.
-                continue
 
 
-def history_of(loader: Any, resumed: Progress | None) -> list[int]:
-    """How often the sampler was read in each earlier epoch."""
-    if resumed:
-        return resumed.history
-    return [*loader._tracker.history, loader._tracker.sampling.reads] if loader._tracker else []
+def _history_of(loader: Any) -> list[int]:
+    """Return how often the sampler was read in each of the loader's epochs so far."""
+    return [*loader._tracker.history, loader._tracker.sampler.reads] if loader._tracker else []
+
+
+def _release(sampler: ResumableSampler, source: Fetcher | WorkerPool) -> None:
+    sampler.release()
+    source.release()
 
 
 class TrainerIterator(LoaderIterator):
-    """Loads each batch in the trainer, as it is asked for."""
+    """Loads each batch in the trainer, when it is asked for."""
 
     def __init__(self, loader: Any, resumed: Progress | None) -> None:
-        passes_made = len(history_of(loader, None))
         super().__init__(loader, resumed)
         if self._timeout:
             raise AssertionError("a DataLoader's timeout needs num_workers above 0.")
         if isinstance(self._dataset, IterDataPipe | MapDataPipe):
             apply_sharding(self._dataset, self._world_size, self._rank)
-        self._reader = reader = Reader(self._recipe)
-        history = history_of(loader, resumed)
-
-        def parts() -> tuple[list[Any], list[Position], int]:
-            reader.generators.search()
-            return (
-                [],
-                [Position(reader.snapshot(), reader.start, tally.batches, len(history), tally.finished)],
-                0,
-            )
-
-        self._track(loader, resumed, history, parts)
-        tally = self._tally
-        self._release = weakref.finalize(self, _release, reader, self._sampling, tally)
-        self._release.atexit = False
+        self._fetcher, passes_made = Fetcher(self._config), len(_history_of(loader))
+        self._load_from(self._fetcher)
+        self._track(loader, resumed)
         if resumed:
             self._resume(loader, resumed, passes_made)
         else:
-            reader.begin_pass()
-
-    def close(self) -> None:
-        """Give no more batches."""
-        self._release()
+            self._fetcher.begin_pass()
 
     def _resume(self, loader: Any, resumed: Progress, passes_made: int) -> None:
-        is_iterable = self._recipe.is_iterable
-        if not is_iterable:
-            self._sampling.resume(resumed.sampler, resumed.batches, resumed.is_migrated)
+        self._resume_sampler(resumed)
         (position,) = resumed.positions
+        ended = self._config.is_iterable and (position.ended or resumed.is_over)
         with global_generators_kept():
-            self._reader.generators.restore(position.seeded)
-            self._reader.resume(
-                replace(position, ended=is_iterable and (position.ended or resumed.is_over)), passes_made
-            )
+            self._fetcher.generators.restore(position.seeded)
+            self._fetcher.resume(replace(position, ended=ended), passes_made)
             if resumed.must_discard:
                 self._discard(resumed.batches)
         self._restore_globals(loader, resumed)
 
     def _next_data(self) -> Any:
-        tally, indices = self._tally, None
-        if not tally.is_open:
+        tracker, is_iterable = self._tracker, self._config.is_iterable
+        if self._sampler.is_released:
             raise StopIteration
         try:
-            if not self._recipe.is_iterable:
-                indices = next(self._sampling)
+            indices = None if is_iterable else next(self._sampler)
         except StopIteration:
-            tally.finished = True
-            self.close()
-            raise
+            raise self._finish() from None
         try:
-            batch = self._reader.fetch(indices)
-        except Ended:
-            tally.finished = True
-            self.close()
-            raise StopIteration from None
+            batch = self._fetcher.fetch(indices)
+        except DatasetEnded:
+            raise self._finish() from None
         except Exception as error:
-            sample = self._recipe.describe(tally.batches, indices, self._reader.place[0], tally.batches)
-            tally.batches += 1
+            sample = self._config.describe(
+                tracker.batches, indices, self._fetcher.status[PLACE], tracker.batches
+            )
+            tracker.batches += 1
             message = f"{self._title} failed on {sample}: {type(error).__name__}: {error}"
             raise loader_error(type(error), message, error).with_traceback(error.__traceback__) from error
-        except BaseException:  # Such as Ctrl-C. The batch is made again if the trainer goes on.
-            if not self._recipe.is_iterable:
-                self._sampling.put_back(indices)
+        except BaseException:  # After a Ctrl-C, the batch is made again if the trainer goes on.
+            if not is_iterable:
+                self._sampler.put_back(indices)
             raise
-        tally.batches += 1
+        tracker.batches += 1
         return pin_memory(batch, self._pin_memory_device) if self._pin_memory else batch
 
+    def _finish(self) -> StopIteration:
+        self._tracker.finished = True
+        self.close()
+        return StopIteration()
 
-def _release(reader: Reader, sampling: Sampling, tally: reporting.Tally) -> None:
-    tally.is_open = False
-    reader.release()
-    sampling.release()
+
+class WorkerIterator(LoaderIterator):
+    """Delivers the batches of a pool of workers. With `persistent_workers`, it is restarted for each epoch."""
+
+    def __init__(self, loader: Any, resumed: Progress | None) -> None:
+        super().__init__(loader, resumed)
+        if loader.prefetch_factor <= 0:
+            raise AssertionError("a DataLoader's prefetch_factor must be above 0.")
+        self._pinner = _start_pinner() if self._pin_memory else None
+        self._pool = WorkerPool(loader, self._sampler, self._title)
+        self._load_from(self._pool)
+        # Only persistent workers carry anything from an epoch that is over into the next.
+        if not (resumed and resumed.is_over and not self._persistent_workers):
+            self._start_workers(loader, resumed.positions if resumed else [Position()] * self._num_workers)
+        if resumed:
+            self._resume_sampler(resumed)
+            self._restore_globals(loader, resumed)
+        else:
+            self._reset(loader, first_iter=True)
+        self._track(loader, resumed)
+        self._pool.begin_epoch(*((resumed.next_worker, resumed.batches) if resumed else (0, 0)))
+        if resumed and resumed.must_discard:
+            self._discard(resumed.batches)
+
+    @property
+    def _workers(self) -> list[Any]:
+        """The processes. Libraries use this and `_shutdown_workers`, which PyTorch's iterator has."""
+        return [worker.process for worker in self._pool.workers]
+
+    _shutdown_workers = LoaderIterator.close
+
+    def can_restart(self) -> bool:
+        return self._finalizer.alive and self._pool.pid == os.getpid()
+
+    def restart(self, loader: Any) -> None:
+        """Begin the next epoch with the same workers. As in PyTorch, they first make what they were asked for."""
+        self._pool.drain()
+        self._history = _history_of(loader)
+        self._reset(loader)
+        for worker in self._pool.workers:
+            worker.restart(self._shared_seed)
+        self._track(loader, None)
+        self._pool.begin_epoch(0, 0)
+
+    def _start_workers(self, loader: Any, positions: list[Position]) -> None:
+        init_fn, environment = loader.worker_init_fn, loader.options.worker_env or {}
+        if isinstance(self._dataset, IterDataPipe | MapDataPipe):
+            init_fn = partial(_sharding_worker_init_fn, init_fn, self._world_size, self._rank)
+        seeds = self._base_seed, self._shared_seed
+        configs = [
+            WorkerConfig(self._config, number, self._num_workers, *seeds, init_fn, environment, position)
+            for number, position in enumerate(positions)
+        ]
+        self._pool.start(configs, loader.multiprocessing_context or torch.multiprocessing)
+
+    def _next_data(self) -> Any:
+        pool = self._pool
+        if pool.pid != os.getpid():
+            raise RuntimeError(
+                "this DataLoader's iterator was made before a fork. Make a new one in the child."
+            )
+        if self._sampler.is_released:
+            raise StopIteration
+        while pool.requests:
+            request, before = pool.take()
+            assert request.reply
+            if request.reply.error and not before.ended:
+                pool.free(request)
+                self._tracker.batches += 1
+                error, indices = pickle.loads(request.reply.error), pickle.loads(request.indices)
+                sample = self._config.describe(request.number, indices, error.place, before.batches)
+                raise error.unpack(f"{self._title} failed in worker {request.worker} on {sample}")
+            if not request.reply.ended:
+                self._tracker.batches += 1
+                return self._pinned(request, self._pinner) if self._pinner else pool.unpack(request)
+            pool.free(request)
+        self._tracker.finished = True
+        if not self._persistent_workers:
+            self.close()
+        raise StopIteration
+
+    def _pinned(self, request: Request, pinner: ThreadPoolExecutor) -> Any:
+        """Return a pinned batch. The later ones that have arrived are pinned in a thread while the trainer works."""
+        self._pool.receive(0)
+        for each in (request, *self._pool.requests):
+            if each.reply and each.reply.spans and not each.reply.error and not each.pinning:
+                each.pinning = pinner.submit(pin_memory, self._pool.unpack(each), self._pin_memory_device)
+        return request.pinning.result()
+
+
+def _start_pinner() -> ThreadPoolExecutor:
+    def prepare(device: int) -> None:
+        torch.set_num_threads(1)
+        torch.accelerator.set_device_index(device)
+
+    return ThreadPoolExecutor(1, "feedline-pinning", prepare, (torch.accelerator.current_device_index(),))
 
 
 class DeferredIterator:

@@ -1,33 +1,41 @@
-"""Reading a sampler just when PyTorch would, and bringing a new one to the same place."""
+"""Reading a sampler exactly when PyTorch would, and bringing a new sampler to a saved position."""
 
 import pickle
 import zlib
 from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import dataclass
 from itertools import islice, repeat
+from operator import itemgetter
 from time import monotonic
 from types import GeneratorType
 from typing import Any, Self
 
 from torch.utils.data import BatchSampler
 
-from feedline.torch.loader.generators import GLOBALS, Generators, Snapshot
-from feedline.torch.loader.progress import (
-    OWN_STATE,
-    TRACKS_POSITION,
-    SamplerPosition,
-    is_stateful,
-    load_own_state,
-    own_state,
-)
+from feedline.torch.loader import snapshots
+from feedline.torch.loader.snapshots import GLOBALS, OWN_STATE, TRACKS_POSITION, Generators, Snapshot
+from feedline.torch.loader.transport import pickle_indices
 from feedline_protocol.generators import global_generators_kept
 
 _READ_AHEAD_SECONDS = 1.0
+_ITERATOR = -1  # In an own state, the samplers are numbered from 0, and their iterator has this number.
+
+
+@dataclass(frozen=True)
+class SamplerPosition:
+    start: Snapshot
+    epochs: list[int | None]  # What `set_epoch` had told each sampler.
+    reads: int  # The batches that were read, and one more once the sampler has ended.
+    ended: bool = False
+    #: These are None if only a replay of the sampler can tell them.
+    now: Snapshot | None = None
+    pending: list[Any] | None = None  # The indices of the batches that were read and not delivered.
 
 
 def samplers(loader: Any) -> list[Any]:
-    """The loader's index sampler, and those that it wraps."""
+    """Return the loader's index sampler, and those that it wraps."""
     chain = [loader._index_sampler]
     while (inner := getattr(chain[-1], "sampler", getattr(chain[-1], "batch_sampler", None))) is not None:
         if any(inner is seen for seen in chain):
@@ -40,7 +48,7 @@ def sampler_epochs(loader: Any) -> list[int | None]:
     return _epochs_of(samplers(loader))
 
 
-def announce_epoch(loader: Any, *epochs: int | None) -> None:
+def set_sampler_epochs(loader: Any, *epochs: int | None) -> None:
     """Call `set_epoch` on the samplers that have it, with one number for all or one for each."""
     chain = samplers(loader)
     _set_epochs(chain, list(epochs) * (len(chain) // len(epochs)))
@@ -65,7 +73,7 @@ def _set_epochs(chain: list[Any], epochs: list[int | None]) -> None:
             sampler.set_epoch(epoch)
 
 
-class _Watched:
+class _IteratorKeeper:
     """Keeps the iterator that PyTorch's BatchSampler takes from a sampler, since that may have a state."""
 
     def __init__(self, sampler: Any) -> None:
@@ -75,25 +83,27 @@ class _Watched:
 
     def __iter__(self) -> Iterator[Any]:
         iterator = iter(self._sampler)
-        self.iterator = iterator if is_stateful(iterator) and iterator is not self._sampler else None
-        load_own_state(self.saved, {-1: self.iterator})
+        self.iterator = (
+            iterator if snapshots.is_stateful(iterator) and iterator is not self._sampler else None
+        )
+        snapshots.load_own_state(self.saved, {_ITERATOR: self.iterator})
         self.saved = {}
         return iterator  # type: ignore[no-any-return]
 
 
-class Sampling:
-    """Stands in for a loader's index sampler. It is its own iterator."""
+class ResumableSampler:
+    """Wraps a loader's index sampler, to save and restore its position. It is its own iterator."""
 
     def __init__(self, loader: Any) -> None:
         self._index_sampler, self._chain = loader._index_sampler, samplers(loader)
         self.generators = generators_of(loader)
         batches = self._index_sampler
         is_plain = type(batches) is BatchSampler
-        self._watched = _Watched(batches.sampler if is_plain else batches)
-        self._batches = (
-            BatchSampler(self._watched, batches.batch_size, batches.drop_last) if is_plain else self._watched
-        )
-        self.reads = 0
+        self._keeper = _IteratorKeeper(batches.sampler if is_plain else batches)
+        self._batches: Any = self._keeper
+        if is_plain:
+            self._batches = BatchSampler(self._keeper, batches.batch_size, batches.drop_last)
+        self.reads, self.is_released = 0, False
 
     def __len__(self) -> int:
         return len(self._index_sampler)
@@ -114,23 +124,17 @@ class Sampling:
         self._backlog.appendleft(batch)
 
     def release(self) -> None:
-        """Nothing more will be read."""
-        self._iterator = iter(())
+        """Drop the sampler's iterator, since nothing more will be read."""
+        self._iterator, self.is_released = iter(()), True
 
     def position(self, pending: list[Any]) -> SamplerPosition:
-        """`pending` has the batches that have been taken from this, and not delivered."""
+        """Return the position. `pending` has the batches that workers were given, and that are not delivered."""
         self.generators.search()
         now = self._snapshot()
         if self._tracks_position or (self.reads > 1 and now[OWN_STATE] != self._first_state):
             now[TRACKS_POSITION] = b"yes"
-        return SamplerPosition(
-            self._start,
-            self._epochs,
-            self.reads,
-            self._ended or self._was_short,
-            now,
-            [*pending, *self._backlog],
-        )
+        ended = self._ended or self._was_short
+        return SamplerPosition(self._start, self._epochs, self.reads, ended, now, [*pending, *self._backlog])
 
     def resume(self, saved: SamplerPosition, delivered: int, is_migrated: bool) -> None:
         """Go on after `delivered` batches. This leaves the global generators alone."""
@@ -140,56 +144,56 @@ class Sampling:
             if saved.now is not None and (saved.ended or TRACKS_POSITION in now):
                 self._jump_to(saved, now)
             else:
-                self._read_again(saved, delivered, is_migrated)
+                self._replay(saved, delivered, is_migrated)
                 self.generators.restore(now)
 
     def _jump_to(self, saved: SamplerPosition, now: Snapshot) -> None:
-        load_own_state(now, dict(enumerate(self._chain)))
-        self._start, self._epochs, self.reads, self._ended = (
-            saved.start,
-            saved.epochs,
-            saved.reads,
-            saved.ended,
-        )
+        snapshots.load_own_state(now, dict(enumerate(self._chain)))
+        self._start, self._epochs = saved.start, saved.epochs
+        self.reads, self._ended = saved.reads, saved.ended
         self._tracks_position, self._backlog = True, deque(saved.pending or ())
         self.generators.restore(now)
         if not saved.ended:
-            self._watched.saved, self._iterator = now, iter(self._batches)
-            with suppress(TypeError):  # Its state may be a generator's alone, which cannot tell when to stop.
+            self._keeper.saved, self._iterator = now, iter(self._batches)
+            # A sampler that saves only its generator would go on for a whole epoch, so its length ends it.
+            with suppress(TypeError):
                 self._most_reads = len(self) if len(self) >= saved.reads else None
 
-    def _read_again(self, saved: SamplerPosition, delivered: int, is_migrated: bool) -> None:
-        load_own_state(saved.start, dict(enumerate(self._chain)))
+    def _replay(self, saved: SamplerPosition, delivered: int, is_migrated: bool) -> None:
+        snapshots.load_own_state(saved.start, dict(enumerate(self._chain)))
         self.generators.restore(saved.start)
         iter(self)
-        deque(islice(self.each(), delivered), 0)
+        self.skip(delivered)
         ahead = self._take(saved.reads - delivered)
         self._backlog += ahead if saved.pending is None else saved.pending
         if is_migrated:
-            self._read_on_while_it_draws()
+            self._read_while_it_draws()
 
-    def _read_on_while_it_draws(self) -> None:
-        """A state of version 1 stands for a sampler that drew its whole epoch before the trainer drew anything."""
+    def _read_while_it_draws(self) -> None:
+        """Read ahead, since under version 1 a sampler drew its whole epoch before the trainer drew anything."""
         deadline, before = monotonic() + _READ_AHEAD_SECONDS, None
-        while (
-            before != (before := [self.generators.snapshot()[name] for name in GLOBALS])
-            and monotonic() < deadline
-        ):
+        while monotonic() < deadline:
+            if (now := itemgetter(*GLOBALS)(self.generators.snapshot())) == before:
+                return
+            before = now
             self._backlog += self._take(max(1, len(self._backlog)))
 
     def _take(self, count: int) -> list[Any]:
-        # A batch sampler may refill one list.
-        return [pickle.loads(pickle.dumps(batch)) for batch in islice(self.each(), max(0, count))]
+        """Read batches and copy them, since a batch sampler may refill one list."""
+        return [pickle.loads(pickle_indices(batch)) for batch in islice(self._rest(), max(0, count))]
 
-    def each(self) -> Iterator[Any]:
-        """The batches from here on. Iterating this object itself would start it again."""
-        return map(Sampling._read, repeat(self))
+    def skip(self, count: int) -> None:
+        deque(islice(self._rest(), count), 0)
+
+    def _rest(self) -> Iterator[Any]:
+        """Return the batches from here on. Iterating over `self` would start the sampler again."""
+        return map(ResumableSampler._read, repeat(self))
 
     def _read(self) -> Any:
         if self._ended:
             raise StopIteration
         if not self.reads and isinstance(self._iterator, GeneratorType):
-            self._note_start()  # A generator does nothing until now.
+            self._note_start()  # A generator's code starts at its first `next`, not at `iter`.
         self.reads += 1
         try:
             if self._most_reads is not None and self.reads > self._most_reads:
@@ -205,11 +209,11 @@ class Sampling:
         return batch
 
     def _note_start(self) -> None:
-        self._watched.iterator = None
+        self._keeper.iterator = None
         self._start, self._epochs = self._snapshot(), _epochs_of(self._chain)
 
     def _snapshot(self) -> Snapshot:
         return self.generators.snapshot() | {OWN_STATE: self._own_state()}
 
     def _own_state(self) -> bytes:
-        return own_state(dict(enumerate(self._chain)) | {-1: self._watched.iterator})
+        return snapshots.own_state(dict(enumerate(self._chain)) | {_ITERATOR: self._keeper.iterator})

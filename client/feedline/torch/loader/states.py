@@ -1,12 +1,21 @@
-"""A loader's progress as a dict to save, and back from every version of it."""
+"""A loader's progress as a dict to save, and back: from every version of it, and from another rank's.
 
+Lightning keeps only rank 0's checkpoint, so under Lightning rank 0's state takes in those of the other ranks.
+A rank that finds no state of its own there goes on from rank 0's position, with its own generators.
+"""
+
+import os
 import pickle
 import random
 from base64 import b64decode, b64encode
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import count
+from time import monotonic, sleep
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -14,87 +23,79 @@ from torch.utils.data import IterableDataset
 
 from feedline import ranks
 from feedline.checkpoint.states import checksum_of
-from feedline.torch.loader.generators import GLOBALS, Snapshot, encoded
-from feedline.torch.loader.progress import OWN_STATE, Position, Progress, SamplerPosition
-from feedline.torch.loader.sampling import generators_of, samplers
+from feedline.torch.loader.fetching import Position
+from feedline.torch.loader.sampling import (
+    ResumableSampler,
+    SamplerPosition,
+    checksums,
+    generators_of,
+    samplers,
+)
+from feedline.torch.loader.snapshots import GLOBALS, OWN_STATE, Snapshot, encode_state
 from feedline_protocol import generators
 from feedline_protocol.errors import PipelineError
 from feedline_protocol.hashing import mix
 from feedline_protocol.plain import from_plain, to_plain
 
-_ALL = 1 << 62
-
-
-def progress_of(loader: Any, state: Mapping[str, Any]) -> Progress:
-    begun, batches, base_seed = state["beginning"], int(state["batches"]), int(state["base_seed"])
-    is_iterable, count = isinstance(loader.dataset, IterableDataset), max(1, loader.num_workers)
-    positions = []
-    if is_iterable:
-        base_seed += state["epoch"] * count * loader.persistent_workers
-        positions = [Position(seeded=_seeded(base_seed + number)) for number in range(count)]
-    # A sampler with a generator of its own must be left as the end of that epoch left it.
-    passed = _ALL if state["finished"] and begun["generators"] else batches
-    sampler = SamplerPosition(_start(loader, begun), from_plain(begun["epochs"]), passed, False, None, None)
-    return Progress(
-        batches=batches if is_iterable else passed,
-        finished=bool(state["finished"]),
-        base_seed=base_seed,
-        shared_seed=None,
-        workers=None,
-        next_worker=0,
-        lightning_epoch=None,
-        origin={},
-        history=[],
-        sampler=sampler,
-        positions=positions,
-        is_migrated=True,
-        must_discard=is_iterable,
-    )
-
-
-def _start(loader: Any, begun: Mapping[str, Any]) -> Snapshot:
-    python, (name, key, place, has_gauss, gauss), torchs = from_plain(begun["globals"])
-    numpy = np.random.RandomState()
-    numpy.set_state((name, np.frombuffer(key, np.uint32), place, has_gauss, gauss))
-    start = dict(zip(GLOBALS, map(encoded, (python, generators.state_of(numpy), torchs)), strict=True))
-    held = [getattr(holder, "generator", None) for holder in (loader, *samplers(loader))]
-    own, found = [each for each in held if isinstance(each, torch.Generator)], generators_of(loader)
-    for generator, data in zip(own, from_plain(begun["generators"]), strict=False):
-        start |= dict.fromkeys(found.names_of(generator), encoded(data))
-    own_states = {number: each for number, each in enumerate(begun["samplers"]) if each is not None}
-    return start | {OWN_STATE: pickle.dumps(own_states)}
-
-
-def _seeded(seed: int) -> Snapshot:
-    """The global generators as version 1 seeded them for one copy of an IterableDataset."""
-    numpy = np.random.RandomState([seed >> 32, seed & 0xFFFFFFFF] if seed >> 32 else seed)
-    fresh = random.Random(seed), numpy, torch.Generator().manual_seed(seed)
-    return {name: encoded(generators.state_of(each)) for name, each in zip(GLOBALS, fresh, strict=True)}
-
-
 VERSION = 2
-_MARKER = "feedline_loader_state"
+_MARKER, _OTHER_RANKS = "feedline_loader_state", "other_ranks"
 _CHECKED = (_MARKER, "loader", "rank", "world_size", "length", "progress", "generators")
-#: In rank 0's state, the states of the other ranks, if they were gathered.
-OTHER_RANKS = "other_ranks"
+#: The fields of Progress that are saved as they are. Its sampler and positions are saved field by field too.
+_PLAIN_FIELDS = (
+    *("batches", "finished", "base_seed", "shared_seed", "workers", "next_worker", "lightning_epoch"),
+    *("origin", "history"),
+)
+_WHOLE_EPOCH = 1 << 62  # batches
+_GATHER_SECONDS, _POLL_SECONDS = 10.0, 0.005
+
+#: All ranks save their loaders in the same order, so they give each loader the same number.
+_loader_numbers: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
+_next_number = count()
 
 
-def saved(loader: Any, progress: Progress | None) -> dict[str, Any]:
-    """`progress` is None before the first epoch."""
-    writer, (rank, size) = _Writer(), rank_and_size()
+@dataclass(frozen=True)
+class Progress:
+    """How far an epoch has come: all that a resume needs to give the same batches."""
+
+    batches: int
+    finished: bool
+    sampler: SamplerPosition
+    positions: list[Position]
+    base_seed: int | None  # If this is None, a new seed is drawn.
+    shared_seed: int | None = None  # Only a DataPipe has one.
+    workers: int | None = None  # The `num_workers` that the positions belong to.
+    next_worker: int = 0
+    lightning_epoch: int | None = None
+    #: These two serve a rank that loads another rank's state: each generator's checksum before the first epoch,
+    #: and the sampler's `reads` in each earlier epoch.
+    origin: dict[str, int] = field(default_factory=dict)
+    history: list[int] = field(default_factory=list)
+    #: The rest is not saved, but worked out as a state is loaded.
+    trainer_generators: Snapshot = field(default_factory=dict)
+    is_own_rank: bool = True
+    is_migrated: bool = False  # Whether the state is of version 1.
+    is_over: bool = False
+    must_discard: bool = False  # Whether the dataset must be read again up to `batches`.
+    mismatch: str | None = None  # Why the rest of the epoch cannot be read.
+
+
+def save(loader: Any, progress: Progress | None) -> dict[str, Any]:
+    """Return a loader's state. `progress` is None before the first epoch."""
+    own: list[Any] = []  # What the user's objects returned. JSON can hold all the rest.
+    rank, size = _rank_and_size()
     state = {
         _MARKER: VERSION,
-        "loader": outline(loader),
+        "loader": _outline(loader),
         "rank": rank,
         "world_size": size,
         "length": _length(loader),
+        "progress": progress and _encode_progress(own, progress),
+        "generators": {} if progress else _encode_snapshot(own, generators_of(loader).snapshot()),
     }
-    state["progress"] = progress and writer.progress(progress)
-    state["generators"] = {} if progress else writer.snapshot(generators_of(loader).snapshot())
-    return state | {"checksum": checksum_of(state), "own": writer.own}
+    return state | {"checksum": checksum_of(state), "own": own}
 
 
-def loaded(loader: Any, state: Any) -> Progress | Snapshot:
+def load(loader: Any, state: Any) -> Progress | Snapshot:
     """Check a state, and return this rank's progress in it. Before the first epoch, that is only generators."""
     if not isinstance(state, Mapping) or _MARKER not in state:
         raise PipelineError(
@@ -106,8 +107,8 @@ def loaded(loader: Any, state: Any) -> Progress | Snapshot:
             "Upgrade Feedline."
         )
     try:
-        progress = _of_version_2(loader, state) if state[_MARKER] == VERSION else progress_of(loader, state)
-        if state["loader"] != (own := outline(loader)):
+        progress = (_load_version_2 if state[_MARKER] == VERSION else _load_version_1)(loader, state)
+        if state["loader"] != (own := _outline(loader)):
             raise PipelineError(
                 f"the state is of another DataLoader: that had {state['loader']}, and this has {own}. "
                 "Undo the change, or start the epoch anew."
@@ -119,30 +120,26 @@ def loaded(loader: Any, state: Any) -> Progress | Snapshot:
     return progress
 
 
-def fitted(loader: Any, progress: Progress) -> Progress:
-    """Give each of the loader's workers a position, if the state has them for other workers or has none."""
-    count = max(1, loader.num_workers)
+def fit(loader: Any, progress: Progress) -> Progress:
+    """Fit a progress to this rank, and give each of the loader's workers a position."""
+    if not progress.is_own_rank:
+        progress = _for_this_rank(loader, progress)
     if progress.workers == loader.num_workers and progress.positions:
         return progress
-    if isinstance(
-        loader.dataset, IterableDataset
-    ):  # Its batches depend on the number of workers, which is equal.
-        return replace(progress, positions=progress.positions or [Position()] * count)
-    own = {
-        name: state
-        for each in progress.positions[:1]
-        for name, state in each.now.items()
-        if name == OWN_STATE
-    }
+    copies = max(1, loader.num_workers)
+    if isinstance(loader.dataset, IterableDataset):  # The outline has checked its number of workers.
+        return replace(progress, positions=progress.positions or [Position()] * copies)
+    first = progress.positions[0].now if progress.positions else {}
+    position = Position({OWN_STATE: first[OWN_STATE]} if OWN_STATE in first else {})
     # With their first seeds, workers would draw again what they drew for the epoch's first batches.
     seed = progress.base_seed and mix(progress.base_seed, progress.batches) >> 1
     return replace(
-        progress, positions=[Position(own)] * count, base_seed=seed, next_worker=progress.batches % count
+        progress, positions=[position] * copies, base_seed=seed, next_worker=progress.batches % copies
     )
 
 
-def outline(loader: Any) -> dict[str, Any]:
-    """What decides which samples each batch has."""
+def _outline(loader: Any) -> dict[str, Any]:
+    """Return the settings that decide which samples each batch has."""
     found = {"batch_size": loader.batch_size, "drop_last": loader.drop_last}
     if isinstance(loader.dataset, IterableDataset):
         return found | {"num_workers": max(1, loader.num_workers)}
@@ -150,7 +147,7 @@ def outline(loader: Any) -> dict[str, Any]:
     return found | {"length": length, "samplers": [type(sampler).__name__ for sampler in samplers(loader)]}
 
 
-def rank_and_size() -> tuple[int, int]:
+def _rank_and_size() -> tuple[int, int]:
     with suppress(PipelineError):  # A loader does not depend on a launcher's variables being complete.
         return ranks.detect()
     return 0, 1
@@ -162,83 +159,172 @@ def _length(loader: Any) -> int | None:
     return None
 
 
-def _of_version_2(loader: Any, state: Mapping[str, Any]) -> Progress | Snapshot:
-    rank, size = rank_and_size()
+def _load_version_2(loader: Any, state: Mapping[str, Any]) -> Progress | Snapshot:
+    rank, size = _rank_and_size()
     if size == state["world_size"] and rank != state["rank"]:
-        state = state.get(OTHER_RANKS, {}).get(str(rank), state)
+        state = state.get(_OTHER_RANKS, {}).get(str(rank), state)
     # A framework may add keys of its own, as Accelerate does.
     if state["checksum"] != checksum_of({name: state[name] for name in _CHECKED}):
         raise _damaged("its checksum does not match")
     if state["progress"] is None:
-        return _Reader([]).snapshot(state["generators"]) if rank == state["rank"] else {}
-    progress = _Reader(state["own"]).progress(state["progress"])
-    misfit = None
+        return _decode_snapshot([], state["generators"]) if rank == state["rank"] else {}
+    progress = _decode_progress(state["own"], state["progress"])
+    mismatch = None
     if size != state["world_size"] and (state["length"] is None or state["length"] != _length(loader)):
-        misfit = f"it was taken within an epoch on {state['world_size']} ranks, and now there are {size}"
-    return replace(progress, is_own=rank == state["rank"], misfit=misfit)
+        mismatch = f"it was taken within an epoch on {state['world_size']} ranks, and now there are {size}"
+    return replace(progress, is_own_rank=rank == state["rank"], mismatch=mismatch)
 
 
 def _damaged(how: str) -> PipelineError:
     return PipelineError(f"the state is damaged: {how}. Give it as state_dict() returned it.")
 
 
-class _Writer:
-    """Makes values that JSON can hold. What the user's objects gave is kept as it is, in `own`."""
-
-    def __init__(self) -> None:
-        self.own: list[Any] = []
-
-    def progress(self, progress: Progress) -> dict[str, Any]:
-        sampler = vars(progress.sampler) | {
-            name: self.snapshot(getattr(progress.sampler, name)) for name in ("start", "now")
-        }
-        fields = {name: getattr(progress, name) for name in Progress.SAVED}
-        return fields | {
-            "sampler": sampler | {"pending": self._indices(progress.sampler.pending or [])},
-            "positions": [
-                vars(each) | {name: self.snapshot(getattr(each, name)) for name in ("now", "start", "seeded")}
-                for each in progress.positions
-            ],
-        }
-
-    def snapshot(self, snapshot: Snapshot) -> dict[str, Any]:
-        found: dict[str, Any] = {
-            name: b64encode(data).decode() for name, data in snapshot.items() if name != OWN_STATE
-        }
-        if snapshot.get(OWN_STATE):
-            found[OWN_STATE] = self._kept([list(pair) for pair in pickle.loads(snapshot[OWN_STATE]).items()])
-        return found
-
-    def _indices(self, batches: list[Any]) -> Any:
-        try:
-            return to_plain(batches)
-        except TypeError:
-            return self._kept(batches)
-
-    def _kept(self, value: Any) -> int:
-        self.own.append(value)
-        return len(self.own) - 1
+def _encode_progress(own: list[Any], progress: Progress) -> dict[str, Any]:
+    encode = partial(_map_snapshots, partial(_encode_snapshot, own))
+    sampler = encode(vars(progress.sampler))
+    try:
+        sampler["pending"] = to_plain(sampler["pending"])
+    except TypeError:
+        own.append(sampler["pending"])
+        sampler["pending"] = len(own) - 1
+    fields = {name: getattr(progress, name) for name in _PLAIN_FIELDS}
+    return fields | {"sampler": sampler, "positions": [encode(vars(each)) for each in progress.positions]}
 
 
-class _Reader:
-    def __init__(self, own: list[Any]) -> None:
-        self._own = own
+def _decode_progress(own: list[Any], plain: dict[str, Any]) -> Progress:
+    decode = partial(_map_snapshots, partial(_decode_snapshot, own))
+    sampler, pending = decode(plain["sampler"]), plain["sampler"]["pending"]
+    sampler["pending"] = own[pending] if type(pending) is int else from_plain(pending)
+    return Progress(
+        sampler=SamplerPosition(**sampler),
+        positions=[Position(**decode(each)) for each in plain["positions"]],
+        trainer_generators=sampler["now"],
+        **{name: plain[name] for name in _PLAIN_FIELDS},
+    )
 
-    def progress(self, plain: dict[str, Any]) -> Progress:
-        sampler, pending = plain["sampler"], plain["sampler"]["pending"]
-        sampler = sampler | {name: self.snapshot(sampler[name]) for name in ("start", "now")}
-        sampler["pending"] = self._own[pending] if type(pending) is int else from_plain(pending)
-        positions = [
-            Position(**each | {name: self.snapshot(each[name]) for name in ("now", "start", "seeded")})
-            for each in plain["positions"]
-        ]
-        fields = {name: plain[name] for name in Progress.SAVED}
-        return Progress(
-            **fields, sampler=SamplerPosition(**sampler), positions=positions, trainer=sampler["now"]
-        )
 
-    def snapshot(self, plain: dict[str, Any]) -> Snapshot:
-        return {
-            name: pickle.dumps(dict(self._own[value])) if name == OWN_STATE else b64decode(value)
-            for name, value in plain.items()
-        }
+def _map_snapshots(convert: Callable[[Any], Any], fields: dict[str, Any]) -> dict[str, Any]:
+    return fields | {name: convert(fields[name]) for name in ("start", "now", "seeded") if name in fields}
+
+
+def _encode_snapshot(own: list[Any], snapshot: Snapshot) -> dict[str, Any]:
+    plain = {name: b64encode(data).decode() for name, data in snapshot.items() if name != OWN_STATE}
+    if not snapshot.get(OWN_STATE):
+        return plain
+    own.append([list(pair) for pair in pickle.loads(snapshot[OWN_STATE]).items()])
+    return plain | {OWN_STATE: len(own) - 1}
+
+
+def _decode_snapshot(own: list[Any], plain: dict[str, Any]) -> Snapshot:
+    return {
+        name: pickle.dumps(dict(own[value])) if name == OWN_STATE else b64decode(value)
+        for name, value in plain.items()
+    }
+
+
+def _load_version_1(loader: Any, state: Mapping[str, Any]) -> Progress:
+    """Version 1 saved only the start of the epoch and a count of batches, so the sampler is replayed."""
+    begun, batches, base_seed = state["beginning"], int(state["batches"]), int(state["base_seed"])
+    is_iterable, copies = isinstance(loader.dataset, IterableDataset), max(1, loader.num_workers)
+    positions = []
+    if is_iterable:
+        base_seed += state["epoch"] * copies * loader.persistent_workers
+        positions = [Position(seeded=_version_1_seeding(base_seed + number)) for number in range(copies)]
+    # A sampler with a generator of its own must be left as the end of that epoch left it.
+    reads = _WHOLE_EPOCH if state["finished"] and begun["generators"] else batches
+    sampler = SamplerPosition(_version_1_start(loader, begun), from_plain(begun["epochs"]), reads)
+    progress = Progress(
+        batches if is_iterable else reads, bool(state["finished"]), sampler, positions, base_seed
+    )
+    return replace(progress, is_migrated=True, must_discard=is_iterable)
+
+
+def _version_1_start(loader: Any, begun: Mapping[str, Any]) -> Snapshot:
+    python, (name, key, place, has_gauss, gauss), torch_state = from_plain(begun["globals"])
+    numpy = np.random.RandomState()
+    numpy.set_state((name, np.frombuffer(key, np.uint32), place, has_gauss, gauss))
+    start = dict(
+        zip(GLOBALS, map(encode_state, (python, generators.state_of(numpy), torch_state)), strict=True)
+    )
+    held = [getattr(holder, "generator", None) for holder in (loader, *samplers(loader))]
+    own, found = [each for each in held if isinstance(each, torch.Generator)], generators_of(loader)
+    for generator, data in zip(own, from_plain(begun["generators"]), strict=False):
+        start |= dict.fromkeys(found.names_of(generator), encode_state(data))
+    own_states = {number: each for number, each in enumerate(begun["samplers"]) if each is not None}
+    return start | {OWN_STATE: pickle.dumps(own_states)}
+
+
+def _version_1_seeding(seed: int) -> Snapshot:
+    """Return the global generators as version 1 seeded them for one copy of an IterableDataset."""
+    numpy = np.random.RandomState([seed >> 32, seed & 0xFFFFFFFF] if seed >> 32 else seed)
+    fresh = random.Random(seed), numpy, torch.Generator().manual_seed(seed)
+    return {name: encode_state(generators.state_of(each)) for name, each in zip(GLOBALS, fresh, strict=True)}
+
+
+def gather_ranks(loader: Any, state: dict[str, Any]) -> dict[str, Any]:
+    """Post this rank's state for rank 0, or on rank 0 return the state with those of the other ranks.
+
+    This uses the process group's store and no collective, since a rank may save alone after an exception.
+    """
+    if not (group := ranks.torch_distributed()) or not state["progress"]:
+        return state
+    if loader not in _loader_numbers:
+        _loader_numbers[loader] = next(_next_number)
+    prefix = f"feedline/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}/loader/{_loader_numbers[loader]}/"
+    others: dict[str, Any] = {}
+    with suppress(RuntimeError):  # The rank that held the store may have gone.
+        store, deadline = group.distributed_c10d._get_default_store(), monotonic() + _GATHER_SECONDS
+        if group.get_rank():
+            store.set(f"{prefix}{group.get_rank()}", pickle.dumps(state))
+            return state
+        for rank in map(str, range(1, group.get_world_size())):
+            while rank not in others and monotonic() < deadline:
+                posted = store.check([prefix + rank]) and pickle.loads(store.get(prefix + rank))
+                if posted and _step(posted) == _step(state):
+                    others[rank] = posted
+                else:
+                    sleep(_POLL_SECONDS)
+    return state | {_OTHER_RANKS: others}
+
+
+def _step(state: dict[str, Any]) -> tuple[int, int]:
+    return len(state["progress"]["history"]), state["progress"]["batches"]
+
+
+def _for_this_rank(loader: Any, theirs: Progress) -> Progress:
+    """Turn another rank's progress into this one's. Keep only the generators that both ranks seeded alike."""
+    sampler = ResumableSampler(loader)
+    origin = checksums(sampler.generators.snapshot())
+    common = {name for name in origin if origin[name] == theirs.origin.get(name)}
+    common.update(sampler.generators.names_of(loader._synchronized))
+    has_own = origin.keys() - common - set(GLOBALS)
+    kept_seed = _repeat_earlier_epochs(loader, sampler, theirs.history) if has_own else None
+    start = {name: state for name, state in theirs.sampler.start.items() if name in common}
+    is_seed_common = ("torch" if loader.generator is None else "generator") in common
+    return replace(
+        theirs,
+        base_seed=theirs.base_seed if is_seed_common else kept_seed,
+        workers=None,
+        next_worker=0,
+        origin=origin,
+        sampler=replace(theirs.sampler, start=start, now=None, pending=None),
+        positions=[],
+        trainer_generators={
+            name: state for name, state in theirs.trainer_generators.items() if name in common
+        },
+        must_discard=isinstance(loader.dataset, IterableDataset),
+    )
+
+
+def _repeat_earlier_epochs(loader: Any, sampler: ResumableSampler, history: list[int]) -> int | None:
+    """Advance this rank's generators as the earlier epochs did. Return the base seed if workers persist."""
+    base_seed = None
+    with generators.global_generators_kept():
+        for reads in history:
+            if base_seed is None or not loader.persistent_workers:
+                iter(sampler)
+                base_seed = int(torch.empty((), dtype=torch.int64).random_(generator=loader.generator))
+            if loader.num_workers:
+                iter(sampler)
+            sampler.skip(reads)
+    return base_seed if loader.persistent_workers else None

@@ -16,46 +16,44 @@ from typing import Any
 import numpy as np
 import torch
 from torch.utils.data import IterDataPipe
-from torch.utils.data._utils import worker as torchs_worker
+from torch.utils.data._utils import worker as torch_worker
 from torch.utils.data.graph_settings import apply_random_seed
 
-from feedline.torch.loader import collating
-from feedline.torch.loader.errors import Raised
-from feedline.torch.loader.generators import Snapshot
-from feedline.torch.loader.progress import OF_ONE_PASS, Position
-from feedline.torch.loader.reading import WHOLE_BATCH, Ended, Reader, Recipe
+from feedline.torch.loader import fetching
+from feedline.torch.loader.errors import pack_error
+from feedline.torch.loader.fetching import PLACE, WHOLE_BATCH, DatasetEnded, FetchConfig, Fetcher, Position
+from feedline.torch.loader.snapshots import PASS_FLAGS, Snapshot
 from feedline.torch.loader.transport import Pipe, write_batch
 from feedline_protocol.messages import Fetch, Fetched, Restart
 from feedline_protocol.shm.mapping import POPULATED, Mapping, create_memory_file
 from feedline_protocol.shm.writing import BlockWriter, Buffer
 
-#: The numbers that a worker keeps at the start of a file, for the trainer to read when it crashes or hangs.
-PLACE, FETCHES, IS_STARTED = range(3)
-#: Where the worker's stack follows them in that file.
-STACK_OFFSET = 64
+#: A worker's status file holds the two numbers of its fetcher, then this flag, and at STACK_OFFSET its stack.
+#: The trainer reads the file when the worker crashes or hangs.
+IS_STARTED, STACK_OFFSET = 2, 64
 _LIVENESS_MILLISECONDS = 1000
-_SPARE_ROOM = 8  # A block grows by this part more than it must, so that slightly larger batches fit too.
+_SPARE_ROOM = 8  # A block grows by an eighth more than it must, so that slightly larger batches fit too.
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 @dataclass
-class Assignment:
-    """What a worker starts with. Only a process that is spawned gets it as a pickle."""
+class WorkerConfig:
+    """What a worker starts with. A forked worker inherits it, and a spawned one gets it as a pickle."""
 
-    recipe: Recipe
+    fetch: FetchConfig
     number: int
     count: int
     base_seed: int
     shared_seed: int | None
-    init: Any
-    variables: dict[str, str]
+    init_fn: Any
+    environment: dict[str, str]
     position: Position
 
 
-def run(link: socket.socket, assignment: Assignment) -> None:
+def run(link: socket.socket, config: WorkerConfig) -> None:
     """Answer the trainer until it hangs up or dies."""
     parent, pipe = os.getppid(), Pipe(link, blocking=True)
-    _settle_in(assignment)
+    _set_up_process(config)
     poller, worker = select.poll(), None
     poller.register(pipe, select.POLLIN)
     with suppress(EOFError):
@@ -63,14 +61,14 @@ def run(link: socket.socket, assignment: Assignment) -> None:
             for message, descriptor in pipe.receive() if poller.poll(_LIVENESS_MILLISECONDS) else ():
                 if worker is None:
                     assert descriptor is not None
-                    worker = _Worker(assignment, descriptor)
+                    worker = _Worker(config, descriptor)
                 elif isinstance(message, Restart):
                     worker.restart(message.shared_seed)
                 elif isinstance(message, Fetch) and not worker.answer(message, descriptor, pipe):
                     return
 
 
-def _settle_in(assignment: Assignment) -> None:
+def _set_up_process(config: WorkerConfig) -> None:
     # A terminal sends Ctrl-C to the workers too, and the trainer may go on after it.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
@@ -79,103 +77,92 @@ def _settle_in(assignment: Assignment) -> None:
         # glibc would give each large sample fresh pages, and fault them in again for the next.
         set_option(_M_MMAP_THRESHOLD, 32 << 20)
         set_option(_M_TRIM_THRESHOLD, 64 << 20)
-    os.environ.update(assignment.variables)
+    os.environ.update(config.environment)
     torch.set_num_threads(1)
-    collating.take_over_in_worker()
+    fetching.replace_default_collation()
 
 
 class _Worker:
-    def __init__(self, assignment: Assignment, status_file: int) -> None:
-        self._assignment, self._output = assignment, _Output()
+    def __init__(self, config: WorkerConfig, status_file: int) -> None:
+        self._config, self._output = config, _Output()
         self._status = Mapping(status_file, STACK_OFFSET).array().data.cast("q")
         faulthandler.enable(status_file)
         faulthandler.register(signal.SIGUSR1, status_file)
-        self._reader = _CountingReader(assignment.recipe, self._status)
-        self._fault: Raised | None = None
+        self._fetcher = Fetcher(config.fetch, self._status)
+        self._start_error = b""
         self._has_fetched, self._sent = False, Snapshot()
         self._status[IS_STARTED] = True
         self._seed()
         try:
-            if assignment.init:
-                assignment.init(assignment.number)
-            self._reader.generators.search()
-            self._sent = self._reader.snapshot() | assignment.position.now
-            self._reader.resume(assignment.position)
+            if config.init_fn:
+                config.init_fn(config.number)
+            self._fetcher.generators.search()
+            self._sent = self._fetcher.snapshot() | config.position.now
+            self._fetcher.resume(config.position)
         except Exception as error:
-            self._fault = Raised.of(error, WHOLE_BATCH)
+            self._start_error = pack_error(error, WHOLE_BATCH)
 
     def restart(self, shared_seed: int | None) -> None:
-        for name in OF_ONE_PASS:
+        for name in PASS_FLAGS:
             self._sent.pop(name, None)
         try:
             self._seed_datapipe(shared_seed)
-            self._reader.begin_pass()
+            self._fetcher.begin_pass()
         except Exception as error:
-            self._fault = Raised.of(error, WHOLE_BATCH)
+            self._start_error = pack_error(error, WHOLE_BATCH)
 
     def answer(self, request: Fetch, descriptor: int | None, pipe: Pipe) -> bool:
         """Make a batch and send it. Return False if the trainer has gone."""
         writer = self._output.open(request, descriptor)
         reply = Fetched()
         try:
-            self._make(request, writer, reply)
-        except Ended:
+            if self._start_error:
+                reply.error, reply.ended = self._start_error, self._config.fetch.is_iterable
+            else:
+                batch = self._fetcher.fetch(pickle.loads(request.indices), writer.allocate)
+                self._status[PLACE] = WHOLE_BATCH
+                reply.spans = write_batch(batch, writer)
+                reply.inline, reply.size = writer.finish(), writer.size
+        except DatasetEnded:
             reply.ended = True
         except Exception as error:
-            reply.error = pickle.dumps(Raised.of(error, self._status[PLACE]))
+            reply.error = pack_error(error, self._status[PLACE])
         try:
             reply.changes = self._changes()
         except Exception as error:
-            reply.error = reply.error or pickle.dumps(Raised.of(error, WHOLE_BATCH))
+            reply.error = reply.error or pack_error(error, WHOLE_BATCH)
         self._status[PLACE] = WHOLE_BATCH
         is_sent = pipe.send(reply, self._output.new_descriptor)
         self._output.close()
         return is_sent
 
-    def _make(self, request: Fetch, writer: BlockWriter, reply: Fetched) -> None:
-        if self._fault:
-            reply.error = pickle.dumps(self._fault)
-            reply.ended = self._assignment.recipe.is_iterable
-            return
-        batch = self._reader.fetch(pickle.loads(request.indices), writer.allocate)
-        self._status[PLACE] = WHOLE_BATCH
-        reply.spans = write_batch(batch, writer)
-        reply.inline, reply.size = writer.finish(), writer.size
-
     def _changes(self) -> Snapshot:
+        """Return the parts of the dataset's snapshot that have changed since the last reply."""
         if not self._has_fetched:
             self._has_fetched = True
-            self._reader.generators.search()
-        now = self._reader.snapshot()
+            self._fetcher.generators.search()
+        now = self._fetcher.snapshot()
         changes = {name: state for name, state in now.items() if self._sent.get(name) != state}
         self._sent = now
         return changes
 
     def _seed(self) -> None:
         """Seed the generators, and say which worker this is, exactly as PyTorch does."""
-        given = self._assignment
-        seed = given.base_seed + given.number
+        config = self._config
+        seed = config.base_seed + config.number
         random.seed(seed)
         torch.manual_seed(seed)
-        np.random.seed(torchs_worker._generate_state(given.base_seed, given.number))
-        if given.position.seeded:
-            self._reader.generators.restore(given.position.seeded)
-        self._seed_datapipe(given.shared_seed)
-        torchs_worker._worker_info = torchs_worker.WorkerInfo(
-            id=given.number, num_workers=given.count, seed=seed, dataset=given.recipe.dataset
+        np.random.seed(torch_worker._generate_state(config.base_seed, config.number))
+        if config.position.seeded:
+            self._fetcher.generators.restore(config.position.seeded)
+        self._seed_datapipe(config.shared_seed)
+        torch_worker._worker_info = torch_worker.WorkerInfo(
+            id=config.number, num_workers=config.count, seed=seed, dataset=config.fetch.dataset
         )
 
     def _seed_datapipe(self, seed: int | None) -> None:
-        if isinstance(dataset := self._assignment.recipe.dataset, IterDataPipe) and seed is not None:
+        if isinstance(dataset := self._config.fetch.dataset, IterDataPipe) and seed is not None:
             apply_random_seed(dataset, torch.Generator().manual_seed(seed))
-
-
-class _CountingReader(Reader):
-    """Shows the trainer that a long replay is not a hang."""
-
-    def fetch(self, indices: Any, allocate: Any = None) -> Any:
-        self.place[FETCHES] += 1
-        return super().fetch(indices, allocate)
 
 
 class _Output:
@@ -194,14 +181,14 @@ class _Output:
         for number in request.forget:
             self._mapped.pop(number, None)
         self._number, self._descriptor = request.block, descriptor
-        return BlockWriter(self._room, has_block=descriptor is not None)
+        return BlockWriter(self._grow, has_block=descriptor is not None)
 
     def close(self) -> None:
         self._mapped.pop(None, None)
         if self._descriptor is not None:
             os.close(self._descriptor)
 
-    def _room(self, nbytes: int) -> Buffer:
+    def _grow(self, nbytes: int) -> Buffer:
         if self._descriptor is None:
             self._descriptor = create_memory_file("block")
         if len(self._mapped.get(self._number, ())) < nbytes:
