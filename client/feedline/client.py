@@ -36,7 +36,7 @@ class Client:
     """A handle on one daemon. `fl.connect` returns it.
 
     Args:
-        address: The path of the daemon's socket, which is also an attribute.
+        address: The path of the daemon's socket. The attribute `address` holds it.
     """
 
     def __init__(self, address: str) -> None:

@@ -102,7 +102,7 @@ class Iterator(HasSpec):
     """One epoch of a dataset. `iter(dataset)` makes one, and the end of a `with` block closes it.
 
     After an `ElementError`, `next` goes on with the following element. After a Ctrl-C, it goes on with the element
-    that was awaited. Threads may share an iterator.
+    that was awaited. Threads may share it. `get_next()` and `next()` are tf.data's names for `next(iterator)`.
 
     Attributes:
         epoch: The number of the epoch that it reads, or None before it has started.
