@@ -99,7 +99,8 @@ def _slurm_step() -> list[tuple[str, str]]:
     if step is not None and step >= _FIRST_SPECIAL_STEP:
         return []
     if size is not None:
-        if size > 1 and os.environ.get("SLURM_PTY_PORT") and os.isatty(0) and not _has_inner_launcher():
+        has_inner_launcher = any(os.environ.get(size_name) for _, size_name in _LAUNCHERS)
+        if size > 1 and os.environ.get("SLURM_PTY_PORT") and os.isatty(0) and not has_inner_launcher:
             raise PipelineError(
                 f"distribute runs in the terminal of `srun --pty` with {size} tasks, and cannot tell whether the "
                 "others run this program. Use --ntasks=1, or pass rank= and world_size= to distribute."
@@ -109,10 +110,6 @@ def _slurm_step() -> list[tuple[str, str]]:
     if step is None and in_job and not _number("SLURM_PROCID"):
         return []
     return [("SLURM_PROCID", "SLURM_NTASKS")]
-
-
-def _has_inner_launcher() -> bool:
-    return any(os.environ.get(size_name) for _, size_name in _LAUNCHERS)
 
 
 def _lightning_rank(size: int) -> int | None:

@@ -53,10 +53,6 @@ class Iteration:
     first_call: int = 0
     last_call: int = 0
 
-    @property
-    def is_more_than_a_peek(self) -> bool:
-        return self.ended or self.least_steps > _PEEK_STEPS
-
 
 def _find_disagreement(
     rank: int, own: list[Iteration], other_rank: int, others: list[Iteration]
@@ -96,7 +92,8 @@ def _was_left_sooner(iteration: Iteration, staying: Iteration) -> bool:
 def _began_apart(rank: int, own: list[Iteration], other_rank: int, others: list[Iteration]) -> str | None:
     """A rank that is merely ahead has read the other's epoch. If neither has, only one resumed or set its epoch."""
     for one, other in ((own, others), (others, own)):
-        if not one or not one[-1].is_more_than_a_peek or len(other) >= _MOST_ITERATIONS:
+        is_more_than_a_peek = one and (one[-1].ended or one[-1].least_steps > _PEEK_STEPS)
+        if not is_more_than_a_peek or len(other) >= _MOST_ITERATIONS:
             return None
         if any(each.epoch == one[-1].epoch for each in other):
             return None
