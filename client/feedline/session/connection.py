@@ -59,12 +59,10 @@ def connection_to(address: str | os.PathLike[str] | None = None, start: bool = T
     """Connect to the named daemon, else to this user's, else to one that starts by itself."""
     with _connecting:
         if named := addresses.chosen_address(address):
-            return _existing(named) or _raise_absent(named)
+            return _existing(named) or _fail(named)
         found = _existing(addresses.user_address())
         if found or not start:
-            return (
-                found or _existing(addresses.automatic_address()) or _raise_absent(addresses.user_address())
-            )
+            return found or _existing(addresses.automatic_address()) or _fail(addresses.user_address())
         return _automatic(addresses.automatic_address())
 
 
@@ -87,7 +85,7 @@ def _existing(address: str) -> Connection | None:
     return _connections[address]
 
 
-def _raise_absent(address: str) -> Connection:
+def _fail(address: str) -> Connection:
     raise DaemonGone(
         f"no daemon answers at {address}. Start one with `feedline serve`, or correct "
         f"--address or {addresses.ADDRESS_VARIABLE}."
@@ -102,12 +100,11 @@ def _automatic(address: str) -> Connection:
             if found := _existing(address):
                 return found
             addresses.start_daemon(address, linger=_LINGER)
-            return _existing(address) or _raise_absent(address)
+            return _existing(address) or _fail(address)
         except DaemonError:
             if time.monotonic() > deadline:
-                if found := _existing(
-                    address
-                ):  # On a busy machine, a start that lost the race may take long.
+                # On a busy machine, a start that lost the race may itself have taken long.
+                if found := _existing(address):
                     return found
                 raise
             check_folder(address)

@@ -143,9 +143,7 @@ class Inbox:
         #: For each delivery that was taken, the seconds that the trainer waited and worked.
         self._unsent_credits: deque[tuple[float, float]] = deque()
         self._unpacked = self._credited = 0
-        self._pause: float | None = (
-            None  # The thread's time between polls, while the trainer has time to spare.
-        )
+        self._pause: float | None = None  # The thread's period, while the trainer has time to spare.
         self._thread: threading.Thread | None = None
         self._socket.send(codec.encode(Credit(0)))
 
@@ -171,9 +169,7 @@ class Inbox:
         if not waited and worked > _SHORTEST_STEP:
             self._pause = min(worked / _POLLS_PER_STEP, _LONGEST_PAUSE)
             if not self._thread:
-                self._thread = threading.Thread(
-                    target=self._prefetch_loop, name="feedline-inbox", daemon=True
-                )
+                self._thread = threading.Thread(target=self._run_thread, name="feedline-inbox", daemon=True)
                 self._thread.start()
         else:
             self._pause = None if waited else self._pause
@@ -199,12 +195,11 @@ class Inbox:
                 self._socket.close()
                 self.ahead.clear()
 
-    def _prefetch_loop(self) -> None:
+    def _run_thread(self) -> None:
         while not self._closed:
             sleep(self._pause or _LONGEST_PAUSE)
-            if (self._unsent_credits or (self._pause and not self.ahead)) and self._lock.acquire(
-                blocking=False
-            ):
+            has_work = self._unsent_credits or (self._pause and not self.ahead)
+            if has_work and self._lock.acquire(blocking=False):
                 try:
                     if not self._closed and not self._interrupted:
                         self._prefetch()

@@ -29,7 +29,7 @@ class _StatelessLoader(DataLoader[Any]):
         raise AttributeError("state_dict")
 
 
-def _replace_inner_loader(prepared: Any, kind: type[DataLoader[Any]]) -> Any:
+def _replace_inner_loader(prepared: Any, kind: type[DataLoader[Any]] = _StatelessLoader) -> Any:
     """Change the class of the loader inside Accelerate's wrapper, which keeps its sharding and device placement."""
     if "base_dataloader" not in vars(prepared):
         raise PipelineError(
@@ -56,9 +56,8 @@ def prepare(accelerator: Any, loader: Any) -> Any:
         return loader
     plain = object.__new__(torch.utils.data.DataLoader)  # Feedline's class would warn of being replaced.
     vars(plain).update(vars(loader))
-    prepared = _replace_inner_loader(
-        accelerator.prepare(plain), _StatefulLoader if loader.in_order else _StatelessLoader
-    )
+    kind = _StatefulLoader if loader.in_order else _StatelessLoader
+    prepared = _replace_inner_loader(accelerator.prepare(plain), kind)
     prepared.base_dataloader.options = getattr(loader, "options", DataLoader.options)
     # A state that is taken before the first epoch fixes its order, so the ranks must agree by then.
     if kinds := vars(prepared).get("rng_types"):
@@ -80,14 +79,12 @@ class TrainerMixin:
     def _get_dataloader(self, dataset: Any, *args: Any, **kwargs: Any) -> Any:
         if isinstance(dataset, Tensors):
             return dataset
-        return _replace_inner_loader(_super(self)._get_dataloader(dataset, *args, **kwargs), _StatelessLoader)
+        return _replace_inner_loader(_super(self)._get_dataloader(dataset, *args, **kwargs))
 
     def get_resumed_dataloader(self, loader: Any, *args: Any, **kwargs: Any) -> Any:
         if isinstance(loader, Tensors):  # `_load_optimizer_and_scheduler` has resumed it.
             return loader
-        return _replace_inner_loader(
-            _super(self).get_resumed_dataloader(loader, *args, **kwargs), _StatelessLoader
-        )
+        return _replace_inner_loader(_super(self).get_resumed_dataloader(loader, *args, **kwargs))
 
     def _keeps_state(self) -> bool:
         return isinstance(self.train_dataset, Tensors) and not self.args.ignore_data_skip

@@ -1,14 +1,15 @@
 """`feedline peek --save`: the images in some elements, drawn in a grid with their labels."""
 
-import contextlib
 import io
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
+from feedline_protocol.elements import structure
 from feedline_protocol.errors import FeedlineError
 from feedline_server.cli.elements import summary, tensor_to_array
 
@@ -48,7 +49,7 @@ def save_sheet(elements: Sequence[object], class_names: Sequence[str] | None, pa
 
 
 def _captioned(element: object, class_names: Sequence[str]) -> Iterator[tuple[Image.Image, str]]:
-    leaves = list(_leaves(element))
+    leaves = list(map(tensor_to_array, structure.leaves(element)))
     labels = [np.ravel(leaf) for leaf in leaves if _is_label(leaf)]
     # Labels tell a batch of grey images from one colour image: both have three dimensions.
     batch_size = next((len(leaf) for leaf in leaves if _is_label(leaf) and np.ndim(leaf)), None)
@@ -61,14 +62,6 @@ def _captioned(element: object, class_names: Sequence[str]) -> Iterator[tuple[Im
             yield image, "" if label is None else class_names[label] if named else str(label)
 
 
-def _leaves(value: object) -> Iterator[Any]:
-    if isinstance(value, Mapping | tuple | list):
-        for item in value.values() if isinstance(value, Mapping) else value:
-            yield from _leaves(item)
-    else:
-        yield tensor_to_array(value)
-
-
 def _is_label(leaf: object) -> bool:
     if isinstance(leaf, np.ndarray):
         return leaf.ndim <= 1 and leaf.dtype.kind in "iu"
@@ -79,9 +72,7 @@ def _images(leaf: object, batch_size: int | None) -> Iterator[Image.Image]:
     if isinstance(leaf, Image.Image):
         yield leaf.convert("RGB")
     elif isinstance(leaf, bytes):
-        with contextlib.suppress(
-            OSError, ValueError, Image.DecompressionBombError
-        ):  # The bytes are no image.
+        with suppress(OSError, ValueError, Image.DecompressionBombError):  # The bytes are no image.
             yield ImageOps.contain(Image.open(io.BytesIO(leaf)).convert("RGB"), (_TILE, _TILE))
     elif isinstance(leaf, np.ndarray) and leaf.ndim and leaf.size:
         grey_batch = leaf.ndim == 3 and len(leaf) == batch_size

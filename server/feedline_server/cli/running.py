@@ -30,15 +30,11 @@ def read_through(
     name: str, dataset: fl.Dataset, take: int | None, timing: Callable[[Iterator[Any]], Iterator[Any]] = iter
 ) -> None:
     sizes = [size for size in (dataset.cardinality(), take) if size is not None and size >= 0]
-    columns = (
-        TextColumn("{task.description}", markup=False),
-        BarColumn(),
-        MofNCompleteColumn(),
-        TimeElapsedColumn(),
+    title, console = TextColumn("{task.description}", markup=False), Console(stderr=True)
+    columns = title, BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
+    progress = Progress(
+        *columns, console=console, transient=True, redirect_stdout=False, disable=not console.is_terminal
     )
-    console = Console(stderr=True)
-    hidden = not console.is_terminal
-    progress = Progress(*columns, console=console, transient=True, redirect_stdout=False, disable=hidden)
     done = 0
     started = first = last = drawn = perf_counter()
     with dataset.iterator(0) as elements:  # `iter` would prefetch a next epoch that nobody reads.

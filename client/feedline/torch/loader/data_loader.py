@@ -19,7 +19,7 @@ from feedline.dataset import Dataset
 from feedline.options import Options
 from feedline.torch.loader import states
 from feedline.torch.loader.iterators import DeferredIterator, LoaderIterator, TrainerIterator, WorkerIterator
-from feedline.torch.loader.sampling import generators_of, sampler_epochs, set_sampler_epochs
+from feedline.torch.loader.sampling import epochs_of, generators_of, samplers, set_epochs
 from feedline.torch.loader.snapshots import Snapshot
 from feedline.torch.loader.states import Progress
 from feedline.torch.loader.tracking import Tracker
@@ -169,7 +169,7 @@ class DataLoader(torch.utils.data.DataLoader[Batch]):  # type: ignore[misc]
             generators_of(self).restore(loaded)
         if (epoch := lightning.unannounced_epoch()) is not None and (epoch or resumed):
             is_past = resumed and resumed.finished and resumed.lightning_epoch == epoch
-            set_sampler_epochs(self, epoch + bool(is_past))
+            set_epochs(samplers(self), [epoch + bool(is_past) for _ in samplers(self)])
         iterator = self._resume(resumed) if resumed else None
         self._loaded = None
         if iterator is not None:
@@ -192,7 +192,7 @@ class DataLoader(torch.utils.data.DataLoader[Batch]):  # type: ignore[misc]
 
     def _resume(self, resumed: Progress) -> LoaderIterator | None:
         """Return the rest of a state's epoch, or None if the next epoch is due."""
-        epochs, is_over = sampler_epochs(self), self._is_over(resumed)
+        epochs, is_over = epochs_of(samplers(self)), self._is_over(resumed)
         if resumed.mismatch and is_over:
             return None
         if resumed.mismatch:
@@ -206,7 +206,7 @@ class DataLoader(torch.utils.data.DataLoader[Batch]):  # type: ignore[misc]
         iterator = self._get_iterator(resumed)
         if not is_over:
             return iterator
-        set_sampler_epochs(self, *epochs)
+        set_epochs(samplers(self), epochs)
         return None
 
     def _is_over(self, resumed: Progress) -> bool:
@@ -218,6 +218,6 @@ class DataLoader(torch.utils.data.DataLoader[Batch]):  # type: ignore[misc]
             return epoch != resumed.lightning_epoch or lightning.has_reached_limit(resumed.batches)
         with suppress(TypeError):
             if resumed.batches == len(self) > 0:
-                pairs = zip(sampler_epochs(self), resumed.sampler.epochs, strict=True)
+                pairs = zip(epochs_of(samplers(self)), resumed.sampler.epochs, strict=True)
                 return epoch is not None or any((now or 0) > (then or 0) for now, then in pairs)
         return False

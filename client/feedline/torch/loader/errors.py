@@ -41,9 +41,7 @@ def loader_error(kind: type[BaseException], message: str, cause: BaseException |
     vars(error).update(getattr(cause, "__dict__", {}))
     for name in _FIELDS_OF_OS_ERRORS if isinstance(cause, OSError) else ():
         setattr(error, name, getattr(cause, name))
-    if isinstance(
-        error, SyntaxError
-    ):  # Such as xml's ParseError. A traceback shows `msg` in place of `args`.
+    if isinstance(error, SyntaxError):  # Such as xml's ParseError, whose traceback shows only `msg`.
         error.msg = message
     BaseException.__setattr__(error, "__cause__", cause)
     return error

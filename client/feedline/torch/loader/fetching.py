@@ -9,18 +9,12 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import TensorDataset, default_collate
+from torch.utils.data import IterDataPipe, TensorDataset, default_collate
 from torch.utils.data._utils import collate as torch_collate
+from torch.utils.data.graph_settings import apply_random_seed
 
 from feedline.torch.loader import snapshots
-from feedline.torch.loader.snapshots import (
-    EXHAUSTED,
-    OWN_STATE,
-    PASS_FLAGS,
-    TRACKS_POSITION,
-    Generators,
-    Snapshot,
-)
+from feedline.torch.loader.snapshots import EXHAUSTED, OWN_STATE, TRACKS_POSITION, Generators, Snapshot
 from feedline_protocol.elements import tensors
 from feedline_protocol.elements.collate import Allocate
 
@@ -54,7 +48,7 @@ class Position:
         return Position(now, self.start, self.batches + (not ended), self.passes, ended, self.seeded)
 
     def next_pass(self) -> "Position":
-        now = {name: state for name, state in self.now.items() if name not in PASS_FLAGS}
+        now = {name: state for name, state in self.now.items() if name not in snapshots.PASS_FLAGS}
         return replace(self, now=now, start=now, batches=0, passes=self.passes + 1, ended=False)
 
 
@@ -68,6 +62,10 @@ class FetchConfig:
     is_batched: bool
     batch_size: int | None
     drop_last: bool
+
+    def seed_datapipe(self, shared_seed: int | None) -> None:
+        if isinstance(self.dataset, IterDataPipe) and shared_seed is not None:
+            apply_random_seed(self.dataset, torch.Generator().manual_seed(shared_seed))
 
     def describe(self, number: int, indices: Any, place: int, batches_before: int) -> str:
         """Name the sample at `place` in batch `number`. Its copy of the dataset had made `batches_before`."""
@@ -204,9 +202,8 @@ class Fetcher:
 
     def _note_start(self) -> None:
         if not self._in_worker:
-            self._start = self.generators.snapshot() | {
-                OWN_STATE: snapshots.own_state({_DATASET: self._dataset})
-            }
+            own = snapshots.own_state({_DATASET: self._dataset})
+            self._start = self.generators.snapshot() | {OWN_STATE: own}
 
     def _own_state(self) -> bytes:
         iterator = None if self._iterator is self._dataset else self._iterator

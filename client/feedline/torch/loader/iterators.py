@@ -15,7 +15,7 @@ import torch
 from torch.utils.data import IterDataPipe, MapDataPipe
 from torch.utils.data._utils.pin_memory import pin_memory
 from torch.utils.data.dataloader import _BaseDataLoaderIter, _DatasetKind, _sharding_worker_init_fn
-from torch.utils.data.graph_settings import apply_random_seed, apply_sharding
+from torch.utils.data.graph_settings import apply_sharding
 
 from feedline.adapters import lightning
 from feedline.torch.loader.errors import loader_error
@@ -39,20 +39,17 @@ class LoaderIterator(_BaseDataLoaderIter):  # type: ignore[misc]
         self._sampler, earlier = ResumableSampler(loader), resumed or loader._tracker
         self._origin = earlier.origin if earlier else checksums(self._sampler.generators.snapshot())
         self._history = resumed.history if resumed else _history_of(loader)
-        if resumed and resumed.base_seed is not None:
-            before = self._sampler.generators.snapshot()
-            super().__init__(loader)
-            self._sampler.generators.restore(before)
-            self._base_seed, self._shared_seed = resumed.base_seed, resumed.shared_seed
-            if isinstance(self._dataset, IterDataPipe) and self._shared_seed is not None:
-                apply_random_seed(self._dataset, torch.Generator().manual_seed(self._shared_seed))
-        else:
-            super().__init__(loader)
+        before = self._sampler.generators.snapshot() if resumed else {}
+        super().__init__(loader)
         is_iterable, is_batched = self._dataset_kind == _DatasetKind.Iterable, self._auto_collation
         self._config = FetchConfig(
             self._dataset, self._collate_fn, is_iterable, is_batched, loader.batch_size, self._drop_last
         )
         self._title = f"DataLoader({type(loader.dataset).__name__})"
+        if resumed and resumed.base_seed is not None:  # Undo the base class's draws, and use the saved seeds.
+            self._sampler.generators.restore(before)
+            self._base_seed, self._shared_seed = resumed.base_seed, resumed.shared_seed
+            self._config.seed_datapipe(self._shared_seed)
 
     @property
     def _index_sampler(self) -> ResumableSampler:
@@ -66,10 +63,8 @@ class LoaderIterator(_BaseDataLoaderIter):  # type: ignore[misc]
         tracker, began = self._tracker, perf_counter()
         if tracker.unused_batches is None:
             tracker.unused_batches = lightning.unused_batches()
-            tracker.lightning_epoch, tracker.is_read_ahead = (
-                lightning.current_epoch(),
-                lightning.reads_ahead(),
-            )
+            tracker.is_read_ahead = lightning.reads_ahead()
+            tracker.lightning_epoch = lightning.current_epoch()
         if tracker.is_read_ahead:
             tracker.before_last = tracker.delivered()
         try:
@@ -172,9 +167,8 @@ class TrainerIterator(LoaderIterator):
         except DatasetEnded:
             raise self._finish() from None
         except Exception as error:
-            sample = self._config.describe(
-                tracker.batches, indices, self._fetcher.status[PLACE], tracker.batches
-            )
+            place = self._fetcher.status[PLACE]
+            sample = self._config.describe(tracker.batches, indices, place, tracker.batches)
             tracker.batches += 1
             message = f"{self._title} failed on {sample}: {type(error).__name__}: {error}"
             raise loader_error(type(error), message, error).with_traceback(error.__traceback__) from error

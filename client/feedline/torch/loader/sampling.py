@@ -44,16 +44,6 @@ def samplers(loader: Any) -> list[Any]:
     return chain
 
 
-def sampler_epochs(loader: Any) -> list[int | None]:
-    return _epochs_of(samplers(loader))
-
-
-def set_sampler_epochs(loader: Any, *epochs: int | None) -> None:
-    """Call `set_epoch` on the samplers that have it, with one number for all or one for each."""
-    chain = samplers(loader)
-    _set_epochs(chain, list(epochs) * (len(chain) // len(epochs)))
-
-
 def generators_of(loader: Any) -> Generators:
     return Generators({"generator": loader.generator, "sampler": loader._index_sampler}, loader.dataset)
 
@@ -62,12 +52,13 @@ def checksums(snapshot: Snapshot) -> dict[str, int]:
     return {name: zlib.crc32(state) for name, state in snapshot.items()}
 
 
-def _epochs_of(chain: list[Any]) -> list[int | None]:
+def epochs_of(chain: list[Any]) -> list[int | None]:
+    """Return what `set_epoch` has told each sampler, or None for one that does not show it."""
     epochs = (getattr(each, "epoch", None) if hasattr(each, "set_epoch") else None for each in chain)
     return [epoch if type(epoch) is int else None for epoch in epochs]
 
 
-def _set_epochs(chain: list[Any], epochs: list[int | None]) -> None:
+def set_epochs(chain: list[Any], epochs: list[int | None]) -> None:
     for sampler, epoch in zip(chain, epochs, strict=True):
         if epoch is not None and hasattr(sampler, "set_epoch"):
             sampler.set_epoch(epoch)
@@ -83,9 +74,8 @@ class _IteratorKeeper:
 
     def __iter__(self) -> Iterator[Any]:
         iterator = iter(self._sampler)
-        self.iterator = (
-            iterator if snapshots.is_stateful(iterator) and iterator is not self._sampler else None
-        )
+        has_state = snapshots.is_stateful(iterator) and iterator is not self._sampler
+        self.iterator = iterator if has_state else None
         snapshots.load_own_state(self.saved, {_ITERATOR: self.iterator})
         self.saved = {}
         return iterator  # type: ignore[no-any-return]
@@ -140,7 +130,7 @@ class ResumableSampler:
         """Go on after `delivered` batches. This leaves the global generators alone."""
         now = saved.now or {}
         with global_generators_kept():
-            _set_epochs(self._chain, saved.epochs)
+            set_epochs(self._chain, saved.epochs)
             if saved.now is not None and (saved.ended or TRACKS_POSITION in now):
                 self._jump_to(saved, now)
             else:
@@ -210,7 +200,7 @@ class ResumableSampler:
 
     def _note_start(self) -> None:
         self._keeper.iterator = None
-        self._start, self._epochs = self._snapshot(), _epochs_of(self._chain)
+        self._start, self._epochs = self._snapshot(), epochs_of(self._chain)
 
     def _snapshot(self) -> Snapshot:
         return self.generators.snapshot() | {OWN_STATE: self._own_state()}

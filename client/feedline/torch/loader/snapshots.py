@@ -134,9 +134,7 @@ def own_state(objects: dict[int, Any]) -> bytes:
     states = {}
     for number, each in objects.items():
         if is_stateful(each):
-            with suppress(
-                TypeError, NotImplementedError
-            ):  # The method is not of the kind that torchdata calls.
+            with suppress(TypeError, NotImplementedError):  # Not every `state_dict` is torchdata's kind.
                 states[number] = each.state_dict()
     return pickle.dumps(states) if states else b""
 

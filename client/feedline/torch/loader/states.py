@@ -23,14 +23,9 @@ from torch.utils.data import IterableDataset
 
 from feedline import ranks
 from feedline.checkpoint.states import checksum_of
+from feedline.torch.loader import sampling
 from feedline.torch.loader.fetching import Position
-from feedline.torch.loader.sampling import (
-    ResumableSampler,
-    SamplerPosition,
-    checksums,
-    generators_of,
-    samplers,
-)
+from feedline.torch.loader.sampling import ResumableSampler, SamplerPosition
 from feedline.torch.loader.snapshots import GLOBALS, OWN_STATE, Snapshot, encode_state
 from feedline_protocol import generators
 from feedline_protocol.errors import PipelineError
@@ -90,7 +85,7 @@ def save(loader: Any, progress: Progress | None) -> dict[str, Any]:
         "world_size": size,
         "length": _length(loader),
         "progress": progress and _encode_progress(own, progress),
-        "generators": {} if progress else _encode_snapshot(own, generators_of(loader).snapshot()),
+        "generators": {} if progress else _encode_snapshot(own, sampling.generators_of(loader).snapshot()),
     }
     return state | {"checksum": checksum_of(state), "own": own}
 
@@ -144,7 +139,8 @@ def _outline(loader: Any) -> dict[str, Any]:
     if isinstance(loader.dataset, IterableDataset):
         return found | {"num_workers": max(1, loader.num_workers)}
     length = len(loader.dataset) if hasattr(loader.dataset, "__len__") else None
-    return found | {"length": length, "samplers": [type(sampler).__name__ for sampler in samplers(loader)]}
+    names = [type(sampler).__name__ for sampler in sampling.samplers(loader)]
+    return found | {"length": length, "samplers": names}
 
 
 def _rank_and_size() -> tuple[int, int]:
@@ -243,11 +239,10 @@ def _version_1_start(loader: Any, begun: Mapping[str, Any]) -> Snapshot:
     python, (name, key, place, has_gauss, gauss), torch_state = from_plain(begun["globals"])
     numpy = np.random.RandomState()
     numpy.set_state((name, np.frombuffer(key, np.uint32), place, has_gauss, gauss))
-    start = dict(
-        zip(GLOBALS, map(encode_state, (python, generators.state_of(numpy), torch_state)), strict=True)
-    )
-    held = [getattr(holder, "generator", None) for holder in (loader, *samplers(loader))]
-    own, found = [each for each in held if isinstance(each, torch.Generator)], generators_of(loader)
+    saved = python, generators.state_of(numpy), torch_state
+    start = dict(zip(GLOBALS, map(encode_state, saved), strict=True))
+    held = [getattr(holder, "generator", None) for holder in (loader, *sampling.samplers(loader))]
+    own, found = [each for each in held if isinstance(each, torch.Generator)], sampling.generators_of(loader)
     for generator, data in zip(own, from_plain(begun["generators"]), strict=False):
         start |= dict.fromkeys(found.names_of(generator), encode_state(data))
     own_states = {number: each for number, each in enumerate(begun["samplers"]) if each is not None}
@@ -294,7 +289,7 @@ def _step(state: dict[str, Any]) -> tuple[int, int]:
 def _for_this_rank(loader: Any, theirs: Progress) -> Progress:
     """Turn another rank's progress into this one's. Keep only the generators that both ranks seeded alike."""
     sampler = ResumableSampler(loader)
-    origin = checksums(sampler.generators.snapshot())
+    origin = sampling.checksums(sampler.generators.snapshot())
     common = {name for name in origin if origin[name] == theirs.origin.get(name)}
     common.update(sampler.generators.names_of(loader._synchronized))
     has_own = origin.keys() - common - set(GLOBALS)

@@ -94,7 +94,7 @@ class Tracker:
         }
 
 
-_shown: list[weakref.ref[Tracker]] = []
+_shown: weakref.WeakKeyDictionary[Tracker, None] = weakref.WeakKeyDictionary()  # An ordered set.
 _lock, _is_running = threading.Lock(), False
 
 
@@ -102,7 +102,7 @@ def show_in_top(tracker: Tracker) -> None:
     """Report an epoch for as long as it is being read."""
     global _is_running
     with _lock:
-        _shown.append(weakref.ref(tracker))
+        _shown[tracker] = None
         was_running, _is_running = _is_running, True
     if not was_running:
         threading.Thread(target=_report, name="feedline-loaders", daemon=True).start()
@@ -114,20 +114,13 @@ def _report() -> None:
     while True:
         has_blocks = [blocks.trim() for blocks in list(all_blocks)]
         with _lock:
-            stats = _stats_of_open_epochs()
+            stats = [each.stats() for each in _shown if not (each.finished or each.sampler.is_released)]
             if not stats and not any(has_blocks):
                 loader_reports.write([])
                 _is_running = False
                 return
         loader_reports.write(stats)
         sleep(_REPORT_SECONDS)
-
-
-def _stats_of_open_epochs() -> list[dict[str, Any]]:
-    alive = filter(None, (known() for known in _shown))
-    trackers = [tracker for tracker in alive if not (tracker.finished or tracker.sampler.is_released)]
-    _shown[:] = map(weakref.ref, trackers)
-    return [tracker.stats() for tracker in trackers]
 
 
 def _in_child() -> None:

@@ -233,12 +233,8 @@ class _Memory:
 
     def __init__(self, storage: Any, address: int, size: int) -> None:
         self._storage = storage
-        self.__array_interface__ = {
-            "shape": (size,),
-            "typestr": "|u1",
-            "data": (address, False),
-            "version": 3,
-        }
+        data = address, False  # The flag says that the memory is writable.
+        self.__array_interface__ = {"shape": (size,), "typestr": "|u1", "data": data, "version": 3}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _storage_over, (pickle.PickleBuffer(np.asarray(self).data),)

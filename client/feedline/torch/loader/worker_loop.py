@@ -15,9 +15,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import IterDataPipe
 from torch.utils.data._utils import worker as torch_worker
-from torch.utils.data.graph_settings import apply_random_seed
 
 from feedline.torch.loader import fetching
 from feedline.torch.loader.errors import pack_error
@@ -106,7 +104,7 @@ class _Worker:
         for name in PASS_FLAGS:
             self._sent.pop(name, None)
         try:
-            self._seed_datapipe(shared_seed)
+            self._config.fetch.seed_datapipe(shared_seed)
             self._fetcher.begin_pass()
         except Exception as error:
             self._start_error = pack_error(error, WHOLE_BATCH)
@@ -132,9 +130,7 @@ class _Worker:
         except Exception as error:
             reply.error = reply.error or pack_error(error, WHOLE_BATCH)
         self._status[PLACE] = WHOLE_BATCH
-        is_sent = pipe.send(reply, self._output.new_descriptor)
-        self._output.close()
-        return is_sent
+        return self._output.send(reply, pipe)
 
     def _changes(self) -> Snapshot:
         """Return the parts of the dataset's snapshot that have changed since the last reply."""
@@ -155,14 +151,10 @@ class _Worker:
         np.random.seed(torch_worker._generate_state(config.base_seed, config.number))
         if config.position.seeded:
             self._fetcher.generators.restore(config.position.seeded)
-        self._seed_datapipe(config.shared_seed)
+        self._config.fetch.seed_datapipe(config.shared_seed)
         torch_worker._worker_info = torch_worker.WorkerInfo(
             id=config.number, num_workers=config.count, seed=seed, dataset=config.fetch.dataset
         )
-
-    def _seed_datapipe(self, seed: int | None) -> None:
-        if isinstance(dataset := self._config.fetch.dataset, IterDataPipe) and seed is not None:
-            apply_random_seed(dataset, torch.Generator().manual_seed(seed))
 
 
 class _Output:
@@ -173,20 +165,18 @@ class _Output:
         self._number: int | None = None
         self._descriptor: int | None = None
 
-    @property
-    def new_descriptor(self) -> int | None:
-        return self._descriptor if self._number is None else None
-
     def open(self, request: Fetch, descriptor: int | None) -> BlockWriter:
         for number in request.forget:
             self._mapped.pop(number, None)
         self._number, self._descriptor = request.block, descriptor
         return BlockWriter(self._grow, has_block=descriptor is not None)
 
-    def close(self) -> None:
+    def send(self, reply: Fetched, pipe: Pipe) -> bool:
+        is_sent = pipe.send(reply, self._descriptor if self._number is None else None)
         self._mapped.pop(None, None)
         if self._descriptor is not None:
             os.close(self._descriptor)
+        return is_sent
 
     def _grow(self, nbytes: int) -> Buffer:
         if self._descriptor is None:
