@@ -1,182 +1,160 @@
-"""What passes between the coordinator and its shell: events in, commands out."""
+"""The events that the coordinator takes, the commands that it returns, and what it agrees on with workers."""
 
 from dataclasses import dataclass
-from typing import TypeAlias
+from math import inf
+from typing import Any, NamedTuple, dataclass_transform
 
 from feedline_protocol.messages import Cluster, Message
 
+HEARTBEAT_SECONDS = 0.5  # between a busy worker's Alive messages
 
-@dataclass(frozen=True, slots=True)
-class Launch:
+
+class CallLimits(NamedTuple):
+    """How many seconds a call may run. A worker's watchdog applies these, and the coordinator does if it cannot."""
+
+    warning: float
+    timeout: float
+
+    @classmethod
+    def of(cls, options: dict[str, Any]) -> "CallLimits":
+        return cls(float(options.get("hang_warning", 60)), float(options.get("element_timeout", inf)))
+
+
+class Launch(NamedTuple):
     """What is fixed when a worker's process starts."""
 
     python: str
     variables: tuple[tuple[str, str], ...]
-    cluster: Cluster | None = None  # with this, the process is a bridge to that Ray
+    cluster: Cluster | None = None  # with this, the process is a Ray driver for that cluster
 
 
-@dataclass(slots=True)
-class FromClient:
+@dataclass_transform()
+class Event:
+    """Something that the event loop reports to the coordinator."""
+
+    def __init_subclass__(cls) -> None:
+        dataclass(cls)
+
+
+class FromClient(Event):
     client: int
     message: Message
     request: int = 0
-    file: int | None = None  # the number that the shell gave to a descriptor that came with it
+    file: int | None = None  # the id that the event loop gave to a descriptor that came with it
 
 
-@dataclass(slots=True)
-class FromIterator:
+class FromIterator(Event):
     token: bytes
     message: Message
 
 
-@dataclass(slots=True)
-class FromWorker:
+class FromWorker(Event):
     worker: int
     message: Message
     request: int = 0
 
 
-@dataclass(slots=True)
-class ClientLost:
+class ClientLost(Event):
     client: int
 
 
-@dataclass(slots=True)
-class WorkerStarted:
+class WorkerStarted(Event):
     worker: int
     pid: int
 
 
-@dataclass(slots=True)
-class WorkerWrote:
+class WorkerWrote(Event):
     worker: int
     stream: int
     text: str
 
 
-@dataclass(slots=True)
-class WorkerLost:
+class WorkerLost(Event):
     worker: int
     status: int  # as subprocess gives it: minus the signal, or the exit code
 
 
-@dataclass(slots=True)
-class Tick:
-    pass
+class Tick(Event):
+    """Comes twice a second, for whatever depends on time alone."""
 
 
-@dataclass(slots=True)
-class Woken:
+class Woken(Event):
     job: int | None = None
 
 
-Event: TypeAlias = (
-    FromClient
-    | FromIterator
-    | FromWorker
-    | ClientLost
-    | WorkerStarted
-    | WorkerWrote
-    | WorkerLost
-    | Tick
-    | Woken
-)
+@dataclass_transform()
+class Command:
+    """Something that the coordinator asks the event loop to do."""
+
+    def __init_subclass__(cls) -> None:
+        dataclass(cls)
 
 
-@dataclass(slots=True)
-class Send:
-    """On ZeroMQ."""
+class Send(Command):
+    """Send a message to a worker or an iterator, on the data socket."""
 
     routing_id: bytes
     message: Message
 
 
-@dataclass(slots=True)
-class Reply:
-    """On a client's or worker's control socket."""
+class Reply(Command):
+    """Answer a request on a client's or a worker's control socket."""
 
     peer: int
     request: int
     message: Message
-    file: int | None = None
 
 
-@dataclass(slots=True)
-class Disconnect:
+class Disconnect(Command):
     client: int
 
 
-@dataclass(slots=True)
-class Spawn:
+class Spawn(Command):
     worker: int
     launch: Launch
 
 
-@dataclass(slots=True)
-class SpawnActor:
+class SpawnActor(Command):
     worker: int
     driver: int
 
 
-@dataclass(slots=True)
-class Kill:
+class Kill(Command):
     worker: int
 
 
-@dataclass(slots=True)
-class DumpStack:
-    """Makes a worker write its Python stack to its stderr."""
+class DumpStack(Command):
+    """Make a worker write its Python stack to its stderr."""
 
     worker: int
 
 
-@dataclass(slots=True)
-class ResizeFile:
-    """Creates the file if it is new."""
+class ResizeFile(Command):
+    """Set a file's size, and create the file if it is new."""
 
     file: int
     size: int
 
 
-@dataclass(slots=True)
-class DiscardPages:
+class DiscardPages(Command):
     file: int
     offset: int
     size: int
 
 
-@dataclass(slots=True)
-class CloseFile:
+class CloseFile(Command):
     file: int
 
 
-@dataclass(slots=True)
-class Wake:
-    """Asks for Woken after so many seconds, once other events have had their turn."""
+class Wake(Command):
+    """Ask for Woken after so many seconds, once other events have had their turn."""
 
     after: float = 0.0
-    job: int | None = None  # to be looked at then
+    job: int | None = None  # a job to schedule again then
 
 
-@dataclass(slots=True)
-class Exit:
-    pass
-
-
-Command: TypeAlias = (
-    Send
-    | Reply
-    | Disconnect
-    | Spawn
-    | SpawnActor
-    | Kill
-    | DumpStack
-    | ResizeFile
-    | DiscardPages
-    | CloseFile
-    | Wake
-    | Exit
-)
+class Exit(Command):
+    """Stop the daemon."""
 
 
 def worker_routing_id(worker: int) -> bytes:

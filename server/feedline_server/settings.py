@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from feedline_engine.process.machine import cpu_quota, memory_limit
 
-_MEMORY_SHARE = 4  # the default budget is this part of the memory
+_MEMORY_SHARE = 4  # the default budget is the memory divided by this
 
 
 @dataclass(frozen=True)

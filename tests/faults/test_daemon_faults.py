@@ -21,7 +21,7 @@ from feedline_engine.process import machine
 from feedline_server import settings
 from support.service import is_gone, run_trainer, start_trainer, stop_daemon_at, wait_until
 
-PATIENT = fl.Options(reconnect=60)
+RECONNECTING = fl.Options(reconnect=60)
 MIB = 1 << 20
 
 
@@ -102,7 +102,7 @@ def test_iterators_go_on_through_a_restart_within_and_between_epochs(named, capl
     fl.connect().publish("numbers", shuffled())
     sources = [shuffled(), shuffled().share("one"), shuffled().share("one"), fl.connect().dataset("numbers")]
     sources.append(shuffled().distribute(1, 2))
-    datasets = [source.prefetch(2).with_options(PATIENT) for source in sources]
+    datasets = [source.prefetch(2).with_options(RECONNECTING) for source in sources]
     iterators = [iter(dataset) for dataset in datasets]
     kept = [list(islice(iterator, 5)) for iterator in iterators]
     with restarting(named, caplog, signal.SIGTERM):
@@ -120,7 +120,7 @@ def test_iterators_go_on_through_a_restart_within_and_between_epochs(named, capl
 
 def test_a_users_daemon_is_waited_for_and_none_starts_in_its_place(unnamed, caplog):
     addresses.start_daemon(addresses.user_address(), workers=1)
-    dataset = shuffled().prefetch(2).with_options(PATIENT)
+    dataset = shuffled().prefetch(2).with_options(RECONNECTING)
     iterator = dataset.iterator(0)
     first = next(iterator)
     with restarting(addresses.user_address(), caplog):
@@ -129,7 +129,7 @@ def test_a_users_daemon_is_waited_for_and_none_starts_in_its_place(unnamed, capl
 
 
 def test_a_daemon_that_started_by_itself_starts_again(unnamed):
-    dataset = shuffled().prefetch(2).with_options(PATIENT)
+    dataset = shuffled().prefetch(2).with_options(RECONNECTING)
     iterator = dataset.iterator(0)
     first = next(iterator)
     end_daemon(addresses.automatic_address())
@@ -139,8 +139,8 @@ def test_a_daemon_that_started_by_itself_starts_again(unnamed):
 def test_waiting_ends_with_the_time_or_a_close_and_needs_a_state(named, caplog):
     endless = Dataset.range(10**9).map(abs).prefetch(1)
     brief = endless.with_options(fl.Options(reconnect=0.2))
-    timed, closed = brief.iterator(0), endless.with_options(PATIENT).iterator(0)
-    unordered = endless.map(abs, 2, deterministic=False).prefetch(1).with_options(PATIENT).iterator(0)
+    timed, closed = brief.iterator(0), endless.with_options(RECONNECTING).iterator(0)
+    unordered = endless.map(abs, 2, deterministic=False).prefetch(1).with_options(RECONNECTING).iterator(0)
     end_daemon(named)
     for read in (lambda: list(timed), lambda: iter(brief)):
         with pytest.raises(fl.DaemonError, match=r"no daemon came back within reconnect=0\.2 s"):

@@ -27,7 +27,7 @@ LOOPBACK_ONLY = str(Path(__file__).parents[2] / "benchmarks" / "loopback-only")
 class Host:
     def __init__(self, process):
         self._process = process
-        self.facts = json.loads(next(line for line in process.stdout if line.startswith("{")))
+        self.about = json.loads(next(line for line in process.stdout if line.startswith("{")))
 
     def lose_node(self):
         print(file=self._process.stdin, flush=True)
@@ -50,7 +50,7 @@ def hosting(*cpus):
         pytest.MonkeyPatch.context() as patch,
     ):
         host = Host(process)
-        for name, value in {**host.facts["settings"], "FEEDLINE_ADDRESS": address}.items():
+        for name, value in {**host.about["settings"], "FEEDLINE_ADDRESS": address}.items():
             patch.setenv(name, value)
         try:
             yield host
@@ -72,7 +72,7 @@ def status():
 
 
 def wide(n):
-    """Large enough for Ray to keep its piece on the node that made it."""
+    """Large enough for Ray to keep its segment on the node that made it."""
     return np.full(1 << 15, n)
 
 
@@ -143,14 +143,14 @@ def test_prints_and_tracebacks_reach_the_trainer(host, capsys):
     assert "saw 0\n" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("victim", ["actor", "bridge"])
+@pytest.mark.parametrize("victim", ["actor", "driver"])
 def test_a_kill_changes_nothing(victim, host, gate):
     pause = gate.pause_at(13)
     # The gate is after a stage, so rows are stored and in use when the kill comes.
     dataset = staged(20).batch(20).map(lambda batch: batch + pause(13)).concatenate(staged().batch(20))
     with dataset.iterator(0) as iterator:
         actor = gate.wait_for_holder()
-        os.kill(pid := actor if victim == "actor" else status()["ray"][0]["bridge"], signal.SIGKILL)
+        os.kill(pid := actor if victim == "actor" else status()["ray"][0]["driver"], signal.SIGKILL)
         wait_until(lambda: is_gone(pid))
         gate.open()
         seen = outcomes(iterator)

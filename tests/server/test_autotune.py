@@ -8,10 +8,9 @@ from feedline import Dataset
 from feedline_engine.meter import Meter
 from feedline_engine.operators.tuning import AutotuneAlgorithm
 from feedline_engine.reporting.statistics import judge, operator_facts
-from feedline_server.autotune.climbing import Climber, tuner_for
 from feedline_server.autotune.estimates import TASK_SECONDS, Load, TaskSizer
-from feedline_server.autotune.threads import MOST_THREADS, Usage, calls_in_a_row, next_threads
-from feedline_server.autotune.tuner import MOST_DEPTH, Pacer, Taken
+from feedline_server.autotune.tuner import MOST_DEPTH, Climber, Pacer, Taken, tuner_for
+from feedline_server.worker.threads import MOST_THREADS, Usage, calls_in_a_row, next_threads
 
 WORKERS = 8
 
@@ -30,7 +29,7 @@ class Trainer:
         self.stage.busy_seconds += cost
         self.tuner.record_taken(self.now, Taken(1, worked, waited, ready))
 
-    def dawdle(self, steps, cost=0.01):
+    def take_slowly(self, steps, cost=0.01):
         for _ in range(steps):
             self.take(0.1, ready=self.tuner.depth - 1, cost=cost, rested=True)
 
@@ -42,7 +41,7 @@ def test_tasks_are_longer_only_while_the_trainer_does_little_but_wait():
     for _ in range(20):
         trainer.take(0.001, waited=0.1)
     assert trainer.tuner.task_seconds > TASK_SECONDS
-    trainer.dawdle(20)
+    trainer.take_slowly(20)
     assert trainer.tuner.task_seconds == TASK_SECONDS
 
 
@@ -76,7 +75,7 @@ def test_depth_comes_to_cover_a_burst_and_stays(burst):
 
 def test_one_slow_element_deepens_the_window_enough_to_hide_the_next():
     trainer = Trainer(Pacer(WORKERS))
-    trainer.dawdle(5)
+    trainer.take_slowly(5)
     before = trainer.tuner.depth
     trainer.take(0.1, waited=1.0)
     assert trainer.tuner.depth >= before + 10
@@ -86,20 +85,20 @@ def test_one_slow_element_deepens_the_window_enough_to_hide_the_next():
 @pytest.mark.parametrize(("cost", "workers"), [(0.01, 1), (0.14, 3), (0.7, WORKERS)])
 def test_a_slow_trainer_keeps_twice_the_workers_that_it_needs(cost, workers):
     trainer = Trainer(Pacer(WORKERS))
-    trainer.dawdle(200, cost)
+    trainer.take_slowly(200, cost)
     assert trainer.stage.workers == workers and workers < trainer.tuner.depth <= max(3, workers + 1)
     assert trainer.tuner.choices[-1]["reason"] == "the trainer is the slow one"
 
 
-def test_one_wait_takes_everything_back_and_the_next_gift_is_slower():
+def test_one_wait_takes_everything_back_and_giving_back_then_takes_longer():
     trainer = Trainer(Pacer(WORKERS))
-    trainer.dawdle(25)
+    trainer.take_slowly(25)
     assert trainer.stage.workers == 1
     trainer.take(0.001, waited=0.001)
     assert trainer.stage.workers == WORKERS and trainer.tuner.depth >= WORKERS + 2
-    trainer.dawdle(25)
+    trainer.take_slowly(25)
     assert trainer.stage.workers == WORKERS
-    trainer.dawdle(25)
+    trainer.take_slowly(25)
     assert trainer.stage.workers == 1
 
 
@@ -168,7 +167,7 @@ def test_other_algorithms_run_as_the_nearer_one_and_say_so(algorithm):
 def test_nothing_moves_when_disabled():
     trainer = Trainer(tuner_for({"autotune.enabled": False}, WORKERS))
     trainer.take(0.1, waited=1.0, rested=True)
-    trainer.dawdle(100)
+    trainer.take_slowly(100)
     assert (trainer.tuner.depth, trainer.stage.workers, len(trainer.tuner.choices)) == (WORKERS, WORKERS, 1)
 
 

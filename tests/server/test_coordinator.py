@@ -87,6 +87,20 @@ def test_a_ray_pool_follows_the_clusters_cpus_and_leaves_local_cores_free():
     assert not any(isinstance(command, c.SpawnActor) for command in bench.commands)
 
 
+def test_a_ray_driver_that_never_joins_is_killed_and_the_open_is_refused():
+    bench = Bench(workers=1)
+    client = bench.state.new_id()
+    bench.handle(c.FromClient(client, m.Hello(7)))
+    (uploaded,) = bench.handle(c.FromClient(client, m.Upload(m.PickledPayload(b"opaque"))))
+    plan = encode_plan(Dataset.range(9)._bound(), lambda _: uploaded.message.payload)
+    on_ray = replace(ENVIRONMENT, executor="ray", cluster=m.Cluster("head:1"))
+    bench.handle(c.FromClient(client, m.Open(plan, 0, on_ray)))
+    (driver,) = bench.commands
+    assert [bench.state.handle(c.Tick(), now) for now in (1.0, 52.0)] == [[], [c.Kill(driver.worker)]]
+    (refused,) = bench.handle(c.WorkerLost(driver.worker, -9), m.Refused)
+    assert refused.message.text == "cannot use the Ray at head:1. It was not ready after 50 s."
+
+
 def test_results_wait_for_their_turn():
     bench = Bench(workers=2)
     _, _, (first, second) = bench.open(Dataset.range(2))
@@ -115,7 +129,7 @@ def test_a_block_that_is_written_as_its_client_dies_is_freed_afterwards():
     assert bench.state.memory.used == 0
 
 
-def test_a_lent_block_is_never_truncated_when_its_client_is_lost():
+def test_a_leased_block_is_never_truncated_when_its_client_is_lost():
     bench = Bench(workers=1)
     client, _, (task,) = bench.open(Dataset.range(1))
     (delivery,) = bench.finish(task, m.Delivery, size=1 << 20)

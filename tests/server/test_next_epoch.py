@@ -1,4 +1,4 @@
-"""Prefetch runs on into the next epoch."""
+"""Next-epoch prefetch."""
 
 import gc
 
@@ -32,7 +32,7 @@ SHAPES = {
     "scanned": lambda ds: ds.scan(np.int64(0), lambda total, n: (total + n, total)),
     "prefetched": lambda ds: ds.batch(2).prefetch(2),
     "distributed": lambda ds: ds.filter(lambda n: n % 3).distribute(1, 2),
-    "shared": lambda ds: ds.batch(2).share("running on"),
+    "shared": lambda ds: ds.batch(2).share("next epoch"),
 }
 
 
@@ -47,14 +47,14 @@ def test_the_next_epoch_is_begun_unasked_and_then_used(daemon, calls, shape):
     assert epochs == [in_debug_mode(dataset, epoch) for epoch in range(3)]
 
 
-def test_an_epoch_asked_for_by_number_does_not_run_on(daemon, calls):
+def test_an_epoch_asked_for_by_number_prefetches_no_next_one(daemon, calls):
     dataset = noted(calls)
     for epoch in (0, 5, 9):
         assert sorted(dataset.iterator(epoch)) == list(range(COUNT))
     assert calls.seen() == dict.fromkeys(range(COUNT), 3)
 
 
-def test_training_and_validation_both_run_on(daemon, tmp_path):
+def test_training_and_validation_both_prefetch_their_next_epoch(daemon, tmp_path):
     counts = [Calls(tmp_path / name) for name in ("training", "validation")]
     datasets = list(map(noted, counts))
     for epoch in range(3):
@@ -74,7 +74,7 @@ def test_a_changed_function_drops_what_was_made(daemon, calls):
 
 
 def test_a_changed_variable_drops_what_was_made(daemon, calls):
-    added = fl.Variable("added while running on", 0)
+    added = fl.Variable("added between epochs", 0)
     dataset = noted(calls).map(lambda n: n + added.read())
     list(dataset)
     wait_for_epochs(calls, 2)

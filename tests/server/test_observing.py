@@ -106,9 +106,9 @@ def test_top_gives_the_terminal_back(ending, daemon, start_daemon, monkeypatch):
         assert (top.returncode, errors) == (0, "")
 
 
-def get(port, path="/metrics"):
+def get(port):
     with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port, timeout=20)) as connection:
-        connection.request("GET", path)
+        connection.request("GET", "/metrics")
         return connection.getresponse().read().decode()
 
 
@@ -127,7 +127,11 @@ def test_metrics(address, monkeypatch, tmp_path):
     feedline(*serve, port)
     listening = psutil.Process(fl.connect().status()["pid"]).net_connections("inet")
     assert [each.laddr for each in listening] == [("127.0.0.1", port)]
-    assert "only GET /metrics" in get(port, "/other")
+    with contextlib.ExitStack() as stack:
+        idle = [stack.enter_context(socket.create_connection(("127.0.0.1", port), 20)) for _ in range(24)]
+        assert idle[-1].recv(1) == b""
+        assert len(psutil.Process(fl.connect().status()["pid"]).net_connections("inet")) < 20
+    wait_until(lambda: len(psutil.Process(fl.connect().status()["pid"]).net_connections("inet")) == 1)
     for nonsense in b"", b"GET", b"x" * 20_000, b"GET /metrics HTTP/1.1\r\n\r\n":
         with socket.create_connection(("127.0.0.1", port)) as leaver:
             leaver.sendall(nonsense)

@@ -83,7 +83,7 @@ def test_autotune_gives_threads_only_to_functions_that_wait(daemon):
     assert len(threads(lambda: time.sleep(0.001), None)) <= 2
 
 
-def test_finished_work_overtakes_when_allowed(daemon, gate):
+def test_an_unordered_map_delivers_finished_work_first(daemon, gate):
     iterator = iter(Dataset.range(50).map(gate.pause_at(0), deterministic=False))
     early = [next(iterator) for _ in range(49)]
     gate.open()

@@ -20,8 +20,8 @@ RARE = (
     "cursor replayed",
     "closed early",
     "trainer died",
-    "lapsed",
-    "ran on",
+    "evicted",
+    "next epoch adopted",
 )
 
 
@@ -37,7 +37,7 @@ def test_a_seed_repeats_its_schedule():
 
 @pytest.mark.parametrize(
     ("owner", "method"),
-    [(Blocks, "drop_owner"), (ExpandingStage, "worker_lost"), (Scheduler, "nudge")],
+    [(Blocks, "drop_owner"), (ExpandingStage, "worker_lost"), (Scheduler, "wake_by_id")],
 )
 def test_a_planted_bug_is_caught_and_its_seed_named(monkeypatch, owner, method):
     monkeypatch.setattr(owner, method, lambda *_: None)

@@ -11,15 +11,15 @@ from feedline_server.worker.threads import ThreadPool
 from support.service import wait_until
 
 
-def members():
-    return [thread for thread in threading.enumerate() if thread.name == "feedline-crew"]
+def pool_threads():
+    return [thread for thread in threading.enumerate() if thread.name == "feedline-pool"]
 
 
 @pytest.fixture
 def pool():
     with closing(ThreadPool()) as pool:
         yield pool
-    wait_until(lambda: not members())
+    wait_until(lambda: not pool_threads())
 
 
 def test_all_run_at_once_and_are_used_again(pool):
@@ -27,7 +27,7 @@ def test_all_run_at_once_and_are_used_again(pool):
         meeting, arrivals = threading.Barrier(threads, timeout=60), []
         pool.run(lambda meeting=meeting, arrivals=arrivals: arrivals.append(meeting.wait()), threads)
         assert sorted(arrivals) == list(range(threads))
-    assert len(members()) == 8
+    assert len(pool_threads()) == 8
 
 
 def test_an_error_is_raised_only_after_all_have_ended(pool):
@@ -60,4 +60,4 @@ def test_the_work_is_done_when_the_system_allows_no_more_threads(pool, monkeypat
     pool.run(lambda: None, 2)
     monkeypatch.setattr(threading.Thread, "start", refuse)
     pool.run(lambda: calls.append(1), 10)
-    assert len(calls) == 10 and len(members()) == 2
+    assert len(calls) == 10 and len(pool_threads()) == 2

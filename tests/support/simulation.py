@@ -119,7 +119,7 @@ def plain(value):
 
 
 def addresses_in(part):
-    """The pieces that references point into."""
+    """The segments that references point into."""
     if isinstance(part, Stored):
         return set(part.addresses.tolist())
     if isinstance(part, Refs | dict):
@@ -128,7 +128,7 @@ def addresses_in(part):
 
 
 class Heaps:
-    """Stands in for the heaps' files. A piece is lost once its extent is given out again or discarded."""
+    """Stands in for the heaps' files. A segment is lost once its extent is given out again or discarded."""
 
     def __init__(self):
         self.segments = {}  # by address: file, start, stop and items
@@ -166,19 +166,21 @@ class Worker:
     def __init__(self, world, number):
         self.world, self.number, self.rng = world, number, world.rng
         self.inbox, self.evaluators, self.cursors = deque(), {}, {}
-        self.doomed = False
+        self.being_killed = False
         self.block, self.segments = None, set()  # that its task uses
         self._steps = self._start()
 
     @property
     def can_act(self):
-        return self._steps or self.inbox or self.doomed
+        return self._steps or self.inbox or self.being_killed
 
     def receive(self, message):
         if isinstance(message, m.Task):
             assert not any(isinstance(earlier, m.Task) for earlier in self.inbox), "two tasks at once"
             self.segments = addresses_in(message.refs)
-            assert self.segments <= self.world.heaps.segments.keys(), "a task refers to a piece that is gone"
+            assert self.segments <= self.world.heaps.segments.keys(), (
+                "a task refers to a segment that is gone"
+            )
             if self.segments:  # or the copy here would keep them allocated
                 message = codec.decode(codec.encode(message))
             if message.block and message.action == m.Action.DELIVER:
@@ -186,7 +188,7 @@ class Worker:
         self.inbox.append(message)
 
     def act(self):
-        if self.doomed and (self.rng.random() < 0.5 or not (self._steps or self.inbox)):
+        if self.being_killed and (self.rng.random() < 0.5 or not (self._steps or self.inbox)):
             return self.die()
         while not self._steps and self.inbox:
             match message := self.inbox.popleft():
@@ -225,7 +227,7 @@ class Worker:
             items = self._expand(task, node, evaluator.runtime, items, done)
         elif task.action == m.Action.MEASURE:
             done.measures = tuple(node.measured(evaluator.runtime, item) for item in items)
-        sifts = task.action == m.Action.EXPAND and isinstance(node, Filter)
+        filters = task.action == m.Action.EXPAND and isinstance(node, Filter)
         done.size = len(items) * min(world.budget, world.row_bytes * rng.choice((1, 1, 1, 2, 5)))
         if task.action == m.Action.DELIVER:
             done.tables = ((count, [plain(item.value) for item in items]),)
@@ -237,7 +239,7 @@ class Worker:
                     yield None
             if self.block:
                 world.contents[self.block] = done.tables
-        elif sifts and isinstance(refs, Stored) and items and rng.random() < 0.5:
+        elif filters and isinstance(refs, Stored) and items and rng.random() < 0.5:
             done.kept = np.flatnonzero(done.counts)
         elif items:
             fits = task.block and task.block.size >= done.size
@@ -280,11 +282,11 @@ class Worker:
         done.counts = np.array(counts, np.int32)
         return rows
 
-    def _outputs(self, node, runtime, item, reading, wanted):
-        key = (id(node), item.value, item.key, reading) if node.fans_out and not wanted else None
+    def _outputs(self, node, runtime, item, pass_, wanted):
+        key = (id(node), item.value, item.key, pass_) if node.fans_out and not wanted else None
         if key in self._expansions:
             return self._expansions[key]
-        given = runtime, item, reading
+        given = runtime, item, pass_
         outputs = []
         with inside_pipeline({}):
             for found in node.expand_part(*given, wanted) if wanted else node.expand(*given):
@@ -314,7 +316,7 @@ class Socket:
 
 
 @dataclass
-class Reading:
+class OpenJob:
     """A job, as its trainer sees it."""
 
     opened: m.Opened
@@ -372,13 +374,8 @@ class Trainer:
         self.die()
 
     def _read(self, epoch, next_epoch_delay):
-        wanted, self.got, progress_events, start, operator_states = (
-            expected(self.name, self.rank, epoch),
-            [],
-            [],
-            0,
-            {},
-        )
+        wanted, self.got = expected(self.name, self.rank, epoch), []
+        progress_events, start, operator_states = [], 0, {}
         self._open(m.Open(self.skeleton, epoch, self.environment, next_epoch_delay=next_epoch_delay))
         while True:
             yield
@@ -394,14 +391,11 @@ class Trainer:
                     self.finished = True
                     return self.close()
                 case m.Evicted():
-                    self.world.seen["lapsed"] += 1
+                    self.world.seen["evicted"] += 1
                     journal = Journal(self.plan, epoch, start, operator_states)
                     journal.add(progress_events, len(self.got))
-                    progress_events, start, operator_states = (
-                        [],
-                        len(self.got),
-                        journal.operator_states(len(self.got)),
-                    )
+                    progress_events, start = [], len(self.got)
+                    operator_states = journal.operator_states(start)
                     self.close()
                     self._open(m.Open(self.skeleton, epoch, self.environment, start, operator_states))
                 case m.Refused():
@@ -411,8 +405,8 @@ class Trainer:
         self.control.flush()
         running = set(self.world.coordinator.scheduler.jobs)
         opened = self._ask(request)
-        self.world.seen["ran on"] += opened.job in running
-        self.job = Reading(opened, self.world.inboxes.setdefault(opened.token, deque()))
+        self.world.seen["next epoch adopted"] += opened.job in running
+        self.job = OpenJob(opened, self.world.inboxes.setdefault(opened.token, deque()))
         self.world.tokens[opened.job] = opened.token
         self.data.send(c.FromIterator(opened.token, m.Credit(0)))
 
@@ -486,24 +480,26 @@ class World:
             token = self.tokens[close.job]
             self.leased = {b: (t, n) for b, (t, n) in self.leased.items() if t != token or n <= close.taken}
             self.inboxes[token] = None
-        # The shell decides once for all the events of a turn.
-        undecided = not isinstance(event, c.Woken | c.Tick) and self.rng.random() < 0.3
-        if undecided:
+        # The event loop schedules once for all the events of a turn.
+        unscheduled = not isinstance(event, c.Woken | c.Tick) and self.rng.random() < 0.3
+        if unscheduled:
             self.wakes.add(self.now)
-        take = self.coordinator.handle_event if undecided else self.coordinator.handle
+        take = self.coordinator.handle_event if unscheduled else self.coordinator.handle
         reply = self._carry_out(take(event, self.now))
-        self._check_books()
+        self._check_accounting()
         return reply
 
     def grant_block(self, worker, file):
-        assert file.file not in self.leased, "a block is written while it is lent"
+        assert file.file not in self.leased, "a block is written while it is leased"
         assert all(w is worker or w.block != file.file for w in self.workers.values()), "two write one block"
         assert self.files[file.file] == file.size
         worker.block, self.contents[file.file] = file.file, None
 
     def erase(self, file, offset, size):
         lost = self.heaps.erase(file, offset, size)
-        assert not any(lost & worker.segments for worker in self.workers.values()), "a piece in use is reused"
+        assert not any(lost & worker.segments for worker in self.workers.values()), (
+            "a segment in use is reused"
+        )
 
     def _carry_out(self, commands):
         reply = None
@@ -515,7 +511,7 @@ class World:
                     self.inboxes[token].append(message)
                     self.sent[token] += isinstance(message, m.Delivery)
                     if isinstance(message, m.Delivery) and message.block:
-                        assert message.block not in self.leased, "a block is lent twice"
+                        assert message.block not in self.leased, "a block is leased twice"
                         self.leased[message.block] = token, self.sent[token]
                 case c.Reply(peer, _, reply):
                     if isinstance(reply, m.File) and reply.file not in (MEMORY_HEAP, SPILL_HEAP):
@@ -525,9 +521,9 @@ class World:
                 case c.Spawn(number):
                     self.workers[c.worker_routing_id(number)] = Worker(self, number)
                 case c.Kill(number):
-                    self.workers[c.worker_routing_id(number)].doomed = True
+                    self.workers[c.worker_routing_id(number)].being_killed = True
                 case c.ResizeFile(file, size):
-                    assert file not in self.leased, "a block is resized while it is lent"
+                    assert file not in self.leased, "a block is resized while it is leased"
                     self.files[file] = size
                 case c.CloseFile(file):
                     del self.files[file]
@@ -583,7 +579,7 @@ class World:
             self._tick(21)
         return bool(left)
 
-    def _check_books(self):
+    def _check_accounting(self):
         memory = self.coordinator.memory
         blocks = memory.blocks.by_id
         sizes = {file: size for file, size in self.files.items() if file not in (MEMORY_HEAP, SPILL_HEAP)}
@@ -620,7 +616,7 @@ class World:
 def simulate(seeds):
     """Run a schedule for each seed, and return how often each rare thing happened."""
     seen = Counter()
-    gc.disable()  # pieces must be freed without it, and its timing would make a seed unrepeatable
+    gc.disable()  # segments must be freed without it, and its timing would make a seed unrepeatable
     try:
         for seed in seeds:
             world = World(seed, seen)

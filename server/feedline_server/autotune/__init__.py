@@ -1,1 +1,1 @@
-"""Choosing task sizes, prefetch depth, workers and threads from measurements. No choice here can change the output."""
+"""Choosing task sizes, prefetch depth and workers from measurements. No choice here can change the output."""

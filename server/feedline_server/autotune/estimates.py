@@ -7,10 +7,11 @@ TASK_BYTES = 16 << 20
 _MOST_ELEMENTS = 1 << 17
 _GROWTH = 8
 _WEIGHT = 0.3  # of the newest task in the averages
+_HORIZON_SECONDS = 3.0  # over which old measurements fade
 
 
 class TaskSizer:
-    """Starts at one element, for a quick first batch, and grows tasks to some milliseconds."""
+    """Chooses a stage's task length: one element at first, for a quick first batch, and then as many as fit."""
 
     def __init__(self) -> None:
         self.length = 1
@@ -24,7 +25,7 @@ class TaskSizer:
     def record(
         self, elements: int, seconds: float, nbytes: int, goal: float, byte_limit: int, appetite: int = 1
     ) -> None:
-        """`goal` is the seconds that a task should take."""
+        """Take in a finished task. `goal` is the seconds that one should take."""
         self.appetite = appetite
         keep = 1 - _WEIGHT
         self._elements = self._elements * keep + elements
@@ -38,16 +39,15 @@ class TaskSizer:
         self.length = length - length % appetite if length > appetite else length
 
 
-_MEMORY_SECONDS = 3.0
-
-
 class Pace:
+    """How fast a trainer takes elements, and how much it waits."""
+
     def __init__(self) -> None:
         self._elements = self._working = self._waiting = 0.0
         self.waited = 0.0  # in all
 
     def record(self, elements: int, worked: float, waited: float) -> None:
-        keep = _MEMORY_SECONDS / (_MEMORY_SECONDS + worked + waited)
+        keep = _HORIZON_SECONDS / (_HORIZON_SECONDS + worked + waited)
         self._elements = self._elements * keep + elements
         self._working = self._working * keep + worked
         self._waiting = self._waiting * keep + waited
@@ -55,7 +55,7 @@ class Pace:
 
     @property
     def appetite(self) -> float | None:
-        """The elements a second that it would take if it never had to wait."""
+        """The elements a second that the trainer would take if it never had to wait."""
         return self._elements / self._working if self._working else None
 
     @property
@@ -67,11 +67,8 @@ class Pace:
         return waiting / ((self._working + waiting) or 1)
 
 
-_MEMORY_SECONDS = 3.0
-
-
 class Load:
-    """Time counts from the start of the first task, so that the wait for workers to start is left out."""
+    """How many workers a job keeps busy. Time counts from its first task, to leave out the workers' start."""
 
     def __init__(self) -> None:
         self._busy = self._last = 0.0
@@ -90,4 +87,4 @@ class Load:
 
 
 def _weight(last_seconds: float) -> float:
-    return 1 - exp(-last_seconds / _MEMORY_SECONDS)
+    return 1 - exp(-last_seconds / _HORIZON_SECONDS)

@@ -1,11 +1,13 @@
-"""A job's settings, and the default way to choose them: just enough for the trainer's own pace."""
+"""A job's settings, and the tuners that choose them: by the trainer's pace, or by a hill climb."""
 
 from collections import defaultdict, deque
 from collections.abc import Hashable
 from dataclasses import dataclass
+from itertools import cycle
 from math import ceil
 from typing import Any, NamedTuple
 
+from feedline_engine.operators.tuning import AutotuneAlgorithm
 from feedline_server.autotune.estimates import TASK_SECONDS, Pace, TaskSizer
 
 MOST_DEPTH = 512
@@ -17,6 +19,11 @@ _HEADROOM = 2  # times a stage's load
 _CHOICES_KEPT = 32
 # A trainer that does little but wait is best served by fewer, longer tasks.
 _STARVED_SHARE, _STARVED_SECONDS, _STARVED_TASK_SECONDS = 0.8, 1.0, 0.1
+# The rest is for the hill climb.
+_TRIAL_SECONDS, _TRIAL_DELIVERIES = 0.5, 8
+_GAIN = 1.03  # that a step must bring to be kept
+_SHORTEST_TASK, _LONGEST_TASK = 0.005, 0.32
+_STEPS = (("task_seconds", 2.0), ("depth", 2.0), ("task_seconds", 0.5))
 
 
 class Taken(NamedTuple):
@@ -46,7 +53,7 @@ class Tuner:
         self.depth = self.inner_depth = self.stalled_depth = workers
         self.task_seconds = TASK_SECONDS
         self.pace = Pace()
-        #: They outlive a stage, which `repeat` makes anew for each pass, and an epoch.
+        #: These outlive a stage, which `repeat` makes anew for each pass, and an epoch.
         self.stages: dict[Hashable, StageTuning] = {}
         #: Shared computations use these too, as each of their passes has a tuner of its own.
         self.sizers: defaultdict[Hashable, TaskSizer] = defaultdict(TaskSizer)
@@ -62,7 +69,7 @@ class Tuner:
         return None
 
     def record_full(self, now: float) -> None:
-        """A worker was free, but the window was full."""
+        """Note that a worker was free, but the window was full."""
 
     def record_taken(self, now: float, taken: Taken) -> None:
         self.pace.record(taken.elements, taken.worked, taken.waited)
@@ -87,7 +94,7 @@ class Adaptive(Tuner):
         self.depth = self.inner_depth = workers + 2
         self.stalled_depth = 16 * workers + 32
         self._full_since: float | None = None
-        self._spare = 0.0  # seconds for which workers have rested, and that no wait has yet used up
+        self._spare = 0.0  # seconds for which workers have been idle, and that no wait has yet used up
         self.note("depth", self.depth, "a task for each worker, and two more")
 
     def record_full(self, now: float) -> None:
@@ -97,17 +104,14 @@ class Adaptive(Tuner):
     def record_taken(self, now: float, taken: Taken) -> None:
         super().record_taken(now, taken)
         if self._full_since is not None:
-            self._spare, self._full_since = (
-                min(_MOST_SPARE_SECONDS, self._spare + now - self._full_since),
-                None,
-            )
+            self._spare = min(_MOST_SPARE_SECONDS, self._spare + now - self._full_since)
+            self._full_since = None
         if taken.waited and self._spare > 0:
             self._spare -= taken.waited
             missing = 1 + ceil(taken.waited / max(taken.worked, self.task_seconds))
             self.depth = min(max(MOST_DEPTH, self.stalled_depth), self.depth + missing)
-            self.note(
-                "depth", self.depth, "the trainer waited after workers had rested: a burst, or a slow element"
-            )
+            reason = "the trainer waited after workers had been idle: a burst, or a slow element"
+            self.note("depth", self.depth, reason)
 
 
 class Pacer(Adaptive):
@@ -115,7 +119,7 @@ class Pacer(Adaptive):
 
     def __init__(self, workers: int) -> None:
         super().__init__(workers)
-        self._timeouts = _FIRST_CALM
+        self._calm_seconds = _FIRST_CALM
         self._calm_since: float | None = None
         self._takes, self._fewest_ready, self._gave_back = 0, MOST_DEPTH, False
 
@@ -130,7 +134,7 @@ class Pacer(Adaptive):
             self._take_back()
         if taken.waited or self._calm_since is None:
             self._start_calm(now)
-        elif now - self._calm_since >= self._timeouts and self._takes >= 2 * self.depth:  # a burst or two
+        elif now - self._calm_since >= self._calm_seconds and self._takes >= 2 * self.depth:
             self._give_back(now - self._calm_since)
             self._start_calm(now)
 
@@ -159,9 +163,61 @@ class Pacer(Adaptive):
             self.note("depth", depth, reason)
 
     def _take_back(self) -> None:
-        self._gave_back, self._timeouts = False, min(_LONGEST_CALM, 2 * self._timeouts)
+        self._gave_back, self._calm_seconds = False, min(_LONGEST_CALM, 2 * self._calm_seconds)
         self.inner_depth = self.most_workers + 2
         self.depth = max(self.depth, self.inner_depth)
         for stage in self.stages.values():
             stage.workers = self.most_workers
         self.note("workers", self.most_workers, "the trainer waited")
+
+
+class Climber(Adaptive):
+    """Climbs on task size and depth. It measures anew before each step, so a change of costs misleads it only once."""
+
+    def __init__(self, workers: int) -> None:
+        super().__init__(workers)
+        self._steps = cycle(_STEPS)
+        self._step = next(self._steps)
+        self._before: float | None = None  # the setting's value, during a trial
+        self._rate_before = self._seconds = 0.0
+        self._elements = self._deliveries = 0
+
+    def record_taken(self, now: float, taken: Taken) -> None:
+        super().record_taken(now, taken)
+        self._elements, self._deliveries = self._elements + taken.elements, self._deliveries + 1
+        self._seconds += taken.worked + taken.waited
+        if self._seconds >= _TRIAL_SECONDS and self._deliveries >= _TRIAL_DELIVERIES:
+            self._end_trial(self._elements / self._seconds)
+            self._seconds, self._elements, self._deliveries = 0.0, 0, 0
+
+    def _end_trial(self, rate: float) -> None:
+        setting, factor = self._step
+        value = getattr(self, setting)
+        if self._before is None:
+            self._before, self._rate_before = value, rate
+            self._set(setting, value * factor)
+            return
+        if rate >= _GAIN * self._rate_before and value != self._before:
+            self.note(setting, value, f"it raised the rate by {rate / self._rate_before - 1:.0%}")
+        else:
+            self._set(setting, self._before)
+            self._step = next(self._steps)
+        self._before = None
+
+    def _set(self, setting: str, value: float) -> None:
+        if setting == "depth":
+            self.depth = min(int(value), max(MOST_DEPTH, self.stalled_depth))
+        else:
+            self.task_seconds = min(max(value, _SHORTEST_TASK), _LONGEST_TASK)
+
+
+def tuner_for(options: dict[str, Any], workers: int) -> Tuner:
+    if not options.get("autotune.enabled", True):
+        tuner = Tuner(workers)
+        tuner.note("depth", tuner.depth, "autotune.enabled is false")
+        return tuner
+    asked = AutotuneAlgorithm(options.get("autotune.autotune_algorithm", AutotuneAlgorithm.DEFAULT))
+    tuner = Pacer(workers) if asked.runs_as is AutotuneAlgorithm.DEFAULT else Climber(workers)
+    if asked.runs_as is not asked:
+        tuner.note("algorithm", asked.runs_as.name, f"it is the nearest to {asked.name}")
+    return tuner

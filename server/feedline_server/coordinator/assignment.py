@@ -1,21 +1,121 @@
-"""A task that a worker is running, and what is known of how it goes."""
+"""A task that a worker is running: the memory for its results, and its entry in a client's timeline."""
 
 from dataclasses import dataclass
+from typing import Any
 
+from feedline_engine.meter import Meter
 from feedline_engine.process.crashes import Call
+from feedline_engine.reporting.statistics import first_shown, is_shown
+from feedline_protocol.messages import Abandoned, Done, File, Refused
+from feedline_protocol.shm.writing import INLINE
 from feedline_server.coordinator.job import Job
+from feedline_server.coordinator.pools import Worker
+from feedline_server.memory.budget import Memory
+from feedline_server.planner.output import OutputStage
 from feedline_server.planner.stage import Run
+
+_OFFER_MARGIN = 1.15  # times the bytes that a task is expected to store
+_MOST_TIMELINE_ENTRIES = 50_000  # tasks and their operators, between two collections
+_RETRY_LATER = Refused("", "")
 
 
 @dataclass(eq=False)
 class Assignment:
+    worker: Worker
     job: Job
     run: Run
-    careful: bool
+    announces_calls: bool  # so that a crash can be traced to one call
     began: float
-    heard: float  # when the worker last gave a sign of life
-    call: Call | None = None
-    loading: bool = False
-    stack_asked: bool = False
-    time_out: str | None = None  # the report, once it is being killed for one
-    orphaned_at: float | None = None
+    heard_at: float  # when the worker last gave a sign of life
+    call: Call | None = None  # the one that was announced last
+    loading: bool = False  # the worker is importing or unpickling, which is never timed out
+    stack_asked_at: float | None = None
+    awaits_stack: bool = False
+    timeout_report: str | None = None  # set once the worker is being killed for a timeout
+    orphaned_at: float | None = None  # when its stage was first seen closed
+
+    def offer(self, memory: Memory) -> File | None:
+        """Return room for results like the recent ones. It goes with the task, which then seldom has to ask."""
+        run = self.run
+        if isinstance(run.stage, OutputStage):
+            return self._block(memory, min(run.nbytes, memory.budget)) if run.nbytes > INLINE else None
+        nbytes = int(run.nbytes * _OFFER_MARGIN)
+        if not run.stage.takes_offers or self.worker.pool.store or not memory.heap_has_room(nbytes):
+            return None
+        return self._segment(memory, nbytes)
+
+    def reserve(self, memory: Memory, nbytes: int) -> File | Refused:
+        """Answer the worker's Reserve, with a block for a delivery or a segment for rows."""
+        run = self.run
+        if run.stage.closed:
+            return _RETRY_LATER
+        if not isinstance(run.stage, OutputStage):
+            return self._segment(memory, nbytes)
+        if nbytes > memory.budget and run.refs is not None and len(run.refs) > 1:
+            run.stage.divide(run)  # The task was cut when elements were smaller.
+            return _RETRY_LATER
+        if nbytes > memory.budget:
+            return Refused(
+                "DaemonError",
+                f"an element of {self.job.plan.short_label} needs {nbytes:,} bytes, but the daemon's whole memory "
+                f"budget is {memory.budget:,}. Use smaller batches, or raise `feedline serve --memory`.",
+            )
+        if run.block and run.block.size >= nbytes:
+            return File(run.block.id, run.block.size)
+        first = run.stage.runs[0]
+        # The oldest task will need as much, and it has no block if it started before sizes were known.
+        for_first = nbytes if first is not run and not first.block and not first.done else 0
+        growth = nbytes - (run.block.size if run.block else 0)
+        if growth + for_first > memory.room and not run.stage.is_awaited(run):
+            run.least_bytes = nbytes
+            return _RETRY_LATER
+        return self._block(memory, nbytes)
+
+    def _block(self, memory: Memory, nbytes: int) -> File:
+        block = self.run.block = memory.provide(self.job.client, self.run.block, nbytes, self.worker.id)
+        block.writers.add(self.worker.id)
+        return File(block.id, block.size)
+
+    def _segment(self, memory: Memory, nbytes: int) -> File:
+        segment = self.run.segment = memory.store(nbytes)
+        return File(segment.heap.file, segment.size, segment.offset)
+
+
+class Timeline:
+    """The tasks that were run for a client, kept until it collects them."""
+
+    def __init__(self) -> None:
+        self._tasks: list[dict[str, Any]] = []
+        self._entries = self._dropped = 0
+
+    def record(self, task: Assignment, ended: float, outcome: Done | Abandoned | None) -> None:
+        """Add a task that has ended. With no `outcome`, its worker died."""
+        if self._entries >= _MOST_TIMELINE_ENTRIES:
+            self._dropped += 1
+            return
+        done = outcome if isinstance(outcome, Done) else Done(0, 0)
+        meter = Meter()
+        meter.add(done.readings)
+        operators = [
+            (node.short_label, cost.seconds, cost.cpu_seconds, cost.bytes, cost.elements)
+            for node in task.job.plan.walk()
+            if (cost := meter.costs.get(node.id)) and is_shown(node)
+        ]
+        self._entries += 1 + len(operators)
+        self._tasks.append(
+            {
+                "worker": task.worker.pid,
+                "job": task.job.id,
+                "stage": first_shown(task.run.stage.node).short_label,
+                "began": task.began,
+                "ended": ended,
+                "outcome": "done" if done is outcome else "abandoned" if outcome else "worker died",
+                "elements": done.produced,
+                "operators": operators,
+            }
+        )
+
+    def collect(self) -> dict[str, Any]:
+        report = {"tasks": self._tasks, "dropped": self._dropped}
+        self._tasks, self._entries, self._dropped = [], 0, 0
+        return report

@@ -1,10 +1,11 @@
-"""The coordinator's way in: `hear` takes events, and `decide` starts tasks. Both return commands."""
+"""The coordinator's entry points: `handle_event` takes events, and `schedule` starts tasks. Both return commands."""
 
 import logging
 from itertools import count
 from math import inf
 from typing import Any
 
+from feedline_engine.process.crashes import CUT_OFF
 from feedline_protocol import codec
 from feedline_protocol import messages as m
 from feedline_protocol.errors import FeedlineError, PipelineError, ProtocolError
@@ -12,21 +13,19 @@ from feedline_protocol.shm.segments import SPILL_HEAP
 from feedline_server import commands as c
 from feedline_server.coordinator.clients import Clients
 from feedline_server.coordinator.health import Health
-from feedline_server.coordinator.next_epoch import NextEpochPrefetch
-from feedline_server.coordinator.payloads import PayloadStore
+from feedline_server.coordinator.job import NO_CLIENT
 from feedline_server.coordinator.pools import Pools, Worker
-from feedline_server.coordinator.ray_pools import NotSized, RayDrivers
-from feedline_server.coordinator.reserving import reserve
 from feedline_server.coordinator.scheduler import Scheduler
-from feedline_server.coordinator.shared_job import NO_CLIENT
-from feedline_server.coordinator.sharing import Sharing
 from feedline_server.coordinator.trainer_job import TrainerJob
 from feedline_server.memory.budget import Memory
 
 log = logging.getLogger("feedline")
 
-_LAST_WORDS = 1 << 14  # characters of a worker's stderr that explain its death
-_FIRST_CLIENT_SECONDS = 4.0
+_WORKER_TAIL, _DRIVER_TAIL = (
+    1 << 14,
+    1 << 12,
+)  # characters of a process's output that are kept to explain its death
+_FIRST_CLIENT_SECONDS = 4.0  # that a daemon which ends by itself waits for its first client
 _SPARE_DESCRIPTORS = 64  # the daemon's own, and for clients and workers that are yet to come
 _DESCRIPTORS_OF_A_WORKER = 4
 
@@ -47,23 +46,10 @@ class Coordinator:
         self.new_id = count(SPILL_HEAP + 1).__next__
         self.memory = Memory(budget, self.new_id, emit, self._most_blocks)
         self.pools = Pools(workers, self.new_id, emit)
-        self.payloads = PayloadStore(self.pools, emit)
-        self.scheduler = Scheduler(self.pools, self.memory, self.payloads, emit)
-        self.health = Health(self.pools, self.scheduler, budget, emit)
-        self.sharing = Sharing(self.pools, self.memory, self.scheduler)
-        self.next_epoch = NextEpochPrefetch(self.scheduler, emit)
-        self.clients = Clients(
-            self.pools,
-            self.memory,
-            self.payloads,
-            self.scheduler,
-            self.sharing,
-            self.next_epoch,
-            self.new_id,
-            emit,
-            about,
-        )
-        self.drivers = RayDrivers(self.pools, self.scheduler, emit, self._from_held_client, self._worker_lost)
+        self.scheduler = Scheduler(self.pools, self.memory, emit)
+        self.payloads = self.scheduler.payloads
+        self.health = Health(self.scheduler)
+        self.clients = Clients(self.scheduler, self.new_id, about)
         self._linger = linger
         self._exit_at: float | None = None
 
@@ -76,7 +62,7 @@ class Coordinator:
         return self.handle_event(event, now) + self.schedule(now)
 
     def handle_event(self, event: c.Event, now: float) -> list[c.Command]:
-        """Take in an event, but start no task. One `decide` may serve for many of these."""
+        """Take in an event, but start no task. One `schedule` may serve for many of these."""
         self.scheduler.now = now
         match event:
             case c.FromIterator():
@@ -85,13 +71,13 @@ class Coordinator:
                 if worker := self.pools.workers.get(event.worker):
                     self._from_worker(worker, event)
                 elif driver := self.pools.drivers.get(event.worker):
-                    self.drivers.handle_event(driver, event)
+                    self._from_driver(driver, event)
             case c.FromClient():
                 self._from_client(event)
             case c.ClientLost():
                 self._remove_client(event.client)
             case c.Woken(int(job)):
-                self.scheduler.nudge(job)
+                self.scheduler.wake_by_id(job)
             case c.Tick():
                 self._tick(now)
         return self._take_commands()
@@ -99,8 +85,8 @@ class Coordinator:
     def schedule(self, now: float) -> list[c.Command]:
         """Start the jobs and tasks that the events so far allow."""
         self.scheduler.now = now
-        self.next_epoch.start_due()
-        self.sharing.tidy()
+        self.clients.next_epoch.start_due()
+        self.clients.sharing.tidy()
         if self.memory.collect():
             self.scheduler.memory_freed()
         self.scheduler.dispatch()
@@ -114,7 +100,7 @@ class Coordinator:
         return commands
 
     def _most_blocks(self) -> int:
-        """Each block is an open file. They may have the descriptors that nothing else needs."""
+        """Each block is an open file, so blocks may have only the descriptors that nothing else needs."""
         peers = len(self.clients.by_id) + len(self.scheduler.jobs)
         peers += _DESCRIPTORS_OF_A_WORKER * len(self.pools.workers)
         return self._descriptors - _SPARE_DESCRIPTORS - peers - self.payloads.file_count
@@ -122,49 +108,71 @@ class Coordinator:
     def _from_worker(self, worker: Worker, event: c.Event) -> None:
         match event:
             case c.FromWorker():
-                self._worker_said(worker, event.message, event.request)
+                self._worker_message(worker, event.message, event.request)
             case c.WorkerStarted():
                 worker.pid = event.pid
             case c.WorkerWrote(_, stream, text):
-                self._pass_on(worker, stream, text)
+                self._forward_output(worker, stream, text)
             case c.WorkerLost():
                 self._worker_lost(worker, event.status)
 
-    def _worker_said(self, worker: Worker, message: m.Message, request: int) -> None:
-        assignment = worker.assignment
+    def _from_driver(self, driver: Worker, event: c.Event) -> None:
+        pool = driver.pool
+        match event:
+            case c.FromWorker(message=m.Capacity(cpus)):
+                driver.ready = True
+                self.pools.resize(pool, cpus)
+                held, pool.held_opens = pool.held_opens, []
+                for request in held:
+                    if request.client in self.clients.by_id:
+                        self._from_client(request)
+            case c.WorkerStarted():
+                driver.pid = event.pid
+            case c.WorkerWrote():
+                driver.stderr_tail = (driver.stderr_tail + event.text)[-_DRIVER_TAIL:]
+            case c.WorkerLost():
+                self.pools.remove_driver(driver)
+                for worker in list(pool.workers.values()):
+                    worker.ready = True  # If the actor never started, that is no failed start.
+                    self._worker_lost(worker, CUT_OFF)
+                self.health.driver_lost(driver, event.status)
+
+    def _worker_message(self, worker: Worker, message: m.Message, request: int) -> None:
+        assignment = self.scheduler.assignments.get(worker)
         match message:
             case m.Done() | m.Abandoned() if assignment:
                 self.scheduler.finish(worker, message)
-                self._drop_if_gone(assignment.job.client)
+                self._drop_blocks_if_gone(assignment.job.client)
                 if isinstance(message, m.Done) and message.leaked:
-                    self.health.after_task(worker, message.leaked)
+                    self.health.check_leak(worker, message.leaked)
             case m.Reserve(nbytes) if assignment:
-                self._reply(worker.id, request, reserve(self.memory, worker, nbytes))
+                self._emit(c.Reply(worker.id, request, assignment.reserve(self.memory, nbytes)))
             case m.Alive() | m.Stuck() if assignment:
-                self.health.handle_event(worker, assignment, message)
+                self.health.heard(assignment, message)
             case m.FetchFile(file):
                 known = file <= SPILL_HEAP or file in self.payloads.by_id
-                self._reply(worker.id, request, m.File(file, 0) if known else m.Refused("", ""))
+                self._emit(c.Reply(worker.id, request, m.File(file, 0) if known else m.Refused("", "")))
             case m.Calling(node, key) if assignment:
-                assignment.call, assignment.heard = (node, key), self.scheduler.now
+                assignment.call, assignment.heard_at = (node, key), self.scheduler.now
             case m.Ready():
-                self.pools.ready(worker)
+                self.pools.mark_ready(worker)
 
-    def _pass_on(self, worker: Worker, stream: int, text: str) -> None:
+    def _forward_output(self, worker: Worker, stream: int, text: str) -> None:
         if stream == 2:
-            worker.last_words = (worker.last_words + text)[-_LAST_WORDS:]
-        if worker.assignment is None:
+            worker.stderr_tail = (worker.stderr_tail + text)[-_WORKER_TAIL:]
+        if not (assignment := self.scheduler.assignments.get(worker)):
             log.info("Worker %s: %r", worker.pid, text)
-        elif not worker.assignment.job.over and not (stream == 2 and worker.assignment.stack_asked):
-            worker.assignment.job.show(m.Printed(stream, text))
+        elif not assignment.job.over and not (stream == 2 and assignment.awaits_stack):
+            assignment.job.show(m.Printed(stream, text))
 
     def _worker_lost(self, worker: Worker, status: int) -> None:
-        assignment = worker.assignment
-        self.health.bury(worker, status)
+        assignment = self.scheduler.assignments.get(worker)
+        self.health.worker_lost(worker, status)
         if assignment:
-            self._drop_if_gone(assignment.job.client)
+            self._drop_blocks_if_gone(assignment.job.client)
 
-    def _drop_if_gone(self, client: int) -> None:
+    def _drop_blocks_if_gone(self, client: int) -> None:
+        """A block that a task was writing when its client went can be destroyed only once that task has ended."""
         if client not in self.clients.by_id and client != NO_CLIENT:
             self.memory.blocks.drop_owner(client)
 
@@ -175,54 +183,43 @@ class Coordinator:
     def _from_iterator(self, event: c.FromIterator) -> None:
         job = self.job_of(event.token)
         credit = event.message
-        if job and isinstance(credit, m.Credit) and _is_sound(credit):
+        if job and isinstance(credit, m.Credit) and _is_valid(credit):
             self.scheduler.totals.trainer_wait_seconds += credit.waited
             job.record_pace(credit)
             self.scheduler.wake_soon(job)
 
     def _from_client(self, event: c.FromClient) -> None:
         try:
-            reply = self.clients.handle(event.client, event.message, event.file)
-        except NotSized as early:
-            self.drivers.hold(early.pool, event)
-            return
+            reply = self.clients.handle(event)
         except PipelineError as error:
             reply = codec.refusal(error)
-        except Exception as error:  # whatever a client sends, the daemon lives
+        except Exception as error:  # Whatever a client sends, the daemon lives.
             fault = (
                 error if isinstance(error, FeedlineError) else ProtocolError(f"bad message: {error!r:.200}")
             )
             log.warning("Refused a client: %r", str(fault))
-            self._reply(event.client, 0, codec.refusal(fault))
+            self._emit(c.Reply(event.client, 0, codec.refusal(fault)))
             self._emit(c.Disconnect(event.client))
             self._remove_client(event.client)
             reply = None
         if event.file is not None and event.file not in self.payloads.by_id:
             self._emit(c.CloseFile(event.file))
         if reply:
-            self._reply(event.client, event.request, reply)
-
-    def _from_held_client(self, event: c.FromClient) -> None:
-        if event.client in self.clients.by_id:
-            self._from_client(event)
+            self._emit(c.Reply(event.client, event.request, reply))
 
     def _remove_client(self, client: int) -> None:
         self.clients.remove(client)
         self._exit_at = self.scheduler.now + (self._linger or 0)
 
-    def _reply(self, peer: int, request: int, message: m.Message) -> None:
-        self._emit(c.Reply(peer, request, message, message.file if isinstance(message, m.File) else None))
-
     def _tick(self, now: float) -> None:
         self.health.tick()
-        self.drivers.tick()
-        self.next_epoch.expire()
+        self.clients.next_epoch.expire()
         self.memory.trim(now, idle=not self.scheduler.jobs)
         if self._linger is not None and not self.clients.by_id and self._exit_at and now >= self._exit_at:
             self._emit(c.Exit())
 
 
-def _is_sound(credit: m.Credit) -> bool:
+def _is_valid(credit: m.Credit) -> bool:
     return (
         type(credit.waited) is type(credit.worked) is float
         and 0 <= credit.waited < inf

@@ -1,11 +1,9 @@
 """A job: stages that want workers, for a trainer or for the readers of a shared computation."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Container, Reversible
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from feedline_engine.operators.trainers import Share
 from feedline_engine.operators.tuning import options_of
@@ -15,18 +13,16 @@ from feedline_engine.process.crashes import CrashLog
 from feedline_engine.unordered import unordered_nodes
 from feedline_protocol.hashing import Pass
 from feedline_protocol.messages import Done, Evicted, Forget, Printed, Refused, Skeleton, Warned
-from feedline_server.autotune.climbing import tuner_for
-from feedline_server.autotune.tuner import Tuner
-from feedline_server.commands import Command, Send, worker_routing_id
+from feedline_server.autotune.tuner import Tuner, tuner_for
+from feedline_server.commands import CallLimits, Command, Send, worker_routing_id
+from feedline_server.coordinator.pools import Pool
 from feedline_server.memory.blocks import Block
 from feedline_server.planner.caches import Caches
 from feedline_server.planner.scope import Scope
 from feedline_server.planner.stage import Run, Stage
 from feedline_server.planner.stream import Stream
-from feedline_server.timeouts import Timeouts
 
-if TYPE_CHECKING:
-    from feedline_server.coordinator.pools import Pool
+NO_CLIENT = 0  # the client of a job that has no trainer
 
 
 @dataclass(frozen=True)
@@ -39,12 +35,14 @@ class Services:
     clock: Callable[[], float]
     new_id: Callable[[], int]
     wake: Callable[[int], None]
-    share: Callable[[Job, Share, Pass, Callable[[Scope], Stream]], Stream]
+    share: Callable[["Job", Share, Pass, Callable[[Scope], Stream]], Stream]
     nearly_done: Callable[[Any], None]
     emit: Callable[[Command], None]
 
 
 class Job:
+    """The part that TrainerJob and SharedJob have in common, and all that the scheduler knows of them."""
+
     def __init__(
         self,
         client: int,
@@ -78,11 +76,12 @@ class Job:
         self.running = 0
         self.over = False  # it will start no more tasks
         self.starved = False  # its next delivery waits for memory
-        self.used_seconds = 0.0  # of workers, for fair turns
-        self.crashes, self.timeouts = CrashLog(), Timeouts.of(options)
+        self.used_seconds = 0.0  # of workers' time, which decides whose turn is next
+        self.crashes, self.call_limits = CrashLog(), CallLimits.of(options)
+        self.leak_replays = 0  # how often its cursors were replayed because their worker leaked
 
     def next_run(self, idle: Container[int], room: int) -> Run | None:
-        """`room` is the memory that a delivery may take."""
+        """Return the most urgent task that can start on an `idle` worker. A delivery may take `room` bytes."""
         self.scope.unfinished = self.starved = False
         if self.running >= self.most_running:
             return None
@@ -90,7 +89,7 @@ class Job:
             if not stage.closed and (run := stage.next_run(idle)):
                 if stage.may_take_memory(run, room):
                     return run
-                self.starved = True  # its other stages go on, as one may be filling a cache for another job
+                self.starved = True  # The other stages go on, as one may be filling a cache for another job.
         return None
 
     def stages_by_urgency(self) -> list[Stage]:
@@ -107,7 +106,7 @@ class Job:
         return worker in self.scope.homes.values() or any(stage.needs(worker) for stage in self.scope.stages)
 
     def choose_worker(self, idle: Reversible[int]) -> int:
-        """The worker that rested last, unless a cursor needs it: that would hold up the work for all others."""
+        """Return the worker that became idle last, but spare those with a cursor, whose tasks no other can run."""
         if not self.scope.stages and not self.scope.homes:
             return next(reversed(idle))
         homes = {run.worker for stage in self.scope.stages for run in stage.waiting}
@@ -129,7 +128,7 @@ class Job:
         run.stage.finish(run, done)
 
     def beneficiaries(self) -> list[Scope]:
-        """Those whose statistics its work counts in."""
+        """Return the scopes in whose statistics this job's work counts."""
         return [self.scope]
 
     def worker_lost(self, worker: int) -> None:
@@ -139,8 +138,8 @@ class Job:
                 stage.worker_lost(worker)
         self.scope.homes = {node: home for node, home in self.scope.homes.items() if home != worker}
 
-    def settle(self) -> None:
-        """Pass on what the streams have noted."""
+    def flush(self) -> None:
+        """Send the messages that the job's streams have left in its scope."""
         while self.scope.abandoned_cursors:
             cursor, worker = self.scope.abandoned_cursors.pop()
             self.services.emit(Send(worker_routing_id(worker), Forget(cursors=(cursor,))))

@@ -1,5 +1,6 @@
 """A worker's environment variables, and which of them count only when its process starts."""
 
+import re
 from collections.abc import Mapping
 
 from feedline_protocol.messages import python_version
@@ -8,19 +9,11 @@ from feedline_server.commands import Launch
 #: In a launch's variables: the version of Python that its worker must run.
 VERSION_VARIABLE = "FEEDLINE_PYTHON"
 
+_SINGLE_THREADED = ("OMP", "OPENBLAS", "MKL", "NUMEXPR", "RAYON")
 _ALWAYS = {
-    **dict.fromkeys(
-        (
-            "OMP_NUM_THREADS",
-            "OPENBLAS_NUM_THREADS",
-            "MKL_NUM_THREADS",
-            "NUMEXPR_NUM_THREADS",
-            "OPENCV_FOR_THREADS_NUM",
-            "RAYON_NUM_THREADS",
-            "VECLIB_MAXIMUM_THREADS",
-        ),
-        "1",
-    ),
+    **{f"{library}_NUM_THREADS": "1" for library in _SINGLE_THREADED},
+    "OPENCV_FOR_THREADS_NUM": "1",
+    "VECLIB_MAXIMUM_THREADS": "1",
     "CUDA_VISIBLE_DEVICES": "",
     "HIP_VISIBLE_DEVICES": "",
     "JAX_PLATFORMS": "cpu",
@@ -33,19 +26,8 @@ _UNLESS_SET = {
     # A large copy is nearly always into a batch, which this core will not read again: bypass the cache.
     "GLIBC_TUNABLES": f"glibc.cpu.x86_non_temporal_threshold={256 << 10}",
 }
-_READ_AT_START = (
-    "PYTHON",
-    "LD_",
-    "DYLD_",
-    "MALLOC_",
-    "GLIBC_",
-    "NPY_",
-    "OMP_",
-    "OPENBLAS_",
-    "MKL_",
-    "LC_",
-    "LANG",
-)
+#: The variables that count only as a process starts. The others can be set later, for each job.
+_READ_AT_START = re.compile(r"HOME|TZ|(PYTHON|LANG|(LD|DYLD|MALLOC|GLIBC|NPY|OMP|OPENBLAS|MKL|LC)_).*")
 
 
 def worker_variables(variables: Mapping[str, str], overrides: Mapping[str, str]) -> dict[str, str]:
@@ -55,7 +37,5 @@ def worker_variables(variables: Mapping[str, str], overrides: Mapping[str, str])
 
 
 def launch_for(python: str, variables: Mapping[str, str], version: str | None = None) -> Launch:
-    early = (
-        item for item in variables.items() if item[0].startswith(_READ_AT_START) or item[0] in ("HOME", "TZ")
-    )
+    early = (item for item in variables.items() if _READ_AT_START.fullmatch(item[0]))
     return Launch(python, (*sorted(early), (VERSION_VARIABLE, version or python_version())))

@@ -4,42 +4,37 @@ A worker keeps what its functions have imported and memoised, so it never serves
 ahead instead.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import TYPE_CHECKING
 
 from feedline_protocol.errors import PipelineError
 from feedline_protocol.messages import Adopt, Cluster, Environment, Forget, Stamps
-from feedline_server.commands import Command, Kill, Launch, Send, Spawn, SpawnActor, worker_routing_id
+from feedline_server import commands as c
+from feedline_server.commands import Launch
 from feedline_server.coordinator.launching import launch_for, worker_variables
 from feedline_server.memory.heap import ObjectStore
-
-if TYPE_CHECKING:
-    from feedline_server.coordinator.assignment import Assignment
 
 _MOST_FAILED_STARTS = 5  # for each worker of a pool, in a row
 
 
 @dataclass(eq=False)
 class Worker:
+    """A worker's process or Ray actor. A pool's Ray driver is recorded as one too, but gets no tasks."""
+
     id: int
-    pool: Pool
+    pool: "Pool"
     pid: int | None = None
     ready: bool = False
-    assignment: Assignment | None = None
     jobs: set[int] = field(default_factory=set)  # that it has loaded
     payloads: set[int] = field(default_factory=set)
-    last_words: str = ""
+    stderr_tail: str = ""  # which may explain its death
     first_seen: float | None = None
-    hung_at_start: bool = False
-    doomed: bool = False  # it is being killed, so it gets no task even if it finishes its last
+    being_killed: bool = False  # so it gets no more tasks, even if it finishes this one
 
     @cached_property
     def routing_id(self) -> bytes:
-        return worker_routing_id(self.id)
+        return c.worker_routing_id(self.id)
 
 
 @dataclass(eq=False)
@@ -58,10 +53,11 @@ class Pool:
     # The rest is for a pool of Ray actors.
     store: ObjectStore | None = None
     driver: Worker | None = None
-    cpus: int = 0  # the most actors that it may have; 0 until its bridge has said
+    cpus: int = 0  # the most actors that it may have; 0 until the Ray driver has counted them
+    held_opens: list[c.FromClient] = field(default_factory=list)  # which wait for that count
 
     def suits(self, client: int, environment: Environment, asked: Environment) -> bool:
-        """`environment` is `asked`, less all that may differ between the trainers of one pool."""
+        """Whether the client may use this pool. `environment` is `asked`, less what may differ within a pool."""
         if self.environment != environment or not _agree(self.sources, asked.sources):
             return False
         if client in self.ranks:
@@ -75,7 +71,7 @@ def _agree(one: Mapping[str, object], other: Mapping[str, object]) -> bool:
 
 
 class Pools:
-    def __init__(self, size: int, new_id: Callable[[], int], emit: Callable[[Command], None]) -> None:
+    def __init__(self, size: int, new_id: Callable[[], int], emit: Callable[[c.Command], None]) -> None:
         self.size, self._new_id, self._emit = size, new_id, emit
         self.pools: list[Pool] = []
         self.workers: dict[int, Worker] = {}
@@ -123,7 +119,7 @@ class Pools:
                 self.warm_up(pool.launch)
 
     def grow(self, waiting: Iterable[Pool]) -> None:
-        """Cores are free, so double each pool whose jobs find no worker idle."""
+        """Double each pool whose jobs find no worker idle. This is called while cores are free."""
         for pool in waiting:
             is_small = not pool.store and pool.wanted < self.size
             if is_small and not pool.idle and all(worker.ready for worker in pool.workers.values()):
@@ -141,13 +137,15 @@ class Pools:
     def remove_driver(self, driver: Worker) -> None:
         del self.drivers[driver.id]
         driver.pool.driver, driver.pool.cpus = None, 0
+        driver.pool.idle.clear()
 
     def drop_segments(self) -> None:
+        """Tell each Ray driver which of its segments nothing refers to any more."""
         for driver in self.drivers.values():
             if driver.pool.store and (segments := driver.pool.store.collect()):
-                self._emit(Send(driver.routing_id, Forget(segments=segments)))
+                self._emit(c.Send(driver.routing_id, Forget(segments=segments)))
 
-    def ready(self, worker: Worker) -> None:
+    def mark_ready(self, worker: Worker) -> None:
         worker.ready, worker.pool.failed_starts = True, 0
         worker.pool.idle[worker.id] = worker
         self._adopt(worker)
@@ -159,8 +157,9 @@ class Pools:
         pool.idle.pop(worker.id, None)
         if not worker.ready:
             pool.failed_starts += 1
+            # Only a signal from outside is worth another try. The coordinator kills a worker that starts too slowly.
             most = _MOST_FAILED_STARTS * max(self.size, pool.cpus)
-            if status >= 0 or worker.hung_at_start or pool.failed_starts > most:
+            if status >= 0 or worker.being_killed or pool.failed_starts > most:
                 return False
         if pool in self.pools and len(pool.workers) < self.size_of(pool):
             self._spawn(pool)
@@ -178,14 +177,13 @@ class Pools:
 
     def _new_pool(self, environment: Environment) -> Pool:
         launch = launch_for(environment.python, environment.variables, environment.version)
-        if environment.cluster:  # Ray's own settings are among the variables, so the bridge gets them all
+        if environment.cluster:  # Ray's own settings are among the variables, so the driver gets them all.
             variables = environment.variables | dict(launch.variables)
-            launch = replace(launch, variables=tuple(variables.items()), cluster=environment.cluster)
+            launch = Launch(launch.python, tuple(variables.items()), environment.cluster)
             self.pools.append(Pool(launch, environment, store=ObjectStore()))
             return self.pools[-1]
-        pool = next((p for p in self.pools if p.environment is None and p.launch == launch), None) or Pool(
-            launch
-        )
+        warm = (pool for pool in self.pools if pool.environment is None and pool.launch == launch)
+        pool = next(warm, None) or Pool(launch)
         for other in list(self.pools):
             if other is not pool and not other.users:
                 self._dissolve(other)
@@ -200,22 +198,24 @@ class Pools:
 
     def _adopt(self, worker: Worker) -> None:
         if worker.pool.environment:
-            self._emit(Send(worker.routing_id, Adopt(worker.pool.environment)))
+            self._emit(c.Send(worker.routing_id, Adopt(worker.pool.environment)))
 
     def _fill(self, pool: Pool) -> None:
         if pool.store and not pool.driver:
             pool.driver = Worker(self._new_id(), pool)
             self.drivers[pool.driver.id] = pool.driver
-            self._emit(Spawn(pool.driver.id, pool.launch))
+            self._emit(c.Spawn(pool.driver.id, pool.launch))
         while len(pool.workers) < self.size_of(pool):
             self._spawn(pool)
 
     def _spawn(self, pool: Pool) -> None:
         worker = Worker(self._new_id(), pool)
         self.workers[worker.id] = pool.workers[worker.id] = worker
-        self._emit(SpawnActor(worker.id, pool.driver.id) if pool.driver else Spawn(worker.id, pool.launch))
+        self._emit(
+            c.SpawnActor(worker.id, pool.driver.id) if pool.driver else c.Spawn(worker.id, pool.launch)
+        )
 
     def _dissolve(self, pool: Pool) -> None:
         self.pools.remove(pool)
-        for worker in [pool.driver] if pool.driver else pool.workers.values():  # Ray ends a bridge's actors
-            self._emit(Kill(worker.id))
+        for worker in [pool.driver] if pool.driver else pool.workers.values():  # Ray ends a driver's actors.
+            self._emit(c.Kill(worker.id))

@@ -1,4 +1,4 @@
-"""What the ranks on this daemon have said of their progress. They compare it themselves."""
+"""The progress that the ranks on this daemon have posted. The ranks compare it themselves."""
 
 from dataclasses import dataclass, field
 from math import inf
@@ -38,7 +38,7 @@ class RankProgress:
         return OtherRanks(_of_other_ranks(posts))
 
     def release(self, client: int, now: float) -> None:
-        """The client has gone."""
+        """Let the posts of a client that has gone expire."""
         for run, posts in list(self._runs.items()):
             for post in posts:
                 if post.client == client:

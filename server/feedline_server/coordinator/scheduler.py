@@ -12,16 +12,20 @@ from feedline_protocol.errors import PipelineError
 from feedline_protocol.messages import Abandoned, Done, Evicted, Forget, Load, Refused, Task, Warned
 from feedline_server.autotune.estimates import TASK_SECONDS
 from feedline_server.commands import Command, Send, Wake
-from feedline_server.coordinator.assignment import Assignment
-from feedline_server.coordinator.job import Job
+from feedline_server.coordinator.assignment import Assignment, Timeline
+from feedline_server.coordinator.job import NO_CLIENT, Job
 from feedline_server.coordinator.payloads import PayloadStore
 from feedline_server.coordinator.pools import Pool, Pools, Worker
-from feedline_server.coordinator.reserving import offer
-from feedline_server.coordinator.shared_job import NO_CLIENT
-from feedline_server.coordinator.timeline import Timeline
 from feedline_server.memory.blocks import Block, State
 from feedline_server.memory.budget import Memory
 from feedline_server.planner.stage import Run
+
+log = logging.getLogger("feedline")
+
+_MOST_SAVED_SECONDS = 0.1  # of workers' time that an idle job can save up for later
+_OVERRUN = 4  # times its planned seconds, at which a task hands the rest back
+
+_Place = tuple[float, int, Job]
 
 
 @dataclass(slots=True)
@@ -33,12 +37,9 @@ class Totals:
     skipped_elements: int = 0
 
 
-_MOST_CREDIT = 0.1  # seconds of turns that a job can save up while it rests
-
-_Place = tuple[float, int, Job]
-
-
 class Turns:
+    """The jobs that may have a task to start, queued by pool. The one that has had least time goes first."""
+
     def __init__(self) -> None:
         self._queues: dict[Pool, list[_Place]] = {}  # each sorted, and never empty
         self._places: dict[Job, _Place] = {}
@@ -46,7 +47,7 @@ class Turns:
 
     def join(self, job: Job) -> None:
         """Queue a job, or move it to the place that its use of workers now gives it."""
-        job.used_seconds = max(job.used_seconds, self._served - _MOST_CREDIT)
+        job.used_seconds = max(job.used_seconds, self._served - _MOST_SAVED_SECONDS)
         place = job.used_seconds + job.running * TASK_SECONDS, job.id, job
         if before := self._places.get(job):
             queue = self._queues[job.pool]
@@ -64,7 +65,7 @@ class Turns:
                 del self._queues[job.pool]
 
     def first(self, cores_free: bool) -> Job | None:
-        """The next job that has an idle worker. One on Ray needs none of this machine's cores."""
+        """Return the next job that has an idle worker. A job on Ray needs none of this machine's cores."""
         best = None
         for pool, queue in self._queues.items():
             if pool.idle and (cores_free or pool.store) and (best is None or queue[0] < best):
@@ -76,58 +77,55 @@ class Turns:
         self.join(job)
 
     def waiting_pools(self) -> Iterable[Pool]:
-        """Those with a job that may have a task to start."""
         return self._queues.keys()
 
 
-log = logging.getLogger("feedline")
-
-_OVERRUN = 4  # times its planned seconds or bytes, at which a task hands the rest back
-
-
 class Scheduler:
-    def __init__(
-        self, pools: Pools, memory: Memory, payloads: PayloadStore, emit: Callable[[Command], None]
-    ) -> None:
-        self._pools, self._memory, self._payloads, self._emit = pools, memory, payloads, emit
+    """The open jobs and their running tasks. The coordinator's other parts reach all shared state through it."""
+
+    def __init__(self, pools: Pools, memory: Memory, emit: Callable[[Command], None]) -> None:
+        self.pools, self.memory, self.emit = pools, memory, emit
+        self.payloads = PayloadStore(pools, emit)
+        self.assignments: dict[Worker, Assignment] = {}
         self.jobs: dict[int, Job] = {}
         self.now = 0.0
         self.totals = Totals()
         self.timelines: dict[int, Timeline] = {}  # of the clients that have asked for one
         self._turns = Turns()
-        self._jobs_of: Counter[int] = Counter()  # each trainer
+        self._job_counts: Counter[int] = Counter()  # by client
         self._starved: set[Job] = set()  # jobs whose next task waits for memory
-        self._nudged: set[Job] = set()
+        self._to_wake: set[Job] = set()
         self._running = 0  # on this machine's cores
 
     def memory_share(self) -> int:
-        """What one job may read ahead. It leaves room for a job that is yet to come."""
-        return self._memory.budget // (len(self.jobs) + 1)
+        """Return the bytes that one job may read ahead. This leaves room for a job that is yet to come."""
+        return self.memory.budget // (len(self.jobs) + 1)
 
     def add(self, job: Job) -> None:
         self.jobs[job.id] = job
         if job.client != NO_CLIENT:
-            self._jobs_of[job.client] += 1
+            self._job_counts[job.client] += 1
         job.pool.users += 1
-        self._payloads.hold(job.payloads)
+        self.payloads.hold(job.payloads)
         self.wake(job)
 
     def wake(self, job: Job) -> None:
-        self._settle(job)
+        """Send what the job has to say, and queue it for a turn."""
+        self._flush(job)
         if not job.over:
             self._turns.join(job)
 
     def wake_soon(self, job: Job) -> None:
         """As `wake`, but once for all of the job's events before the next dispatch."""
         if job.over:
-            self._settle(job)
+            self._flush(job)
         else:
-            self._nudged.add(job)
+            self._to_wake.add(job)
 
-    def nudge(self, number: int) -> None:
-        """Have a job looked at again, from within another's turn."""
-        if number in self.jobs and not self.jobs[number].over:
-            self._nudged.add(self.jobs[number])
+    def wake_by_id(self, job_id: int) -> None:
+        """As `wake_soon`, if the job is still running. This is safe within another job's turn."""
+        if (job := self.jobs.get(job_id)) and not job.over:
+            self._to_wake.add(job)
 
     def fail(self, job: Job, fault: Refused | Evicted) -> None:
         if not job.over:
@@ -137,16 +135,16 @@ class Scheduler:
     def remove(self, job: Job) -> None:
         self._stop(job)
         del self.jobs[job.id]
-        self._jobs_of -= Counter([job.client])
+        self._job_counts -= Counter([job.client])
         for worker in job.pool.workers.values():
             if job.id in worker.jobs:
                 worker.jobs.remove(job.id)
-                self._emit(Send(worker.routing_id, Forget(jobs=(job.id,))))
-        self._payloads.release(job.payloads)
-        self._pools.release(job.pool)
+                self.emit(Send(worker.routing_id, Forget(jobs=(job.id,))))
+        self.payloads.release(job.payloads)
+        self.pools.release(job.pool)
 
     def free(self, block: Block) -> None:
-        self._memory.free(block, self.now)
+        self.memory.free(block, self.now)
         self.memory_freed()
 
     def memory_freed(self) -> None:
@@ -154,12 +152,13 @@ class Scheduler:
             self._turns.join(self._starved.pop())
 
     def dispatch(self) -> None:
-        if self._nudged:
-            nudged, self._nudged = self._nudged, set()
-            for other in sorted(nudged, key=attrgetter("id")):  # the same events must give the same commands
+        """Start tasks until no job has one that an idle worker can run."""
+        if self._to_wake:
+            jobs, self._to_wake = self._to_wake, set()
+            for other in sorted(jobs, key=attrgetter("id")):  # The same events must give the same commands.
                 self.wake(other)
         postponed = []
-        while job := self._turns.first(self._running < self._pools.size):
+        while job := self._turns.first(self._running < self.pools.size):
             if run := self._next_run(job):
                 self._start(job, run)
                 continue
@@ -169,18 +168,18 @@ class Scheduler:
             if not job.over and (job.scope.unfinished or job.awaits_a_worker):
                 postponed.append(job)
                 if job.scope.unfinished:
-                    self._emit(Wake())
-        if self._running < self._pools.size:
-            self._pools.grow(self._turns.waiting_pools())
+                    self.emit(Wake())
+        if self._running < self.pools.size:
+            self.pools.grow(self._turns.waiting_pools())
         for job in postponed:
             self._turns.join(job)
-        if self._nudged:
-            self._emit(Wake())
+        if self._to_wake:
+            self.emit(Wake())
 
     def finish(self, worker: Worker, outcome: Done | Abandoned) -> None:
         job, run = self._unassign(worker, outcome)
         self.totals.tasks += isinstance(outcome, Done)
-        if not worker.doomed:
+        if not worker.being_killed:
             worker.pool.idle[worker.id] = worker
         store = worker.pool.store
         if store and isinstance(outcome, Done) and outcome.segment is not None:
@@ -193,16 +192,16 @@ class Scheduler:
                 if not job.over:
                     job.show(Warned("Rows between stages were lost with a Ray node."))
                 self.fail(job, Evicted(lost=True))
-                self._payloads.caches.drop_lost(store, set(outcome.lost))
+                self.payloads.caches.drop_lost(store, set(outcome.lost))
         else:
             if run.block:
                 run.block.move(State.READY)
-            job.finish(run, outcome, self._memory.lease_allowance(len(self._jobs_of) or 1))
-        self.memory_freed()  # a run that waits for memory may now be the oldest
+            job.finish(run, outcome, self.memory.lease_allowance(len(self._job_counts) or 1))
+        self.memory_freed()  # A task that waits for memory may now be the oldest.
         self.wake_soon(job)
 
     def take_back(self, worker: Worker) -> None:
-        """The task of a worker that has died will run again, carefully."""
+        """Have the task of a worker that has died run again, with each call announced."""
         _, run = self._unassign(worker, None)
         run.stage.record_crash(run)
         self._put_back(run)
@@ -210,26 +209,26 @@ class Scheduler:
 
     def _next_run(self, job: Job) -> Run | None:
         try:
-            run = job.next_run(job.pool.idle, self._memory.room)
+            run = job.next_run(job.pool.idle, self.memory.room)
         except PipelineError as error:
             self.fail(job, refusal(error))
             return None
-        except Exception as error:  # one job's plan must not bring down the others
+        except Exception as error:  # One job's plan must not bring down the others.
             log.exception("Job %s failed.", job.id)
             self.fail(job, Refused("DaemonError", f"the daemon cannot run this pipeline: {error!r}"))
             return None
-        self._settle(job)
+        self._flush(job)
         return None if job.over else run
 
-    def _settle(self, job: Job) -> None:
+    def _flush(self, job: Job) -> None:
         if job.scope.skipped:
             self._count_skips(job)
-        job.settle()
+        job.flush()
         if job.scope.fault:
             self.fail(job, job.scope.fault)
 
     def _count_skips(self, job: Job) -> None:
-        """Called before a job settles, which clears them. A shared job's are counted by its readers."""
+        """Count the skipped elements before `flush` clears them. A shared job's are counted by its readers."""
         if job.client != NO_CLIENT:
             self.totals.skipped_elements += len(job.scope.skipped)
 
@@ -237,17 +236,17 @@ class Scheduler:
         assert run.refs is not None
         idle, stage = job.pool.idle, run.stage
         worker = idle.pop(job.choose_worker(idle) if run.worker is None else run.worker)
-        worker.assignment = Assignment(job, run, stage.is_careful(run), self.now, self.now)
-        worker.last_words = ""
+        assignment = Assignment(worker, job, run, stage.is_careful(run), self.now, self.now)
+        self.assignments[worker], worker.stderr_tail = assignment, ""
         self._running += not job.pool.store
         job.running += 1
         self._turns.note_served(job)
         stage.start(run, worker.id)
         if job.id not in worker.jobs:
-            new = {number: self._payloads.by_id[number] for number in job.payloads - worker.payloads}
+            new = {each: self.payloads.by_id[each] for each in job.payloads - worker.payloads}
             worker.jobs.add(job.id)
             worker.payloads |= job.payloads
-            self._emit(Send(worker.routing_id, Load(job.id, job.skeleton, new, job.context)))
+            self.emit(Send(worker.routing_id, Load(job.id, job.skeleton, new, job.context)))
         limits = _OVERRUN * stage.task_seconds, max(2 * stage.task_bytes, run.nbytes)
         task = Task(
             job.id,
@@ -260,25 +259,22 @@ class Scheduler:
             run.cursor,
             run.skip,
             stage.parts_of(run),
-            offer(self._memory, worker),
+            assignment.offer(self.memory),
             job.scope.tuner.threads,
         )
-        if worker.assignment.careful:
+        if assignment.announces_calls:
             task.careful, task.poisoned = True, job.crashes.poisoned
-        self._emit(Send(worker.routing_id, task))
+        self.emit(Send(worker.routing_id, task))
 
     def _unassign(self, worker: Worker, outcome: Done | Abandoned | None) -> tuple[Job, Run]:
-        assignment, worker.assignment = worker.assignment, None
-        assert assignment
+        assignment = self.assignments.pop(worker)
         self._running -= not worker.pool.store
         assignment.job.running -= 1
         if self.timelines:
             served = assignment.job.beneficiaries()
             clients = {job.client for job in self.jobs.values() if job.scope in served}
             for client in clients & self.timelines.keys():
-                self.timelines[client].record(
-                    assignment.job, assignment.run, worker.pid, assignment.began, self.now, outcome
-                )
+                self.timelines[client].record(assignment, self.now, outcome)
         return assignment.job, assignment.run
 
     def _put_back(self, run: Run) -> None:
@@ -294,4 +290,4 @@ class Scheduler:
             self.free(block)
         self._turns.leave(job)
         self._starved.discard(job)
-        self._nudged.discard(job)
+        self._to_wake.discard(job)

@@ -1,6 +1,7 @@
-"""One epoch of one pipeline: what has been sent to its trainer, its pace and its statistics."""
+"""The jobs that deliver to a trainer: the epoch that it has opened, and the next one, which starts unasked."""
 
-from collections import deque
+from collections.abc import Callable
+from dataclasses import replace
 from math import inf
 from typing import Any
 
@@ -10,140 +11,73 @@ from feedline_engine.plan import Node
 from feedline_engine.plan_codec import decode_plan
 from feedline_engine.reporting.statistics import judge, operator_facts
 from feedline_engine.resume import Journal
+from feedline_protocol import messages as m
 from feedline_protocol.hashing import Pass
-from feedline_protocol.messages import (
-    Credit,
-    Delivery,
-    Done,
-    End,
-    Evicted,
-    Message,
-    Open,
-    Printed,
-    ProgressEvents,
-    Refused,
-    Warned,
-)
 from feedline_server.autotune.tuner import Taken, Tuner
 from feedline_server.commands import Send, Wake
 from feedline_server.coordinator.job import Job, Services
 from feedline_server.coordinator.pools import Pool
+from feedline_server.coordinator.scheduler import Scheduler
 from feedline_server.memory.blocks import Block, State
 from feedline_server.planner.lowering import lower
 from feedline_server.planner.output import OutputStage
 from feedline_server.planner.stage import Run, Stage
 
 _SLACK_SHARE = 0.2  # of a step, for which `slack_period` holds refills back
-
-
-class Pacing:
-    def __init__(self, output: OutputStage) -> None:
-        self._output, self._tuner, self._clock = output, output.scope.tuner, output.scope.clock
-        self._period = prefetch.slack_period if (prefetch := last_prefetch(output.node)) else None
-        self._last_credit = self._clock()
-
-    def handle_event(self, credit: Credit, used: int, before: int, taken: int) -> float:
-        """The trainer has used so many elements, and gone from `before` deliveries to `taken`.
-
-        Return the seconds for which refills are now held back.
-        """
-        output, now = self._output, self._clock()
-        output.trainer_waits, self._last_credit = credit.waiting, now
-        if not before or taken == before:  # every trainer waits for its first delivery
-            return 0.0
-        self._tuner.record_taken(now, Taken(used, credit.worked, credit.waited, len(output.sent)))
-        if not self._period or credit.waited or taken % self._period:
-            return 0.0
-        pause = _SLACK_SHARE * credit.worked / max(1, used)
-        output.paused_until = now + pause
-        return pause
-
-    def wait_share(self, over: bool) -> float:
-        """This includes the present wait, which a credit will report only when it has ended."""
-        output, pace = self._output, self._tuner.pace
-        overdue = self._clock() - self._last_credit - output.in_hand / (pace.appetite or inf)
-        return pace.wait_share(0 if output.sent or over else max(0, overdue))
-
-
-def job_facts(job: Job, output: OutputStage, wait_share: float) -> dict[str, Any]:
-    scope, tuner = job.scope, job.scope.tuner
-    facts = {
-        "id": job.id,
-        "pipeline": job.plan.chain(),
-        "rate": tuner.pace.rate,
-        "wait_share": wait_share,
-        "prefetch": output.prefetch_elements(),
-        "operators": operator_facts(job.plan, scope.meter, job.most_running, tuner.threads),
-        "stages": [stage.facts() for stage in (*scope.stages, output)],
-        "choices": list(tuner.choices),
-        "cores": job.services.workers,
-        "most_workers": job.most_running,
-        "busy_workers": min(scope.load.workers(scope.clock()), job.most_running),
-        "limit": _limit(job, output),
-    }
-    return facts | judge(facts, wait_share)
-
-
-def _limit(job: Job, output: OutputStage) -> str | None:
-    """The setting that keeps it from using more workers, if one does."""
-    if job.most_running < job.services.workers:
-        return f"cpu_budget={job.most_running}"
-    if output.bound is not None and output.bound + 1 < job.most_running and not job.scope.spread:
-        return f"prefetch({output.bound})"
-    fits = job.scope.read_ahead_bytes() // max(1, int(output.sizer.bytes_each))
-    return "the memory budget" if fits < job.most_running else None
-
-
 _MOST_LISTED_SKIPS = 10_000
 _MOST_UNREAD_TEXT = 1 << 24  # characters that workers may print while the trainer is not reading
+_MOST_GUESSES = 4  # jobs for the next epoch that one client may have
+# How long such a job is kept while its trainer reads nothing. After a first epoch, nothing says that more will follow.
+_KEPT_SECONDS, _FIRST_KEPT_SECONDS = 60.0, 3.0
 
 
 class TrainerJob(Job):
+    """One epoch of one pipeline: what has been sent to its trainer, the trainer's pace, and the statistics."""
+
     def __init__(
-        self, client: int, request: Open, pool: Pool, services: Services, tuner: Tuner | None = None
+        self, client: int, request: m.Open, pool: Pool, services: Services, tuner: Tuner | None = None
     ) -> None:
-        super().__init__(
-            client, request.plan, decode_plan(request.plan), request.context, pool, services, tuner
-        )
+        plan = decode_plan(request.plan)
+        super().__init__(client, request.plan, plan, request.context, pool, services, tuner)
         self.request, self.token = request, b"j%d" % self.id
         if batch := _batch_to_spread(self.plan, self.most_running):
             self.scope.spread = batch.id, lambda: self.output.most_begun()
         rest = self.plan
         if not self.scope.unordered_nodes:
             rest = Journal(self.plan, request.epoch, request.position, request.operator_states).rest
-        self.output: OutputStage = OutputStage(
-            self.scope, self.plan, lower(rest, Pass.of_epoch(request.epoch), self.scope)
-        )
-        self.pacing = Pacing(self.output)
+        source = lower(rest, Pass.of_epoch(request.epoch), self.scope)
+        self.output: OutputStage = OutputStage(self.scope, plan, source)
+        self._slack_period = prefetch.slack_period if (prefetch := last_prefetch(self.output.node)) else None
+        self._last_credit = services.clock()
         self.skipped: list[str] = []
         self.delivered = self.taken = self._unread_text = 0
         self.failed = self._prefetched = self._completed = False
         self.successor: TrainerJob | None = None
-        self._held_back: list[Message] | None = []  # until the trainer's socket has connected
+        self._held_back: list[m.Message] | None = []  # until the trainer's socket has connected
 
     def stages_by_urgency(self) -> list[Stage]:
-        """Nearest to the trainer first. A cursor has only one worker, so it leads while another is delivering."""
+        """The stage nearest to the trainer goes first, but a cursor leads while a delivery is under way."""
         stages = [self.output, *reversed(self.scope.stages)]
         if len(stages) > 1 and self.output.running:
             stages.sort(key=lambda stage: not stage.pinned)
         return stages
 
-    def show(self, printed: Printed | Warned) -> None:
+    def show(self, printed: m.Printed | m.Warned) -> None:
         self._unread_text += len(printed.text)
         if self._unread_text < _MOST_UNREAD_TEXT:
             self._send(printed)
 
-    def report_fault(self, fault: Refused | Evicted) -> None:
+    def report_fault(self, fault: m.Refused | m.Evicted) -> None:
         self.failed = True
-        if isinstance(fault, Evicted) and fault.lost and (self.scope.unordered_nodes or self.output.splits):
-            fault = Refused(
+        if isinstance(fault, m.Evicted) and fault.lost and (self.scope.unordered_nodes or self.output.splits):
+            fault = m.Refused(
                 "DaemonError",
                 "rows between stages were lost with a Ray node. This pipeline cannot make them again, as its order "
                 'is not fixed: it has deterministic=False or share(mode="split"). Start the epoch again.',
             )
         self._send(fault)
 
-    def finish(self, run: Run, done: Done, allowance: int) -> None:
+    def finish(self, run: Run, done: m.Done, allowance: int) -> None:
         super().finish(run, done, allowance)
         if run.stage is self.output:
             self._deliver(run, allowance)
@@ -153,12 +87,12 @@ class TrainerJob(Job):
         if (place := block.delivery[1] - self.taken) >= 0:
             self.output.sent[place].block = None
 
-    def settle(self) -> None:
-        """This also ends the job if its streams have no more."""
+    def flush(self) -> None:
+        """Send what the streams have left, and end the job if they have no more elements."""
         if ends := not self.over and self.output.exhausted:
             self._completed = True
-            self.output.close()  # the trainer may be long in taking the last deliveries
-        super().settle()
+            self.output.close()  # The trainer may be long in taking the last deliveries.
+        super().flush()
         if self.request.next_epoch_delay is not None and not self._prefetched and self._is_nearly_done():
             self._prefetched = True
             self.services.nearly_done(self)
@@ -166,13 +100,14 @@ class TrainerJob(Job):
             if len(self.skipped) < _MOST_LISTED_SKIPS:
                 self.skipped.append(summary)
             if warn:
-                self.show(Warned(f"Skipped an element: {summary}"))
+                self.show(m.Warned(f"Skipped an element: {summary}"))
         self.scope.skipped.clear()
         if ends:
             self.over = True
-            self._send(End(self.facts(), self._take_progress_events()))
+            self._send(m.End(self.status(), self._take_progress_events()))
 
     def credit(self, taken: int) -> None:
+        """Note that the trainer has taken so many deliveries in all."""
         held_back, self._held_back, self._unread_text = self._held_back or [], None, 0
         for message in held_back:
             self._send(message)
@@ -186,26 +121,69 @@ class TrainerJob(Job):
         self.over = True
         blocks = [run.block for run in self.output.runs if run.block and run.done]
         self.output.close()
-        self.settle()
+        self.flush()
         if self.successor:
             self.successor.output.before = None
             self.successor.scope.wake()
         return blocks
 
-    def untaken_blocks(self) -> list[Block]:
-        sent, self.output.sent = self.output.sent, deque()
-        return [run.block for run in sent if run.block]
+    def close(self, scheduler: Scheduler) -> None:
+        """Remove the job, and free the deliveries that its trainer has not taken."""
+        while self.output.sent:
+            if block := self.output.sent.popleft().block:
+                scheduler.free(block)
+        scheduler.remove(self)
 
-    def record_pace(self, credit: Credit) -> None:
-        """Take in a credit from the trainer's socket."""
-        used, before = self.output.in_hand, self.taken
+    def record_pace(self, credit: m.Credit) -> None:
+        """Take in a credit from the trainer's socket, and tell the tuner of the trainer's pace."""
+        output, now = self.output, self.scope.clock()
+        used, before = output.in_hand, self.taken
         self.credit(credit.taken)
-        if pause := self.pacing.handle_event(credit, used, before, self.taken):
+        output.trainer_waits, self._last_credit = credit.waiting, now
+        if not before or self.taken == before:  # Every trainer waits for its first delivery.
+            return
+        self.scope.tuner.record_taken(now, Taken(used, credit.worked, credit.waited, len(output.sent)))
+        if self._slack_period and credit.worked and not credit.waited and not self.taken % self._slack_period:
+            pause = _SLACK_SHARE * credit.worked / max(1, used)
+            output.paused_until = now + pause
             self.services.emit(Wake(pause, self.id))
 
-    def facts(self) -> dict[str, Any]:
-        own = {"epoch": self.request.epoch, "delivered": self.delivered, "skipped": self.skipped}
-        return own | job_facts(self, self.output, self.pacing.wait_share(self.over))
+    def status(self) -> dict[str, Any]:
+        scope, tuner, wait_share = self.scope, self.scope.tuner, self._wait_share()
+        status = {
+            "epoch": self.request.epoch,
+            "delivered": self.delivered,
+            "skipped": self.skipped,
+            "id": self.id,
+            "pipeline": self.plan.chain(),
+            "rate": tuner.pace.rate,
+            "wait_share": wait_share,
+            "prefetch": self.output.prefetch_elements(),
+            "operators": operator_facts(self.plan, scope.meter, self.most_running, tuner.threads),
+            "stages": [stage.facts() for stage in (*scope.stages, self.output)],
+            "choices": list(tuner.choices),
+            "cores": self.services.workers,
+            "most_workers": self.most_running,
+            "busy_workers": min(scope.load.workers(scope.clock()), self.most_running),
+            "limit": self._limit(),
+        }
+        return status | judge(status, wait_share)
+
+    def _wait_share(self) -> float:
+        """This includes the present wait, which a credit will report only when it has ended."""
+        output, pace = self.output, self.scope.tuner.pace
+        overdue = self.scope.clock() - self._last_credit - output.in_hand / (pace.appetite or inf)
+        return pace.wait_share(0 if output.sent or self.over else max(0, overdue))
+
+    def _limit(self) -> str | None:
+        """Name the setting that keeps the job from using more workers, if one does."""
+        bound = self.output.bound
+        if self.most_running < self.services.workers:
+            return f"cpu_budget={self.most_running}"
+        if bound is not None and bound + 1 < self.most_running and not self.scope.spread:
+            return f"prefetch({bound})"
+        fits = self.scope.read_ahead_bytes() // max(1, int(self.output.sizer.bytes_each))
+        return "the memory budget" if fits < self.most_running else None
 
     def _is_nearly_done(self) -> bool:
         return self._completed or (
@@ -219,16 +197,15 @@ class TrainerJob(Job):
                 run.block.move(State.LEASED)
                 run.block.delivery = self.id, self.taken + len(self.output.sent) - 1
             done, block = run.done, run.block.id if run.block else None
-            self._send(
-                Delivery(done.tables, done.inline, block, done.size, allowance, self._take_progress_events())
-            )
+            events = self._take_progress_events()
+            self._send(m.Delivery(done.tables, done.inline, block, done.size, allowance, events))
             self.delivered += done.produced
 
-    def _take_progress_events(self) -> ProgressEvents:
+    def _take_progress_events(self) -> m.ProgressEvents:
         progress_events, self.scope.progress_events = self.scope.progress_events, []
         return progress_events
 
-    def _send(self, message: Message) -> None:
+    def _send(self, message: m.Message) -> None:
         if self._held_back is None:
             self.services.emit(Send(self.token, message))
         else:
@@ -236,9 +213,78 @@ class TrainerJob(Job):
 
 
 def _batch_to_spread(plan: Node, workers: int) -> Batch | None:
+    """Return the final `batch`, if a small `prefetch` would leave workers idle unless they share each batch."""
     bound, last = prefetch_bound(plan), plan
     while isinstance(last, PassThrough) and not last.ends_stage:
         last = last.input
     if bound is None or bound + 1 >= workers or not isinstance(last, Batch) or last.sequential:
         return None
     return last if any(node.calls_user for node in last.input.fused()) else None
+
+
+class NextEpochPrefetch:
+    """Starts a job for the next epoch unasked. That job is a guess until the trainer opens exactly the same."""
+
+    def __init__(self, scheduler: Scheduler) -> None:
+        self.scheduler = scheduler
+        self._due: dict[TrainerJob, float] = {}  # jobs that have cut their last task, and when to follow each
+        self._guesses: dict[TrainerJob, float] = {}  # and for how long each is kept
+        self._active: dict[int, float] = {}  # when each guess's client last had a job of its own
+
+    def note_nearly_done(self, job: TrainerJob) -> None:
+        assert job.request.next_epoch_delay is not None
+        self._due[job] = self.scheduler.now + job.request.next_epoch_delay
+        self.scheduler.emit(Wake(job.request.next_epoch_delay))
+
+    def start_due(self) -> None:
+        if not self._due or min(self._due.values()) > self.scheduler.now:
+            return
+        for job in [job for job, due in self._due.items() if due <= self.scheduler.now]:
+            del self._due[job]
+            if job.failed or not job.pool.users:
+                continue
+            request = replace(job.request, position=0, operator_states={}, next_epoch_delay=None)
+            request.epoch += 1
+            job.successor = successor = TrainerJob(
+                job.client, request, job.pool, job.services, job.scope.tuner
+            )
+            successor.output.speculative = True
+            successor.output.before = job.output if job.id in self.scheduler.jobs else None
+            self._guesses[successor] = _FIRST_KEPT_SECONDS if job.request.next_epoch_delay else _KEPT_SECONDS
+            self.scheduler.add(successor)
+            guesses = [other for other in self._guesses if other.client == job.client]
+            for oldest in guesses[:-_MOST_GUESSES]:
+                self._discard(oldest)
+
+    def adopt(self, client: int, request: m.Open, pool: Pool) -> TrainerJob | None:
+        """Return the job that has begun what is asked for. Any other for the same plan was a wrong guess."""
+        if request.next_epoch_delay is None:
+            return None
+        for job in self._guesses:
+            guessed = replace(
+                job.request, environment=request.environment, next_epoch_delay=request.next_epoch_delay
+            )
+            if job.client == client and job.pool is pool and guessed == request and not job.failed:
+                del self._guesses[job]
+                job.request, job.output.speculative, job.output.before = request, False, None
+                self.scheduler.wake(job)
+                return job
+        self.forget(lambda job: job.client == client and job.skeleton == request.plan)
+        return None
+
+    def forget(self, unwanted: Callable[[TrainerJob], bool]) -> None:
+        self._due = {job: due for job, due in self._due.items() if not unwanted(job)}
+        for job in list(filter(unwanted, self._guesses)):
+            self._discard(job)
+
+    def expire(self) -> None:
+        """Discard the guesses of trainers that have read nothing for too long."""
+        now, guesses = self.scheduler.now, self._guesses
+        reading = {job.client for job in self.scheduler.jobs.values() if job not in guesses}
+        self._active = {job.client: self._active.get(job.client, now) for job in guesses}
+        self._active |= dict.fromkeys(reading, now)
+        self.forget(lambda job: job in guesses and now - self._active[job.client] > guesses[job])
+
+    def _discard(self, job: TrainerJob) -> None:
+        del self._guesses[job]
+        job.close(self.scheduler)

@@ -1,1 +1,1 @@
-"""The thin shell around the coordinator: sockets, processes and files, on uvloop."""
+"""The I/O around the coordinator: sockets, processes and files, on uvloop."""

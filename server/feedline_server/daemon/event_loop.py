@@ -6,6 +6,7 @@ import os
 import socket
 from collections import deque
 from dataclasses import replace
+from functools import partial
 from time import monotonic
 
 import zmq
@@ -15,10 +16,9 @@ from feedline_protocol import messages as m
 from feedline_protocol.control import peer_uid
 from feedline_server import commands as c
 from feedline_server.coordinator.coordinator import Coordinator
-from feedline_server.daemon.actors import Actors
 from feedline_server.daemon.files import Files
-from feedline_server.daemon.process import WorkerProcess
 from feedline_server.daemon.sockets import Link, Router, Tokens
+from feedline_server.daemon.workers import Actors, WorkerProcess
 
 log = logging.getLogger("feedline")
 
@@ -59,6 +59,9 @@ class EventLoop:
             worker.kill()
         for worker in self._workers.values():
             worker.reap()
+
+    def child_pids(self) -> set[int]:
+        return {worker.pid for worker in self._workers.values()}
 
     def hang_up(self) -> None:
         for link in self._clients.values():
@@ -112,9 +115,8 @@ class EventLoop:
                 self.finish(0)
 
     def _reply(self, reply: c.Reply) -> None:
-        link = (
-            self._workers[reply.peer].link if reply.peer in self._workers else self._clients.get(reply.peer)
-        )
+        worker = self._workers.get(reply.peer)
+        link = worker.link if worker else self._clients.get(reply.peer)
         message, descriptor = reply.message, None
         if isinstance(message, m.Opened):
             message = replace(message, token=self._tokens.seal(message.token))
@@ -144,7 +146,7 @@ class EventLoop:
             self._loop.call_soon(self._turn)
 
     def _turn(self) -> None:
-        """Take in what is on the data socket, and then decide once for that and for all earlier events."""
+        """Take in what is on the data socket, and then schedule once for that and for all earlier events."""
         if self.finished.done():
             return
         self._will_turn = True
@@ -154,7 +156,7 @@ class EventLoop:
                 credited.add(routing_id)
                 self.report(c.FromIterator(routing_id, message))
             elif worker := self._workers.get(number := int(routing_id[1:])):
-                worker.catch_up()  # what it printed or announced during a task comes before the task's end
+                worker.catch_up()  # What it printed or announced during a task comes before the task's end.
                 self.report(c.FromWorker(number, message))
         # What a trainer released before its credit must be free before the credit starts a task.
         for job in map(self._coordinator.job_of, credited if self._coordinator.memory.blocks.in_use else ()):
@@ -175,16 +177,12 @@ class EventLoop:
             self._loop.remove_reader(self._listener.fileno())  # until the next tick
             return
         number = self._coordinator.new_id()
-        link = Link(
-            connection, lambda *framed: self._from_client(number, *framed), lambda: self._client_lost(number)
-        )
+        link = Link(connection, partial(self._from_client, number), partial(self._client_lost, number))
         if peer_uid(connection) == os.getuid():
             self._clients[number] = link
         else:
-            link.send(
-                m.Refused("DaemonError", "this daemon is another user's. Start your own: `feedline serve`."),
-                0,
-            )
+            text = "this daemon is another user's. Start your own: `feedline serve`."
+            link.send(m.Refused("DaemonError", text), 0)
             link.close()
 
     def _from_client(self, number: int, message: m.Message, request: int) -> None:

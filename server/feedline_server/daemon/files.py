@@ -1,4 +1,4 @@
-"""The daemon's open files: blocks, heaps and large parcels."""
+"""The daemon's open files: blocks, heaps and large payloads."""
 
 import mmap
 import os
@@ -16,9 +16,7 @@ class Files:
 
     def resize(self, file: int, size: int) -> None:
         try:
-            if file not in self.descriptors:
-                self.descriptors[file] = _create(file)
-            os.ftruncate(self.descriptors[file], size)
+            os.ftruncate(self._open(file), size)
             self._short.discard(file)
         except OSError:
             self._short.add(file)
@@ -28,10 +26,8 @@ class Files:
         if file not in self._short:
             return None
         try:
-            if file not in self.descriptors:
-                self.descriptors[file] = _create(file)
-            if os.fstat(self.descriptors[file]).st_size < size:
-                os.ftruncate(self.descriptors[file], size)
+            if os.fstat(self._open(file)).st_size < size:
+                os.ftruncate(self._open(file), size)
         except OSError as error:
             advice = "Check `ulimit -n` and `ulimit -f`"
             if file == SPILL_HEAP:
@@ -52,8 +48,10 @@ class Files:
         if file in self.descriptors:
             os.close(self.descriptors.pop(file))
 
-
-def _create(file: int) -> int:
-    if file == SPILL_HEAP:  # not in the temporary folder, which is often in memory itself
-        return create_unnamed_file(str(cache_folder()))
-    return create_memory_file("heap" if file == MEMORY_HEAP else "block")
+    def _open(self, file: int) -> int:
+        if file not in self.descriptors:
+            if file == SPILL_HEAP:  # The temporary folder would not do, as it is often in memory itself.
+                self.descriptors[file] = create_unnamed_file(str(cache_folder()))
+            else:
+                self.descriptors[file] = create_memory_file("heap" if file == MEMORY_HEAP else "block")
+        return self.descriptors[file]

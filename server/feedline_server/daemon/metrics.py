@@ -1,19 +1,26 @@
 """The daemon's status as Prometheus metrics, and the server that answers for them on loopback."""
 
 import asyncio
-import os
-import socket
+import logging
+import sys
+import threading
 from collections import Counter
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
-from contextlib import asynccontextmanager, suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from socketserver import ThreadingTCPServer
 from typing import Any
 
-from prometheus_client import CollectorRegistry, generate_latest
+from prometheus_client import CollectorRegistry, MetricsHandler
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from feedline_protocol.errors import DaemonError
 
+log = logging.getLogger("feedline")
+
+_HOST = "127.0.0.1"
+_MOST_THREADS = 18  # the daemon's own two, and one for each connection
+_TIMEOUT = 5.0
 _MOST_PIPELINES = 32
 _LONGEST_LABEL = 120
 
@@ -54,7 +61,7 @@ class StatusCollector(Collector):
 
 
 def _by_pipeline(jobs: Sequence[Mapping[str, Any]]) -> Iterator[Metric]:
-    """Job ids are no label: each epoch has a new one, and would start a new series."""
+    """Label by pipeline, not by job: each epoch has a new job id, which would start a new series."""
     worst: dict[str, Mapping[str, Any]] = {}
     for job in sorted(jobs, key=lambda job: -job["wait_share"]):
         if len(worst) < _MOST_PIPELINES:
@@ -77,53 +84,37 @@ def _label(name: str) -> str:
     return name.encode(errors="backslashreplace").decode()[:_LONGEST_LABEL]
 
 
-_HOST = "127.0.0.1"
-# Any user of the machine can connect, and must not be able to use up the daemon's descriptors.
-_MOST_CONNECTIONS, _TIMEOUT, _LONGEST_REQUEST = 16, 5.0, 1 << 14
+class _Server(ThreadingTCPServer):
+    """Limits connections, unlike `start_http_server`: any local user could use up the daemon's descriptors."""
+
+    allow_reuse_address = daemon_threads = True
+
+    def verify_request(self, request: Any, client_address: Any) -> bool:
+        request.settimeout(_TIMEOUT)
+        return threading.active_count() <= _MOST_THREADS
+
+    def handle_error(self, request: Any, client_address: Any) -> None:
+        if not isinstance(sys.exception(), OSError):  # A scraper that hangs up is not worth a line.
+            log.warning("Cannot answer a request for metrics: %r", sys.exception())
 
 
-@asynccontextmanager
-async def serve_metrics(port: int, status: Callable[[], Mapping[str, Any]]) -> AsyncIterator[None]:
-    registry = CollectorRegistry()
-    registry.register(StatusCollector(status))
-    connections: set[asyncio.StreamWriter] = set()
+@contextmanager
+def serve_metrics(port: int, status: Callable[[], Mapping[str, Any]]) -> Iterator[None]:
+    """Serve in threads, but call `status` in the running event loop, which owns the coordinator's state."""
+    loop, registry = asyncio.get_running_loop(), CollectorRegistry()
 
-    async def answer(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        connections.add(writer)
-        try:
-            with suppress(OSError, EOFError, asyncio.LimitOverrunError, asyncio.CancelledError):
-                async with asyncio.timeout(_TIMEOUT):
-                    if len(connections) <= _MOST_CONNECTIONS:
-                        request = await reader.readuntil(b"\r\n\r\n")
-                        if not writer.is_closing():
-                            writer.write(_response(request, registry))
-                            writer.close()
-                            await writer.wait_closed()
-        finally:
-            connections.remove(writer)
-            writer.transport.abort()
+    async def read() -> Mapping[str, Any]:
+        return status()
 
+    registry.register(StatusCollector(lambda: asyncio.run_coroutine_threadsafe(read(), loop).result()))
     try:
-        listener = socket.create_server((_HOST, port))
+        server = _Server((_HOST, port), MetricsHandler.factory(registry))
     except OSError as error:
-        raise DaemonError(
-            f"cannot serve metrics at {_HOST}:{port}: {os.strerror(error.errno or 0)}. "
-            "Choose another --metrics-port."
-        ) from None
-    server = await asyncio.start_server(answer, sock=listener, limit=_LONGEST_REQUEST)
-    try:
-        yield
-    finally:
-        server.close()
-
-
-def _response(request: bytes, registry: CollectorRegistry) -> bytes:
-    if request.startswith((b"GET /metrics ", b"GET /metrics?")):
-        status, body = "200 OK", generate_latest(registry)
-    else:
-        status, body = "404 Not Found", b"Feedline answers only GET /metrics.\n"
-    head = (
-        f"HTTP/1.1 {status}\r\nContent-Type: text/plain; version=0.0.4; charset=utf-8\r\n"
-        f"Content-Length: {len(body)}\r\nConnection: close\r\n\r\n"
-    )
-    return head.encode() + body
+        text = f"cannot serve metrics at {_HOST}:{port}: {error.strerror}. Choose another --metrics-port."
+        raise DaemonError(text) from None
+    threading.Thread(target=server.serve_forever, name="feedline-metrics", daemon=True).start()
+    with server:
+        try:
+            yield
+        finally:
+            server.shutdown()

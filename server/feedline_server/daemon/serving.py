@@ -10,7 +10,7 @@ import signal
 import socket
 import sys
 from collections.abc import Callable, Container, Iterator, Sequence
-from contextlib import AsyncExitStack, ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -25,9 +25,90 @@ from feedline_server.coordinator.launching import launch_for, worker_variables
 from feedline_server.daemon.event_loop import EventLoop
 from feedline_server.settings import Settings
 
+log = logging.getLogger("feedline")
+
+_REAP_SECONDS = 0.5
+
+
+def serve(
+    settings: Settings, startup: Sequence[str] | None = None, on_ready: Callable[[], object] | None = None
+) -> int:
+    """Serve until stopped, and return an exit code.
+
+    `startup` is a command that publishes pipelines. It is a separate process, because the
+    coordinator never imports users' code. If it fails, the daemon ends with its code.
+    """
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", level=logging.INFO)
+    with suppress(ValueError, OSError):  # Each block is an open file.
+        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    gc.freeze()
+    return uvloop.run(_serve(settings, startup, on_ready))
+
+
+async def _serve(
+    settings: Settings, startup: Sequence[str] | None, on_ready: Callable[[], object] | None
+) -> int:
+    manager = os.environ.pop("NOTIFY_SOCKET", None)  # No child may speak for the daemon.
+    about = {"pid": os.getpid(), "address": settings.address, "version": __version__}
+    descriptors, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    coordinator = Coordinator(
+        settings.worker_count(), settings.memory_budget(), about, settings.linger, descriptors
+    )
+    coordinator.pools.use_ray(settings.ray, settings.workers)
+    loop = asyncio.get_running_loop()
+    with ExitStack() as stack:
+        listener, router = stack.enter_context(_listen(settings.address))
+        if settings.metrics_port is not None:
+            from feedline_server.daemon.metrics import serve_metrics
+
+            stack.enter_context(serve_metrics(settings.metrics_port, coordinator.clients.status))
+        event_loop = EventLoop(coordinator, listener, router)
+        for number in (signal.SIGINT, signal.SIGTERM):
+            loop.add_signal_handler(number, event_loop.finish, 0)
+        loop.set_exception_handler(lambda _, context: _give_up(event_loop, context))
+        try:
+            event_loop.start(launch_for(sys.executable, worker_variables(os.environ, {})))
+            if startup:
+                await _run_startup(event_loop, startup)
+            if os.getpid() == 1:
+                _reap_orphans(event_loop.child_pids)
+            # A daemon that lingers was started by a trainer, and the notice is that trainer's to give.
+            if manager and settings.linger is None and not event_loop.finished.done():
+                _notify_ready(manager)
+            if on_ready and not event_loop.finished.done():
+                on_ready()
+            code = await event_loop.finished
+        finally:
+            event_loop.stop()
+    event_loop.hang_up()  # This comes last, so that whoever asked for the stop finds the address free.
+    return code
+
+
+async def _run_startup(event_loop: EventLoop, command: Sequence[str]) -> None:
+    event_loop.held_lookups = []
+    process = await asyncio.create_subprocess_exec(*command)
+    ended = asyncio.ensure_future(process.wait())
+    await asyncio.wait([ended, event_loop.finished], return_when=asyncio.FIRST_COMPLETED)
+    if not ended.done():
+        process.kill()
+    if code := await ended:
+        event_loop.finish(code)
+    held, event_loop.held_lookups = event_loop.held_lookups, None
+    for lookup in held:
+        event_loop.report(lookup)
+
+
+def _give_up(event_loop: EventLoop, context: dict[str, Any]) -> None:
+    # The coordinator's state may now be wrong, and a wrong batch is worse than a lost daemon.
+    log.critical(
+        "The daemon hit a bug and will stop: %s", context["message"], exc_info=context.get("exception")
+    )
+    event_loop.finish(1)
+
 
 @contextmanager
-def listen(address: str) -> Iterator[tuple[socket.socket, "zmq.Socket[bytes]"]]:
+def _listen(address: str) -> Iterator[tuple[socket.socket, "zmq.Socket[bytes]"]]:
     """Yield the control listener and the ZeroMQ router. Raises DaemonError if the address is taken."""
     endpoint = codec.data_endpoint(address)
     paths = [Path(address), Path(endpoint.removeprefix("ipc://"))]
@@ -43,9 +124,12 @@ def listen(address: str) -> Iterator[tuple[socket.socket, "zmq.Socket[bytes]"]]:
             router.linger = router.sndhwm = router.rcvhwm = 0  # credits bound the traffic
             router.maxmsgsize = codec.MAX_MESSAGE
             listener = stack.enter_context(socket.socket(socket.AF_UNIX))
-            with _private_files():
+            umask = os.umask(0o077)
+            try:
                 router.bind(endpoint)
                 listener.bind(address)
+            finally:
+                os.umask(umask)
         except (OSError, zmq.ZMQError) as error:
             raise DaemonError(f"cannot listen at {address}: {error}. Choose another address.") from None
         listener.listen(socket.SOMAXCONN)
@@ -68,21 +152,7 @@ def _lock(address: str, stack: ExitStack) -> None:
         ) from None
 
 
-@contextmanager
-def _private_files() -> Iterator[None]:
-    previous = os.umask(0o077)
-    try:
-        yield
-    finally:
-        os.umask(previous)
-
-
-log = logging.getLogger("feedline")
-
-_REAP_SECONDS = 0.5
-
-
-def notify_ready(address: str) -> None:
+def _notify_ready(address: str) -> None:
     """Tell the service manager that listens at `address`, the value of NOTIFY_SOCKET."""
     try:
         with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as link:
@@ -92,92 +162,11 @@ def notify_ready(address: str) -> None:
         log.warning("Cannot send the readiness notice to NOTIFY_SOCKET=%s: %s", address, error)
 
 
-def reap_orphans(workers: Callable[[], Container[int | None]]) -> None:
+def _reap_orphans(workers: Callable[[], Container[int]]) -> None:
     """Process 1 inherits what users' functions leave behind, which would stay as zombies for ever."""
     with suppress(ChildProcessError):
         # Only look, at first: a worker's exit status is for whoever started it.
-        while (ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)) and (
-            ended.si_pid not in workers()
-        ):
+        flags = os.WEXITED | os.WNOHANG | os.WNOWAIT
+        while (ended := os.waitid(os.P_ALL, 0, flags)) and ended.si_pid not in workers():
             os.waitpid(ended.si_pid, 0)
-    asyncio.get_running_loop().call_later(_REAP_SECONDS, reap_orphans, workers)
-
-
-log = logging.getLogger("feedline")
-
-
-def serve(
-    settings: Settings, startup: Sequence[str] | None = None, on_ready: Callable[[], object] | None = None
-) -> int:
-    """Serve until stopped, and return an exit code.
-
-    `startup` is a command that publishes pipelines. It is a separate process, because the
-    coordinator never imports users' code. If it fails, the daemon ends with its code.
-    """
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", level=logging.INFO)
-    with suppress(ValueError, OSError):  # each block is an open file
-        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    gc.freeze()
-    return uvloop.run(_serve(settings, startup, on_ready))
-
-
-async def _serve(
-    settings: Settings, startup: Sequence[str] | None, on_ready: Callable[[], object] | None
-) -> int:
-    manager = os.environ.pop("NOTIFY_SOCKET", None)  # no child may speak for the daemon
-    about = {"pid": os.getpid(), "address": settings.address, "version": __version__}
-    descriptors, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-    coordinator = Coordinator(
-        settings.worker_count(), settings.memory_budget(), about, settings.linger, descriptors
-    )
-    coordinator.pools.use_ray(settings.ray, settings.workers)
-    loop = asyncio.get_running_loop()
-    async with AsyncExitStack() as stack:
-        listener, router = stack.enter_context(listen(settings.address))
-        if settings.metrics_port is not None:
-            from feedline_server.daemon.metrics import serve_metrics
-
-            await stack.enter_async_context(serve_metrics(settings.metrics_port, coordinator.clients.status))
-        event_loop = EventLoop(coordinator, listener, router)
-        for number in (signal.SIGINT, signal.SIGTERM):
-            loop.add_signal_handler(number, event_loop.finish, 0)
-        loop.set_exception_handler(lambda _, context: _give_up(event_loop, context))
-        try:
-            event_loop.start(launch_for(sys.executable, worker_variables(os.environ, {})))
-            if startup:
-                await _run_startup(event_loop, startup)
-            if os.getpid() == 1:
-                reap_orphans(lambda: {worker.pid for worker in coordinator.pools.workers.values()})
-            # A daemon that lingers was started by a trainer, and the notice is that trainer's to give.
-            if manager and settings.linger is None and not event_loop.finished.done():
-                notify_ready(manager)
-            if on_ready and not event_loop.finished.done():
-                on_ready()
-            code = await event_loop.finished
-        finally:
-            event_loop.stop()
-    event_loop.hang_up()  # only now, so that whoever asked for the stop finds the address free
-    return code
-
-
-async def _run_startup(event_loop: EventLoop, command: Sequence[str]) -> None:
-    event_loop.held_lookups = []
-    process = await asyncio.create_subprocess_exec(*command)
-    ended = asyncio.ensure_future(process.wait())
-    await asyncio.wait([ended, event_loop.finished], return_when=asyncio.FIRST_COMPLETED)
-    if not ended.done():
-        process.kill()
-    if code := await ended:
-        event_loop.finish(code)
-    held, event_loop.held_lookups = event_loop.held_lookups, None
-    for lookup in held:
-        event_loop.report(lookup)
-
-
-def _give_up(event_loop: EventLoop, context: dict[str, Any]) -> None:
-    # Its books may now be wrong, and a wrong batch is worse than a lost daemon.
-    log.critical(
-        "The daemon hit a bug and will stop: %s", context["message"], exc_info=context.get("exception")
-    )
-    event_loop.finish(1)
+    asyncio.get_running_loop().call_later(_REAP_SECONDS, _reap_orphans, workers)

@@ -18,13 +18,22 @@ from feedline_protocol import codec
 from feedline_protocol.errors import ProtocolError
 from feedline_protocol.messages import Message
 
+log = logging.getLogger("feedline")
+
 _MOST_UNREAD_REPLIES = 64  # a peer asks one thing at a time
-# As in `socket.send_fds` and `recv_fds`, which cost several times the system call.
+# Descriptors are packed here, since `socket.send_fds` and `recv_fds` cost several times the system call.
 _DESCRIPTOR = struct.Struct("i")
 _ONE_DESCRIPTOR, _RIGHTS = socket.CMSG_LEN(_DESCRIPTOR.size), (socket.SOL_SOCKET, int(socket.SCM_RIGHTS))
+_SECRET_BYTES = 12
+_LONGEST_TOKEN = 64
+_FRAMES_PER_TURN = 256
+_EVENTS, _POLLIN = int(zmq.EVENTS), int(zmq.POLLIN)  # enums are slow
+_SNDMORE, _NOBLOCK = int(zmq.SNDMORE), int(zmq.NOBLOCK)
 
 
 class Link:
+    """One peer's control socket. It carries descriptors, which asyncio's streams cannot."""
+
     def __init__(
         self,
         connection: socket.socket,
@@ -110,11 +119,7 @@ class Link:
         except BlockingIOError:
             return 0
         except OSError:
-            return len(data)  # the peer is gone, and `read` will see that
-
-
-_SECRET_BYTES = 12
-_LONGEST = 64
+            return len(data)  # The peer is gone, and `read` will see that.
 
 
 class Tokens:
@@ -133,21 +138,16 @@ class Tokens:
         return b"%b%d" % (plain[:1], int(plain[1:]) << 8 * _SECRET_BYTES | int.from_bytes(secret, "little"))
 
     def unseal(self, sealed: bytes) -> bytes | None:
-        return self._checked(sealed) if len(sealed) <= _LONGEST and sealed[1:].isdigit() else None
+        return self._checked(sealed) if len(sealed) <= _LONGEST_TOKEN and sealed[1:].isdigit() else None
 
     def _check(self, sealed: bytes) -> bytes | None:
         plain = b"%b%d" % (sealed[:1], int(sealed[1:]) >> 8 * _SECRET_BYTES)
         return plain if secrets.compare_digest(self.seal(plain), sealed) else None
 
 
-log = logging.getLogger("feedline")
-
-_FRAMES_PER_TURN = 256
-_EVENTS, _POLLIN = int(zmq.EVENTS), int(zmq.POLLIN)  # enums are slow
-_SNDMORE, _NOBLOCK = int(zmq.SNDMORE), int(zmq.NOBLOCK)
-
-
 class Router:
+    """The data socket, which all workers and iterators share."""
+
     def __init__(self, socket: "zmq.Socket[bytes]", tokens: Tokens) -> None:
         self._socket, self._tokens = socket, tokens
         self._sender: bytes | None = None
@@ -175,11 +175,11 @@ class Router:
                     yield sender, message
 
     def send(self, routing_id: bytes, message: Message) -> None:
-        """It goes at the next `flush`, so that ZeroMQ's thread is woken once for many."""
+        """Queue a message for the next `flush`, so that ZeroMQ's thread is woken once for many."""
         self._unsent.append((self._tokens.seal(routing_id), codec.encode(message)))
 
     def flush(self) -> bool:
-        """Return whether more has arrived. The descriptor may not say so: sending can swallow its edge."""
+        """Send, and return whether more has arrived. The descriptor may not say so: sending can swallow its edge."""
         for sealed, data in self._unsent:
             self._socket.send(sealed, _SNDMORE)
             self._socket.send(data)

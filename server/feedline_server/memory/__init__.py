@@ -1,1 +1,1 @@
-"""The books of shared memory: blocks for trainers and a heap for rows between stages, under one budget."""
+"""Accounting for shared memory: blocks for trainers and a heap for rows between stages, under one budget."""

@@ -9,7 +9,7 @@ from itertools import islice
 from feedline_protocol.messages import Forget
 from feedline_server.commands import CloseFile, Command, ResizeFile, Send, worker_routing_id
 
-_CANDIDATES = 16
+_CANDIDATES = 16  # of the most recently freed blocks, among which one is chosen
 
 
 class State(IntEnum):  # hashed as a number, which is quicker
@@ -25,6 +25,7 @@ _MOVES = {
     State.WRITING: (State.READY, State.FREE),
     State.READY: (State.LEASED, State.FREE),
     State.LEASED: (State.FREE, State.GONE),
+    State.GONE: (),
 }
 
 
@@ -36,11 +37,11 @@ class Block:
     state: State = State.FREE
     freed_at: float = 0.0
     pinned: bool = False  # by its owner, so destroying it would free no pages
-    delivery: tuple[int, int] = (0, 0)  # its latest: the job, and how many that had sent before
+    delivery: tuple[int, int] = (0, 0)  # the job that sent it last, and that delivery's index
     writers: set[int] = field(default_factory=set)  # workers that have it mapped
 
     def move(self, state: State) -> None:
-        assert state in _MOVES.get(self.state, ()), (
+        assert state in _MOVES[self.state], (
             f"block {self.id} cannot go from {self.state.name} to {state.name}"
         )
         self.state = state
@@ -60,7 +61,7 @@ class Blocks:
     def take(self, owner: int, size: int, writer: int) -> Block:
         """Return a block to write, which may still need to grow.
 
-        Fresh pages are dear, so warm ones go first, and of those, one that the writer has mapped already.
+        Fresh pages cost more than a copy, so a freed block goes first, and best one that the writer has mapped.
         """
         block = smaller = None
         for recent in islice(reversed(self._free[owner].values()), _CANDIDATES):
@@ -93,12 +94,12 @@ class Blocks:
         self.free_count += 1
 
     def oldest_free(self) -> Block | None:
-        """The block to destroy first. A pinned one waits until its owner has unpinned it."""
+        """Return the block to destroy first. A pinned one waits until its owner has unpinned it."""
         oldest = (next((b for b in blocks.values() if not b.pinned), None) for blocks in self._free.values())
         return min(filter(None, oldest), key=lambda block: block.freed_at, default=None)
 
     def destroy(self, block: Block) -> None:
-        """A free block's pages go at once. A lent one is retired: they stay while anyone maps them."""
+        """A free block's pages go at once. A leased one is retired: its pages stay while anyone maps them."""
         if block.state is State.FREE:
             self._leave_free_list(block)
             self._emit(ResizeFile(block.id, 0))

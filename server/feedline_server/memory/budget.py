@@ -9,7 +9,7 @@ from feedline_server.memory.blocks import Block, Blocks
 from feedline_server.memory.heap import Heap, Segment, size_class
 
 _HEAP_SHARE = 0.6  # the rest is kept for finished batches
-_IDLE_SECONDS = 10.0
+_IDLE_SECONDS = 10.0  # for which a free block keeps its pages
 
 
 class Memory:
@@ -39,8 +39,9 @@ class Memory:
         return self.budget - needed
 
     def lease_allowance(self, trainers: int) -> int:
+        """Return the bytes of blocks that each trainer may keep before it must copy."""
         if 2 * self.blocks.in_use > self._most_blocks():
-            return 0  # trainers copy, since each batch that they kept would hold a descriptor
+            return 0  # Each batch that a trainer kept would hold a descriptor.
         return (self.budget - self.heap.live_bytes) // (2 * trainers)
 
     def provide(self, owner: int, block: Block | None, nbytes: int, writer: int) -> Block:
@@ -53,14 +54,14 @@ class Memory:
         return block
 
     def free(self, block: Block, now: float) -> None:
-        """An awaited task may have gone past the budget while this block's release was on its way."""
+        """Free a block, and return to the budget, which an awaited task may have exceeded meanwhile."""
         self.blocks.free(block, now)
         self._make_room(0)
 
-    def note_pinned(self, owner: int, number: int, pinned: bool) -> None:
-        block = self.blocks.by_id.get(number)
+    def note_pinned(self, owner: int, block_id: int, pinned: bool) -> None:
+        block = self.blocks.by_id.get(block_id)
         if block is None or block.owner != owner:
-            raise ProtocolError(f"block {number!r:.40} is not this client's")
+            raise ProtocolError(f"block {block_id!r:.40} is not this client's")
         block.pinned = pinned
 
     def store(self, nbytes: int) -> Segment:
@@ -86,11 +87,11 @@ class Memory:
         while (block := self.blocks.oldest_free()) and now - block.freed_at > _IDLE_SECONDS:
             self.blocks.destroy(block)
         for heap in (self.heap, self.spill):
-            heap.cool(heap.warm_bytes if idle else heap.warm_bytes // 16)
+            heap.discard_pages(heap.warm_bytes if idle else heap.warm_bytes // 16)
 
     def _make_room(self, nbytes: int) -> None:
         if self.used + nbytes > self.budget:
-            self.heap.cool(self.used + nbytes - self.budget)
+            self.heap.discard_pages(self.used + nbytes - self.budget)
         most = self._most_blocks()
         while (self.used + nbytes > self.budget or len(self.blocks.by_id) > most) and (
             block := self.blocks.oldest_free()

@@ -7,15 +7,13 @@ from feedline_protocol.shm.segments import MEMORY_HEAP, address_of, place_of
 from feedline_server.commands import Command, DiscardPages, ResizeFile
 
 _PAGE = 4096
+_LOOSEST = 1.5  # times the size that was asked for, up to which a free extent is reused
 
 
 def size_class(nbytes: int) -> int:
     """Round up to a page, and by less than an eighth."""
     step = max(_PAGE, 1 << max(0, nbytes.bit_length() - 4))
     return max(_PAGE, -(-nbytes // step) * step)
-
-
-_LOOSEST = 1.5  # times the size that was asked for
 
 
 class Heap:
@@ -41,7 +39,7 @@ class Heap:
 
     def allocate(self, size: int) -> "Segment":
         """Take an extent that has no pages yet."""
-        self.cool(size)  # or extents of every size that was ever wanted would add up
+        self.discard_pages(size)  # Otherwise extents of every size that was ever wanted would add up.
         self.live_bytes += size
         if self._cold.get(size):
             return Segment(self, self._cold[size].pop(), size)
@@ -50,7 +48,7 @@ class Heap:
         return Segment(self, self._end - size, size)
 
     def collect(self) -> bool:
-        """Free the pieces that nothing refers to any more. Return whether there were any."""
+        """Free the segments that nothing refers to any more. Return whether there were any."""
         found = bool(self.dropped)
         while self.dropped:
             offset, size = self.dropped.pop()
@@ -59,7 +57,7 @@ class Heap:
             self.warm_bytes += size
         return found
 
-    def cool(self, nbytes: int) -> None:
+    def discard_pages(self, nbytes: int) -> None:
         """Give at least `nbytes` of free pages back to the system, if there are so many."""
         for size, offsets in self._warm.items():
             while offsets and nbytes > 0:
@@ -70,9 +68,9 @@ class Heap:
 
 
 class ObjectStore:
-    """The books on a Ray pool's pieces. Its bridge holds them, and chooses their offsets."""
+    """Accounts for a Ray pool's segments. The Ray driver holds them, and chooses their offsets."""
 
-    file = MEMORY_HEAP  # its addresses never meet a heap's
+    file = MEMORY_HEAP  # A pool uses either this or the heaps, so their addresses cannot be confused.
 
     def __init__(self) -> None:
         self.dropped: list[tuple[int, int]] = []
@@ -83,7 +81,7 @@ class ObjectStore:
         return Segment(self, place_of(address)[1], size)
 
     def collect(self) -> tuple[int, ...]:
-        """Return the addresses of the pieces that nothing refers to any more."""
+        """Return the addresses of the segments that nothing refers to any more."""
         dropped, self.dropped = self.dropped, []
         self.live_bytes -= sum(size for _, size in dropped)
         return tuple(address_of(self.file, offset) for offset, _ in dropped)

@@ -1,1 +1,1 @@
-"""Ray as the executor: a process that stands in for a pool's workers, and the actors that do their work."""
+"""Ray as the executor: a Ray driver that acts for a pool's workers, and the actors that do their work."""

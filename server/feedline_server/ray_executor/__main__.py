@@ -1,4 +1,4 @@
-"""Arguments: a worker's, and then Ray's address and the runtime environment as JSON."""
+"""A Ray driver's process. Arguments: a worker's, and then Ray's address and the runtime environment as JSON."""
 
 import json
 import logging
@@ -8,13 +8,10 @@ import sys
 from importlib.util import find_spec
 from time import monotonic
 
-import zmq
-
 from feedline_protocol import codec
 from feedline_protocol import messages as m
-from feedline_protocol.control import Control
-from feedline_server.commands import worker_routing_id
-from feedline_server.worker.lifetime import die_with_parent
+from feedline_server.worker.__main__ import connect
+from feedline_server.worker.health import die_with_parent
 
 _COUNT_SECONDS = 2.0  # between counts of the cluster's CPUs
 _CONNECT_SECONDS = 10.0
@@ -31,9 +28,9 @@ def _join(address: str, runtime_env: str) -> None:
     import ray
 
     try:
-        if address != "auto":  # Ray would try for minutes
+        if address != "auto":  # Ray itself would keep trying for minutes.
             socket.create_connection((host.strip("[]"), int(port)), _CONNECT_SECONDS).close()
-        os.environ.pop("RAY_ADDRESS", None)  # it would override "auto"
+        os.environ.pop("RAY_ADDRESS", None)  # It would override "auto".
         ray.init(
             address, runtime_env=json.loads(runtime_env), logging_level=logging.ERROR, log_to_driver=False
         )
@@ -43,17 +40,12 @@ def _join(address: str, runtime_env: str) -> None:
 
 def main(number: int, descriptor: int, parent: int, endpoint: str, address: str, runtime_env: str) -> None:
     die_with_parent()
-    os.set_inheritable(descriptor, False)
+    control, data = connect(number, descriptor, endpoint)
     _join(address, runtime_env)
-    from feedline_server.ray_executor.nodes import Nodes
-    from feedline_server.ray_executor.object_store import Holdings
+    from feedline_server.ray_executor.cluster import Nodes, StoredObjects
     from feedline_server.ray_executor.worker_proxy import WorkerProxy
 
-    control, nodes, holdings = Control(socket.socket(fileno=descriptor), "the daemon"), Nodes(), Holdings()
-    orders = zmq.Context().socket(zmq.DEALER)
-    orders.linger = orders.sndhwm = orders.rcvhwm = 0
-    orders.routing_id = worker_routing_id(number)
-    orders.connect(endpoint)
+    nodes, objects = Nodes(), StoredObjects()
     proxies: dict[int, WorkerProxy] = {}
     counted, cpus = -_COUNT_SECONDS, 0
     while os.getppid() == parent:
@@ -62,16 +54,16 @@ def main(number: int, descriptor: int, parent: int, endpoint: str, address: str,
             if not cpus:
                 sys.exit("None of its nodes has a CPU. Add a node that has.")
             if cpus != before:
-                orders.send(codec.encode(m.Capacity(cpus)))
+                data.send(codec.encode(m.Capacity(cpus)))
             proxies = {worker: proxy for worker, proxy in proxies.items() if proxy.is_alive()}
-        match codec.decode(orders.recv()) if orders.poll(int(1000 * _COUNT_SECONDS)) else None:
+        match codec.decode(data.recv()) if data.poll(int(1000 * _COUNT_SECONDS)) else None:
             case m.Relayed(worker, m.StartActor()):
-                proxies[worker] = WorkerProxy(worker, control, nodes, holdings)
+                proxies[worker] = WorkerProxy(worker, control, nodes, objects)
                 proxies[worker].start()
             case m.Relayed(worker, message) if worker in proxies:
-                proxies[worker].take(message)
+                proxies[worker].forward(message)
             case m.Forget(segments=segments):
-                holdings.drop_segments(segments)
+                objects.drop_segments(segments)
 
 
 if __name__ == "__main__":

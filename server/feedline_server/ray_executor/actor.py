@@ -17,13 +17,12 @@ import ray
 from feedline_engine.runtime import enter_worker
 from feedline_protocol import codec
 from feedline_protocol import messages as m
-from feedline_protocol.messages import File, Message, PickledPayload, Reserve
 from feedline_protocol.shm.mapping import create_memory_file
 from feedline_protocol.shm.segments import SegmentReader
 from feedline_protocol.shm.writing import Buffer, Gathered
 from feedline_server.memory.heap import size_class
-from feedline_server.ray_executor.logs import Journal
-from feedline_server.worker.lifetime import show_stack_at_exit
+from feedline_server.ray_executor.logs import ActorLog
+from feedline_server.worker.health import show_stack_at_exit
 from feedline_server.worker.storage import NoRoom, Storage
 from feedline_server.worker.worker import Worker
 
@@ -36,11 +35,11 @@ class _OwnBlock:
     def __init__(self) -> None:
         self._descriptor, self._size = create_memory_file("block"), 0
 
-    def ask_for_file(self, message: Message) -> tuple[File, int]:
-        assert isinstance(message, Reserve)
+    def ask_for_file(self, message: m.Message) -> tuple[m.File, int]:
+        assert isinstance(message, m.Reserve)
         self._size = max(self._size, size_class(max(1, message.nbytes)))
         os.ftruncate(self._descriptor, self._size)
-        return File(0, self._size), os.dup(self._descriptor)
+        return m.File(0, self._size), os.dup(self._descriptor)
 
 
 class ActorStorage(Storage):
@@ -54,24 +53,23 @@ class ActorStorage(Storage):
         self.written: Buffer | None = None
         self.lost: list[int] = []
 
-    def reserve_block(self, nbytes: int, given: File | None) -> tuple[File, Buffer]:
+    def reserve_block(self, nbytes: int, given: m.File | None) -> tuple[m.File, Buffer]:
         file, self.written = super().reserve_block(nbytes, given)
         return file, self.written
 
     def write_segment(self, segment: Gathered) -> None:
         self.written = segment.copy_to(np.zeros(segment.size, np.uint8))
 
-    def payload_parts(self, number: int, payload: PickledPayload) -> list[Buffer]:
-        return [
-            part.copy() if part.nbytes <= _MOST_COPIED else part for part in ray.get(self.payloads[number])
-        ]
+    def payload_parts(self, payload_id: int, payload: m.PickledPayload) -> list[Buffer]:
+        parts = ray.get(self.payloads[payload_id])
+        return [part.copy() if part.nbytes <= _MOST_COPIED else part for part in parts]
 
     def forget(self, files: Iterable[int]) -> None:
         for file in files:
             self.payloads.pop(file, None)
 
     def _segment(self, address: int) -> SegmentReader:
-        if not self._segments:  # all at once, so that they travel side by side
+        if not self._segments:  # Fetch all at once, so that they travel side by side.
             try:
                 buffers = ray.get(list(self._references.values()))
             except ray.exceptions.ObjectLostError as error:
@@ -94,8 +92,8 @@ FATAL = {
 
 class Answer(NamedTuple):
     message: bytes
-    wrote: bool  # a block or a piece, which is the call's second result
-    journal: list[bytes]
+    wrote: bool  # a block or a segment, which is the call's second result
+    log: list[bytes]
     digests: dict[str, bytes]  # of the user's modules that it has newly imported
 
 
@@ -109,8 +107,8 @@ def digests_of(paths: Iterable[str]) -> dict[str, bytes]:
 
 class Actor:
     def start(self) -> tuple[int, str]:
-        """Return its pid, and the folder of its journal."""
-        self._journal, self._storage = Journal(), ActorStorage()
+        """Return its pid, and the folder of its log."""
+        self._log, self._storage = ActorLog(), ActorStorage()
         sys.stdout, sys.stderr = (
             open(stream, "w", 1, "utf-8", "backslashreplace", closefd=False)  # noqa: SIM115
             for stream in (1, 2)
@@ -120,11 +118,11 @@ class Actor:
         for number in (signal.SIGTERM, *FATAL.values()):
             signal.signal(number, signal.SIG_DFL)
         faulthandler.enable()
-        show_stack_at_exit(lambda status: self._journal.notify(m.Exited(status)))  # Ray does not say how
+        show_stack_at_exit(lambda status: self._log.notify(m.Exited(status)))  # Ray gives no exit status.
         enter_worker({})
-        self._worker = Worker(self._journal, self._storage)
+        self._worker = Worker(self._log, self._storage)
         self._imported: set[str] = set()
-        return os.getpid(), self._journal.folder
+        return os.getpid(), self._log.folder
 
     def run(
         self, messages: list[bytes], payloads: dict[int, Any], segments: dict[int, Any]
@@ -148,7 +146,6 @@ class Actor:
             written = None if storage.written is None else storage.written[: answer.size]
             digests = digests_of(answer.sources.keys() - self._imported)
             self._imported |= answer.sources.keys()
-        storage.begin_task({})  # or an idle actor would keep its last pieces alive
-        return Answer(
-            codec.encode(answer or m.Accepted()), written is not None, self._journal.take(), digests
-        ), written
+        storage.begin_task({})  # Otherwise an idle actor would keep its last segments alive.
+        reply = codec.encode(answer or m.Accepted())
+        return Answer(reply, written is not None, self._log.take(), digests), written

@@ -22,8 +22,8 @@ def _read(descriptor: int, offset: int) -> bytes:
     return os.pread(descriptor, size, offset) if size > 0 else b""
 
 
-class Journal:
-    """The actor's end. It takes over the process's stdout and stderr."""
+class ActorLog:
+    """The actor's side of its log. It takes over the process's stdout and stderr."""
 
     def __init__(self) -> None:
         self.folder = tempfile.mkdtemp(prefix="feedline-actor-")
@@ -44,7 +44,7 @@ class Journal:
 
 
 class LogMonitor:
-    """An actor on each node, which reads the journals of those that are busy or dead."""
+    """An actor on each node, which reads the logs of the actors that are busy or dead."""
 
     def __init__(self) -> None:
         self._files: dict[int, list[int]] = {}

@@ -19,8 +19,7 @@ def read_at_start(variables: Mapping[str, str]) -> dict[str, str]:
 
 
 def for_actors(variables: Mapping[str, str], set_by_ray: Collection[str]) -> dict[str, str]:
-    """The variables that make an actor compute as a local worker does, less those of Ray's `runtime_env`."""
+    """Return the variables that make an actor compute as a local worker does, less those of Ray's `runtime_env`."""
     needed = {name: value for name, value in variables.items() if _NEEDED.fullmatch(name)}
-    return {
-        name: value for name, value in (needed | read_at_start(variables)).items() if name not in set_by_ray
-    }
+    needed |= read_at_start(variables)
+    return {name: value for name, value in needed.items() if name not in set_by_ray}

@@ -1,4 +1,4 @@
-"""A thread of the bridge that the coordinator takes for a worker. It passes that worker's messages to an actor."""
+"""A thread of the Ray driver that acts as one worker: it passes messages between the coordinator and an actor."""
 
 import codecs
 import os
@@ -20,13 +20,12 @@ from feedline_protocol import codec
 from feedline_protocol import messages as m
 from feedline_protocol.control import Control
 from feedline_server.ray_executor.actor import FATAL, Answer, digests_of
+from feedline_server.ray_executor.cluster import Nodes, StoredObjects, StoredPayload
 from feedline_server.ray_executor.logs import NOTICES, STDERR, STDOUT, STREAMS
-from feedline_server.ray_executor.nodes import Nodes
-from feedline_server.ray_executor.object_store import Holdings, StoredPayload
 from feedline_server.ray_executor.variables import for_actors
 from feedline_server.worker.storage import NoRoom, Storage
 
-_LOOK_SECONDS = 0.25  # between readings of a busy actor's journal
+_POLL_SECONDS = 0.25  # between readings of a busy actor's log
 _MODULES_ADVICE = (
     "On Ray, each node needs your modules: at the same path as here, installed, or sent with "
     "ray.init(runtime_env={'working_dir': ...})."
@@ -34,22 +33,23 @@ _MODULES_ADVICE = (
 
 
 class WorkerProxy(threading.Thread):
-    def __init__(self, number: int, control: Control, nodes: Nodes, holdings: Holdings) -> None:
+    def __init__(self, number: int, control: Control, nodes: Nodes, objects: StoredObjects) -> None:
         super().__init__(daemon=True)
-        self._number, self._control, self._nodes, self._holdings = number, control, nodes, holdings
+        self._number, self._control, self._nodes, self._objects = number, control, nodes, objects
         self._node, self._actor, self._monitor = nodes.start_actor()
         self._inbox: SimpleQueue[m.Message] = SimpleQueue()
         self._storage = Storage(self)
-        self._large: dict[int, m.PickledPayload] = {}  # parcels that the actor has yet to be given
+        self._to_upload: dict[int, m.PickledPayload] = {}  # large payloads that the actor has yet to be given
         self._payloads: dict[int, StoredPayload] = {}
-        self._offsets = [0] * len(STREAMS)  # how much of this task's journal has been passed on
+        self._offsets = [0] * len(STREAMS)  # how much of this task's log has been passed on
         self._notices = bytearray()
         self._decoders = {n: codecs.getincrementaldecoder("utf-8")("replace") for n in (STDOUT, STDERR)}
         self._pid: int | None = None
-        self._status = -int(signal.SIGKILL)  # unless its journal tells of another end
+        self._status = -int(signal.SIGKILL)  # unless its log tells of another end
         self._mismatch: m.Refused | None = None
 
-    def take(self, message: m.Message) -> None:
+    def forward(self, message: m.Message) -> None:
+        """Take a message from the coordinator. The driver's main thread calls this."""
         if isinstance(message, m.ShowStack):
             self._monitor.ask_for_stack.remote(self._pid)
             return
@@ -67,13 +67,15 @@ class WorkerProxy(threading.Thread):
             broken = isinstance(error, RayTaskError | RuntimeEnvSetupError)
             if broken or getattr(error, "actor_init_failed", False):
                 self._status = 1
-                self._say(m.Printed(STDERR, f"{error}\nEach Ray node needs this Python and this Feedline.\n"))
+                self._notify(
+                    m.Printed(STDERR, f"{error}\nEach Ray node needs this Python and this Feedline.\n")
+                )
         except Exception:
             self._status = 1
-            self._say(m.Printed(STDERR, traceback.format_exc()))
+            self._notify(m.Printed(STDERR, traceback.format_exc()))
         try:
-            self._leave()
-        except BaseException:  # the coordinator would wait for this worker for ever
+            self._shut_down()
+        except BaseException:  # Otherwise the coordinator would wait for this worker for ever.
             traceback.print_exc()
             os._exit(1)
 
@@ -81,8 +83,8 @@ class WorkerProxy(threading.Thread):
         pid, folder = ray.get(self._actor.start.remote())
         ray.get(self._monitor.watch.remote(self._number, folder))
         self._pid = pid
-        self._say(m.Hello(pid))
-        self._say(m.Ready())
+        self._notify(m.Hello(pid))
+        self._notify(m.Ready())
         unsent: list[bytes] = []
         while not isinstance(message := self._inbox.get(), m.StopActor):
             if isinstance(message, m.Adopt):
@@ -91,21 +93,19 @@ class WorkerProxy(threading.Thread):
                 message = replace(message, environment=replace(whole, variables=variables))
             unsent.append(codec.encode(message))
             if isinstance(message, m.Task):
-                self._say(self._run_task(message, unsent))
-            elif isinstance(message, m.Load):  # it goes with the task that follows
-                self._large |= {
-                    number: payload for number, payload in message.payloads.items() if payload.spans
-                }
+                self._notify(self._run_task(message, unsent))
+            elif isinstance(message, m.Load):  # It is sent with the task that follows.
+                self._to_upload |= {each: large for each, large in message.payloads.items() if large.spans}
             elif isinstance(message, m.Forget):
                 self._storage.forget(message.files)
-                for number in message.files:
-                    self._payloads.pop(number, None)
-                    self._large.pop(number, None)
+                for payload_id in message.files:
+                    self._payloads.pop(payload_id, None)
+                    self._to_upload.pop(payload_id, None)
                 if self._inbox.empty():
                     self._call(unsent, {}, {})
 
     def _run_task(self, task: m.Task, messages: list[bytes]) -> m.Message:
-        segments = self._holdings.segments_for(task.refs)
+        segments = self._objects.segments_for(task.refs)
         try:
             if lost := tuple(address for address, reference in segments.items() if reference is None):
                 messages.pop()
@@ -121,32 +121,31 @@ class WorkerProxy(threading.Thread):
                 _, block = self._storage.reserve_block(outcome.size, task.block)
                 block[: outcome.size] = ray.get(written)
             elif isinstance(outcome, m.Done) and answer.wrote:
-                outcome.segment = self._holdings.add_segment(written, self._node)
+                outcome.segment = self._objects.add_segment(written, self._node)
             return outcome
         except NoRoom as refusal:
-            return m.Abandoned(m.Refused("DaemonError", str(refusal)) if str(refusal) else None)
+            return refusal.outcome()
 
     def _upload_payloads(self) -> dict[int, Any]:
-        if not self._large:
+        if not self._to_upload:
             return {}
-        self._say(m.Alive(loading=True))
-        for number, payload in self._large.items():
-            self._payloads[number] = self._holdings.payload(
-                number, partial(self._storage.payload_parts, number, payload)
-            )
-        self._say(m.Alive())
-        new, self._large = self._large, {}
-        return {number: self._payloads[number].reference for number in new}
+        self._notify(m.Alive(loading=True))
+        for payload_id, payload in self._to_upload.items():
+            read = partial(self._storage.payload_parts, payload_id, payload)
+            self._payloads[payload_id] = self._objects.payload(payload_id, read)
+        self._notify(m.Alive())
+        new, self._to_upload = self._to_upload, {}
+        return {payload_id: self._payloads[payload_id].reference for payload_id in new}
 
     def _call(
         self, messages: list[bytes], payloads: dict[int, Any], segments: dict[int, Any]
     ) -> tuple[Answer, Any]:
         answered, written = self._actor.run.options(num_returns=2).remote(messages.copy(), payloads, segments)
         messages.clear()
-        while not ray.wait([answered], timeout=_LOOK_SECONDS)[0]:
-            self._pass_on(ray.get(self._monitor.read.remote(self._number, self._offsets, False)))
+        while not ray.wait([answered], timeout=_POLL_SECONDS)[0]:
+            self._relay_log(ray.get(self._monitor.read.remote(self._number, self._offsets, False)))
         answer: Answer = ray.get(answered)
-        self._pass_on([data[offset:] for data, offset in zip(answer.journal, self._offsets, strict=True)])
+        self._relay_log([data[offset:] for data, offset in zip(answer.log, self._offsets, strict=True)])
         self._offsets = [0] * len(STREAMS)
         return answer, written
 
@@ -160,35 +159,34 @@ class WorkerProxy(threading.Thread):
             return m.Abandoned(self._mismatch)
         if isinstance(outcome, m.Done):
             outcome.sources = {path: stamp(path) for path in outcome.sources}
-        elif isinstance(outcome, m.Abandoned) and outcome.lost:
-            outcome.lost = self._holdings.lost_with(outcome.lost)
-        elif (
-            isinstance(outcome, m.Abandoned) and outcome.fault and "ModuleNotFoundError" in outcome.fault.text
-        ):
-            outcome.fault.text += f"\n{_MODULES_ADVICE}"
+        elif isinstance(outcome, m.Abandoned):
+            if outcome.lost:
+                outcome.lost = self._objects.lost_with(outcome.lost)
+            elif outcome.fault and "ModuleNotFoundError" in outcome.fault.text:
+                outcome.fault.text += f"\n{_MODULES_ADVICE}"
         return outcome
 
-    def _pass_on(self, written: list[bytes]) -> None:
+    def _relay_log(self, written: list[bytes]) -> None:
         self._offsets = [offset + len(data) for offset, data in zip(self._offsets, written, strict=True)]
         self._notices += written[NOTICES]
         while framed := codec.take_frame(self._notices):
             if isinstance(framed[0], m.Exited):
                 self._status = framed[0].status
             else:
-                self._say(framed[0])
+                self._notify(framed[0])
         for stream, decoder in self._decoders.items():
             if text := decoder.decode(written[stream]):
-                self._say(m.Printed(stream, text))
+                self._notify(m.Printed(stream, text))
         for name, number in FATAL.items():
             if f"Fatal Python error: {name}".encode() in written[STDERR]:
                 self._status = -int(number)
 
-    def _leave(self) -> None:
+    def _shut_down(self) -> None:
         dead_monitor = None
         try:
-            self._pass_on(ray.get(self._monitor.read.remote(self._number, self._offsets, True)))
+            self._relay_log(ray.get(self._monitor.read.remote(self._number, self._offsets, True)))
         except RayTaskError:
-            pass  # the actor never started, so it has no journal
+            pass  # The actor never started, so it has no log.
         except RayError:
             dead_monitor = self._monitor
             if self._pid is not None:
@@ -197,7 +195,7 @@ class WorkerProxy(threading.Thread):
             ray.kill(self._actor)
         self._nodes.leave(self._node, dead_monitor)
         self._payloads.clear()
-        self._say(m.Exited(self._status))
+        self._notify(m.Exited(self._status))
 
-    def _say(self, message: m.Message) -> None:
+    def _notify(self, message: m.Message) -> None:
         self._control.notify(m.Relayed(self._number, message))

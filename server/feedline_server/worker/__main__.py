@@ -1,4 +1,4 @@
-"""Arguments: the worker's number, its control socket's descriptor, the daemon's pid, the ZeroMQ endpoint."""
+"""A worker's process. Arguments: its number, its control socket's descriptor, the daemon's pid, the data endpoint."""
 
 import faulthandler
 import io
@@ -13,12 +13,22 @@ from feedline_protocol import codec
 from feedline_protocol.control import Control
 from feedline_protocol.messages import Ready
 from feedline_server.commands import worker_routing_id
-from feedline_server.worker.lifetime import die_with_parent, show_stack_at_exit
+from feedline_server.worker.health import die_with_parent, show_stack_at_exit
 from feedline_server.worker.storage import Storage
 from feedline_server.worker.worker import Worker
 
 _NICENESS = 5  # a trainer that is ready to run goes first
 _LIVENESS_MILLISECONDS = 2000
+
+
+def connect(number: int, descriptor: int, endpoint: str) -> tuple[Control, "zmq.Socket[bytes]"]:
+    """Return the control and data sockets of a process that the daemon has started."""
+    os.set_inheritable(descriptor, False)
+    data = zmq.Context().socket(zmq.DEALER)
+    data.linger = data.sndhwm = data.rcvhwm = 0
+    data.routing_id = worker_routing_id(number)
+    data.connect(endpoint)
+    return Control(socket.socket(fileno=descriptor), "the daemon"), data
 
 
 def main(number: int, descriptor: int, parent: int, endpoint: str) -> None:
@@ -31,13 +41,9 @@ def main(number: int, descriptor: int, parent: int, endpoint: str) -> None:
         stream.reconfigure(
             encoding="utf-8", errors="backslashreplace", line_buffering=True, write_through=False
         )
-    os.set_inheritable(descriptor, False)
-    control = Control(socket.socket(fileno=descriptor), "the daemon")
+    control, tasks = connect(number, descriptor, endpoint)
+    tasks.rcvtimeo = _LIVENESS_MILLISECONDS
     worker = Worker(control, Storage(control))
-    tasks = zmq.Context().socket(zmq.DEALER)
-    tasks.linger = tasks.sndhwm = tasks.rcvhwm = 0
-    tasks.routing_id, tasks.rcvtimeo = worker_routing_id(number), _LIVENESS_MILLISECONDS
-    tasks.connect(endpoint)
     tasks.send(codec.encode(Ready()))
     os.nice(_NICENESS)
     while os.getppid() == parent:

@@ -4,7 +4,7 @@ import importlib
 import os
 import sys
 import traceback
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from feedline_engine.call_seeds import caller_for
@@ -19,12 +19,14 @@ from feedline_engine.runtime import Runtime
 from feedline_protocol import payloads
 from feedline_protocol.errors import PipelineError
 from feedline_protocol.messages import Environment, Forget, Load, PickledPayload
-from feedline_server.timeouts import Timeouts
+from feedline_server.commands import CallLimits
 from feedline_server.worker.storage import Storage
 from feedline_server.worker.threads import ThreadedEvaluator
 
 
-class Surroundings:
+class TrainerEnvironment:
+    """Gives this process the trainer's import path, working folder, variables and context."""
+
     def __init__(self) -> None:
         self._environment: Environment | None = None
         self._variables: dict[str, str] = {}
@@ -65,74 +67,73 @@ class Surroundings:
         self._variables, self._encoded = wanted, encoded.copy()
 
 
+@dataclass
+class LoadedJob:
+    skeleton: Node
+    context_id: int | None
+    call_limits: CallLimits
+    pipeline: frozenset[int]  # its payload ids, which are the same in each epoch
+    common_to_ranks: dict[int, Node]
+    evaluator: ThreadedEvaluator | None = None  # made at its first task, as that unpickles the user's code
+
+
 class Plans:
-    def __init__(self, storage: Storage, surroundings: Surroundings) -> None:
-        self._storage, self._surroundings = storage, surroundings
-        self._contexts: dict[int, int | None] = {}  # each job's parcel
-        self._entered: int | None = None  # the job whose surroundings these are
-        self._skeletons: dict[int, Node] = {}
-        self._evaluators: dict[int, ThreadedEvaluator] = {}
-        self.timeouts: dict[int, Timeouts] = {}
-        self.kinds: dict[int, frozenset[int]] = {}  # equal for the epochs of one pipeline
-        self.common_to_ranks: dict[int, dict[int, Node]] = {}
+    def __init__(self, storage: Storage) -> None:
+        self._storage, self.environment = storage, TrainerEnvironment()
+        self.jobs: dict[int, LoadedJob] = {}
+        self._entered: LoadedJob | None = None  # the job whose context the process is in
         self._pickled: dict[int, PickledPayload] = {}
-        self._payloads: dict[int, Payload] = {}  # they outlive jobs, so each is unpickled once
+        self._payloads: dict[int, Payload] = {}  # These outlive jobs, so each is unpickled once.
 
     def add(self, load: Load) -> None:
-        plan = self._skeletons[load.job] = decode_plan(load.plan)
-        self.timeouts[load.job] = Timeouts.of(options_of(plan))
-        self.kinds[load.job] = frozenset(payload_ids(load.plan))
-        self._contexts[load.job] = load.context
-        self.common_to_ranks[load.job] = _common_to_ranks(plan) if self._surroundings.has_other_ranks else {}
+        plan = decode_plan(load.plan)
+        limits, pipeline = CallLimits.of(options_of(plan)), frozenset(payload_ids(load.plan))
+        common = _common_to_ranks(plan) if self.environment.has_other_ranks else {}
+        self.jobs[load.job] = LoadedJob(plan, load.context, limits, pipeline, common)
         self._pickled |= load.payloads
 
-    def is_loaded(self, job: int) -> bool:
-        return job in self._evaluators
-
-    def evaluator(self, job: int) -> ThreadedEvaluator:
-        """Get ready for a task of `job`."""
-        if job != self._entered:
+    def enter(self, job: LoadedJob) -> ThreadedEvaluator:
+        """Get ready for a task of `job`, and return its evaluator."""
+        if job is not self._entered:
             self._entered = None
-            self._surroundings.enter(self._context(job))
-        if job not in self._evaluators:
-            self._evaluators[job] = ThreadedEvaluator(self._runtime(job), self._storage)
+            self.environment.enter(self._context(job))
+        job.evaluator = job.evaluator or ThreadedEvaluator(self._runtime(job), self._storage)
         self._entered = job
-        return self._evaluators[job]
+        return job.evaluator
 
     def forget(self, message: Forget) -> None:
-        for job in message.jobs:
-            del self._skeletons[job], self.timeouts[job], self.kinds[job], self._contexts[job]
-            del self.common_to_ranks[job]
-            if evaluator := self._evaluators.pop(job, None):
-                evaluator.close()
-        for number in message.files:
-            self._pickled.pop(number, None)
-            self._payloads.pop(number, None)
+        for job in map(self.jobs.pop, message.jobs):
+            if job.evaluator:
+                job.evaluator.close()
+                job.evaluator = None  # `_entered` may still refer to the job.
+        for payload_id in message.files:
+            self._pickled.pop(payload_id, None)
+            self._payloads.pop(payload_id, None)
 
-    def _context(self, job: int) -> Context | None:
-        if (number := self._contexts[job]) is None:
+    def _context(self, job: LoadedJob) -> Context | None:
+        if (payload_id := job.context_id) is None:
             return None
-        if number not in self._payloads:
-            self._payloads[number] = Payload(payloads.unpickle(self._parts(number)))
-        return self._payloads[number].value  # type: ignore[no-any-return]
+        if payload_id not in self._payloads:
+            self._payloads[payload_id] = Payload(payloads.unpickle(self._parts(payload_id)))
+        return self._payloads[payload_id].value  # type: ignore[no-any-return]
 
-    def _runtime(self, job: int) -> Runtime:
-        plan = self._attach(self._skeletons[job])
+    def _runtime(self, job: LoadedJob) -> Runtime:
+        plan = self._attach(job.skeleton)
         runtime = runtime_for(plan)
         if context := self._context(job):
             apply_settings(context.settings)  # Again, since loading the functions has imported modules.
             runtime.caller = caller_for(plan, context)
         return runtime
 
-    def _parts(self, number: int) -> list[Any]:
-        payload = self._pickled[number]
-        return self._storage.payload_parts(number, payload) if payload.spans else [payload.data]
+    def _parts(self, payload_id: int) -> list[Any]:
+        payload = self._pickled[payload_id]
+        return self._storage.payload_parts(payload_id, payload) if payload.spans else [payload.data]
 
     def _attach(self, node: Node) -> Node:
-        """Replace each payload's number by its value."""
+        """Replace each payload's id by its value."""
         inputs, payload = tuple(map(self._attach, node.inputs)), None
         if node.payload and isinstance(node, Parallel) and node.sequential:
-            payload = self._load(node)  # a function's state starts anew in each job, on whichever worker
+            payload = self._load(node)  # A function's state starts anew in each job, on whichever worker.
         elif node.payload:
             if node.user not in self._payloads:
                 self._payloads[node.user] = self._load(node)

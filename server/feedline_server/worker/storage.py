@@ -1,7 +1,8 @@
 """A worker's view of shared memory: blocks to write, and heaps to read and write."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Protocol
 
 import numpy as np
@@ -10,13 +11,16 @@ from feedline_engine.evaluator import Trace, scatter_traces
 from feedline_protocol.elements.collate import Allocate
 from feedline_protocol.elements.columns import Values, concatenate, scatter
 from feedline_protocol.errors import DaemonError
-from feedline_protocol.messages import FetchFile, File, Message, PickledPayload, Reserve
+from feedline_protocol.messages import Abandoned, FetchFile, File, Message, PickledPayload, Refused, Reserve
 from feedline_protocol.payloads import map_parts
 from feedline_protocol.refs import Stored, places
 from feedline_protocol.shm.mapping import POPULATED, Mapping, write_at
 from feedline_protocol.shm.segments import SPILL_HEAP, SegmentReader, place_of
 from feedline_protocol.shm.writing import Buffer, Gathered
 from feedline_server.memory.heap import size_class
+
+_LONG_RUN = 4  # rows, on average, from which reading run by run is the quicker way
+_LOOSEST_OFFER = 2  # times the size of a segment
 
 
 class Notices(Protocol):
@@ -27,22 +31,14 @@ class Requests(Protocol):
     def ask_for_file(self, message: Message) -> tuple[File, int]: ...
 
 
-_LONG_RUN = 4  # rows, on average, from which reading run by run is the quicker way
-_LOOSEST_OFFER = 2  # times the size of a piece
-
-
 class NoRoom(BaseException):
     """The coordinator refused memory: for good if it gave a reason, else for now.
 
     This is no Exception, so that it never passes for an element's failure.
     """
 
-
-def ask_for_file(control: Requests, request: Message) -> tuple[File, int]:
-    try:
-        return control.ask_for_file(request)
-    except DaemonError as error:
-        raise NoRoom(str(error)) from None
+    def outcome(self) -> Abandoned:
+        return Abandoned(Refused("DaemonError", str(self)) if str(self) else None)
 
 
 class Storage:
@@ -57,20 +53,14 @@ class Storage:
         """Return this task's block. Asking for more grows it, and keeps what was written."""
         if given and nbytes <= given.size <= len(self._blocks.get(given.file, ())):
             return given, self._blocks[given.file]
-        file, descriptor = ask_for_file(self._control, Reserve(nbytes))
-        try:
+        with self._open(Reserve(nbytes)) as (file, descriptor):
             if len(self._blocks.get(file.file, ())) < file.size:
                 self._blocks[file.file] = Mapping(descriptor, file.size, POPULATED).array()
-        finally:
-            os.close(descriptor)
         return file, self._blocks[file.file]
 
     def write_segment(self, segment: Gathered) -> None:
-        file, descriptor = ask_for_file(self._control, Reserve(segment.size))
-        try:
+        with self._open(Reserve(segment.size)) as (file, descriptor):
             _write_segment(segment, descriptor, file.offset)
-        finally:
-            os.close(descriptor)
 
     def write_if_suited(self, segment: Gathered, offered: File) -> bool:
         """Use the room that came with a task, unless it is too small or far too large."""
@@ -78,21 +68,15 @@ class Storage:
             _write_segment(segment, self._heap_descriptor(offered.file), offered.offset)
         return suits
 
-    def payload_parts(self, number: int, payload: PickledPayload) -> list[Buffer]:
-        _, descriptor = ask_for_file(self._control, FetchFile(number))
-        try:
+    def payload_parts(self, payload_id: int, payload: PickledPayload) -> list[Buffer]:
+        with self._open(FetchFile(payload_id)) as (_, descriptor):
             return map_parts(payload, descriptor)
-        finally:
-            os.close(descriptor)
 
     def values(self, refs: Stored, copy: bool, allocate: Allocate) -> Values:
         if refs.bounds is not None and len(refs.rows) * _LONG_RUN <= len(refs):
-            runs = zip(
-                refs.addresses.tolist(), refs.rows.tolist(), np.diff(refs.bounds).tolist(), strict=True
-            )
-            parts = [
-                self._segment(address).values(slice(row, row + count), copy) for address, row, count in runs
-            ]
+            counts = np.diff(refs.bounds).tolist()
+            runs = zip(refs.addresses.tolist(), refs.rows.tolist(), counts, strict=True)
+            parts = [self._segment(at).values(slice(row, row + count), copy) for at, row, count in runs]
             return concatenate(parts, allocate)
         refs = refs.row_by_row()
         segments = places(refs.addresses)
@@ -102,13 +86,11 @@ class Storage:
     def trace(self, refs: Stored) -> Trace:
         refs = refs.row_by_row()
         segments = places(refs.addresses)
-        return scatter_traces(
-            [(self._segment(address).trace(refs.rows[rows]), rows) for address, rows in segments]
-        )
+        return scatter_traces([(self._segment(at).trace(refs.rows[rows]), rows) for at, rows in segments])
 
     def end_task(self) -> None:
         self._segments.clear()
-        self._heaps.pop(SPILL_HEAP, None)  # or the pages that it read would count as this process's
+        self._heaps.pop(SPILL_HEAP, None)  # Otherwise the pages that were read would count as this process's.
 
     def forget(self, files: Iterable[int]) -> None:
         for file in files:
@@ -117,7 +99,7 @@ class Storage:
     def _segment(self, address: int) -> SegmentReader:
         if address not in self._segments:
             file, offset = place_of(address)
-            # A heap grows by whole pieces, so one that starts within a mapping ends within it.
+            # A heap grows by whole segments, so one that starts within a mapping ends within it.
             if offset >= len(self._heaps.get(file, ())):
                 self._heaps[file] = self._map_heap(file)
             self._segments[address] = SegmentReader(self._heaps[file][offset:])
@@ -129,8 +111,21 @@ class Storage:
 
     def _heap_descriptor(self, file: int) -> int:
         if file not in self._heap_descriptors:
-            _, self._heap_descriptors[file] = ask_for_file(self._control, FetchFile(file))
+            with self._open(FetchFile(file)) as (_, descriptor):
+                self._heap_descriptors[file] = os.dup(descriptor)
         return self._heap_descriptors[file]
+
+    @contextmanager
+    def _open(self, request: Message) -> Iterator[tuple[File, int]]:
+        """Ask the coordinator for a file, and close its descriptor afterwards."""
+        try:
+            file, descriptor = self._control.ask_for_file(request)
+        except DaemonError as error:
+            raise NoRoom(str(error)) from None
+        try:
+            yield file, descriptor
+        finally:
+            os.close(descriptor)
 
 
 def _write_segment(segment: Gathered, descriptor: int, start: int) -> None:

@@ -1,4 +1,7 @@
-"""Threads for functions that mostly wait, where `num_parallel_calls=AUTOTUNE` allows them."""
+"""Threads for functions that mostly wait, where `num_parallel_calls=AUTOTUNE` allows them.
+
+Each worker chooses its own number of threads, so that a choice takes effect within a task.
+"""
 
 import resource
 import threading
@@ -6,7 +9,7 @@ from collections.abc import Callable
 from functools import partial
 from queue import SimpleQueue
 from time import perf_counter, process_time
-from typing import Any
+from typing import Any, NamedTuple
 
 from feedline_engine.evaluator import Evaluator, Store
 from feedline_engine.kinds import Elementwise
@@ -14,58 +17,81 @@ from feedline_engine.plan import AUTOTUNE
 from feedline_engine.runtime import Runtime
 from feedline_protocol.failure import ELEMENT_ERRORS
 from feedline_protocol.refs import Applied, Grouped, Merged, Refs, Zipped
-from feedline_server.autotune.threads import Usage, calls_in_a_row, next_threads
 
-_Order = tuple[Callable[[], None], SimpleQueue[BaseException | None]]
+MOST_THREADS = 256
+
+_GROWTH = 4
+_WAITING = 0.4  # a function waits if its process computes for less than this part of the time
+_COMPUTING = 0.5  # and computes if that would be so for this part even with one thread
+_SHORTEST_WAIT = 0.0005
+_ROUND_SECONDS, _MOST_IN_A_ROW = 0.1, 4
+
+
+class Usage(NamedTuple):
+    seconds: float
+    cpu_seconds: float
+    sleeps: float  # voluntary ones: a busy machine also stretches the time, but not by these
+
+
+def next_threads(threads: int, calls: int, usage: Usage, seconds_alone: float) -> int:
+    """Return the threads to use after so many calls. `seconds_alone` is how long the quickest of these calls took."""
+    sleeps_in_each = usage.sleeps >= calls and usage.seconds * threads > _SHORTEST_WAIT * calls
+    if sleeps_in_each and usage.cpu_seconds < _WAITING * usage.seconds:
+        return min(MOST_THREADS, _GROWTH * threads) if calls >= threads else threads
+    if threads > 1 and usage.cpu_seconds / calls > _COMPUTING * seconds_alone:
+        return max(1, threads // _GROWTH)
+    return threads
+
+
+def calls_in_a_row(threads: int, seconds_each: float) -> int:
+    """Return how many calls each thread makes before all are joined, which takes long when they are many."""
+    if threads < MOST_THREADS:
+        return 1
+    return max(1, min(_MOST_IN_A_ROW, int(_ROUND_SECONDS / max(seconds_each, _SHORTEST_WAIT))))
 
 
 class ThreadPool:
+    # With ThreadPoolExecutor, 256 threads that wait 20 ms a call made 4 to 23% fewer calls, each with 50% more CPU.
+
     def __init__(self) -> None:
-        self._orders: SimpleQueue[_Order | None] = SimpleQueue()
+        self._work: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        self._errors: SimpleQueue[BaseException | None] = (
+            SimpleQueue()
+        )  # one entry for each call that has ended
         self._size = 0
 
     def run(self, work: Callable[[], None], threads: int) -> None:
         """Call `work` so many times at once. When all have ended, raise what the first to fail raised."""
         self._grow(threads)
-        endings: SimpleQueue[BaseException | None] = SimpleQueue()
         for _ in range(threads):
-            self._orders.put((work, endings))
-        for error in [endings.get() for _ in range(threads)]:
+            self._work.put(work)
+        for error in [self._errors.get() for _ in range(threads)]:
             if error is not None:
                 raise error
 
     def close(self) -> None:
         for _ in range(self._size):
-            self._orders.put(None)
+            self._work.put(None)
         self._size = 0
 
     def _grow(self, size: int) -> None:
         while self._size < size:
             try:
-                threading.Thread(target=self._serve, name="feedline-crew", daemon=True).start()
-            except RuntimeError:  # a limit on processes, which counts threads: fewer can do the same work
+                threading.Thread(target=self._serve, name="feedline-pool", daemon=True).start()
+            except RuntimeError:  # The limit on processes counts threads. Fewer can do the same work.
                 if not self._size:
                     raise
                 return
             self._size += 1
 
     def _serve(self) -> None:
-        while self._obey(self._orders.get()):
-            pass
-
-    @staticmethod
-    def _obey(order: _Order | None) -> bool:
-        """A call of its own, so that an idle thread holds nothing that the work made."""
-        if order is None:
-            return False
-        work, endings = order
-        try:
-            work()
-        except BaseException as error:
-            endings.put(error)
-        else:
-            endings.put(None)
-        return True
+        while work := self._work.get():
+            try:
+                work()
+                self._errors.put(None)
+            except BaseException as error:
+                self._errors.put(error)
+            del work  # An idle thread must hold nothing that the work made.
 
 
 class ThreadedEvaluator(Evaluator):
@@ -79,6 +105,7 @@ class ThreadedEvaluator(Evaluator):
         self._thread_pool.close()
 
     def appetite(self, refs: Refs) -> int:
+        """Return how many of these references keep all threads busy."""
         if self.threads and isinstance(refs, Applied):
             calls = self.threads.get(refs.node, 1) * self._in_a_row.get(refs.node, 1)
             return max(calls, self.appetite(refs.input))

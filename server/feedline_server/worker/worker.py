@@ -16,23 +16,18 @@ from feedline_protocol import codec
 from feedline_protocol import messages as m
 from feedline_protocol.errors import DaemonError, FeedlineError
 from feedline_protocol.failure import Disagreement
-from feedline_server.worker.expansion import Expander
-from feedline_server.worker.lifetime import Growth
-from feedline_server.worker.plans import Plans, Surroundings
+from feedline_server.worker.health import LeakMeter, Watchdog
+from feedline_server.worker.plans import LoadedJob, Plans
 from feedline_server.worker.storage import NoRoom, Notices, Storage
-from feedline_server.worker.tasks import deliver, store, tracking_files
+from feedline_server.worker.tasks import Expander, deliver, store, tracking_files
 from feedline_server.worker.threads import ThreadedEvaluator
-from feedline_server.worker.watchdog import Watchdog
 
 
 class Worker:
     def __init__(self, control: Notices, storage: Storage) -> None:
-        self._control = control
-        self._storage = storage
-        self._surroundings = Surroundings()
-        self._plans = Plans(self._storage, self._surroundings)
-        self._expander = Expander(self._storage)
-        self._watchdog, self._growth = Watchdog(control), Growth()
+        self._control, self._storage = control, storage
+        self._plans, self._expander = Plans(storage), Expander(storage)
+        self._watchdog, self._leaks = Watchdog(control), LeakMeter()
         self._module_count = 0
 
     def handle(self, message: m.Message) -> m.Message | None:
@@ -46,20 +41,22 @@ class Worker:
                 self._plans.forget(message)
                 self._storage.forget(message.files)
             case m.Adopt(environment):
-                self._surroundings.adopt(environment)
+                self._plans.environment.adopt(environment)
         return None
 
     def _answer(self, task: m.Task) -> m.Message:
         try:
-            with self._watchdog.watching(self._plans.timeouts[task.job]) as watch:
-                evaluator = self._load(task.job)
+            job = self._plans.jobs[task.job]
+            with self._watchdog.watching(job.call_limits) as watch:
+                evaluator = self._enter(job)
                 watch.runtime = evaluator.runtime
+                evaluator.runtime.common_to_ranks = job.common_to_ranks.get(task.node)
                 with tracking_files(evaluator.runtime, task):
                     done = self._run(task, evaluator)
-            done.leaked = self._growth.after_task((self._plans.kinds[task.job], task.node))
+            done.leaked = self._leaks.after_task((job.pipeline, task.node))
             return done
         except NoRoom as refusal:
-            return m.Abandoned(m.Refused("DaemonError", str(refusal)) if str(refusal) else None)
+            return refusal.outcome()
         except Disagreement as fault:
             return m.Abandoned(m.Refused("ElementError", fault.failure.summary, pickle.dumps(fault.failure)))
         except FeedlineError as error:
@@ -71,40 +68,40 @@ class Worker:
             sys.stdout.flush()
             sys.stderr.flush()
 
-    def _load(self, job: int) -> ThreadedEvaluator:
-        if self._plans.is_loaded(job) or self._plans.timeouts[job].timeout == inf:
-            return self._plans.evaluator(job)
-        self._control.notify(m.Alive(loading=True))
-        evaluator = self._plans.evaluator(job)
+    def _enter(self, job: LoadedJob) -> ThreadedEvaluator:
+        if job.evaluator or job.call_limits.timeout == inf:
+            return self._plans.enter(job)
+        self._control.notify(m.Alive(loading=True))  # Loading must not be timed out.
+        evaluator = self._plans.enter(job)
         self._control.notify(m.Alive())
         return evaluator
 
     def _run(self, task: m.Task, evaluator: ThreadedEvaluator) -> m.Done:
-        poisoned = {(node, key): (reason, passing) for node, key, reason, passing in task.poisoned}
+        given_up = {(node, key): (reason, passing) for node, key, reason, passing in task.poisoned}
 
         def announce(node: Node, key: int) -> Verdict | None:
             self._watchdog.announce(m.Calling(node.id, key))
-            return poisoned.get((node.id, key))
+            return given_up.get((node.id, key))
 
         evaluator.runtime.watch = announce if task.careful else None
         evaluator.threads = task.threads | evaluator.threads
         began = perf_counter()
         enter_worker(evaluator.runtime.variables)
-        evaluator.runtime.common_to_ranks = self._plans.common_to_ranks[task.job].get(task.node)
         ranks.asked.clear()
         # Writing the results counts as the stage's last operator's time.
         with evaluator.runtime.meter.timing(first_shown(evaluator.runtime.nodes[task.node]).id) as cost:
-            done = self._run_until_trusted(task, evaluator)
+            done = self._run_checked(task, evaluator)
             own_sleeps = cost.sleeps
-        cost.sleeps = own_sleeps  # waiting for the daemon to give memory is not the operator's doing
+        cost.sleeps = own_sleeps  # Waiting for the daemon to give memory is not the operator's doing.
         done.skipped = tuple(evaluator.runtime.skipped)
         evaluator.runtime.skipped.clear()
         done.seconds, done.readings = perf_counter() - began, evaluator.runtime.meter.take()
         done.threads = evaluator.threads
-        done.sources = self._note_imports()
+        done.sources = self._new_imports()
         return done
 
-    def _run_until_trusted(self, task: m.Task, evaluator: ThreadedEvaluator) -> m.Done:
+    def _run_checked(self, task: m.Task, evaluator: ThreadedEvaluator) -> m.Done:
+        """Run the task, and run it again if a function turns out to need seeding or copying."""
         runtime, node = evaluator.runtime, evaluator.runtime.nodes[task.node]
         if not runtime.caller:
             return self._run_once(task, evaluator)
@@ -123,7 +120,7 @@ class Worker:
             return self._expander.run(task, evaluator)
         return (deliver if task.action == m.Action.DELIVER else store)(task, evaluator, self._storage)
 
-    def _note_imports(self) -> m.Stamps:
+    def _new_imports(self) -> m.Stamps:
         if len(sys.modules) == self._module_count:
             return {}
         self._module_count = len(sys.modules)

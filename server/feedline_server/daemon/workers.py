@@ -1,4 +1,4 @@
-"""One worker's process: its interpreter, its control socket and its output."""
+"""The daemon's ends of its workers: local processes, and Ray actors behind a Ray driver."""
 
 import asyncio
 import codecs
@@ -10,18 +10,21 @@ import subprocess
 import sys
 from collections.abc import Callable
 from contextlib import suppress
-from functools import lru_cache
+from dataclasses import replace
+from functools import lru_cache, partial
 
 from feedline_engine.process.modules import stamp
-from feedline_protocol.messages import python_version
-from feedline_server.commands import Event, FromWorker, Launch, WorkerLost, WorkerWrote
+from feedline_protocol import messages as m
+from feedline_server import commands as c
 from feedline_server.coordinator.launching import VERSION_VARIABLE
 from feedline_server.daemon.sockets import Link
 
-_TIMEOUT = 2.0
+_VERSION_TIMEOUT = 2.0
+_EXIT_POLL_SECONDS = 0.005
+_EXIT_POLLS = 200
 
 
-def resolve(launch: Launch) -> tuple[str, dict[str, str]]:
+def _interpreter_for(launch: c.Launch) -> tuple[str, dict[str, str]]:
     """Return an interpreter and its variables. Raises ValueError if none here can run the trainer's bytecode."""
     variables = dict(launch.variables)
     wanted = variables.pop(VERSION_VARIABLE)
@@ -30,14 +33,14 @@ def resolve(launch: Launch) -> tuple[str, dict[str, str]]:
     # One that does not answer may need the trainer's variables. If it fails with them too, it says why.
     if present and found in (wanted, None):
         return launch.python, variables
-    if python_version() == wanted:
+    if m.python_version() == wanted:
         variables.pop("PYTHONHOME", None)  # it describes the other interpreter
         if home := os.environ.get("PYTHONHOME"):
             variables["PYTHONHOME"] = home
         return sys.executable, variables
     raise ValueError(
         f"The trainer runs {wanted}. Where the daemon runs, {launch.python} "
-        f"{f'is {found}' if present else 'does not exist'}, and the daemon's own Python is {python_version()}. "
+        f"{f'is {found}' if present else 'does not exist'}, and the daemon's own Python is {m.python_version()}. "
         "Run both from one image, or give the daemon the trainer's version of Python."
     )
 
@@ -45,13 +48,13 @@ def resolve(launch: Launch) -> tuple[str, dict[str, str]]:
 @lru_cache(maxsize=64)
 def _version_of(python: str, _stamp: tuple[int, int]) -> str | None:
     if os.path.realpath(python) == os.path.realpath(sys.executable):
-        return python_version()
+        return m.python_version()
     try:
         answer = subprocess.run(
             [python, "-I", "-S", "-c", "import sys; print(sys.implementation.cache_tag)"],
             stdin=subprocess.DEVNULL,
             capture_output=True,
-            timeout=_TIMEOUT,
+            timeout=_VERSION_TIMEOUT,
             check=True,
         )
     except (OSError, subprocess.SubprocessError):
@@ -59,18 +62,16 @@ def _version_of(python: str, _stamp: tuple[int, int]) -> str | None:
     return answer.stdout.decode(errors="replace").strip().rpartition("\n")[2] or None
 
 
-_EXIT_POLL_SECONDS = 0.005
-_EXIT_POLLS = 200
-
-
 class WorkerProcess:
+    """The process of a local worker or of a Ray driver, with its control socket and its output."""
+
     def __init__(
-        self, number: int, alias: int, launch: Launch, endpoint: str, report: Callable[[Event], None]
+        self, number: int, alias: int, launch: c.Launch, endpoint: str, report: Callable[[c.Event], None]
     ) -> None:
         """`alias` is the number that the worker goes by on the data socket."""
         self._number, self._report = number, report
         self._loop = asyncio.get_running_loop()
-        python, variables = resolve(launch)
+        python, variables = _interpreter_for(launch)
         ours, theirs = socket.socketpair()
         with theirs:
             arguments = map(str, (alias, theirs.fileno(), os.getpid(), endpoint))
@@ -84,11 +85,11 @@ class WorkerProcess:
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
                 pass_fds=[theirs.fileno()],
-                start_new_session=True,  # Ctrl-C in a terminal is not for workers
+                start_new_session=True,  # Ctrl-C in a terminal is not for workers.
             )
         self.pid = self._process.pid
         self.link = Link(
-            ours, lambda message, request: report(FromWorker(number, message, request)), self._await_exit
+            ours, lambda message, request: report(c.FromWorker(number, message, request)), self._await_exit
         )
         assert self._process.stdout and self._process.stderr
         self._pipes = {1: self._process.stdout, 2: self._process.stderr}
@@ -128,7 +129,7 @@ class WorkerProcess:
             self.link.close()
             for stream in list(self._pipes):
                 self._close_pipe(stream)
-            self._report(WorkerLost(self._number, self._process.returncode))
+            self._report(c.WorkerLost(self._number, self._process.returncode))
         return self._reported
 
     def _await_exit(self, polls: int = _EXIT_POLLS) -> None:
@@ -140,7 +141,7 @@ class WorkerProcess:
     def _read(self, stream: int) -> None:
         with suppress(BlockingIOError):
             if data := os.read(self._pipes[stream].fileno(), 1 << 16):
-                self._report(WorkerWrote(self._number, stream, self._decoders[stream].decode(data)))
+                self._report(c.WorkerWrote(self._number, stream, self._decoders[stream].decode(data)))
             else:
                 self._close_pipe(stream)
 
@@ -148,3 +149,54 @@ class WorkerProcess:
         pipe = self._pipes.pop(stream)
         self._loop.remove_reader(pipe.fileno())
         pipe.close()
+
+
+class Actors:
+    """Makes Ray actors look like local workers, by routing their commands and events through their Ray driver."""
+
+    def __init__(self, report: Callable[[c.Event], None]) -> None:
+        self._report = report
+        self.drivers: set[int] = set()
+        self._driver_of: dict[int, int] = {}
+
+    def open_driver(self, driver: int) -> Callable[[c.Event], None]:
+        """Return the function to which a Ray driver's process reports its events."""
+        self.drivers.add(driver)
+        return partial(self._handle, driver)
+
+    def redirect(self, command: c.Command) -> c.Command:
+        """Turn a command for an actor into one for its Ray driver."""
+        match command:
+            case c.Send(to, message) if to.startswith(b"w") and int(to[1:]) in self._driver_of:
+                return self._relayed(int(to[1:]), message)
+            case c.Reply(peer) if peer in self._driver_of:
+                return replace(command, peer=self._driver_of[peer])
+            case c.SpawnActor(worker, driver):
+                self._driver_of[worker] = driver
+                return self._relayed(worker, m.StartActor())
+            case c.Kill(worker) if worker in self._driver_of:
+                return self._relayed(worker, m.StopActor())
+            case c.DumpStack(worker) if worker in self._driver_of:
+                return self._relayed(worker, m.ShowStack())
+        return command
+
+    def _relayed(self, worker: int, message: m.Message) -> c.Send:
+        return c.Send(c.worker_routing_id(self._driver_of[worker]), m.Relayed(worker, message))
+
+    def _handle(self, driver: int, event: c.Event) -> None:
+        match event:
+            case c.FromWorker(_, m.Relayed(worker, m.Hello(pid))):
+                self._report(c.WorkerStarted(worker, pid))
+            case c.FromWorker(_, m.Relayed(worker, m.Printed(stream, text))):
+                self._report(c.WorkerWrote(worker, stream, text))
+            case c.FromWorker(_, m.Relayed(worker, m.Exited(status))):
+                del self._driver_of[worker]
+                self._report(c.WorkerLost(worker, status))
+            case c.FromWorker(_, m.Relayed(worker, message), request):
+                self._report(c.FromWorker(worker, message, request))
+            case c.WorkerLost():
+                self.drivers.remove(driver)
+                self._driver_of = {actor: own for actor, own in self._driver_of.items() if own != driver}
+                self._report(event)
+            case _:
+                self._report(event)
