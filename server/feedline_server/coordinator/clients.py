@@ -182,7 +182,7 @@ class Clients:
     def _leased_block(self, client: Client, block_id: int) -> Block:
         block = self.memory.blocks.by_id.get(block_id)
         if block is None or block.owner != client.id or block.state is not State.LEASED:
-            raise ProtocolError(f"block {block_id!r:.40} is not on loan to this client")
+            raise ProtocolError(f"block {block_id!r:.40} is not leased to this client")
         return block
 
     def _release(self, block: Block, retire: bool) -> None:
