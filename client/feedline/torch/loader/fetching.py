@@ -287,7 +287,9 @@ def _stack_arrays(samples: Any, *, collate_fn_map: Any = None) -> Any:
 
 def _ints(samples: Any, *, collate_fn_map: Any = None) -> Any:
     """Collate integers through numpy, which is faster. The clone makes the tensor resizable, as PyTorch's is."""
-    if set(map(type, samples)) == {int} and torch.get_default_device().type == "cpu":
-        with suppress(OverflowError):
-            return torch.from_numpy(np.fromiter(samples, np.int64, len(samples))).clone()
-    return torch.tensor(samples)
+    if set(map(type, samples)) != {int} or torch.get_default_device().type != "cpu":
+        return torch.tensor(samples)
+    try:
+        return torch.from_numpy(np.fromiter(samples, np.int64, len(samples))).clone()
+    except OverflowError:
+        return torch.tensor(samples)

@@ -210,6 +210,8 @@ os.register_at_fork(after_in_child=_in_child)
 
 def pickle_indices(indices: Any) -> bytes:
     """Pickle a batch's indices. For each index that is a view, `pickle.dumps` would write the whole tensor."""
+    if type(indices) is list and indices and isinstance(indices[0], (int, np.integer)):  # This is faster.
+        return pickle.dumps(indices)
     _Pickler(file := io.BytesIO(), 5).dump(indices)
     return file.getvalue()
 
