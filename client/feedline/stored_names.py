@@ -1,7 +1,7 @@
 """The names under which Feedline's own classes and functions appear in what users store.
 
 Fingerprints and saved pickles would otherwise hold Python paths, and moving a file would orphan them.
-`stored_names.toml` is the table.
+`stored_names.toml` is the table, and docs/internals/storage-format.md says how to edit it.
 """
 
 import io
@@ -17,16 +17,15 @@ _FOLDERS, _STORED_FOLDERS = "feedline.config.folders.", "feedline.pipeline_files
 
 
 class Table(NamedTuple):
-    """A pair is a module and a qualified name."""
+    """The content of `stored_names.toml`. Each pair is a module and a qualified name."""
 
-    renamed: dict[str, str]
+    renamed: dict[str, str]  # the stored name of a class, function or attribute, by today's
     stored: dict[str, tuple[str, str]]  # by the name in today's code
     current: dict[str, tuple[str, str]]  # by the stored name, and by today's
 
 
 @cache
 def table() -> Table:
-    """Read the table of stored names."""
     import tomllib  # Most processes never need it.
 
     given = tomllib.loads(Path(__file__).with_suffix(".toml").read_text())
@@ -57,6 +56,11 @@ def stored_name(value: Any) -> tuple[str, str]:
         outer, dot, inner = f"Dataset.{inner}", "", ""
     module, outer = table().stored.get(outer, ("feedline", outer))
     return module, outer + dot + inner
+
+
+def stored_short_name(module: str | None, name: str) -> str:
+    """Return what stands for the bare name of a class or function, where a digest leaves out its module."""
+    return table().renamed.get(name, name) if is_ours(module) else name
 
 
 def stored_attributes(attributes: dict[str, Any]) -> dict[str, Any]:

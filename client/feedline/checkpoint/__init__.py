@@ -1,6 +1,6 @@
 """An iterator's state: what it holds, whether it fits a pipeline, and how ranks' states are joined.
 
-docs/checkpoint-format.md describes the format. `feedline_protocol.resuming` works out the positions in it.
+docs/internals/checkpoint-format.md describes the format. `feedline_engine.resume` works out the positions in it.
 """
 
 from feedline.checkpoint.recording import merge_states

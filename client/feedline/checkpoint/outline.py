@@ -1,10 +1,12 @@
-"""A pipeline as a state describes it, and the check that a pipeline fits such a description."""
+"""The outline of a pipeline that a state holds, and the check that a pipeline fits an outline."""
 
 import sys
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from itertools import zip_longest
 from typing import Any, TypeAlias
 from weakref import WeakKeyDictionary
 
+from feedline import fingerprint
 from feedline.checkpoint import seeds
 from feedline.sources.memory import Items, Single, Slices
 from feedline_engine.operators.caching import is_users_source
@@ -19,11 +21,9 @@ Outline: TypeAlias = dict[str, Any]
 
 PYTHON = "{}.{}".format(*sys.version_info)
 
-# An object may change as it is used, so its likeness at its first iteration stands for it too.
+# An object may change as it is used, so its sampled fingerprint at its first iteration stands for it too.
 _first_sampled: WeakKeyDictionary[Payload, str] = WeakKeyDictionary()
-
-
-# Reading all of a source's data takes time, so one that promises not to change is read once.
+# Reading all of a source's data takes time, so a source that promises not to change is read once.
 _frozen_digests: WeakKeyDictionary[Payload, tuple[str, str]] = WeakKeyDictionary()
 
 
@@ -38,7 +38,7 @@ def outline(node: Node, sources: list[tuple[Node, Outline]] | None = None) -> Ou
         found["drawn"] = f"{node.drawn:x}"
     if sampled := _sampled_fingerprints(node):
         found["content"] = sampled
-        if sources is not None and _holds_data(node):
+        if sources is not None and (is_users_source(node) or type(node.user) in (Items, Single, Slices)):
             sources.append((node, found))
     if isinstance(node, Mix):
         found["weights"] = list(node.weights)
@@ -47,67 +47,44 @@ def outline(node: Node, sources: list[tuple[Node, Outline]] | None = None) -> Ou
     return found
 
 
-def bare(described: Outline) -> Any:
-    """An outline, less what may differ between the ranks of one run."""
-    return described["op"], described["settings"], list(map(bare, described.get("inputs", ())))
-
-
 def settings_of(node: Node) -> dict[str, Any]:
+    """Return, as JSON values, the settings that must be equal for a state to resume."""
     values = node.settings(resuming=True)
-    settings = {
-        name: list(value) if type(value) is tuple else to_plain(value) for name, value in values.items()
-    }
+    settings = {name: list(each) if type(each) is tuple else to_plain(each) for name, each in values.items()}
     return settings | {"sequential": True} if getattr(node, "sequential", False) else settings
 
 
 def _sampled_fingerprints(node: Node) -> list[str]:
     if node.payload is None or node.payload_is_derived:
         return []
-    from feedline.fingerprint.sampled import sampled_fingerprint
-
-    now = sampled_fingerprint(node.user)
-    if getattr(node.user, "frozen", False) is True:  # only its files can change, and that must show
+    now = fingerprint.sampled_fingerprint(node.user)
+    if getattr(node.user, "frozen", False) is True:  # Only its files can change, and that must show.
         return [now]
     return sorted({_first_sampled.setdefault(node.payload, now), now})
 
 
-def _holds_data(node: Node) -> bool:
-    return is_users_source(node) or type(node.user) in (Items, Single, Slices)
-
-
-def data_digests(node: Node, again: bool = False) -> tuple[str, str]:
-    """Return a source's likeness and the digest of all its data, both as they are at one moment."""
-    from feedline.fingerprint.sampled import content_digest, sampled_fingerprint
-
+def data_digests(node: Node, reread: bool = False) -> tuple[str, str]:
+    """Return a source's sampled fingerprint and the digest of all its data, both as they are at one moment."""
     assert node.payload
-    sampled, known = sampled_fingerprint(node.user), _frozen_digests.get(node.payload)
-    if again or not known or known[0] != sampled:
-        known = sampled, content_digest(node.user)
+    sampled, known = fingerprint.sampled_fingerprint(node.user), _frozen_digests.get(node.payload)
+    if reread or not known or known[0] != sampled:
+        known = sampled, fingerprint.content_digest(node.user)
         if node.user.frozen is True:
             _frozen_digests[node.payload] = known
     return known
 
 
-def _differs_between_samples(node: Node, saved: Outline) -> bool:
-    """An object that had visibly changed in use when the state was taken is judged by its `content` alone."""
-    if "data" not in saved:
-        return False
-    sampled, whole = data_digests(node, again=True)
-    return bool(sampled == saved["data"][0] and whole != saved["data"][1])
-
-
 @dataclass
 class Fitter:
-    """Makes a plan go on as the pipeline of a state would have, or says why it cannot."""
+    """Adapts a plan to go on as a state's pipeline would have, or says why it cannot."""
 
     strict: bool
     same_python: bool
-
-    def __post_init__(self) -> None:
-        #: For each seed that was drawn in this process, the one that the state has in its place.
-        self.drawn: dict[int, int] = {}
+    #: For each seed that was drawn in this process, the one that the state has in its place.
+    drawn: dict[int, int] = field(default_factory=dict)
 
     def fit(self, node: Node, saved: Outline, replayed_by: Node | None = None) -> Node:
+        """`replayed_by` is a later operator, if any, that resumes by reading its input from the start."""
         if is_transparent(node):
             return replace(node, inputs=(self.fit(node.input, saved, replayed_by),))
         self._compare(node, saved)
@@ -117,29 +94,32 @@ class Fitter:
             return node
         if isinstance(node, Mix):
             return self._fit_mixture(node, saved, replayed_by)
-        if len(node.inputs) != len(saved.get("inputs", ())):
-            raise misfit(
-                f"{node.label} has {len(node.inputs)} inputs, and had {len(saved.get('inputs', ()))}"
-            )
+        saved_inputs = saved.get("inputs", ())
+        if len(node.inputs) != len(saved_inputs):
+            raise mismatch(f"{node.label} has {len(node.inputs)} inputs, and had {len(saved_inputs)}")
         replayer = node if node.inputs and is_replayed(node) else replayed_by
-        pairs = zip(node.inputs, saved.get("inputs", ()), strict=True)
+        pairs = zip(node.inputs, saved_inputs, strict=True)
         return replace(node, inputs=tuple(self.fit(each, was, replayer) for each, was in pairs))
 
     def _compare(self, node: Node, saved: Outline) -> None:
         if saved["op"] != node.stored_name:
-            raise misfit(f"this one has {node.label} where that had {saved['title']}")
+            raise mismatch(f"this one has {node.label} where that had {saved['title']}")
         settings = settings_of(node)
         for name in {**saved["settings"], **settings}:
             if (was := saved["settings"].get(name)) != (now := settings.get(name)):
-                raise misfit(f"{node.label} has {name}={now!r:.80}, and had {was!r:.80}")
+                raise mismatch(f"{node.label} has {name}={now!r:.80}, and had {was!r:.80}")
         is_source = isinstance(node, Read | ReadSplits)
         holds_code = not is_source or getattr(node, "foreign", False)
         if not saved.get("content"):
             return
         comparable = self.same_python or not holds_code  # Bytecode differs between versions of Python.
         differs = comparable and set(saved["content"]).isdisjoint(_sampled_fingerprints(node))
-        if differs or _differs_between_samples(node, saved):
-            raise misfit(
+        if not differs and "data" in saved:
+            # An object that had visibly changed in use when the state was taken is judged by its `content` alone.
+            sampled, whole = data_digests(node, reread=True)
+            differs = sampled == saved["data"][0] and whole != saved["data"][1]
+        if differs:
+            raise mismatch(
                 f"the {'files or data' if is_source else 'function or values'} of {node.label} have changed",
                 "If the change leaves the number and order of elements as they were, delete that operator's "
                 '"content" in state["pipeline"]. Otherwise undo it, or start the epoch anew.',
@@ -147,41 +127,37 @@ class Fitter:
 
     def _fit_mixture(self, node: Mix, saved: Outline, replayed_by: Node | None) -> Node:
         """The state's inputs keep their places, whatever their weights are now. New ones come after them."""
-        offered = list(
-            zip((*node.inputs, *node.resting), (*node.weights, *[0.0] * len(node.resting)), strict=True)
-        )
-        names = [_name_of(outline(each)) for each, _ in offered]
-        wanted = list(map(_name_of, saved["inputs"]))
-        by_name = len(set(wanted)) == len(wanted) and all(name and names.count(name) == 1 for name in wanted)
-        if not by_name and not self.strict and any(name and name not in names for name in wanted):
-            raise misfit(
-                f"{node.label} has no dataset named {next(name for name in wanted if name and name not in names)!r}",
-                "To stop reading one, keep it and give it a weight of 0.",
-            )
-        if len(offered) < len(wanted):
-            raise misfit(f"{node.label} has {len(offered)} datasets, and had {len(wanted)}")
-        chosen = [names.index(name) for name in wanted] if by_name else list(range(len(wanted)))
-        order = chosen + [n for n in range(len(node.inputs)) if n not in chosen]
-        if [offered[n][1] for n in order] != saved["weights"]:
-            if self.strict:
-                raise misfit(
-                    f"{node.label} has the weights {[offered[n][1] for n in order]}, and had {saved['weights']}",
-                    "Pass strict=False to go on with the new ones.",
-                )
-            if replayed_by:
-                raise misfit(
-                    f"{node.label} has changed, but {replayed_by.label} resumes by reading it again from its start",
-                    "Move that operator before the mixture.",
-                )
-        pairs = zip(order, [*saved["inputs"], *[None] * len(order)], strict=False)
-        inputs = [self.fit(offered[n][0], was, replayed_by) if was else offered[n][0] for n, was in pairs]
-        return replace(node, inputs=tuple(inputs), weights=tuple(offered[n][1] for n in order), resting=())
+        inputs, weights = (*node.inputs, *node.resting), [*node.weights, *[0.0] * len(node.resting)]
+        order = self._saved_order(node, inputs, saved["inputs"])
+        order += [number for number in range(len(node.inputs)) if number not in order]
+        weights = [weights[number] for number in order]
+        if weights != saved["weights"] and self.strict:
+            how = f"{node.label} has the weights {weights}, and had {saved['weights']}"
+            raise mismatch(how, "Pass strict=False to go on with the new ones.")
+        if weights != saved["weights"] and replayed_by:
+            how = f"{node.label} has changed, but {replayed_by.label} resumes by reading it again from its start"
+            raise mismatch(how, "Move that operator before the mixture.")
+        pairs = zip_longest([inputs[number] for number in order], saved["inputs"])
+        fitted = tuple(self.fit(each, was, replayed_by) if was else each for each, was in pairs)
+        return replace(node, inputs=fitted, weights=tuple(weights), resting=())
+
+    def _saved_order(self, node: Mix, inputs: tuple[Node, ...], saved: list[Outline]) -> list[int]:
+        """Find each of a state's inputs among a mixture's: by name if all have their own, and else by place."""
+        names, wanted = [_name_of(outline(each)) for each in inputs], list(map(_name_of, saved))
+        if len(set(wanted)) == len(wanted) and all(name and names.count(name) == 1 for name in wanted):
+            return [names.index(name) for name in wanted]
+        if not self.strict and (lost := [name for name in wanted if name and name not in names]):
+            advice = "To stop reading one, keep it and give it a weight of 0."
+            raise mismatch(f"{node.label} has no dataset named {lost[0]!r}", advice)
+        if len(inputs) < len(wanted):
+            raise mismatch(f"{node.label} has {len(inputs)} datasets, and had {len(wanted)}")
+        return list(range(len(wanted)))
 
 
 def _name_of(described: Outline) -> str | None:
-    """The name of a dataset's first source, or else of the first operator after it that has one."""
+    """Return the name of a dataset's first source, or else of the first operator after it that has one."""
     return next(filter(None, map(_name_of, described.get("inputs", ()))), None) or described.get("name")
 
 
-def misfit(how: str, advice: str = "Undo the change, or start the epoch anew.") -> PipelineError:
+def mismatch(how: str, advice: str = "Undo the change, or start the epoch anew.") -> PipelineError:
     return PipelineError(f"the state is of another pipeline: {how}. {advice}")

@@ -2,12 +2,14 @@
 
 import json
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from functools import cached_property, reduce
 from typing import Any
 
-from feedline.checkpoint import seeds, states
-from feedline.checkpoint import states as form
-from feedline.checkpoint.outline import PYTHON, Outline, bare, data_digests, outline, settings_of
+from feedline import fingerprint
+from feedline.checkpoint import seeds
+from feedline.checkpoint.outline import PYTHON, Outline, data_digests, outline, settings_of
+from feedline.checkpoint.states import VERSION, checked, with_checksum
 from feedline_engine.operators.trainers import Distribute, distribution_of, split_in
 from feedline_engine.operators.tuning import options_of
 from feedline_engine.plan import Node
@@ -30,82 +32,96 @@ def refuse_stateless(plan: Node) -> None:
         raise PipelineError(f"{split.label} splits by timing, so it has no state. Use distribute instead.")
 
 
+@dataclass
 class Description:
-    """The fields that stay the same through an epoch."""
+    """The fields of a state that stay the same through an epoch."""
 
-    def __init__(self, fields: dict[str, Any], sources: list[tuple[Node, Outline]]) -> None:
-        self._fields, self._sources = fields, sources
+    fields: dict[str, Any]
+    sources: list[tuple[Node, Outline]]  # each source that holds data, with its part of `fields`
 
     @cached_property
     def as_json(self) -> str:
-        """Each state parses a copy of its own. Only an epoch that is asked for a state reads all of its data."""
-        for node, described in self._sources:
+        """This reads all of the sources' data, so it waits until the first state is asked for."""
+        for node, described in self.sources:
             described["data"] = data_digests(node)
-        return json.dumps(self._fields)
+        return json.dumps(self.fields)
 
 
 def description(written: Node, prepared: Node, variables: dict[str, Any]) -> Description:
+    """Describe an epoch by its plan as the user wrote it, and as it runs."""
     distribute = distribution_of(written)
     sources: list[tuple[Node, Outline]] = []
-    return Description(
-        {
-            "pipeline": outline(distribute.input if distribute else written, sources),
-            "options": seed_options(written),
-            "python": PYTHON,
-            "salts": seeds.salts_of(prepared),
-            "drawn": [f"{drawn:x}" for drawn in seeds.loose_drawn(written)],
-            "variables": {name: _plain_or_noted(value) for name, value in variables.items()},
-        },
-        sources,
-    )
+    fields = {
+        "pipeline": outline(distribute.input if distribute else written, sources),
+        "options": seed_options(written),
+        "python": PYTHON,
+        "salts": seeds.salts_of(prepared),
+        "drawn": [f"{drawn:x}" for drawn in seeds.drawn_outside_outline(written)],
+        "variables": {name: _saved_variable(value) for name, value in variables.items()},
+    }
+    return Description(fields, sources)
 
 
 def state_at(
     prepared: Node, journal: Journal, epoch: int, position: int, over: bool, described: Description
 ) -> dict[str, Any]:
     operator_states = journal.operator_states(position)
-    state: dict[str, Any] = {"feedline_state": states.VERSION, "epoch": epoch, "position": position}
+    state: dict[str, Any] = {"feedline_state": VERSION, "epoch": epoch, "position": position}
     state |= {"over": over or journal.is_over(position), "marks": operator_states}
     if distribute := distribution_of(prepared):
         ranks = {"grouping": grouping(prepared), "regrouped": distribute.regrouped}
         state["ranks"] = ranks | {"progress": journal.progress(position)}
-    state.update(json.loads(described.as_json))
-    return states.with_checksum(state)
+    return with_checksum(state | json.loads(described.as_json))  # Parsing gives each state its own copy.
 
 
 def seed_options(plan: Node) -> dict[str, Any]:
     options = options_of(plan)
-    return {
-        name: options[name]
-        for name in ("seed", "seed_globals")
-        if options.get(name) is not None and options[name] is not False
-    }
+    given = {name: options.get(name) for name in ("seed", "seed_globals")}
+    return {name: value for name, value in given.items() if value is not None and value is not False}
 
 
 def grouping(plan: Node) -> list[Any]:
-    """The operators from the root to `distribute`. While they stay the same, positions mean the same."""
+    """List the operators from the root to `distribute`. While they stay the same, positions mean the same."""
     if isinstance(plan, Distribute):
         return [["Distribute", plan.parts, plan.remainder]]
     own = [] if is_transparent(plan) else [[plan.stored_name, settings_of(plan)]]
     return own + grouping(plan.input)
 
 
-def _plain_or_noted(value: Any) -> Any:
+def _saved_variable(value: Any) -> Any:
     try:
         return to_plain(value)
     except TypeError:
-        from feedline.fingerprint.sampled import sampled_fingerprint
-
-        return {"unsaved": type(value).__name__, "content": sampled_fingerprint(value)}
+        return {"unsaved": type(value).__name__, "content": fingerprint.sampled_fingerprint(value)}
 
 
 def merge_states(states: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
-    """Join the states that all ranks took at one step into one, from which any number of ranks can resume."""
+    """Join the states that all ranks took at one step into one, from which any number of ranks can resume.
+
+    Use it with `Dataset.from_streams`, where each rank follows only its own streams. One rank's state gives the
+    same elements, but the other streams are then made again from where that rank last knew them.
+
+    Args:
+        states: The `state_dict()` of every rank, in any order.
+
+    Raises:
+        PipelineError: A state is damaged, or the states differ in their pipeline, number of ranks or step.
+
+    Examples:
+        >>> streams = Dataset.from_streams(lambda n: Dataset.counter(100 * n), 2)
+        >>> ranks = [streams.distribute(rank, 2).iterator(0) for rank in range(2)]
+        >>> print(*map(next, ranks))
+        0 100
+        >>> state = fl.merge_states([rank.state_dict() for rank in ranks])
+        >>> alone = streams.distribute(0, 1).iterator(state=state)
+        >>> print(next(alone), next(alone))
+        1 101
+    """
     if isinstance(states, Mapping) or not isinstance(states, Iterable) or not (given := list(states)):
         raise PipelineError(f"merge_states takes a list with each rank's state, not {states!r:.80}.")
-    first, *others = every = list(map(form.checked, given))
+    first, *others = every = list(map(checked, given))
     for number, other in enumerate(others, 1):
-        if bare(other["pipeline"]) != bare(first["pipeline"]) or other["salts"] != first["salts"]:
+        if _structure(other["pipeline"]) != _structure(first["pipeline"]) or other["salts"] != first["salts"]:
             raise PipelineError(f"merge_states: states 0 and {number} are of different pipelines.")
         if other.get("ranks", {}).get("grouping") != first.get("ranks", {}).get("grouping"):
             raise PipelineError(
@@ -117,14 +133,17 @@ def merge_states(states: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
                 f"merge_states: state 0 is at step {first['position']} of epoch {first['epoch']}, and state {number} "
                 f"at step {other['position']} of epoch {other['epoch']}. Take them all at one step of one run."
             )
-    return form.with_checksum(first | {"marks": reduce(_furthest, (state["marks"] for state in every))})
+    return with_checksum(first | {"marks": reduce(_furthest, (state["marks"] for state in every))})
+
+
+def _structure(described: Outline) -> Any:
+    """Return an outline, less what may differ between the ranks of one run."""
+    return described["op"], described["settings"], list(map(_structure, described.get("inputs", ())))
 
 
 def _furthest(one: dict[str, Any], other: dict[str, Any]) -> dict[str, Any]:
+    """Merge two trees of operator states. Each stream takes the state of the rank that knows the most of it."""
     if one.get("known", 0) != other.get("known", 0):
-        return max(one, other, key=lambda operator_states: operator_states.get("known", 0))
-    return (
-        other
-        | one
-        | {step: _furthest(one[step], other[step]) for step in one if step.isdigit() and step in other}
-    )
+        return max(one, other, key=lambda tree: tree.get("known", 0))
+    inputs = {key: _furthest(one[key], other[key]) for key in one if key.isdigit() and key in other}
+    return other | one | inputs

@@ -17,6 +17,8 @@ def parsed(text: str) -> int:
 
 
 def with_drawn(plan: Node, replacements: dict[int, int]) -> Node:
+    """Replace seeds and nonces that were drawn in this process by those of a state."""
+
     def swap(node: Node) -> Node:
         if node.nonce in replacements:
             node = replace(node, nonce=replacements[node.nonce])
@@ -27,8 +29,8 @@ def with_drawn(plan: Node, replacements: dict[int, int]) -> Node:
     return transform(plan, swap) if replacements else plan
 
 
-def loose_drawn(plan: Node) -> list[int]:
-    """Those that an outline leaves out: of options, of the operators after `distribute`, and of functions."""
+def drawn_outside_outline(plan: Node) -> list[int]:
+    """List the drawn seeds of options, of the operators after `distribute`, and of functions."""
     distribute, nodes = distribution_of(plan), list(plan.walk())
     after = nodes[distribute.extent :] if distribute else []
     options = [node.drawn for node in nodes if isinstance(node, WithOptions)]
@@ -37,11 +39,11 @@ def loose_drawn(plan: Node) -> list[int]:
 
 
 def salts_of(plan: Node) -> dict[str, str]:
-    """The salts of a bound plan, by places that stay the same when a mixture gains an input."""
+    """Return a bound plan's salts by their paths of input numbers, which a mixture's new input leaves alone."""
     salts: dict[str, str] = {}
 
-    def note(node: Seeded, place: str) -> Node:
-        salts[place] = f"{node.salt:x}"
+    def note(node: Seeded, path: str) -> Node:
+        salts[path] = f"{node.salt:x}"
         return node
 
     _visit(distribution_of(plan) or plan, "", note)
@@ -49,18 +51,18 @@ def salts_of(plan: Node) -> dict[str, str]:
 
 
 def with_salts(plan: Node, salts: dict[str, str]) -> Node:
-    def restore(node: Seeded, place: str) -> Node:
-        return replace(node, salt=parsed(salts[place])) if place in salts else node
+    def restore(node: Seeded, path: str) -> Node:
+        return replace(node, salt=parsed(salts[path])) if path in salts else node
 
     if not (distribute := distribution_of(plan)):
         return _visit(plan, "", restore)
     return transform(plan, lambda node: _visit(node, "", restore) if node is distribute else node)
 
 
-def _visit(node: Node, place: str, change: Callable[[Seeded, str], Node]) -> Node:
+def _visit(node: Node, path: str, change: Callable[[Seeded, str], Node]) -> Node:
     inputs = tuple(
-        _visit(each, place if is_transparent(node) else f"{place}/{n}", change)
+        _visit(each, path if is_transparent(node) else f"{path}/{n}", change)
         for n, each in enumerate(node.inputs)
     )
     node = node if inputs == node.inputs else replace(node, inputs=inputs)
-    return change(node, place) if isinstance(node, Seeded) else node
+    return change(node, path) if isinstance(node, Seeded) else node

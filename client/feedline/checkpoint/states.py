@@ -7,19 +7,8 @@ from typing import Any
 
 from feedline_protocol.errors import PipelineError
 
-FIELD = "checksum"
-
-
-def checksum_of(state: Mapping[str, Any]) -> str:
-    """Digest every field but the checksum. The order of keys, and a trip through JSON, make no difference."""
-    # JSON turns keys that are numbers into strings, which sort differently.
-    plain = json.loads(json.dumps({name: value for name, value in state.items() if name != FIELD}))
-    return hashlib.sha256(json.dumps(plain, sort_keys=True, separators=(",", ":")).encode()).hexdigest()[:16]
-
-
 VERSION = 2
-_WITHOUT_CHECKSUM = 1
-
+_WITHOUT_CHECKSUM = 1  # the version that had none
 _FIELDS = {
     "epoch": int,
     "position": int,
@@ -35,7 +24,7 @@ _FIELDS = {
 
 
 def checked(state: Any) -> dict[str, Any]:
-    """Return a private copy of a state that has a form that this release reads, and is undamaged."""
+    """Return a private copy of a state. Refuse one that is damaged, or of a version that this release cannot read."""
     if not isinstance(state, Mapping) or "feedline_state" not in state:
         raise PipelineError(
             f"a state must be the dict that an iterator's state_dict() returned, not {state!r:.120}. "
@@ -54,15 +43,22 @@ def checked(state: Any) -> dict[str, Any]:
         expected = _checksum(copy)
     except (TypeError, ValueError, AttributeError, RecursionError) as error:
         raise damaged(str(error)) from None
-    if copy["feedline_state"] != _WITHOUT_CHECKSUM and FIELD not in copy:
+    if copy["feedline_state"] != _WITHOUT_CHECKSUM and "checksum" not in copy:
         raise damaged("it has no checksum")
-    if copy.get(FIELD, expected) != expected:
+    if copy.get("checksum", expected) != expected:
         raise damaged("its checksum is wrong, so a field was changed, added or removed")
     return copy
 
 
 def with_checksum(state: dict[str, Any]) -> dict[str, Any]:
-    return state | {FIELD: _checksum(state)}
+    return state | {"checksum": _checksum(state)}
+
+
+def checksum_of(state: Mapping[str, Any]) -> str:
+    """Digest every field but the checksum. The order of keys, and a trip through JSON, make no difference."""
+    # JSON turns keys that are numbers into strings, which sort differently.
+    plain = json.loads(json.dumps({name: value for name, value in state.items() if name != "checksum"}))
+    return hashlib.sha256(json.dumps(plain, sort_keys=True, separators=(",", ":")).encode()).hexdigest()[:16]
 
 
 def _checksum(state: dict[str, Any]) -> str:
@@ -70,7 +66,7 @@ def _checksum(state: dict[str, Any]) -> str:
 
 
 def _without_content(outline: dict[str, Any]) -> dict[str, Any]:
-    """A user may delete an operator's `content` to accept a change. One that is damaged matches no pipeline."""
+    """A user may delete an operator's `content` to accept a change. A damaged one simply matches no pipeline."""
     return {
         name: list(map(_without_content, value)) if name == "inputs" else value
         for name, value in outline.items()

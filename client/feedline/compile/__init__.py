@@ -1,1 +1,1 @@
-"""What is settled as an iteration starts. `passes.py` gives the order; each other file is one concern."""
+"""Turns the plan that a user wrote into the plan that an iteration runs. `passes.py` lists the steps in order."""

@@ -3,11 +3,12 @@
 import hashlib
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+from feedline import fingerprint
 from feedline.compile.distributing import unseeded_in
 from feedline.sources.memory import Items, Slices
 from feedline_engine.operators.caching import Cache, WriteChunks, is_users_source
@@ -18,6 +19,7 @@ _MOST_WRAPPERS = 4  # of datasets around datasets, such as PyTorch's Subset
 
 
 def find_cached(options: dict[str, Any], node: Node) -> Node:
+    """Give a cache in memory its key, and a cache on disk its chunk store."""
     if isinstance(node, Cache):
         return _in_memory(node, options)
     return _on_disk(node, options) if isinstance(node, WriteChunks) and not node.payload else node
@@ -25,18 +27,19 @@ def find_cached(options: dict[str, Any], node: Node) -> Node:
 
 def key_of(plan: Node, options: dict[str, Any], drawn: bool) -> str:
     """Name the elements of `plan`. With `drawn`, the seeds that were drawn for its operators count."""
-    from feedline.fingerprint.plans import PlanDigester
-    from feedline.fingerprint.surroundings import surroundings
-
     random = options.get("seed_globals") or any(isinstance(node, Seeded) for node in plan.walk())
     seed = options.get("seed") if random else None
-    digester = PlanDigester(drawn and seed is None and any(unseeded_in(plan, {})))
-    parts = digester.fingerprint(plan), seed, options.get("seed_globals"), options.get("worker_env")
-    return _digest(*parts, *filter(None, [surroundings(plan, digester), _shared_orders(plan)]))
+    digest, missed = fingerprint.cache_fingerprint(
+        plan, drawn and seed is None and any(unseeded_in(plan, {}))
+    )
+    extras = filter(
+        None, [missed, _shared_orders(plan)]
+    )  # Stored keys have no place for those that are empty.
+    return _digest(digest, seed, options.get("seed_globals"), options.get("worker_env"), *extras)
 
 
 def _shared_orders(plan: Node) -> list[int]:
-    """If a zip reads one shuffle twice, say which operators are one. Two equal shuffles would differ."""
+    """If a zip reads one shuffle twice, list which operators are one, since two equal shuffles would differ."""
     nodes = [node for node in plan.walk() if isinstance(node, Seeded) and node.decides_order and node.nonce]
     first: dict[int, int] = {}
     places = [first.setdefault(node.nonce, place) for place, node in enumerate(nodes)]
@@ -48,19 +51,18 @@ def _digest(*parts: Any) -> str:
     return hashlib.blake2b(repr(parts).encode(), digest_size=16).hexdigest()
 
 
-def _in_memory(node: Cache, options: dict[str, Any], filled_chunk_store: str = "") -> Node:
-    """A cache that feeds a shelf is filled for that shelf, which must see the files that are read."""
+def _in_memory(node: Cache, options: dict[str, Any], feeds: str = "") -> Node:
+    """A cache that `feeds` a chunk store's folder is filled apart, since that store must see which files are read."""
     key, known = key_of(node.input, options, drawn=True), node.user.files
     if key not in known:  # A dataset keeps its elements, but a later one must not get those of older files.
-        sources = (
-            [each for each in node.input.walk() if not each.inputs] if _runs_users_code(node.input) else []
-        )
-        known[key] = _digest(_files_held(sources))
-    chunk_stores = [os.path.basename(chunk_store) for chunk_store in _chunk_stores_in(node.input)]
-    return replace(node, key=_digest(key, known[key], chunk_stores, filled_chunk_store))
+        sources = (each for each in node.input.walk() if not each.inputs)
+        known[key] = _digest(_files_held(sources) if _runs_users_code(node.input) else {})
+    chunk_stores = list(map(os.path.basename, _chunk_stores_in(node.input)))
+    return replace(node, key=_digest(key, known[key], chunk_stores, feeds))
 
 
 def _on_disk(node: WriteChunks, options: dict[str, Any]) -> Node:
+    # Most pipelines have no cache on disk, so `import feedline` leaves these out.
     from feedline.compile.released_caches import chunk_store_folder
     from feedline.storage import ChunkStore, inputs
 
@@ -77,9 +79,7 @@ def _on_disk(node: WriteChunks, options: dict[str, Any]) -> Node:
         with suppress(OSError):  # The first write of an element reports a folder that cannot be written to.
             for earlier in _chunk_stores_in(fixed):
                 inputs.inherit(folder, earlier)
-            if not chunk_store.stored() and (
-                held := _files_held(list(filter(is_users_source, fixed.walk())))
-            ):
+            if not chunk_store.stored() and (held := _files_held(filter(is_users_source, fixed.walk()))):
                 chunk_store.note_inputs({"read": {}, "named": held, "written": []})
     return replace(
         node,
@@ -91,14 +91,12 @@ def _on_disk(node: WriteChunks, options: dict[str, Any]) -> Node:
     )
 
 
-def _for_chunk_store(node: Node, drawn: int, options: dict[str, Any], chunk_store: str) -> Node:
-    if isinstance(node, WriteChunks):  # its input has its own
+def _for_chunk_store(node: Node, drawn: int, options: dict[str, Any], folder: str) -> Node:
+    if isinstance(node, WriteChunks):  # An earlier cache on disk has settled its own input.
         return node
-    node = replace(
-        node, inputs=tuple(_for_chunk_store(child, drawn, options, chunk_store) for child in node.inputs)
-    )
+    node = replace(node, inputs=tuple(_for_chunk_store(each, drawn, options, folder) for each in node.inputs))
     if isinstance(node, Cache):
-        return _in_memory(node, options, chunk_store)
+        return _in_memory(node, options, folder)
     return replace(node, drawn=drawn) if isinstance(node, Seeded) else node
 
 
@@ -110,7 +108,7 @@ def _runs_users_code(plan: Node) -> bool:
     return any(node.runs_user_code for node in plan.walk())
 
 
-def _files_held(sources: list[Node]) -> FileStamps:
+def _files_held(sources: Iterable[Node]) -> FileStamps:
     """Stamp the files whose paths the sources hold, which native code may open unseen."""
     holders = [node.user for node in sources if is_users_source(node) or type(node.user) in (Items, Slices)]
     return {
@@ -122,7 +120,7 @@ def _files_held(sources: list[Node]) -> FileStamps:
 
 
 def _attributes(holder: Any, depth: int) -> Iterator[Any]:
-    """Yield the attributes of a source and of the datasets in it. Other objects, such as settings, name outputs too."""
+    """Yield the attributes of a source and of the datasets in it, but not of its settings, which may name outputs."""
     for value in getattr(holder, "__dict__", {}).values():
         yield value
         listed = value if isinstance(value, list) and value and _is_dataset(value[0]) else [value]
@@ -131,6 +129,5 @@ def _attributes(holder: Any, depth: int) -> Iterator[Any]:
 
 
 def _is_dataset(value: Any) -> bool:
-    return (
-        hasattr(type(value), "__getitem__") and hasattr(type(value), "__len__") and hasattr(value, "__dict__")
-    )
+    kind = type(value)
+    return hasattr(kind, "__getitem__") and hasattr(kind, "__len__") and hasattr(value, "__dict__")

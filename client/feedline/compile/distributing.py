@@ -1,4 +1,4 @@
-"""What may come before and after `distribute`, so that ranks agree with no contact."""
+"""What may come before and after `distribute`, so that ranks agree without talking to each other."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -16,7 +16,7 @@ from feedline_engine.plan import Node, Seeded, bind
 from feedline_engine.unordered import first_relaxed
 from feedline_protocol.errors import PipelineError
 
-_SEED_OF_REPLICAS = 1  # stands in for a drawn seed, which each replica would draw differently
+_SEED_OF_REPLICAS = 1  # This replaces a drawn seed, which would differ between replicas.
 
 
 def check_follower(node: Node) -> None:
@@ -29,12 +29,10 @@ def check_follower(node: Node) -> None:
     )
     if distribute and not allowed:
         other_way = ", or give it replace=True" if isinstance(node, IgnoreErrors) else ""
-        fix = (
-            "Keep one distribute" if isinstance(node, Distribute) else f"Move it before distribute{other_way}"
-        )
+        fix = "Keep one distribute" if isinstance(node, Distribute) else "Move it before distribute"
         raise PipelineError(
             f"{node.label} cannot come after {distribute.label}: ranks must take equal steps and resume from one "
-            f"position, so only maps, fixed-size batches, take, repeat and prefetch may. {fix}."
+            f"position, so only maps, fixed-size batches, take, repeat and prefetch may. {fix}{other_way}."
         )
 
 
@@ -46,11 +44,9 @@ def with_rank(node: Node, only_size: bool = False) -> Node:
         return replace(node, drawn=_SEED_OF_REPLICAS)
     if not isinstance(node, Distribute):
         return node
-    rank, size = (
-        ranks.detect(only_size)
-        if node.rank is None or node.world_size is None
-        else (node.rank, node.world_size)
-    )
+    rank, size = node.rank, node.world_size
+    if rank is None or size is None:
+        rank, size = ranks.detect(only_size)
     if size % node.replicas:
         raise PipelineError(
             f"{node.label} has replicas={node.replicas}, which does not divide the {size} ranks."
@@ -61,13 +57,13 @@ def with_rank(node: Node, only_size: bool = False) -> Node:
 def depends_on_epoch(distribute: Distribute) -> bool:
     """Whether ranks that are in different epochs would get wrong elements."""
     # Draws cannot move elements whose positions are fixed, but replicas must also get the same values.
-    values_count = distribute.replicas > 1 or not distribute.input.indexed
+    values_matter = distribute.replicas > 1 or not distribute.input.indexed
 
     def varies(node: Node) -> bool:
         if isinstance(node, Keeping):
             return False
         anew = getattr(node, "reshuffle", True) and getattr(node, "rerandomize", True)
-        counts = isinstance(node, Seeded) and anew and (values_count or not isinstance(node, RandomMap))
+        counts = isinstance(node, Seeded) and anew and (values_matter or not isinstance(node, RandomMap))
         return counts or any(map(varies, node.inputs))
 
     return distribute.parts * distribute.replicas > 1 and varies(distribute.input)

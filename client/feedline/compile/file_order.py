@@ -4,7 +4,7 @@ Where a source can be indexed, the index stands in for it, with the same element
 a whole shuffle becomes a mix of its splits and a bounded buffer.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -24,15 +24,16 @@ from feedline_engine.plan import UNKNOWN, Node, Payload, transform
 from feedline_engine.source import MapAll, SplitSource
 from feedline_protocol.errors import PipelineError
 
-_LONG_SKIP = 100_000  # records from which an index is quicker than reading past them
-_SPLITS_MIXED = 8  # part of the order that a seed gives
+_LONG_SKIP = 100_000  # To skip this many records, an index is quicker than reading past them.
+_SPLITS_MIXED = 8  # Changing this would change the order that a seed gives.
 
-# Both by a source's payload, so that an unchanged source is indexed and sent once.
-_successors: WeakKeyDictionary[Payload, Payload] = WeakKeyDictionary()
+# Both are keyed by a source's payload, so that an unchanged source is indexed and sent once.
+_latest_sources: WeakKeyDictionary[Payload, Payload] = WeakKeyDictionary()
 _indexes: WeakKeyDictionary[Payload, Payload] = WeakKeyDictionary()
 
 
 def splits_node(payload: Payload, inputs: tuple[Node, ...] = (), **fields: Any) -> ReadSplits:
+    """Make the operator that reads a SplitSource. In place of `inputs`, it gets the numbers of the splits."""
     source: SplitSource = payload.value
     count, length = source.split_count(), source.length()
     numbers = Read(title="splits", payload=Payload(Range(0, 1, count, np.dtype(np.int64))), length=count)
@@ -42,21 +43,21 @@ def splits_node(payload: Payload, inputs: tuple[Node, ...] = (), **fields: Any) 
 
 
 def follow_files(node: Node) -> Node:
-    """Read files as they are now."""
+    """Replace a source whose files have changed by one that reads them as they are now."""
     if type(node) is not ReadSplits or node.payload is None:
         return node
-    latest = _successors.get(node.payload, node.payload)
+    latest = _latest_sources.get(node.payload, node.payload)
     if (source := latest.value.current()) is not latest.value:
-        latest = _successors[node.payload] = Payload(source)
-    return (
-        node
-        if latest is node.payload
-        else splits_node(latest, title=node.title, name=node.name, site=node.site)
-    )
+        latest = _latest_sources[node.payload] = Payload(source)
+    return node if latest is node.payload else splits_node(latest, **_labels(node))
+
+
+def _labels(node: Node) -> dict[str, Any]:
+    return {"title": node.title, "name": node.name, "site": node.site}
 
 
 def with_indexes(plan: Node, map_all: MapAll, helps: Callable[[Node], bool]) -> Node:
-    """Return the plan with indexes for its sources, if that `helps`. Only then are they made."""
+    """Replace a plan's sources by their indexes, if that `helps`. An index is built only then."""
 
     def swap(node: Node, pretend: bool) -> Node:
         if type(node) is not ReadSplits or node.payload is None or not node.user.can_index():
@@ -65,7 +66,7 @@ def with_indexes(plan: Node, map_all: MapAll, helps: Callable[[Node], bool]) -> 
             _indexes[node.payload] = Payload(node.user.indexed(map_all))
         payload = None if pretend else _indexes[node.payload]
         length = len(payload.value) if payload else 1
-        return ReadIndexed(payload=payload, length=length, title=node.title, name=node.name, site=node.site)
+        return ReadIndexed(payload=payload, length=length, **_labels(node))
 
     if helps(plan) or not helps(transform(plan, lambda node: swap(node, pretend=True))):
         return plan
@@ -73,6 +74,7 @@ def with_indexes(plan: Node, map_all: MapAll, helps: Callable[[Node], bool]) -> 
 
 
 def use_index(map_all: MapAll, node: Node) -> Node:
+    """Index the input of an operator that reads at positions, or that needs a length."""
     whole = isinstance(node, Shuffle) and node.buffer_size is None
     sparse = isinstance(node, Slice) and (node.step > 1 or node.start >= _LONG_SKIP)
     if whole or sparse or isinstance(node, Sample | Distribute):
@@ -88,29 +90,26 @@ def use_index(map_all: MapAll, node: Node) -> Node:
 
 
 def mix_splits(node: Node) -> Node:
+    """Turn a whole shuffle of files with no index into an interleave of shuffled splits, and a buffer."""
     if not isinstance(node, Shuffle) or node.buffer_size is not None:
         return node
     between = [node.input]
     while isinstance(between[-1], Map | Filter | IgnoreErrors | PassThrough) and not keeps_state(between[-1]):
         between.append(between[-1].input)
     source = between.pop()
-    if (
-        type(source) is not ReadSplits
-        or source.user.can_index()
-        or 0 <= source.length <= source.user.shuffle_buffer
-    ):
+    if type(source) is not ReadSplits or source.user.can_index():
+        return node
+    if 0 <= source.length <= source.user.shuffle_buffer:  # All of it fits in the buffer.
         return node
     mixed: Node = InterleaveSplits(
         inputs=(replace(node, inputs=source.inputs),),
-        **{name: getattr(source, name) for name in ("payload", "length", "title", "name", "site")},
+        payload=source.payload,
+        length=source.length,
         cycle_length=_SPLITS_MIXED,
         block_length=1,
         drawn=0,
+        **_labels(source),
     )
-    return replace(node, inputs=(_rebuilt(between, mixed),), buffer_size=source.user.shuffle_buffer)
-
-
-def _rebuilt(chain: Sequence[Node], source: Node) -> Node:
-    for node in reversed(chain):
-        source = replace(node, inputs=(source,))
-    return source
+    for each in reversed(between):
+        mixed = replace(each, inputs=(mixed,))
+    return replace(node, inputs=(mixed,), buffer_size=source.user.shuffle_buffer)

@@ -11,7 +11,7 @@ from feedline_engine.operators.reading import Read
 from feedline_engine.plan import Node, Payload
 from feedline_protocol.pickling import dumps
 
-_SHARED_FROM = 1 << 20  # bytes of an array that a trial reads in place
+_SHARED_FROM = 1 << 20  # An array of this many bytes is not copied for a trial.
 
 
 def with_fresh_state(node: Node) -> Node:
@@ -40,6 +40,6 @@ def _copied(node: Node, shares_arrays: bool) -> Node:
 
     try:
         copy = pickle.loads(dumps(node.user, is_copied if shares_arrays else None), buffers=shared)
-    except Exception:  # it can still be called here, and a daemon's job will say what is wrong
+    except Exception:  # The original can still be called here, and a daemon's job will say what is wrong.
         return node
     return replace(node, payload=Payload(copy))

@@ -41,10 +41,10 @@ def prepare(
         mix_splits,
         (rewriter or Rewriter(plan)).rewrite,
         partial(shared_among_ranks, partial(key_of, options=options, drawn=False)),
-        _inform_coordinator,
+        _with_sample_table,
     ):
         plan = transform(plan, change)
-    if runs_in_place() and not is_inside_pipeline():  # debug mode
+    if runs_in_place() and not is_inside_pipeline():  # This is debug mode.
         plan = transform(plan, with_fresh_state)
     if variables and variables.value:
         plan = WithVariables(inputs=(plan,), payload=variables, title="the values of fl.Variable")
@@ -52,7 +52,7 @@ def prepare(
 
 
 def prepare_nested(plan: Node, fallback_seed: int) -> Node:
-    """The same for a dataset that a function has returned. It runs in place, and must start quickly."""
+    """Prepare a dataset that a function has returned. It runs in place, and must start quickly."""
     options = options_of(plan)
     if distribute := distribution_of(plan):
         raise PipelineError(
@@ -63,7 +63,8 @@ def prepare_nested(plan: Node, fallback_seed: int) -> Node:
     return bind(plan, options.get("seed"), fallback_seed)
 
 
-def _inform_coordinator(node: Node) -> Node:
+def _with_sample_table(node: Node) -> Node:
+    """Copy the weights out of the payload, which the coordinator cannot read, if it has to do the sampling."""
     if isinstance(node, Sample) and not node.input.indexed:
         return replace(node, table=node.user.tobytes())
     return node

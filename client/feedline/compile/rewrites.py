@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import TypeGuard
 
 from feedline_engine.operators.batching import Batch, Lists
 from feedline_engine.operators.expanding import Filter
@@ -20,23 +21,20 @@ _FUSIONS: dict[str, Callable[[Node], bool]] = {
 REWRITES = (*_FUSIONS, "map_vectorization", "noop_elimination")
 #: tf.data's rewrites that have nothing to do here.
 NEEDLESS = (
-    *(
-        "filter_fusion",
-        "filter_parallelization",
-        "hoist_random_uniform",
-        "inject_prefetch",
-        "latency_all_edges",
-    ),
-    *("map_parallelization", "parallel_batch", "seq_interleave_prefetch", "shuffle_and_repeat_fusion"),
+    *("filter_fusion", "filter_parallelization", "hoist_random_uniform", "inject_prefetch"),
+    *("latency_all_edges", "map_parallelization", "parallel_batch", "seq_interleave_prefetch"),
+    "shuffle_and_repeat_fusion",
 )
 
 
 class Rewriter:
+    """Applies the rewrites that a plan's options leave on."""
+
     def __init__(self, plan: Node) -> None:
         options = options_of(plan)
         default = options.get(PREFIX + "apply_default_optimizations", True)
         self._on = {name for name in REWRITES if options.get(PREFIX + name, default)}
-        #: For each rewrite that found something to do, the operators that it did it to.
+        #: The labels of the operators that each rewrite was applied to.
         self.applied: dict[str, list[str]] = {}
 
     def rewrite(self, node: Node) -> Node:
@@ -44,18 +42,10 @@ class Rewriter:
         does_nothing = isinstance(node, Slice) and (node.start, node.stop, node.step) == (0, None, 1)
         if does_nothing and self._applies("noop_elimination", node):
             return node.input
-        if (
-            isinstance(node, Map | Filter)
-            and _has_fast_path(node)
-            and self._applies("map_vectorization", node)
-        ):
+        if _has_fast_path(node) and self._applies("map_vectorization", node):
             node = replace(node, vectorized=True)
-        if (
-            node.inputs
-            and isinstance(node.input, Map)
-            and not node.input.sequential
-            and not getattr(node, "sequential", False)
-        ):
+        follows_map = node.inputs and isinstance(node.input, Map) and not node.input.sequential
+        if follows_map and not getattr(node, "sequential", False):
             for name, fuses in _FUSIONS.items():
                 if fuses(node) and not self._applies(name, node):
                     return replace(node, inputs=(Materialize(inputs=node.inputs, title=node.input.title),))
@@ -67,11 +57,9 @@ class Rewriter:
         return name in self._on
 
 
-def _has_fast_path(node: Map | Filter) -> bool:
+def _has_fast_path(node: Node) -> TypeGuard[Map | Filter]:
+    """Whether a node calls a function of `fl.ops` that can take a whole batch."""
+    if not isinstance(node, Map | Filter) or isinstance(node, RandomMap):
+        return False
     fn, signature = node.user if isinstance(node, Map) else (node.user, None)
-    return (
-        type(fn).__module__.startswith("feedline.ops")
-        and hasattr(fn, "batched")
-        and signature is None
-        and not isinstance(node, RandomMap)
-    )
+    return type(fn).__module__.startswith("feedline.ops") and hasattr(fn, "batched") and signature is None

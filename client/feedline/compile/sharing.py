@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
+from feedline import fingerprint
 from feedline_engine.operators.trainers import AMONG_RANKS, Distribute, Share, has_stages
 from feedline_engine.operators.tuning import WithOptions
 from feedline_engine.plan import Node, Seeded, transform
@@ -17,7 +18,7 @@ JoinName: TypeAlias = Callable[[Node, str, tuple[Any, ...]], tuple[Any, ...]]
 
 @dataclass
 class Interest:
-    """A Share's payload. The daemon keeps the name for as long as a reader has one."""
+    """A Share's payload. The daemon keeps the share's name for as long as a reader holds this payload."""
 
     frozen = True
 
@@ -26,10 +27,8 @@ def joined(join: JoinName | None, options: dict[str, Any], node: Node) -> Node:
     """Give a share's input the first reader's seeds."""
     if not isinstance(node, Share) or join is None:
         return node
-    from feedline.fingerprint import fingerprint
-
-    with inside_pipeline({}):  # the first reader's Variables count too
-        signature = f"{node.mode} {fingerprint(transform(node.input, _without_seeds))}"
+    with inside_pipeline({}):  # Variables' values are left out, since the first reader's apply to all.
+        signature = f"{node.mode} {fingerprint.fingerprint(transform(node.input, _without_seeds))}"
     own = tuple((each.seed, each.drawn) for each in node.input.walk() if isinstance(each, Seeded))
     option, *firsts = join(node, signature, (options.get("seed"), *own))
     remaining = iter(firsts)
@@ -50,28 +49,26 @@ def _without_seeds(node: Node) -> Node:
 
 
 def shared_among_ranks(key_of: Callable[[Node], str], node: Node) -> Node:
-    """Let the ranks on one daemon share the work that each needs to know the order."""
+    """Let the ranks on one daemon share the stages before `distribute`, which each would otherwise run whole."""
     if not isinstance(node, Distribute) or not has_stages(node.input):
         return node
     if node.parts * node.replicas == 1 or node.divides_streams:
         return node
     try:
         key = key_of(node.input)
-    except PipelineError:  # with no fingerprint, nothing says that two ranks have the same functions
+    except PipelineError:  # With no fingerprint, nothing says that two ranks have the same functions.
         return node
-    return replace(
-        node, inputs=(Share(inputs=node.inputs, title=node.title, group="", mode=AMONG_RANKS, key=key),)
-    )
+    share = Share(inputs=node.inputs, title=node.title, group="", mode=AMONG_RANKS, key=key)
+    return replace(node, inputs=(share,))
 
 
 def with_reader_id(reader_id: int, node: Node) -> Node:
-    """For a bound plan. Readers pass references, so their operators must have the same numbers and salts."""
+    """Finish a bound Share's key. Its readers exchange references, so their operators' ids and salts must be equal."""
     if not isinstance(node, Share):
         return node
     shape = [
-        (type(each).__name__, each.id, *(getattr(each, name, None) for name in ("salt", "weights")))
+        (each.stored_name, each.id, getattr(each, "salt", None), getattr(each, "weights", None))
         for each in node.input.walk()
     ]
-    return replace(
-        node, reader_id=reader_id, key=hashlib.sha256(repr((node.key, shape)).encode()).hexdigest()
-    )
+    key = hashlib.sha256(repr((node.key, shape)).encode()).hexdigest()
+    return replace(node, reader_id=reader_id, key=key)

@@ -20,6 +20,7 @@ from feedline_engine.runtime import is_inside_pipeline
 from feedline_protocol.errors import PipelineError
 
 _MOST_REMEMBERED = 256  # slices of one source
+_KEEP_ORDER = Elementwise, PassThrough, MapLists, Share
 
 
 class _Span(NamedTuple):
@@ -48,8 +49,10 @@ class _Order(NamedTuple):
 
 @dataclass
 class _Part:
+    """A `take`, `skip` or `shard` of a shuffle."""
+
     label: str
-    #: Those that it has been read in. Two are enough to differ from any other.
+    #: The orders that the part has been read in. Two are enough, since one of them differs from any other.
     orders: set[_Order] = field(default_factory=set)
 
 
@@ -74,31 +77,28 @@ def check_slices(plan: Node, epoch: int, resumed: bool) -> None:
     found = list(_slices_in(plan, epoch, (), options_of(plan).get("seed")))
     with _lock:
         for node, span, order in found:
-            # Parts that one pipeline reads side by side, in one order, are never trained and validated on.
+            # Parts that one pipeline reads side by side, in one order, are not a training and a validation set.
             together = [each for _, each, its in found if its == order or each.is_other_shard_than(span)]
             own = _part_at(span, node)
             for other_span, other in _parts_of(node).items():
-                if not resumed and _mix(together, order, own, other_span, other):
-                    raise _refusal(own, other)
+                if not resumed and _would_mix(together, order, own, other_span, other):
+                    raise PipelineError(
+                        f"{own.label} and {other.label} divide one shuffle, whose order changes with each epoch and "
+                        "pass, so each would get elements of the other. Use `train, val = dataset.split([0.9, 0.1])`, "
+                        "whose parts stay apart. Or give the shuffle a seed and reshuffle_each_iteration=False, and "
+                        "shuffle the training part again."
+                    )
             if len(own.orders) < 2:
                 own.orders.add(order)
 
 
-def _mix(together: list[_Span], order: _Order, own: _Part, other_span: _Span, other: _Part) -> bool:
+def _would_mix(together: list[_Span], order: _Order, own: _Part, other_span: _Span, other: _Part) -> bool:
     if all(span.is_apart_from(other_span) for span in together):
         return "repeat" in order.passes or bool((own.orders | other.orders) - {order})
     # Shards may well feed several devices with a new order in each epoch, provided that all see the same.
     if all(span.is_other_shard_than(other_span) for span in together):
         return any((its.salts, its.passes) != (order.salts, order.passes) for its in other.orders)
     return False
-
-
-def _refusal(own: _Part, other: _Part) -> PipelineError:
-    return PipelineError(
-        f"{own.label} and {other.label} divide one shuffle, whose order changes with each epoch and pass, so each "
-        "would get elements of the other. Use `train, val = dataset.split([0.9, 0.1])`, whose parts stay apart. Or "
-        "give the shuffle a seed and reshuffle_each_iteration=False, and shuffle the training part again."
-    )
 
 
 def _parts_of(node: Node) -> dict[_Span, _Part]:
@@ -140,15 +140,13 @@ def _span_of(node: Node) -> tuple[_Span | None, Node]:
             stop = min(node.start + stop * node.step, float("inf") if node.stop is None else node.stop)
         elif isinstance(node, Batch):
             start, stop, step = start * node.size, stop * node.size, step * node.size if step > 1 else 1
-        elif isinstance(node, Distribute) or not isinstance(
-            node, Elementwise | PassThrough | MapLists | Share
-        ):
+        elif isinstance(node, Distribute) or not isinstance(node, _KEEP_ORDER):
             break
         node = node.input
     # After `distribute` or `repeat`, take and skip count steps, and divide nothing.
     if start >= stop or isinstance(node, Distribute) or not _reshuffles(node):
         return None, node
-    kept = (each for each in node.walk() if not each.keeps_positions)  # maps may differ between the parts
+    kept = (each for each in node.walk() if not each.keeps_positions)  # Maps may differ between the parts.
     return _Span(repr([(each.title, settings_of(each)) for each in kept]), start, stop, step), node
 
 

@@ -3,6 +3,7 @@
 import os
 from bisect import bisect_right
 from collections import defaultdict
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,11 +23,8 @@ class _Contents:
     length: int
 
 
-_NOTHING = _Contents([], [], 0)
-
-
 class ChunkStore(Source):
-    """Elements on disk. It holds no open files, and writes nothing until it is asked to."""
+    """A source of the elements in a folder. It holds no open files, and writes nothing until it is asked to."""
 
     frozen = True
 
@@ -36,21 +34,21 @@ class ChunkStore(Source):
         self.folder = os.path.abspath(folder)
         self.compression = compression
         self._spec = spec
-        self._contents = _NOTHING
+        self._contents = _Contents([], [], 0)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ChunkStore, (self.folder, self.compression, self._spec)
 
     def __repr__(self) -> str:
-        return f"Shelf({self.folder!r})"
+        return f"ChunkStore({self.folder!r})"
 
     def __fingerprint__(self) -> Any:
         # The names hold digests of the content, so a copy of the folder is the same data.
-        found = manifest.read_if_sound(self.folder)
+        found = manifest.read_if_valid(self.folder)
         return (found.total, [chunk.name for chunk in found.chunks]) if found else self.folder
 
     def __sampled_fingerprint__(self) -> Any:
-        found = manifest.read_if_sound(self.folder)
+        found = manifest.read_if_valid(self.folder)
         return ("Shelf", found.total, [chunk.name for chunk in found.chunks]) if found else ("Shelf",)
 
     def spec(self) -> Any:
@@ -61,78 +59,77 @@ class ChunkStore(Source):
         if not values:
             return
         name, parts = chunks.build(start, values, self.compression is not None)
-        with files.draft(self.folder, parts) as draft:
-            try:
-                os.replace(draft, os.path.join(self.folder, name))
-            except FileNotFoundError:
-                if self.total() is None:  # else another filler has finished, and tidied the draft away
-                    raise
+        try:
+            files.put(self.folder, name, parts)
+        except FileNotFoundError:
+            if (
+                self.total() is None
+            ):  # Otherwise another process has finished the store, and removed the draft.
+                raise
 
     def note_inputs(self, used: dict[str, Any]) -> None:
         """Record files that were read for elements, before those are written."""
         inputs.append(self.folder, used)
 
     def stored(self) -> int:
-        """How many elements are there, counting from 0 up to the first gap."""
-        # In this order, because chunks vanish from a listing only after a manifest has appeared.
-        reach = manifest.reach(manifest.prefix(self.folder))
+        """Count the elements from 0 up to the first gap."""
+        # List the chunks first, because they vanish from a listing only after a manifest has appeared.
+        end = manifest.end_of(manifest.best_chain(self.folder))
         total = self.total()
-        return reach if total is None else total
+        return end if total is None else total
 
     def total(self) -> int | None:
-        """The number of elements, or None unless the shelf is finished and all of its files are there."""
+        """Return the number of elements, or None unless the store is finished and all of its files are there."""
         found = manifest.whole(self.folder)
         return found.total if found else None
 
     def finish(self, total: int) -> bool:
-        """Mark the shelf as whole if it holds `total` elements. Return whether it now is, with that total."""
-        chain = manifest.prefix(self.folder, total)
-        settled = True
-        if not manifest.whole(self.folder) and manifest.reach(chain) >= total:
-            settled = manifest.publish(self.folder, manifest.Manifest(total, chain))
+        """Mark the store as whole if it holds `total` elements. Return whether it now is, with that total."""
+        chain = manifest.best_chain(self.folder, total)
+        is_final = True
+        if not manifest.whole(self.folder) and manifest.end_of(chain) >= total:
+            is_final = manifest.publish(self.folder, manifest.Manifest(total, chain))
         found = manifest.whole(self.folder)
         if found is None or found.total != total:
             return False
-        if settled:
-            manifest.tidy(self.folder, found)
+        if is_final:
+            manifest.remove_unlisted(self.folder, found)
         return True
 
     def __len__(self) -> int:
-        return self._look().length
+        return self._scan().length
 
     def read(self, indices: Indices) -> list[Any]:
         positions: list[int] = indices.tolist()
         if not positions:
             return []
-        contents = self._contents
-        if max(positions) < contents.length:
-            try:
-                return self._read(contents, positions)
-            except files.Damaged:
-                pass  # the chunk may have been tidied away, or its rows written again
+        # A chunk that was seen earlier may since have been removed, or its rows written again.
+        if max(positions) < self._contents.length:
+            with suppress(files.Damaged):
+                return self._read(self._contents, positions)
         try:
-            return self._read(self._look(), positions)
-        except files.Damaged:  # a shelf is tidied only once, but that may have been just now
-            return self._read(self._look(), positions)
+            return self._read(self._scan(), positions)
+        except files.Damaged:  # Unlisted chunks are removed only once, but that may have been just now.
+            return self._read(self._scan(), positions)
 
     def describe(self, index: int) -> str:
-        contents = self._contents if index < self._contents.length else self._look()
+        contents = self._contents if index < self._contents.length else self._scan()
         if not 0 <= index < contents.length:
             return f"element {index} of {self.folder}"
         chunk = contents.chain[bisect_right(contents.stops, index)]
         return f"{os.path.join(self.folder, chunk.name)}, row {index - chunk.start}"
 
-    def _look(self) -> _Contents:
-        found = manifest.whole(self.folder)
-        if found:
+    def _scan(self) -> _Contents:
+        if found := manifest.whole(self.folder):
             chain = found.chunks
         else:
-            chain = manifest.prefix(self.folder)
-            if found := manifest.read_if_sound(self.folder):
-                # One lost chunk fails only its own rows.
-                reach = manifest.reach(chain)
-                chain += [chunk for chunk in found.chunks if chunk.stop > reach]
-        length = found.total if found else manifest.reach(chain)
+            chain = manifest.best_chain(self.folder)
+            if found := manifest.read_if_valid(
+                self.folder
+            ):  # With these, a lost chunk fails only its own rows.
+                end = manifest.end_of(chain)
+                chain += [chunk for chunk in found.chunks if chunk.stop > end]
+        length = found.total if found else manifest.end_of(chain)
         self._contents = contents = _Contents(chain, [chunk.stop for chunk in chain], length)
         return contents
 

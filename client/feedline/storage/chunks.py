@@ -25,6 +25,8 @@ _MOST_AT_ONCE = 1 << 20  # bytes of neighbouring records that one system call re
 
 @dataclass(frozen=True, slots=True)
 class Chunk:
+    """What a chunk's name says: it has the elements from `start` to `stop`, in `size` bytes."""
+
     name: str
     start: int
     stop: int
@@ -46,7 +48,7 @@ class Chunk:
 
 
 def _checksum(record: bytes | memoryview, position: int) -> int:
-    # Starting from the position catches a sound record that is in the wrong place.
+    # Starting from the position catches an intact record that is in the wrong place.
     return zlib.crc32(record, (position + 1) & 0xFFFFFFFF)
 
 
@@ -76,7 +78,7 @@ def build(start: int, values: list[Any], compress: bool) -> tuple[str, list[byte
 
 
 def read(folder: str, chunk: Chunk, positions: list[int]) -> list[Any]:
-    """Return the elements at `positions` of the shelf, reading and checking only their own bytes."""
+    """Return the elements at `positions` of the chunk store, reading and checking only their own bytes."""
     path = f"{folder}/{chunk.name}"
     descriptor = os.open(path, os.O_RDONLY)
     try:
@@ -100,9 +102,8 @@ class _Reader:
         breaks = [at for at, (a, b) in enumerate(pairwise(positions), 1) if b != a + 1]
         values = []
         for first, last in pairwise([0, *breaks, len(positions)]):
-            for position, record in enumerate(
-                self._records(positions[first], last - first), positions[first]
-            ):
+            start = positions[first]
+            for position, record in enumerate(self._records(start, last - first), start):
                 try:
                     values.append(records.decode(record, self._classes))
                 except (files.Damaged, MemoryError, OSError):
@@ -142,7 +143,7 @@ class _Reader:
 
     def _bytes(self, offset: int, length: int) -> bytes:
         data = os.pread(self._descriptor, length, offset)
-        while len(data) < length:  # one call reads at most 2 GB
+        while len(data) < length:  # One call reads at most 2 GB.
             if not (more := os.pread(self._descriptor, length - len(data), offset + len(data))):
                 raise files.damaged(self._path, "is damaged: it ends early")
             data += more

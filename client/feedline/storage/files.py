@@ -58,10 +58,16 @@ def draft(folder: str, parts: Iterable[bytes]) -> Iterator[str]:
             os.fsync(file.fileno())
         yield path
     except OSError as error:
-        error.filename = error.filename or folder  # a full disk names no file
+        error.filename = error.filename or folder  # The error of a full disk names no file.
         raise
     finally:
         discard(path)
+
+
+def put(folder: str, name: str, parts: Iterable[bytes]) -> None:
+    """Make or replace a file in one step."""
+    with draft(folder, parts) as path:
+        os.replace(path, os.path.join(folder, name))
 
 
 def sync_folder(folder: str) -> None:
@@ -83,16 +89,13 @@ def read_document(path: str, kind: str) -> dict[str, Any] | None:
     """Return a document's fields, or None if there is no such file."""
     try:
         with open(path, "rb") as file:
-            content = json.loads(file.read())
+            content: dict[str, Any] = json.load(file)
     except (FileNotFoundError, NotADirectoryError):
         return None
     except ValueError:
         raise damaged(path, "is damaged: it is not JSON") from None
-    if (
-        not isinstance(content, dict)
-        or content.get("format") != kind
-        or type(content.get("version")) is not int
-    ):
+    says_kind = isinstance(content, dict) and content.get("format") == kind
+    if not says_kind or type(content.get("version")) is not int:
         raise damaged(path, f"is damaged, or was not written by Feedline: it does not say {kind!r}")
     check_version(path, content["version"])
     if content.pop("checksum", None) != _checksum(content):

@@ -4,7 +4,8 @@ import json
 import os
 import re
 import secrets
-import shutil
+from itertools import takewhile
+from pathlib import Path
 from typing import Any
 
 from feedline.storage import files
@@ -27,27 +28,24 @@ def inherit(chunk_store: str, earlier: str) -> None:
     """Make a cache depend on the files behind an earlier one that feeds it."""
     for path in _records(earlier):
         name = f"{os.path.basename(earlier)}-{os.path.basename(path)}"
-        folder = os.path.join(chunk_store, _FOLDER)
-        with files.draft(folder, []) as draft:
-            shutil.copyfile(path, draft)
-            os.replace(draft, os.path.join(folder, name[-200:]))
+        files.put(os.path.join(chunk_store, _FOLDER), name[-200:], [Path(path).read_bytes()])
 
 
 def current_chunk_store(folder: str, key: str) -> tuple[str, str | None]:
-    """Return the newest shelf of a fingerprint whose files are unchanged, or else a new one and what has changed.
+    """Return the newest chunk store of a key whose files are unchanged, or else a new one and a file that changed.
 
     The first is `key`, and later ones are `key-1` and so on. None is reused, since a job may still be reading it.
     """
     matches = map(re.compile(rf"{key}(?:-([1-9][0-9]*))?").fullmatch, files.names_in(folder))
-    chunk_stores = sorted(((int(match[1] or 0), match[0]) for match in matches if match), reverse=True)
+    numbered = sorted(((int(match[1] or 0), match[0]) for match in matches if match), reverse=True)
     changes = []
-    for _, name in chunk_stores:
+    for _, name in numbered:
         if (changed := _changed_file(os.path.join(folder, name))) is None:
             return os.path.join(folder, name), None
         changes.append(changed)
-    if not chunk_stores:
+    if not numbered:
         return os.path.join(folder, key), None
-    return os.path.join(folder, f"{key}-{chunk_stores[0][0] + 1}"), changes[0]
+    return os.path.join(folder, f"{key}-{numbered[0][0] + 1}"), changes[0]
 
 
 def _changed_file(chunk_store: str) -> str | None:
@@ -55,11 +53,8 @@ def _changed_file(chunk_store: str) -> str | None:
     written: set[str] = set()
     for record in _records(chunk_store):
         with open(record, "rb") as lines:
-            for line in lines:
-                if not line.endswith(
-                    b"\n"
-                ):  # Its writer is at work or was killed, and has stored no chunk since.
-                    break
+            # A line with no end is from a writer that is at work or was killed, and has stored no chunk since.
+            for line in takewhile(lambda line: line.endswith(b"\n"), lines):
                 try:
                     used = json.loads(line)
                     files.check_version(record, used["version"])

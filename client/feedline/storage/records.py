@@ -1,4 +1,4 @@
-"""One element as bytes. Later releases must read all of this, so it shares nothing with the wire layout."""
+"""One stored element as bytes. Later releases must read this format, so it shares nothing with the wire layout."""
 
 import sys
 import zlib
@@ -21,7 +21,7 @@ from feedline_protocol.errors import PipelineError
 
 _PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 _PLAIN, _DEFLATED = b"\0", b"\1"
-_DEFLATED_FROM = 64  # bytes; shorter records do not shrink
+_DEFLATED_FROM = 64  # Records of fewer bytes do not shrink.
 _DEEPEST = 100
 _NATIVE = frozenset({type(None), bool, float, str, bytes})
 
@@ -51,16 +51,11 @@ class Encoder:
     def record(self, value: Any) -> bytes:
         try:
             tree = self._tree(value, 0)
-        except RecursionError:  # it may contain itself
+        except RecursionError:  # The value may contain itself.
             tree = [Tag.PICKLE, *_pickled(value)]
         body: bytes = self._pack(tree)
-        if (
-            self._compress
-            and len(body) >= _DEFLATED_FROM
-            and len(small := zlib.compress(body, 3)) < len(body)
-        ):
-            return _DEFLATED + small
-        return _PLAIN + body
+        small = zlib.compress(body, 3) if self._compress and len(body) >= _DEFLATED_FROM else body
+        return _DEFLATED + small if len(small) < len(body) else _PLAIN + body
 
     def class_table(self) -> bytes:
         table: bytes = self._pack([[kind.__name__, kind._fields, *_pickled(kind)] for kind in self._classes])
@@ -104,19 +99,31 @@ def _pickled(value: Any) -> tuple[bytes, str | None]:
     return data, _PYTHON if b"\x8c\x07marshal" in data else None
 
 
-def decode(record: memoryview, classes: Callable[[], list[Any]]) -> Any:
+#: Returns a chunk's named tuple classes, which are read only if an element needs one.
+Classes = Callable[[], list[Any]]
+
+
+def decode(record: memoryview, classes: Classes) -> Any:
     body = zlib.decompress(record[1:]) if record[0] else record[1:]
     return _value(msgpack.unpackb(body, unicode_errors="surrogatepass"), classes)
 
 
-def _value(tree: Any, classes: Callable[[], list[Any]]) -> Any:
+def _value(tree: Any, classes: Classes) -> Any:
     if type(tree) is not list:
         return tree
     return _READERS[tree[0]](classes, *tree[1:])
 
 
-def _values(classes: Callable[[], list[Any]], trees: list[Any]) -> list[Any]:
+def _values(classes: Classes, trees: list[Any]) -> list[Any]:
     return [_value(tree, classes) if type(tree) is list else tree for tree in trees]
+
+
+def _dict(classes: Classes, keys: list[Any], parts: list[Any]) -> dict[Any, Any]:
+    return dict(zip(_values(classes, keys), _values(classes, parts), strict=True))
+
+
+def _objects(classes: Classes, shape: list[int], parts: list[Any]) -> Any:
+    return np.fromiter(_values(classes, parts), object, prod(shape)).reshape(shape)
 
 
 def _unpickle(data: bytes, python: str | None) -> Any:
@@ -130,15 +137,11 @@ def _unpickle(data: bytes, python: str | None) -> Any:
 _READERS: dict[int, Callable[..., Any]] = {
     Tag.TUPLE: lambda classes, parts: tuple(_values(classes, parts)),
     Tag.LIST: _values,
-    Tag.DICT: lambda classes, keys, parts: dict(
-        zip(_values(classes, keys), _values(classes, parts), strict=True)
-    ),
+    Tag.DICT: _dict,
     Tag.NAMED: lambda classes, number, parts: tuple.__new__(classes()[number], _values(classes, parts)),
     Tag.ARRAY: lambda _, dtype, shape, data: np.frombuffer(data, dtype).reshape(shape).copy(),
     Tag.SCALAR: lambda _, dtype, data: np.frombuffer(data, dtype)[0],
-    Tag.OBJECTS: lambda classes, shape, parts: np.fromiter(
-        _values(classes, parts), object, prod(shape)
-    ).reshape(shape),
+    Tag.OBJECTS: _objects,
     Tag.TENSOR: lambda classes, name, array: tensors.from_array(_value(array, classes), name),
     Tag.INTEGER: lambda _, digits: int(digits, 16),
     Tag.SPEC: lambda _, shape, dtype: TensorSpec(shape, dtype),
@@ -156,9 +159,9 @@ def _named_tuple(name: str, fields: list[str], data: bytes, python: str | None) 
         kind = _unpickle(data, python)
         if list(kind._fields) == fields:
             return kind
-    return _stand_in(name, tuple(fields))  # the data outlives the class that it was written with
+    return _substitute(name, tuple(fields))  # The data outlives the class that it was written with.
 
 
 @lru_cache(maxsize=256)
-def _stand_in(name: str, fields: tuple[str, ...]) -> Any:
+def _substitute(name: str, fields: tuple[str, ...]) -> Any:
     return namedtuple(name, fields, rename=True)

@@ -25,18 +25,21 @@ _ABANDONED_AFTER = 24 * 3600  # seconds with no new chunk
 
 
 def begin_save(path: str, compression: str | None = None) -> ChunkStore:
-    """Return a new shelf under `path` that no reader sees until `commit_save`."""
+    """Return a new chunk store under `path` that no reader sees until `commit_save`."""
     path = os.path.abspath(path)
     chunk_store = ChunkStore(os.path.join(path, f"shelf-{secrets.token_hex(8)}"), compression)
     if os.path.lexists(path) and not os.path.isdir(path):
         raise PipelineError(f"save: {path} is not a folder. Give a new or empty folder.")
     names = files.names_in(path)
-    if _POINTER not in names and (foreign := _foreign(names)):
+    others = [
+        n for n in names if not (n == "lost+found" or _CHUNK_STORE.fullmatch(n) or files.DRAFT.fullmatch(n))
+    ]
+    if others and _POINTER not in names:
         raise PipelineError(
-            f"save: {path} holds {foreign[0]!r} and is not a saved dataset. Give a new or empty folder."
+            f"save: {path} holds {min(others)!r} and is not a saved dataset. Give a new or empty folder."
         )
     with suppress(files.Damaged):
-        _current(path)  # refuses a newer format before any work is done
+        _current(path)  # This refuses a newer format before any work is done.
     os.makedirs(chunk_store.folder)
     return chunk_store
 
@@ -44,7 +47,7 @@ def begin_save(path: str, compression: str | None = None) -> ChunkStore:
 def commit_save(
     path: str, chunk_store: ChunkStore, total: int, class_names: list[Any] | None, spec: Any
 ) -> None:
-    """Make `shelf` the dataset at `path` in one step, and then remove the one that it replaces."""
+    """Make `chunk_store` the dataset at `path` in one step, and then remove the one that it replaces."""
     path = os.path.abspath(path)
     if not chunk_store.finish(total):
         raise PipelineError(
@@ -58,8 +61,7 @@ def commit_save(
     earlier = None
     with suppress(files.Damaged):
         earlier = _current(path)
-    with files.draft(path, [files.document(_KIND, shelf=os.path.basename(chunk_store.folder))]) as draft:
-        os.replace(draft, os.path.join(path, _POINTER))
+    files.put(path, _POINTER, [files.document(_KIND, shelf=os.path.basename(chunk_store.folder))])
     files.sync_folder(path)
     for name in filter(_CHUNK_STORE.fullmatch, files.names_in(path)):
         folder = os.path.join(path, name)
@@ -68,7 +70,7 @@ def commit_save(
 
 
 def abort_save(path: str, chunk_store: ChunkStore) -> None:
-    """Remove a shelf, unless it has been committed."""
+    """Remove a chunk store, unless it has been committed."""
     with suppress(PipelineError):
         if _current(os.path.abspath(path)) == chunk_store.folder:
             return
@@ -76,16 +78,16 @@ def abort_save(path: str, chunk_store: ChunkStore) -> None:
 
 
 def open_saved(path: str) -> tuple[ChunkStore, list[Any] | None]:
-    """Return the current shelf at `path`, which knows its spec, and its class names."""
+    """Return the current chunk store at `path`, which knows its spec, and its class names."""
     path = os.path.abspath(path)
     while True:
         folder = _current(path)
         if folder is None:
-            raise PipelineError(f"load: {path} {_why_not(path)}")
+            raise PipelineError(f"load: {path} {_why_no_save(path)}")
         try:
             return _open(folder)
         except files.Damaged:
-            if _current(path) == folder:  # else a later save has just replaced it
+            if _current(path) == folder:  # Otherwise a later save has just replaced it.
                 raise
 
 
@@ -111,15 +113,8 @@ def _current(path: str) -> str | None:
     if content is None:
         return None
     if not _CHUNK_STORE.fullmatch(str(content.get("shelf"))):
-        raise files.damaged(pointer, "is damaged: it names no shelf")
+        raise files.damaged(pointer, "is damaged: it names no chunk store")
     return os.path.join(path, content["shelf"])
-
-
-def _foreign(names: list[str]) -> list[str]:
-    ours = (_POINTER, "lost+found")
-    return sorted(
-        n for n in names if not (n in ours or _CHUNK_STORE.fullmatch(n) or files.DRAFT.fullmatch(n))
-    )
 
 
 def _is_abandoned(folder: str) -> bool:
@@ -129,7 +124,7 @@ def _is_abandoned(folder: str) -> bool:
         return False
 
 
-def _why_not(path: str) -> str:
+def _why_no_save(path: str) -> str:
     if not os.path.exists(path):
         return "does not exist. Give the folder that was given to save()."
     if any(map(_CHUNK_STORE.fullmatch, files.names_in(path))):
@@ -139,6 +134,8 @@ def _why_not(path: str) -> str:
 
 @dataclass
 class Conforming(Source):
+    """A saved dataset whose elements are converted to the `element_spec` that was given to `load`."""
+
     chunk_store: ChunkStore
     declared: Any
 

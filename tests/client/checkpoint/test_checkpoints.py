@@ -32,10 +32,10 @@ def read(dataset, count=None, epoch=None, state=None, strict=True):
         return outcomes(iterator, count), through_json(iterator.state_dict())
 
 
-def tangled():
-    """Unseeded, and with most kinds of marks."""
-    lanes = Dataset.range(8).shuffle().interleave(lambda n: Dataset.range(9 * n, 10 * n), 3)
-    mixed = Dataset.sample_from_datasets([lanes, Dataset.range(40).filter(is_odd)])
+def stateful():
+    """Unseeded, and with most kinds of operator state."""
+    interleaved = Dataset.range(8).shuffle().interleave(lambda n: Dataset.range(9 * n, 10 * n), 3)
+    mixed = Dataset.sample_from_datasets([interleaved, Dataset.range(40).filter(is_odd)])
     return mixed.map(tokens).pack(9).shuffle(4).batch(2)
 
 
@@ -101,7 +101,7 @@ def test_resuming_late_redoes_only_what_buffers_held(mode, tmp_path, name):
     follow, held = HOLDERS[name]
     calls = Calls(tmp_path / "calls")
     dataset = follow(Dataset.range(1, 1001).map(calls.noting()))
-    # A generator keeps prefetch from running on into the next epoch, whose calls would be counted.
+    # A generator turns off next-epoch prefetch, whose calls would be counted.
     dataset = dataset.concatenate(Dataset.from_generator(lambda: ()))
     whole = [np.ravel(element).tolist() for element in dataset.iterator(0)]
     cut = len(whole) * 9 // 10
@@ -118,9 +118,9 @@ def test_resuming_late_redoes_only_what_buffers_held(mode, tmp_path, name):
 
 
 def test_restoring_sets_the_epoch_count_and_an_ended_epoch_yields_nothing(mode):
-    dataset = tangled()
+    dataset = stateful()
     _, state = read(dataset, epoch=4)
-    again = tangled()
+    again = stateful()
     with again.iterator(state=state) as iterator:
         assert (iterator.epoch, list(iterator)) == (4, [])
         assert through_json(iterator.state_dict()) == state
@@ -131,9 +131,9 @@ def test_restoring_sets_the_epoch_count_and_an_ended_epoch_yields_nothing(mode):
 
 
 def test_load_state_dict_moves_an_iterator_either_way(mode):
-    dataset = tangled()
+    dataset = stateful()
     whole, _ = read(dataset, epoch=1)
-    with iter(tangled()) as iterator:
+    with iter(stateful()) as iterator:
         for cut in (5, 2, len(whole), 0):
             state = read(dataset, cut, 1)[1]
             given = copy.deepcopy(state)
@@ -147,7 +147,7 @@ def test_an_iterator_that_has_not_started_has_no_state():
 
 
 def test_a_state_is_not_changed_by_reading_on_nor_the_iterator_by_editing_one(mode):
-    with tangled().iterator(0) as iterator:
+    with stateful().iterator(0) as iterator:
         outcomes(iterator, 3)
         state = iterator.state_dict()
         kept = copy.deepcopy(state)
@@ -305,7 +305,7 @@ def test_unordered_pipelines_have_no_state(mode, unordered):
 
 def test_a_state_outlives_the_daemon_the_iterator_and_torch_save(start_daemon, tmp_path):
     torch = pytest.importorskip("torch")
-    daemon, dataset = start_daemon(workers=1), tangled()
+    daemon, dataset = start_daemon(workers=1), stateful()
     whole, _ = read(dataset, epoch=0)
     with dataset.iterator(0) as iterator:
         outcomes(iterator, 3)
@@ -318,7 +318,7 @@ def test_a_state_outlives_the_daemon_the_iterator_and_torch_save(start_daemon, t
     loaded = torch.load(tmp_path / "checkpoint.pt", weights_only=True)["data"]
     assert loaded == state == through_json(state)
     with debugging():
-        assert read(tangled(), state=loaded)[0] == whole[3:]
+        assert read(stateful(), state=loaded)[0] == whole[3:]
 
 
 DAMAGES = {
@@ -340,7 +340,7 @@ DAMAGES = {
 
 @pytest.mark.parametrize("damage", DAMAGES)
 def test_a_refused_state_leaves_the_dataset_and_the_iterator_as_they_were(mode, damage):
-    bad, dataset = DAMAGES[damage](read(tangled(), 3, 7)[1]), tangled()
+    bad, dataset = DAMAGES[damage](read(stateful(), 3, 7)[1]), stateful()
     expected = [read(dataset, epoch=epoch)[0] for epoch in (0, 1)]
     with iter(dataset) as iterator:
         first = outcomes(iterator, 2)
@@ -360,7 +360,7 @@ def places_in(value):
 
 
 def test_a_value_of_the_wrong_kind_anywhere_is_refused_or_harmless(debug):
-    dataset = tangled().random_map(draw_noise)
+    dataset = stateful().random_map(draw_noise)
     _, state = read(dataset, 3)
     rest, _ = read(dataset, state=state)
     wrong = []

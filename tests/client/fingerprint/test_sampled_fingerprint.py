@@ -16,7 +16,8 @@ import numpy as np
 import pytest
 
 import feedline as fl
-from feedline.fingerprint.sampled import sampled_fingerprint
+from feedline.fingerprint import sampled_fingerprint
+from feedline.storage import ChunkStore
 
 
 def payloads(ds):
@@ -70,9 +71,19 @@ def test_released_digest_of_a_vision_function():
     )
 
 
+def test_a_renamed_class_keeps_its_released_digest():
+    assert sampled_fingerprint(ChunkStore) == "630fdd6b40f0a79a"
+
+
+def test_importing_feedline_loads_neither_digest():
+    code = "import sys, feedline; print(*(name for name in sys.modules if 'feedline.fingerprint.' in name))"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert not {"feedline.fingerprint.full", "feedline.fingerprint.sampled"} & set(loaded)
+
+
 PROGRAM = """
 import dataclasses, enum, numpy as np
-from feedline.fingerprint.sampled import sampled_fingerprint
+from feedline.fingerprint import sampled_fingerprint
 class Mode(enum.Enum):
     A = 1
     B = 2
@@ -143,7 +154,7 @@ def test_code_and_settings_count(script):
         "def f(x):\n 'Version {}.'\n return x",
         "MODEL = {}\ndef f(x):\n global MODEL\n MODEL = MODEL or 3",
         "class C:\n n = {}\n def __fingerprint__(self): return 0\nf = C()",
-        "import feedline\nv = feedline.Variable('likeness', {})\nf = lambda: v.read()",
+        "import feedline\nv = feedline.Variable('sampled', {})\nf = lambda: v.read()",
         "import types\nm = types.ModuleType('settings')\nm.N, m.OTHER = 0, {}\nf = lambda: m.N",
     ],
 )
@@ -153,7 +164,7 @@ def test_these_do_not_count(script):
 
 def test_running_state_does_not_count():
     lock, counter, stream = threading.Lock(), multiprocessing.RawValue("i", 0), io.StringIO()
-    log, cached = logging.getLogger("likeness"), functools.cache(abs)
+    log, cached = logging.getLogger("sampled"), functools.cache(abs)
     value = lock, counter, stream, log, cached, random.random, np.random.rand, os.environ
     before = sampled_fingerprint(value)
     counter.value += 1
@@ -251,7 +262,7 @@ READERS = {
 
 @pytest.mark.parametrize("read", READERS.values(), ids=READERS)
 @pytest.mark.parametrize("count", [3, 100])
-def test_files_count_by_content_and_not_by_place(tmp_path, read, count):
+def test_files_count_by_content_and_not_by_folder(tmp_path, read, count):
     files = {f"{n % 2}/{n:03}.png": b"%03d\n" % n for n in range(count)}
     first = payloads(read(write(tmp_path / "first", files)))
     moved = shutil.copytree(tmp_path / "first", tmp_path / "else" / "where", copy_function=shutil.copy)
@@ -281,11 +292,11 @@ def test_a_readers_settings_count(tmp_path):
 
 def test_remote_files_count_by_name_and_size():
     store = pytest.importorskip("fsspec").filesystem("memory")
-    store.pipe({"/likeness/a/x.txt": b"1\n", "/likeness/b/x.txt": b"2\n", "/likeness/c/x.txt": b"33\n"})
+    store.pipe({"/sampled/a/x.txt": b"1\n", "/sampled/b/x.txt": b"2\n", "/sampled/c/x.txt": b"33\n"})
     try:
-        a, b, c = (payloads(fl.read_text(f"memory://likeness/{name}/x.txt")) for name in "abc")
+        a, b, c = (payloads(fl.read_text(f"memory://sampled/{name}/x.txt")) for name in "abc")
     finally:
-        store.rm("/likeness", recursive=True)
+        store.rm("/sampled", recursive=True)
     assert a == b != c
 
 

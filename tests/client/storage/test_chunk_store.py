@@ -136,7 +136,7 @@ def test_a_gap_ends_the_prefix_and_a_reader_sees_it_grow(tmp_path):
     assert read(pickle.loads(pickle.dumps(reader))) == list(range(9))
 
 
-def test_an_empty_shelf_can_be_whole(tmp_path):
+def test_an_empty_chunk_store_can_be_whole(tmp_path):
     chunk_store = ChunkStore(tmp_path / "new")
     assert chunk_store.finish(0) and chunk_store.total() == 0 and read(chunk_store) == []
 
@@ -144,7 +144,7 @@ def test_an_empty_shelf_can_be_whole(tmp_path):
 @settings(max_examples=30)
 @given(st.lists(st.tuples(st.integers(0, 8), st.integers(1, 6)), max_size=8))
 def test_any_overlapping_chunks(tmp_path_factory, spans):
-    chunk_store = fill(ChunkStore(tmp_path_factory.mktemp("shelf")), *((a, a + n) for a, n in spans))
+    chunk_store = fill(ChunkStore(tmp_path_factory.mktemp("store")), *((a, a + n) for a, n in spans))
     length = min(set(range(20)) - {row for a, n in spans for row in range(a, a + n)})
     assert chunk_store.stored() == length and not chunk_store.finish(length + 1)
     assert chunk_store.finish(length) and read(chunk_store) == list(range(length))
@@ -161,12 +161,12 @@ def test_finishing_keeps_one_copy_and_does_not_disturb_a_reader(tmp_path):
 
 def test_fillers_at_once_all_succeed(tmp_path):
     code = """
-shelf, step = ChunkStore(sys.argv[1]), int(sys.argv[2])
+store, step = ChunkStore(sys.argv[1]), int(sys.argv[2])
 for start in range(0, 300, step):
     rows = list(range(start, min(start + step, 300)))
-    shelf.write(start, rows)
-    assert shelf.read(np.arange(rows[-1] + 1)) == list(range(rows[-1] + 1))
-assert shelf.finish(300) and shelf.read(np.arange(300)) == list(range(300))
+    store.write(start, rows)
+    assert store.read(np.arange(rows[-1] + 1)) == list(range(rows[-1] + 1))
+assert store.finish(300) and store.read(np.arange(300)) == list(range(300))
 """
     assert [filler.wait() for filler in [python(code, tmp_path, step) for step in (7, 7, 11)]] == [0] * 3
     assert ChunkStore(tmp_path).total() == 300
@@ -204,10 +204,10 @@ def test_every_flipped_byte_is_found(tmp_path):
     chunk_store = ChunkStore(tmp_path, "GZIP")
     chunk_store.write(0, [1, Point(np.arange(2), "b"), "a" * 100])
     (path,) = chunk_files(tmp_path)
-    sound = path.read_bytes()
-    for at in range(len(sound)):
+    intact = path.read_bytes()
+    for at in range(len(intact)):
         for bits in (0x01, 0xFF):
-            path.write_bytes(sound[:at] + bytes([sound[at] ^ bits]) + sound[at + 1 :])
+            path.write_bytes(intact[:at] + bytes([intact[at] ^ bits]) + intact[at + 1 :])
             with pytest.raises(PipelineError, match=path.name):
                 read(chunk_store)
 
@@ -233,7 +233,7 @@ def test_a_lost_chunk_is_named_and_can_be_refilled(tmp_path, harm):
     assert fill(chunk_store, (3, 5), (5, 7)).finish(9) and read(chunk_store) == list(range(9))
 
 
-def test_a_cut_chunk_of_an_unfinished_shelf_is_named(tmp_path):
+def test_a_cut_chunk_of_an_unfinished_chunk_store_is_named(tmp_path):
     fill(ChunkStore(tmp_path), (0, 3))
     os.truncate(path := chunk_files(tmp_path)[0], 30)
     with pytest.raises(PipelineError, match=path.name):

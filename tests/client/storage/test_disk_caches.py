@@ -120,15 +120,15 @@ def test_two_fillers_at_once_both_succeed(start_daemon, filler, calls, gate, fol
 
 def test_a_changed_file_function_or_module_fills_it_again(daemon, tmp_path):
     (tmp_path / "lines.txt").write_text("a\nb\n")
-    (tmp_path / "steps.py").write_text("import marks\ndef mark(line):\n    return line + marks.MARK\n")
-    (tmp_path / "marks.py").write_text("MARK = '!'\n")
+    (tmp_path / "steps.py").write_text("import suffixes\ndef mark(line):\n    return line + suffixes.MARK\n")
+    (tmp_path / "suffixes.py").write_text("MARK = '!'\n")
 
     def read(fn="steps.mark"):
         script = f"import steps; print(*fl.read_text('lines.txt').map({fn}).cache('kept'))"
         return run_trainer(script, cwd=tmp_path).strip(), len(os.listdir(tmp_path / "kept"))
 
     assert read() == read() == ("a! b!", 1)
-    (tmp_path / "marks.py").write_text("MARK = '??'\n")
+    (tmp_path / "suffixes.py").write_text("MARK = '??'\n")
     assert read() == ("a?? b??", 2)
     (tmp_path / "lines.txt").write_text("c\n")
     assert read() == ("c??", 3)
