@@ -1,11 +1,10 @@
-"""Reading compressed files as streams, and telling a file's kind from its first bytes."""
+"""Chooses a file's compression, and reads a compressed file as a stream."""
 
 import bz2
 import gzip
 import io
 import lzma
 import os
-import re
 import zlib
 from collections.abc import Callable
 from typing import Any, BinaryIO, cast
@@ -32,7 +31,7 @@ _INPUT_BYTES = 1 << 14
 
 
 def chosen_compression(path: str, stated: str | None) -> str:
-    """`stated` wins. Without it, the suffix decides."""
+    """Return the compression that the user stated, or else the one that the path's suffix implies."""
     if stated is None:
         return _BY_SUFFIX.get(os.path.splitext(path)[1].lower(), NONE)
     names = [NONE, *dict.fromkeys(_BY_SUFFIX.values())]
@@ -42,7 +41,7 @@ def chosen_compression(path: str, stated: str | None) -> str:
 
 
 def decompressed(raw: BinaryIO, compression: str) -> io.BufferedIOBase:
-    """All members of the stream. One that is cut short raises EOFError."""
+    """Return the content of all members of `raw`. Reading a member that is cut short raises EOFError."""
     if compression == "gzip":
         return gzip.GzipFile(fileobj=raw)
     if compression == "zstd":
@@ -53,7 +52,7 @@ def decompressed(raw: BinaryIO, compression: str) -> io.BufferedIOBase:
 
 
 class _Members(io.RawIOBase):
-    """The standard library has no file class for zlib, and its others take a damaged member for the end."""
+    """Decompresses members in turn. `BZ2File` and `LZMAFile` would take a damaged one for the file's end."""
 
     def __init__(self, raw: BinaryIO, make: Callable[[], Any]) -> None:
         self._raw, self._make, self._stream = raw, make, make()
@@ -78,26 +77,9 @@ class _Members(io.RawIOBase):
                 raise EOFError("the compressed file ends before the end of its stream")
 
     def _next_member(self) -> bytes | None:
-        """Its first bytes, after any padding of zeros."""
+        """Return the next member's first bytes, after any padding of zeros, or None at the end."""
         given: bytes = self._stream.unused_data
         while not (given := given.lstrip(b"\0")):
             if not (given := self._raw.read(_INPUT_BYTES)):
                 return None
         return given
-
-
-_COMPRESSED = "is compressed with {0}, but its name does not say so. Set compression='{0}'."
-_PROBLEMS = {
-    rb"\x1f\x8b\x08": _COMPRESSED.format("gzip"),
-    rb"\x28\xb5\x2f\xfd": _COMPRESSED.format("zstd"),
-    rb"BZh[1-9]1AY&SY": _COMPRESSED.format("bz2"),
-    rb"\xfd7zXZ\x00": _COMPRESSED.format("xz"),
-    rb"PK\x03\x04": "is a zip archive or a spreadsheet. Unpack it, or save it as CSV.",
-    rb"\xd0\xcf\x11\xe0\xa1\xb1": "is an Office document. Save it as CSV or text.",
-    rb"PAR1\x15": "is a Parquet file. Use read_parquet.",
-}
-
-
-def other_kind(start: bytes) -> str | None:
-    """What such a file is and what to do, worded to follow its name."""
-    return next((problem for pattern, problem in _PROBLEMS.items() if re.match(pattern, start)), None)

@@ -1,19 +1,27 @@
-"""Finding and reading files at fsspec URLs, under names that hold no credentials.
+"""Lists files at fsspec URLs, and gives them names that hold no credentials.
 
-Every worker loads the whole pipeline, and so learns the addresses before any reader there is given a name.
+`list_files` yields those names. Every worker loads the whole pipeline, and so learns the address behind each
+name before a reader there is given one.
 """
 
 import glob
 import hashlib
-import io
 import re
 from collections.abc import Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
 from fnmatch import fnmatchcase
-from typing import Any, BinaryIO, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 from feedline.io.files import File, is_hidden
-from feedline.io.stores import Missing, RemoteError, Store, public, without_login
+from feedline.io.stores import (
+    Entry,
+    RemoteError,
+    RemoteFileNotFound,
+    Store,
+    content_tag,
+    first_of,
+    public,
+    without_login,
+)
 from feedline_protocol.errors import PipelineError
 
 _QUERY = re.compile(r"https?://[^\s?]*\?(\S*)")
@@ -29,10 +37,12 @@ _SIGNING = re.compile(
     r"|(access_)?token)=",
     re.IGNORECASE,
 )
-_MARK = re.compile(r"#listed-[0-9a-f]{16}$")
+_DIGEST = re.compile(r"#listed-[0-9a-f]{16}$")
 
 
 class Listed(NamedTuple):
+    """The file that a name from `list_files` stands for."""
+
     address: str
     size: int
     version: int | str
@@ -49,17 +59,17 @@ def name_for(file: File) -> tuple[str, Listed]:
         name = without_login(entry.address)
     else:
         choosing = [each for each in parameters if not _SIGNING.match(each)]
-        name = public(entry.address) + (_mark(choosing) if choosing else "")
+        name = public(entry.address) + (_digest(choosing) if choosing else "")
     if name == entry.address:
         return name, entry
     known = _listed.get(name, entry)
     if known.address != entry.address and not (entry.version and known[1:] == entry[1:]):
-        name = public(entry.address) + _mark([*_USER.findall(entry.address), "", *parameters])
+        name = public(entry.address) + _digest([*_USER.findall(entry.address), "", *parameters])
     _listed[name] = entry
     return name, entry
 
 
-def _mark(parts: list[str]) -> str:
+def _digest(parts: list[str]) -> str:
     return "#listed-" + hashlib.blake2b(ascii(parts).encode(), digest_size=8).hexdigest()
 
 
@@ -71,7 +81,7 @@ def address_of(name: str) -> str:
     """Return the address that a name from `list_files` stands for, and any other URL as it is."""
     if name in _listed:
         return _listed[name].address
-    if _MARK.search(name):
+    if _DIGEST.search(name):
         raise PipelineError(
             f"{public(name)} is a name that list_files gave in another program, without its URL's query. "
             "Call list_files in this one, or give the whole URL."
@@ -79,19 +89,12 @@ def address_of(name: str) -> str:
     return name
 
 
-Entry: TypeAlias = dict[str, Any]  # what fsspec says of a file or a folder
-
-_LEAST_BYTES = 1 << 16  # a smaller request is no quicker
-_QUICK_GROWTH_BYTES = 1 << 21
-_MOST_AHEAD_BYTES = 1 << 23
-_BACKGROUND_AFTER_BYTES = 1 << 25  # more than a split of a file, whose reader would stop short
 _FLAT_STORES = ("s3", "s3a", "gs", "gcs")  # these list a whole tree at once
-_TAGS = ("ETag", "etag", "md5Hash", "Content-MD5", "sha", "blob_id")
 _TIMES = ("LastModified", "Last-Modified", "last_modified", "mtime", "updated", "modify", "created")
 
 
 def find_remote(url: str, storage_options: Mapping[str, Any] | None) -> list[File]:
-    """The files that a URL names, itself or as a folder or a glob, sorted and without hidden ones."""
+    """Return the files at a URL, which may be a folder or a glob, sorted and without hidden ones."""
     url = address_of(url)
     store = Store(url, storage_options)
     try:
@@ -110,8 +113,8 @@ def find_remote(url: str, storage_options: Mapping[str, Any] | None) -> list[Fil
 def _entries(store: Store, url: str) -> Iterator[Entry]:
     if "*" not in public(url):
         try:
-            entry = store.ask("info")
-        except Missing:
+            entry = store.request("info")
+        except RemoteFileNotFound:
             if not glob.has_magic(store.path) or store.scheme.startswith("http"):
                 return
         else:
@@ -121,14 +124,14 @@ def _entries(store: Store, url: str) -> Iterator[Entry]:
             )
             yield from [{**entry, "name": store.path}] if is_file else _under(store, store.path)
             return
-    store.ask("_strip_protocol")  # connects, with the retries and messages of any request
+    store.request("_strip_protocol")  # connects, with the retries and messages of any request
     parts = store.path.rstrip("/").split("/")
     fixed = next((at for at, part in enumerate(parts) if glob.has_magic(part)), len(parts) - 1)
     yield from _matching(store, "/".join(parts[:fixed]), parts[fixed:])
 
 
 def _matching(store: Store, folder: str, parts: list[str]) -> Iterator[Entry]:
-    """fsspec's own glob and walk pass over a folder that they fail to list, which would lose its files."""
+    """Match a glob. fsspec's own `glob` skips a folder that it fails to list, which would lose files."""
     if parts[0] == "**":
         from fsspec.utils import glob_translate
 
@@ -148,7 +151,9 @@ def _matching(store: Store, folder: str, parts: list[str]) -> Iterator[Entry]:
 
 def _under(store: Store, folder: str) -> Iterator[Entry]:
     if store.scheme in _FLAT_STORES:
-        yield from (e for e in store.ask("find", folder, detail=True).values() if e["type"] != "directory")
+        yield from (
+            e for e in store.request("find", folder, detail=True).values() if e["type"] != "directory"
+        )
         return
     for entry in _listing(store, folder):
         yield from _under(store, entry["name"]) if entry["type"] == "directory" else [entry]
@@ -156,8 +161,8 @@ def _under(store: Store, folder: str) -> Iterator[Entry]:
 
 def _listing(store: Store, folder: str) -> list[Entry]:
     try:
-        entries = store.ask("ls", folder + "/" * store.scheme.startswith("http"), detail=True)
-    except Missing:
+        entries = store.request("ls", folder + "/" * store.scheme.startswith("http"), detail=True)
+    except RemoteFileNotFound:
         return []
     return [entry for entry in entries if len(entry["name"].strip("/")) > len(folder.strip("/"))]
 
@@ -165,102 +170,11 @@ def _listing(store: Store, folder: str) -> list[Entry]:
 def _file(store: Store, entry: Entry) -> File:
     path = entry["name"]
     if entry.get("size") is None:  # a web page of links gives no sizes
-        entry = store.ask("info", path)
+        entry = store.request("info", path)
     if entry.get("size") is None:
         raise PipelineError(f"the server does not state the size of {store.name(path)}. Download it first.")
-    tag, query = _first(entry, _TAGS), path.partition("?")[2] * store.scheme.startswith("http")
+    tag, query = content_tag(entry), path.partition("?")[2] * store.scheme.startswith("http")
     digest = hashlib.blake2b(query.encode(), digest_size=8).hexdigest() if query and not tag else ""
-    store.take_along(path)
-    version = tag or _first(entry, _TIMES)
+    store.copy_if_in_memory(path)
+    version = tag or first_of(entry, _TIMES)
     return File(store.name(path), int(entry["size"]), version, location=(store, path), query=digest)
-
-
-def _first(entry: Entry, keys: tuple[str, ...]) -> str:
-    return next((str(entry[key]).strip('"') for key in keys if entry.get(key)), "")
-
-
-def open_remote(file: File) -> BinaryIO:
-    return io.BufferedReader(_Ranges(file))
-
-
-class _Ranges(io.RawIOBase):
-    """Reads further ahead the longer the reading has gone on in order."""
-
-    def __init__(self, file: File) -> None:
-        self._pool: ThreadPoolExecutor | None = None
-        assert file.location
-        self._file, (self._store, self._path) = file, file.location
-        self._position = self._run_start = self._block_start = 0
-        self._block = memoryview(b"")
-        self._following: Future[bytes] | None = None  # the block after this one
-        self._checked = False
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def tell(self) -> int:
-        return self._position
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        if (position := (0, self._position, self._file.size)[whence] + offset) < 0:
-            raise OSError(f"cannot seek to byte {position} of {self._file.path}")
-        self._position = position
-        return position
-
-    def readall(self) -> bytes:
-        rest = bytearray(max(0, self._file.size - self._position))
-        done = 0
-        while done < len(rest):
-            done += self.readinto(memoryview(rest)[done:])
-        return bytes(rest)
-
-    def readinto(self, buffer: Any) -> int:
-        if self._position >= self._file.size or not len(buffer):
-            return 0
-        if not 0 <= self._position - self._block_start < len(self._block):
-            self._load(len(buffer))
-        part = self._block[self._position - self._block_start :][: len(buffer)]
-        buffer[: len(part)] = part
-        self._position += len(part)
-        return len(part)
-
-    def _load(self, wanted: int) -> None:
-        start, following, self._following = self._position, self._following, None
-        if start != self._block_start + len(self._block):
-            self._run_start, following = start, None
-        run = start - self._run_start
-        ahead = max(_LEAST_BYTES, min(run, _QUICK_GROWTH_BYTES), min(run // 4, _MOST_AHEAD_BYTES))
-        # The buffer above asks for the last few kilobytes of a long read separately.
-        size = max(ahead, wanted + io.DEFAULT_BUFFER_SIZE)
-        data = following.result() if following else self._fetch(start, size)
-        self._block, self._block_start = memoryview(data), 0 if len(data) == self._file.size else start
-        end = self._block_start + len(data)
-        if run >= _BACKGROUND_AFTER_BYTES and end < self._file.size:
-            self._pool = self._pool or ThreadPoolExecutor(1)
-            self._following = self._pool.submit(self._fetch, end, ahead)
-
-    def _fetch(self, start: int, size: int) -> bytes:
-        """That range, or the whole file from a server that ignores ranges."""
-        if not self._checked:
-            now = self._store.ask("info", self._path)
-            tag = _first(now, _TAGS)
-            if now.get("size") != self._file.size or (tag and tag != self._file.version):
-                raise self._changed()
-            self._checked = True
-        end = min(start + size, self._file.size)
-        data: bytes = self._store.ask("cat_file", self._path, start=start, end=end)
-        if len(data) not in (end - start, self._file.size):
-            raise self._changed()
-        return data
-
-    def _changed(self) -> RemoteError:
-        return RemoteError(f"{self._file.path} has changed since it was listed. Make the dataset again.")
-
-    def close(self) -> None:
-        if self._pool:
-            self._pool.shutdown(wait=False, cancel_futures=True)
-        self._block, self._following = memoryview(b""), None
-        super().close()

@@ -1,11 +1,10 @@
-"""Requests to a store that fsspec knows: retried when the fault may pass, and never quoting a credential."""
+"""Sends requests to fsspec file systems, retries transient faults, and keeps credentials out of messages."""
 
 import errno
 import random
 import re
-import time
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, TypeAlias
 from urllib.parse import unquote
 
 from feedline.checks import require
@@ -15,18 +14,24 @@ ATTEMPTS = 7
 FIRST_PAUSE = 0.1  # seconds; each later one is twice as long
 
 _S3 = ("s3", "s3a")
-_PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
-_PASSING_ERRNOS = (errno.EAGAIN, errno.EBUSY, errno.EHOSTUNREACH, errno.ENETDOWN, errno.ENETUNREACH)
-# By name, because each store's client is an optional library with classes of its own.
-_PASSING_CLASSES = re.compile("Connection|Timeout|IncompleteRead|ClientPayloadError|HTTPClientError")
-_LASTING_CLASSES = re.compile("SSL|Certificate")
+_TRANSIENT_STATUSES = (408, 429, 500, 502, 503, 504)
+_TRANSIENT_ERRNOS = (errno.EAGAIN, errno.EBUSY, errno.EHOSTUNREACH, errno.ENETDOWN, errno.ENETUNREACH)
+# Errors are matched by name, because each store's client is an optional library with classes of its own.
+_TRANSIENT_CLASSES = re.compile("Connection|Timeout|IncompleteRead|ClientPayloadError|HTTPClientError")
+_PERMANENT_CLASSES = re.compile("SSL|Certificate")
 _LOGIN = re.compile(r"(?<=://)[^/\s]*:[^/\s]*@|(?:(?<=http://)|(?<=https://))[^/\s]*@")
 _QUERY = re.compile(r"(https?://[^\s?]*)\?[^\s'\"]*")
 _HARMLESS_OPTIONS = re.compile("endpoint|region|host")
 
+Entry: TypeAlias = dict[str, Any]  # what fsspec says of a file or a folder
+
 
 class RemoteError(OSError):
     """The store failed, which says nothing about the file's content."""
+
+
+class RemoteFileNotFound(RemoteError, FileNotFoundError):
+    """The store answered that it has no such file."""
 
 
 class Store:
@@ -68,13 +73,13 @@ class Store:
         return self._system
 
     def name(self, path: str) -> str:
-        """A URL for `path` that is fit for messages."""
+        """Return the URL of `path` without credentials, for messages."""
         return public(self.url(path))
 
-    def take_along(self, path: str) -> None:
+    def copy_if_in_memory(self, path: str) -> None:
         """Workers cannot see this process's `memory://`, so its files travel with the store."""
         if self._url.startswith("memory://"):
-            self._held[path] = self.ask("cat_file", path)
+            self._held[path] = self.request("cat_file", path)
 
     def url(self, path: str) -> str:
         if path.startswith(("http://", "https://")) and "::" not in self._url:
@@ -88,53 +93,60 @@ class Store:
             return first.removesuffix(stem) + path + link + rest
         return f"{self.scheme}://{path.lstrip('/')}{link}{rest}"
 
-    def ask(self, method: str, path: str | None = None, **arguments: Any) -> Any:
+    def request(self, method: str, path: str | None = None, **arguments: Any) -> Any:
         """Call a method of the file system, by default on the URL's own path."""
+        from tenacity import Retrying, retry_if_exception, stop_after_attempt
+
         if path is not None and (held := self._held.get(path)) is not None:
             if method == "info":
                 return {"size": len(held)}
             return held[arguments.get("start") : arguments.get("end")]
-        attempt = 1
-        while True:
-            try:
-                system = self.connect()
-                if method != "cat_file":
-                    system.invalidate_cache()
-                return getattr(system, method)(self.path if path is None else path, **arguments)
-            except ImportError:
-                raise
-            except Exception as error:
-                passing = _may_pass(error)
-                if not passing or attempt == ATTEMPTS:
-                    raise self._explained(error, path, passing) from None
-            time.sleep(FIRST_PAUSE * 2 ** (attempt - 1) * random.SystemRandom().uniform(0.5, 1))
-            attempt += 1
+        retry, stop = retry_if_exception(_is_transient), stop_after_attempt(ATTEMPTS)
+        try:
+            for attempt in Retrying(retry=retry, stop=stop, wait=_pause, reraise=True):
+                with attempt:
+                    system = self.connect()
+                    if method != "cat_file":
+                        system.invalidate_cache()
+                    return getattr(system, method)(self.path if path is None else path, **arguments)
+        except ImportError:
+            raise
+        except Exception as error:
+            raise self._explained(error, path) from None
 
-    def _explained(self, error: Exception, path: str | None, passing: bool) -> OSError:
+    def _explained(self, error: Exception, path: str | None) -> OSError:
         where = public(self._url) if path is None else self.name(path)
+        transient = _is_transient(error)
         causes = list(_causes(error))
         # fsspec's HTTP client reports every failure as a missing file.
-        other = passing or _status(causes[-1]) not in (None, 404, 410) or _has_class(causes, _LASTING_CLASSES)
+        other = (
+            transient or _status(causes[-1]) not in (None, 404, 410) or _has_class(causes, _PERMANENT_CLASSES)
+        )
         if isinstance(error, FileNotFoundError) and not other:
-            return Missing(f"{where} does not exist.")
+            return RemoteFileNotFound(f"{where} does not exist.")
         shown = causes[-1] if isinstance(error, FileNotFoundError) else error
         reason = f"{type(shown).__name__}: {shown}"
         for secret in sorted(_secrets([self._options, _passwords(self._url)]), key=len, reverse=True):
             reason = reason.replace(secret, "***")
         advice = (
             f"Gave up after {ATTEMPTS} attempts: check the network and the store."
-            if passing
+            if transient
             else "Check the URL, the credentials and storage_options."
         )
         return RemoteError(f"cannot read {where} ({public(reason)}). {advice}")
 
 
-class Missing(RemoteError, FileNotFoundError):
-    """The store answered that it has no such file."""
+def content_tag(entry: Entry) -> str:
+    """Return a file's ETag or checksum, or "" if its store gives none."""
+    return first_of(entry, ("ETag", "etag", "md5Hash", "Content-MD5", "sha", "blob_id"))
+
+
+def first_of(entry: Entry, keys: tuple[str, ...]) -> str:
+    return next((str(entry[key]).strip('"') for key in keys if entry.get(key)), "")
 
 
 def public(text: str) -> str:
-    """`text` without the logins and the signed queries of its URLs."""
+    """Return `text` without the logins and queries of its URLs, which may hold credentials."""
     return _QUERY.sub(r"\1", without_login(text))
 
 
@@ -143,7 +155,7 @@ def without_login(text: str) -> str:
 
 
 def _passwords(url: str) -> list[str]:
-    """A store's client may quote one apart from its URL."""
+    """Return the passwords in a URL, which a store's client may quote in an error."""
     written = [login[:-1].split(":", 1)[-1] for login in _LOGIN.findall(url)]
     return [*written, *map(unquote, written)]
 
@@ -185,11 +197,16 @@ def _has_class(causes: list[BaseException], names: re.Pattern[str]) -> bool:
     return any(names.search(kind.__name__) for cause in causes for kind in type(cause).__mro__)
 
 
-def _may_pass(error: BaseException) -> bool:
+def _pause(state: Any) -> float:
+    # tenacity's own jitter draws from the global generator, which a user's function may have seeded.
+    return float(FIRST_PAUSE * 2 ** (state.attempt_number - 1) * random.SystemRandom().uniform(0.5, 1))
+
+
+def _is_transient(error: BaseException) -> bool:
     causes = list(_causes(error))
-    if _has_class(causes, _LASTING_CLASSES):
+    if _has_class(causes, _PERMANENT_CLASSES):
         return False
-    return _has_class(causes, _PASSING_CLASSES) or any(
-        _status(cause) in _PASSING_STATUSES or getattr(cause, "errno", None) in _PASSING_ERRNOS
+    return _has_class(causes, _TRANSIENT_CLASSES) or any(
+        _status(cause) in _TRANSIENT_STATUSES or getattr(cause, "errno", None) in _TRANSIENT_ERRNOS
         for cause in causes
     )

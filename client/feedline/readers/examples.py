@@ -1,4 +1,4 @@
-"""Parsing tf.train.Example and SequenceExample, with message classes that are built at run time."""
+"""Parses tf.train.Example and SequenceExample, with message classes that are built at run time."""
 
 from functools import cache
 from typing import Any
@@ -30,12 +30,25 @@ _MESSAGES = {
 
 
 def parse_example(record: bytes) -> dict[str, NDArray[Any]]:
-    """Each feature as a flat array of int64, float32 or `bytes` objects, in the order of their names."""
+    """Parse a `tf.train.Example` into a dict of flat arrays, sorted by name. Needs the `tfrecord` extra.
+
+    The arrays are `int64`, `float32`, or `object` holding `bytes`. There is no feature spec: a feature that
+    the record lacks is absent, a single value has length 1, and one with no list is an empty `object` array.
+
+    Args:
+        record: One serialized record, so map this function before `batch`.
+    """
     return _features(_parse("Example", record).features)
 
 
 def parse_sequence_example(record: bytes) -> tuple[dict[str, NDArray[Any]], dict[str, list[NDArray[Any]]]]:
-    """The context, as `parse_example` gives it, and for each feature list an array for each step."""
+    """Parse a `tf.train.SequenceExample` into `(context, feature_lists)`. Needs the `tfrecord` extra.
+
+    The context is a dict as `parse_example` gives it. Each feature list is a list with an array for each step.
+
+    Args:
+        record: One serialized record, so map this function before `batch`.
+    """
     message = _parse("SequenceExample", record)
     lists = {name: list(map(_array, steps.features)) for name, steps in _by_name(message.lists)}
     return _features(message.context), lists
@@ -94,7 +107,7 @@ def _protobuf() -> tuple[dict[str, Any], type[Exception]]:
                 field.type = getattr(field, f"TYPE_{kind.upper()}")
             if name == "Feature":
                 field.oneof_index = 0
-    pool = descriptor_pool.DescriptorPool()  # our own, so that TensorFlow's messages can live beside them
+    pool = descriptor_pool.DescriptorPool()  # a private pool cannot clash with TensorFlow's messages
     pool.Add(file)
     classes = {
         name: message_factory.GetMessageClass(pool.FindMessageTypeByName(f"feedline.{name}"))

@@ -1,16 +1,18 @@
-"""Folders that have one sub-folder of images for each class, on disk or at a URL."""
+"""Reads folders that have one sub-folder of images for each class, on disk or at a URL."""
 
 import hashlib
 import os
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from itertools import chain
+from typing import Any
 
 import numpy as np
 
 from feedline.dataset import Dataset
 from feedline.fingerprint import file_samples
-from feedline.io.files import File, PathNames, is_hidden, is_url, local_matches, local_path, names_in
+from feedline.io.files import File, PathNames, is_url
+from feedline.io.listing import files_under, local_matches, local_path, names_in, visible_entries
 from feedline.io.remote import find_remote
 from feedline.io.stores import Store, public
 from feedline_engine.plan import AUTOTUNE
@@ -19,31 +21,26 @@ from feedline_engine.source import Source
 from feedline_protocol.errors import PipelineError
 from feedline_protocol.hashing import Indices
 
+SUFFIXES = (
+    *(".avif", ".bmp", ".gif", ".jfif", ".jp2", ".jpeg", ".jpg"),
+    *(".pbm", ".pgm", ".png", ".pnm", ".ppm", ".tif", ".tiff", ".webp"),
+)
 
-class Listed(NamedTuple):
-    file: File
-    parts: list[str]  # of its path below the folder that was given
 
-
-def list_below(url: str, storage_options: Mapping[str, Any] | None) -> Iterator[Listed]:
-    # As for local folders, a glob stands for one level.
-    for file in find_remote(url.replace("**", "*"), storage_options):
-        assert file.location
-        store, path = file.location
-        yield Listed(file, path.split("/")[store.path.rstrip("/").count("/") + 1 :])
+def _packed(paths: list[bytes]) -> tuple[Any, Indices]:
+    """Return the paths as one array, which all workers share, and their offsets in it."""
+    return np.frombuffer(b"".join(paths), np.uint8), np.cumsum([0, *map(len, paths)], dtype=np.int64)
 
 
 class RemotePlaces(Source):
-    """Each image's store, path and label. The paths are packed in one array, which all workers share."""
+    """Each remote image's store, path and label, for `Fetch`."""
 
     frozen = True
 
     def __init__(self, files: Sequence[File], labels: Sequence[int]) -> None:
         locations = [file.location for file in files if file.location]
         self.stores = list(dict.fromkeys(store for store, _ in locations))
-        paths = [os.fsencode(path) for _, path in locations]
-        self._paths = np.frombuffer(b"".join(paths), np.uint8)
-        self._offsets = np.cumsum([0, *map(len, paths)], dtype=np.int64)
+        self._paths, self._offsets = _packed([os.fsencode(path) for _, path in locations])
         self._store_numbers = np.array([self.stores.index(store) for store, _ in locations], np.int32)
         self._labels = np.array(labels, np.int64)
         digest = hashlib.blake2b()
@@ -72,36 +69,30 @@ class RemotePlaces(Source):
 
 
 class Fetch:
+    """Downloads an image. It runs in a `map`, so that a worker can make several requests at once."""
+
     def __init__(self, stores: list[Store]) -> None:
         self._stores = stores
 
     def __call__(self, store: int, path: str, label: np.int64) -> tuple[bytes, np.int64]:
-        return self._stores[store].ask("cat_file", path), label
+        return self._stores[store].request("cat_file", path), label
 
     def __fingerprint__(self) -> Any:
-        return type(self).__name__  # the places say what is read, and credentials must not count
+        return type(self).__name__  # RemotePlaces says what is read, and credentials must not count
 
     def __sampled_fingerprint__(self) -> Any:
         return ("Fetch",)
 
 
-SUFFIXES = (
-    *(".avif", ".bmp", ".gif", ".jfif", ".jp2", ".jpeg", ".jpg"),
-    *(".pbm", ".pgm", ".png", ".pnm", ".ppm", ".tif", ".tiff", ".webp"),
-)
-
-
 class LabelledFiles(Source):
-    """Files and their labels. The paths are packed in one array, which all workers share."""
+    """The bytes of local files, each with its label."""
 
     frozen = True
 
     def __init__(self, paths: Sequence[str], labels: Sequence[int]) -> None:
         encoded = [os.fsencode(path) for path in paths]
         self._prefix = os.path.commonpath(encoded)
-        tails = [path[len(self._prefix) :] for path in encoded]
-        self._tails = np.frombuffer(b"".join(tails), np.uint8)
-        self._offsets = np.cumsum([0, *map(len, tails)], dtype=np.int64)
+        self._tails, self._offsets = _packed([path[len(self._prefix) :] for path in encoded])
         self._labels = np.array(labels, np.int64)
 
     def __len__(self) -> int:
@@ -132,10 +123,16 @@ def read_image_folder(
     storage_options: Mapping[str, Any] | None = None,
     name: str | None = None,
 ) -> Dataset:
-    """Give `(encoded bytes, label)` for each image under the sub-folders of `path`, in sorted order.
+    """Read `(encoded bytes, label)` for each image, from a sub-folder for each class.
 
-    A label is an index into `class_names`: the sorted sub-folders, unless you give the list. Then only those
-    are read, and a class may have no folder. `path` may be a glob or a list: classes are joined by name.
+    A label is an `np.int64` index into the dataset's `class_names`. Images come class by class, sorted.
+
+    Args:
+        path: A folder, glob or URL, or a list of them. The classes of several folders are joined by name.
+        class_names: The sub-folders to read, in the order of their labels. A class may have no folder, so a
+            validation set can keep the training set's labels. The default is all, sorted by code point.
+        storage_options: Arguments for a URL's fsspec file system.
+        name: The operator's name in errors and statistics.
     """
     given, name = names_in(path, "read_image_folder"), name or "read_image_folder"
     if not given:
@@ -152,38 +149,46 @@ def _remote(
     urls: list[str], class_names: Sequence[str] | None, options: Mapping[str, Any] | None, name: str
 ) -> tuple[Dataset, list[str]]:
     roots = list(map(public, urls))
-    found = []
+    found: dict[str, list[File]] = {}  # by class
     for url in urls:
-        if not (listed := list(list_below(url, options))):
+        # As for local folders, a glob stands for one level.
+        if not (files := find_remote(url.replace("**", "*"), options)):
             raise _error(f"no folder matches {public(url)}. Check the path.")
-        found += [item for item in listed if item.parts[1:]]
-    classes = _classes(roots, sorted({item.parts[0] for item in found}), class_names)
-    labels = {class_name: label for label, class_name in enumerate(classes)}
-    images = [item for item in found if item.parts[0] in labels and item.parts[-1].lower().endswith(SUFFIXES)]
-    if not images:
-        raise _no_images(roots)
-    images.sort(key=lambda item: labels[item.parts[0]])
-    places = RemotePlaces([item.file for item in images], [labels[item.parts[0]] for item in images])
+        for file in files:
+            assert file.location
+            store, path = file.location
+            below = path.split("/")[store.path.rstrip("/").count("/") + 1 :]
+            if len(below) > 1:
+                found.setdefault(below[0], []).extend([file] if _is_image(path) else [])
+    classes = _classes(roots, sorted(found), class_names)
+    places = RemotePlaces(*_labelled([found.get(each, []) for each in classes], roots))
     listing = Dataset.from_source(places, name=f"{name} listing")
     return listing.map(Fetch(places.stores), num_parallel_calls=AUTOTUNE, name=name), classes
 
 
 def _local(roots: list[str], class_names: Sequence[str] | None, name: str) -> tuple[Dataset, list[str]]:
-    try:
-        folders = [{entry.name for entry in _visible(root) if entry.is_dir()} for root in roots]
-        classes = _classes(roots, sorted(set().union(*folders)), class_names)
-        paths: list[str] = []
-        labels: list[int] = []
-        for label, class_name in enumerate(classes):
-            for root, present in zip(roots, folders, strict=True):
-                if class_name in present:
-                    paths += _images(os.path.join(root, class_name), (os.path.realpath(root),))
-            labels += [label] * (len(paths) - len(labels))
-    except OSError as error:
-        raise _error(f"cannot list {error.filename}: {error.strerror}. Check its permissions.") from error
-    if not paths:
-        raise _no_images(roots)
-    return Dataset.from_source(LabelledFiles(paths, labels), name=name), classes
+    folders = [(root, entry) for root in roots for entry, is_folder in visible_entries(root) if is_folder]
+    classes = _classes(roots, sorted({entry for _, entry in folders}), class_names)
+    found: dict[str, list[str]] = {each: [] for each in classes}
+    for root, entry in folders:
+        if entry in found:
+            paths = files_under(os.path.join(root, entry), (os.path.realpath(root),))
+            found[entry] += filter(_is_image, paths)
+    source = LabelledFiles(*_labelled(list(found.values()), roots))
+    return Dataset.from_source(source, name=name), classes
+
+
+def _is_image(path: str) -> bool:
+    return path.lower().endswith(SUFFIXES)
+
+
+def _labelled(by_class: list[list[Any]], roots: list[str]) -> tuple[list[Any], list[int]]:
+    """Return the images of all classes in one list, and their labels in another."""
+    if not any(by_class):
+        raise _error(
+            f"no images in the class folders of {_some(roots)}. Known suffixes: {', '.join(SUFFIXES)}."
+        )
+    return list(chain(*by_class)), [label for label, images in enumerate(by_class) for _ in images]
 
 
 def _roots(given: list[str]) -> list[str]:
@@ -223,29 +228,8 @@ def _classes(roots: list[str], found: list[str], given: Sequence[str] | None) ->
     return list(given)
 
 
-def _images(folder: str, ancestors: tuple[str, ...]) -> Iterator[str]:
-    real = os.path.realpath(folder)
-    if real in ancestors:  # a link back up the tree
-        return
-    for entry in _visible(folder):
-        if entry.is_dir():
-            yield from _images(entry.path, (*ancestors, real))
-        elif entry.name.lower().endswith(SUFFIXES):
-            yield entry.path
-
-
-def _visible(folder: str) -> list[os.DirEntry[str]]:
-    with os.scandir(folder) as entries:
-        visible = [entry for entry in entries if not is_hidden(entry.name)]
-    return sorted(visible, key=lambda entry: entry.name)
-
-
 def _some(names: Sequence[str]) -> str:
     return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
-
-
-def _no_images(roots: list[str]) -> PipelineError:
-    return _error(f"no images in the class folders of {_some(roots)}. Known suffixes: {', '.join(SUFFIXES)}.")
 
 
 def _error(problem: str) -> PipelineError:

@@ -1,14 +1,12 @@
-"""Files of lines. A plain one is cut into byte ranges, so that one large file feeds all workers."""
+"""The base class for files of lines. It cuts a file into byte ranges, so that one file feeds all workers."""
 
 import codecs
-from abc import abstractmethod
 from collections.abc import Iterator
 from typing import Any, ClassVar
 
 import numpy as np
 
 from feedline.io.files import BLOCK_BYTES, File
-from feedline.io.recoding import Recoded
 from feedline.readers.records import SpannedRecords
 from feedline_protocol.elements.columns import Values
 from feedline_protocol.hashing import Indices
@@ -16,12 +14,16 @@ from feedline_protocol.hashing import Indices
 LONGEST_LINE = 1 << 28
 _REMOTE_PARTS_AS_ONE = 16  # a request costs more than reading a megabyte
 _COUNTED_UP_TO = 1 << 26  # bytes of a file that are worth reading to number a line in a message
-_JUDGED_BYTES = 1 << 12
+_CHECKED_BYTES = 1 << 12
 UTF16_PROBLEM = "starts with the byte order mark of UTF-16. Set encoding='utf-16'."
 
 
 class Lines(SpannedRecords):
-    """A line ends at "\\n". It belongs to the part in which it starts."""
+    """One record for each line. A line ends at "\\n", and belongs to the part in which it starts.
+
+    A subclass writes `decode_span`, which gets one line with its ending. It may also override
+    `holds_record` to skip lines such as blank ones, and `decode_lines` to decode many at once for speed.
+    """
 
     shuffle_buffer = 100_000
     #: Whether a UTF-8 byte order mark is left out of the first line.
@@ -32,42 +34,56 @@ class Lines(SpannedRecords):
         self._split_bytes = split_bytes
         super().__init__(files)
 
-    @abstractmethod
-    def decode_lines(self, data: bytes, file: File, positions: Indices) -> tuple[Indices, Values]:
-        """Decode whole lines, which start at `positions`. Return those of the records, and the records."""
+    def decode_lines(self, data: bytes, file: File, first: int) -> tuple[Indices, Values]:
+        """Return the positions and values of the records in whole lines, which start at position `first`."""
+        spans = self._spans(data)
+        records: list[Any] = []
+        for start, length in zip(*spans.T.tolist(), strict=True):
+            try:
+                records.append(self.decode_span(data[start : start + length], file, first + start))
+            except Exception as error:
+                records.append(error)
+        return first + spans[:, 0], records
+
+    def record_starts(self, data: bytes) -> Indices:
+        """Return where each line starts in `data`. Override this if a record can take several lines."""
+        return line_starts(data)
+
+    def holds_record(self, data: bytes, starts: Indices) -> Any:
+        """Return a mask or slice of `starts` that chooses the lines that are records."""
+        return slice(None)
+
+    def _spans(self, data: bytes) -> Indices:
+        starts = self.record_starts(data)
+        spans = np.stack([starts, np.diff(starts, append=len(data))], axis=1)
+        return np.asarray(spans[self.holds_record(data, starts)])
 
     def _part_bytes(self, file: File) -> int:
         return self._split_bytes * (_REMOTE_PARTS_AS_ONE if file.remote else 1)
 
     def part_count(self, file: File) -> int:
-        return 1 if file.compressed else -(-file.size // self._part_bytes(file))
+        return -(-file.size // self._part_bytes(file)) if file.seekable else 1
 
     def read_part(self, file: File, part: int) -> Iterator[tuple[Indices, Values]]:
         for data, first in self.whole_lines(file, part):
-            yield self.decode_lines(data, file, first + line_starts(data))
+            positions, values = self.decode_lines(data, file, first)
+            if len(positions):
+                yield positions, values
 
     def find_spans(self, file: File, part: int) -> Indices:
         spans = [np.empty((0, 2), np.int64)]
         end = part * self._part_bytes(file)
         try:
             for data, first in self.whole_lines(file, part):
-                starts, end = self.record_starts(data), first + len(data)
-                found = np.stack([first + starts, np.diff(starts, append=len(data))], axis=1)
-                spans.append(found[self.holds_record(data, starts)])
+                spans.append(self._spans(data) + np.array([first, 0]))
+                end = first + len(data)
         except ValueError:
             spans.append(np.array([[end, ~part]]))
         return np.concatenate(spans)
 
-    def record_starts(self, data: bytes) -> Indices:
-        return line_starts(data)
-
-    def holds_record(self, data: bytes, starts: Indices) -> Any:
-        """Index the lines that `decode_lines` makes records of."""
-        return slice(None)
-
     def whole_lines(self, file: File, part: int) -> Iterator[tuple[bytes, int]]:
         """Yield a part's content in runs of whole lines, each with its position."""
-        for data, first in self._stream(file) if file.compressed else self._range(file, part):
+        for data, first in self._range(file, part) if file.seekable else self._stream(file):
             if first == 0 and self.drops_mark and data.startswith(codecs.BOM_UTF8):
                 data, first = data[len(codecs.BOM_UTF8) :], len(codecs.BOM_UTF8)
             if data:
@@ -77,7 +93,7 @@ class Lines(SpannedRecords):
         start = part * self._part_bytes(file)
         stop = start + self._part_bytes(file)
         with file.open_raw() as raw:
-            if self.refuses_utf16 and is_utf16(raw.read(_JUDGED_BYTES)):
+            if self.refuses_utf16 and is_utf16(raw.read(_CHECKED_BYTES)):
                 if start:
                     return  # the file fails once, in its first part
                 raise ValueError(f"the file {UTF16_PROBLEM}")
@@ -94,25 +110,25 @@ class Lines(SpannedRecords):
                 yield data, first
 
     def _stream(self, file: File) -> Iterator[tuple[bytes, int]]:
-        begun: list[bytes] = []
+        unfinished: list[bytes] = []
         first = 0
         for number, block in enumerate(file.blocks()):
             if not number and self.refuses_utf16 and is_utf16(block):
                 raise ValueError(f"the file {UTF16_PROBLEM}")
             if end := block.rfind(b"\n") + 1:
-                data, begun = b"".join([*begun, block[:end]]), []
+                data, unfinished = b"".join([*unfinished, block[:end]]), []
                 yield data, first
                 first += len(data)
-            begun.append(block[end:])
-            if sum(map(len, begun)) > LONGEST_LINE:
+            unfinished.append(block[end:])
+            if sum(map(len, unfinished)) > LONGEST_LINE:
                 raise _too_long(first)
-        yield b"".join(begun), first
+        yield b"".join(unfinished), first
 
     def describe_at(self, file: File, position: int) -> str:
         place = super().describe_at(file, position)
-        if isinstance(file, Recoded):
+        if file.encoding:
             return f"{place} of its text as UTF-8"
-        if file.remote or file.compressed or position > _COUNTED_UP_TO:
+        if not file.plain or position > _COUNTED_UP_TO:
             return place
         try:
             with file.open_raw() as raw:
@@ -126,8 +142,11 @@ class Lines(SpannedRecords):
 
 
 def is_utf16(start: bytes) -> bool:
-    """Without a zero byte, the mark is more likely one bad line."""
-    return start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) and b"\0" in start[:_JUDGED_BYTES]
+    """Whether a file starts with UTF-16's byte order mark. Without a zero byte, it is more likely a bad line.
+
+    The codec's own error is not enough: after the first line, such a file decodes as UTF-8 with NULs in it.
+    """
+    return start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) and b"\0" in start[:_CHECKED_BYTES]
 
 
 def line_starts(data: bytes) -> Indices:

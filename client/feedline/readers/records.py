@@ -1,66 +1,25 @@
-"""The base of the file readers: splits of files, record numbers, and random access by an index of offsets."""
+"""Base classes for file formats: `FileRecords` reads in order, and `SpannedRecords` adds random access."""
 
-import hashlib
 import os
-import tempfile
-import zipfile
 from abc import abstractmethod
 from bisect import bisect_right
 from collections import deque
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from copy import copy
 from itertools import accumulate
-from pathlib import Path
 from typing import Any, ClassVar, Self
 
 import numpy as np
 
 from feedline.fingerprint import file_samples
 from feedline.io.files import File
-from feedline_engine.process.machine import cache_folder
+from feedline.readers import index_cache
 from feedline_engine.source import MapAll, Source, SplitSource
 from feedline_protocol.elements.columns import Values
 from feedline_protocol.hashing import Indices
 from feedline_protocol.refs import places
 
-_VERSION = 2
-
-
-def _place(file: File, kind: str) -> Path:
-    """One place for each file and reader, so that a changed file's index replaces the old one."""
-    name = hashlib.blake2b(os.fsencode(f"{file.path}\0{kind}"), digest_size=16).hexdigest()
-    return cache_folder() / "offsets" / f"{name}.npz"
-
-
-def _stamp(file: File) -> list[int]:
-    # A copy can keep the size and the modification time, but not the inode's own time.
-    status = os.stat(file.path)
-    return [_VERSION, file.size, int(file.version), status.st_ctime_ns]
-
-
-def recall(file: File, kind: str) -> Indices | None:
-    # The archive's checksums reject a damaged index.
-    with (
-        suppress(OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile),
-        np.load(_place(file, kind)) as kept,
-    ):
-        if kept["stamp"].tolist() == _stamp(file):
-            return np.asarray(kept["spans"])
-    return None
-
-
-def remember(file: File, kind: str, spans: Indices) -> Indices:
-    with suppress(OSError):  # without a cache folder, the index is only made more often
-        place = _place(file, kind)
-        place.parent.mkdir(exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=place.parent) as folder:
-            np.savez(Path(folder, place.name), stamp=_stamp(file), spans=spans)
-            Path(folder, place.name).replace(place)
-    return spans
-
-
-_POSITION_BITS = 42  # a record's number is its file's, and then its position in the file
+_POSITION_BITS = 42  # a record's number has its position in these low bits, and its file's number above
 _POSITION_MASK = (1 << _POSITION_BITS) - 1
 _GAP = 1 << 12  # bytes between records that are cheaper to read than to skip
 _MOST_AT_ONCE = 1 << 23
@@ -68,7 +27,12 @@ _DERIVED = ("shuffle_buffer", "drops_mark")  # attributes that follow from the f
 
 
 class FileRecords(SplitSource):
-    """A subclass says how many parts a file has, and reads one. Its attributes are its settings."""
+    """Records that are read from files in order. Each part of a file is a split, which one worker reads.
+
+    A subclass writes `read_part`, and `part_count` if a file can be cut. Its public attributes are its
+    settings, which count in the fingerprint, so start any other attribute's name with an underscore.
+    Set those that `part_count` needs before calling `__init__`, whose files come from `find_files`.
+    """
 
     frozen = True
     #: What a position in a file counts, for messages.
@@ -78,6 +42,7 @@ class FileRecords(SplitSource):
         self._use(files)
 
     def _use(self, files: list[File]) -> None:
+        """Take these files, at first and after any has changed. Extend this to read headers or footers."""
         self.files = files
         self._first_splits = [0, *accumulate(map(self.part_count, files))]
 
@@ -86,7 +51,10 @@ class FileRecords(SplitSource):
 
     @abstractmethod
     def read_part(self, file: File, part: int) -> Iterable[tuple[Indices, Values]]:
-        """Like `read_split`, with positions in the file for numbers."""
+        """Yield the part's records in runs of a few megabytes at most, as (positions in the file, values).
+
+        An exception among the values stands for one bad record. Raising one ends the part.
+        """
 
     def describe_at(self, file: File, position: int) -> str:
         return f"{file.path}, {self.unit} {position}"
@@ -130,7 +98,11 @@ class FileRecords(SplitSource):
 
 
 class SpannedRecords(FileRecords):
-    """Each record is one span of its file, so that plain local files can be read at any record."""
+    """Records that are each one span of bytes, so that plain files get `len` and a whole shuffle.
+
+    A subclass writes `find_spans` and `decode_span` as well as `read_part`. Both ways of reading must give
+    the same records at the same positions. The index of spans is built and cached when it is first needed.
+    """
 
     @abstractmethod
     def find_spans(self, file: File, part: int) -> Indices:
@@ -141,24 +113,27 @@ class SpannedRecords(FileRecords):
 
     @abstractmethod
     def decode_span(self, data: bytes, file: File, position: int) -> Any:
-        """Return what `read_part` gives for that record, or raise what it gives for a bad one."""
+        """Return the record that these bytes hold, or raise if it is bad."""
 
     def can_index(self) -> bool:
-        return not any(file.remote or file.compressed for file in self.files)
+        return all(file.plain for file in self.files)
 
     def indexed(self, map_all: MapAll) -> Source:
-        kind = f"{type(self).__name__} {sorted(self.settings().items())}"
-        spans = {file: recall(file, kind) for file in self.files}
-        missing = [file for file, found in spans.items() if found is None]
+        reader = f"{type(self).__name__} {sorted(self.settings().items())}"
+        spans = {file: index.spans for file in self.files if (index := index_cache.load(file, reader))}
+        missing = [file for file in dict.fromkeys(self.files) if file not in spans]
         parts = [(file, part) for file in missing for part in range(self.part_count(file))]
         scanned = iter(map_all(self.find_spans, parts))
         for file in missing:
             found = [np.empty((0, 2), np.int64), *(next(scanned) for _ in range(self.part_count(file)))]
-            spans[file] = remember(file, kind, np.concatenate(found, dtype=np.int64))
-        return _Indexed(self, [known for file in self.files if (known := spans[file]) is not None])
+            spans[file] = np.concatenate(found, dtype=np.int64)
+            index_cache.save(file, reader, index_cache.Index(spans[file], {}))
+        return _Indexed(self, [spans[file] for file in self.files])
 
 
 class _Indexed(Source):
+    """The records of a `SpannedRecords`, read in any order by their spans."""
+
     frozen = True
 
     def __init__(self, records: SpannedRecords, spans: list[Indices]) -> None:

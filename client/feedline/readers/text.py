@@ -1,14 +1,17 @@
-"""Lines of text."""
+"""`read_text`, and the decoding and first checks that it shares with `read_csv` and `read_jsonl`."""
 
+import codecs
+import re
 from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from feedline.dataset import Dataset
-from feedline.io.compression import other_kind
-from feedline.io.files import BLOCK_BYTES, File, PathNames, find_files
-from feedline.io.recoding import codec_name, recoded
+from feedline.io.files import BLOCK_BYTES, File, PathNames
+from feedline.io.listing import find_files
 from feedline.readers.lines import UTF16_PROBLEM, Lines, is_utf16, line_starts
 from feedline_protocol.elements.columns import Columns, Values
 from feedline_protocol.elements.specs import TensorSpec
@@ -17,56 +20,74 @@ from feedline_protocol.errors import PipelineError
 from feedline_protocol.hashing import Indices
 
 _SAMPLE_BYTES = 1 << 16
+_COMPRESSED = "is compressed with {0}, but its name does not say so. Set compression='{0}'."
+_NOT_TEXT = {
+    rb"\x1f\x8b\x08": _COMPRESSED.format("gzip"),
+    rb"\x28\xb5\x2f\xfd": _COMPRESSED.format("zstd"),
+    rb"BZh[1-9]1AY&SY": _COMPRESSED.format("bz2"),
+    rb"\xfd7zXZ\x00": _COMPRESSED.format("xz"),
+    rb"PK\x03\x04": "is a zip archive or a spreadsheet. Unpack it, or save it as CSV.",
+    rb"\xd0\xcf\x11\xe0\xa1\xb1": "is an Office document. Save it as CSV or text.",
+    rb"PAR1\x15": "is a Parquet file. Use read_parquet.",
+}
 
 
-class TextLines(Lines):
+class EncodedLines(Lines):
+    """Lines of text. Files in which records cannot be found without decoding are read as UTF-8 streams."""
+
     def __init__(self, files: list[File], encoding: str, split_bytes: int = BLOCK_BYTES) -> None:
         self.encoding = encoding
         #: The encoding of the bytes that the files give.
-        self._codec = encoding if _is_narrow(encoding) else "utf-8"
-        self.drops_mark = self._codec == "utf-8"
-        super().__init__(files if self._codec == encoding else recoded(files, encoding), split_bytes)
+        self._codec = encoding if self.can_scan(encoding) else "utf-8"
+        if self._codec != encoding:
+            files = [replace(file, encoding=encoding) for file in files]
+        super().__init__(files, split_bytes)
 
-    def decode_lines(self, data: bytes, file: File, positions: Indices) -> tuple[Indices, Values]:
-        starts = positions - positions[0]
-        if b"\r" in data:
-            starts = line_starts(data := data.replace(b"\r\n", b"\n"))
-        if self._codec == "utf-8" and b"\0" not in data and _is_utf8(data):
-            data = data.replace(b"\n", b"\0") + (b"" if data.endswith(b"\n") else b"\0")
-            return positions, Columns(
-                len(starts), Strings.over("terminated", data, np.append(starts, len(data)))
-            )
-        data = data.removesuffix(b"\n")
+    @staticmethod
+    def can_scan(encoding: str) -> bool:
+        """Whether records can be found in the bytes: here, whether each byte below 128 is always ASCII."""
+        return encoding.startswith(("utf-8", "ascii", "iso8859", "cp125", "cp437", "cp85", "koi8", "mac-"))
+
+    def text(self, data: bytes) -> str:
         try:
-            return positions, data.decode(self._codec).split("\n")
+            return data.decode(self._codec)
+        except UnicodeDecodeError as error:
+            seen = data[max(0, error.start - 20) : error.end + 20]
+            raise ValueError(
+                f"{seen!r} is not {self.encoding}. If the file is in another encoding, "
+                "set encoding=, such as 'cp1252'."
+            ) from None
+
+
+class TextLines(EncodedLines):
+    def __init__(self, files: list[File], encoding: str, split_bytes: int = BLOCK_BYTES) -> None:
+        super().__init__(files, encoding, split_bytes)
+        self.drops_mark = self._codec == "utf-8"
+
+    @staticmethod
+    def can_scan(encoding: str) -> bool:
+        # Only newlines need to be found, which is also possible in Shift JIS and the like.
+        return "\n".encode(encoding) == b"\n" and not encoding.startswith(("iso2022", "utf-7", "hz"))
+
+    def decode_lines(self, data: bytes, file: File, first: int) -> tuple[Indices, Values]:
+        starts = line_starts(data)
+        lines = data.replace(b"\r\n", b"\n") if b"\r" in data else data
+        try:
+            if self._codec != "utf-8" or b"\0" in lines:
+                return first + starts, lines.removesuffix(b"\n").decode(self._codec).split("\n")
+            if not lines.isascii():
+                lines.decode()  # only to validate, since the text travels as bytes
         except UnicodeDecodeError:
-            return positions, list(map(self._decode, data.split(b"\n")))
+            return super().decode_lines(data, file, first)
+        terminated = lines.replace(b"\n", b"\0") + (b"" if lines.endswith(b"\n") else b"\0")
+        bounds = np.append(starts if lines is data else line_starts(lines), len(terminated))
+        return first + starts, Columns(len(starts), Strings.over("terminated", terminated, bounds))
 
     def decode_span(self, data: bytes, file: File, position: int) -> str:
-        line = self._decode(data[:-2] if data.endswith(b"\r\n") else data.removesuffix(b"\n"))
-        if isinstance(line, Exception):
-            raise line
-        return line
-
-    def _decode(self, line: bytes) -> str | Exception:
-        try:
-            return line.decode(self._codec)
-        except UnicodeDecodeError as error:
-            return ValueError(f"{error}. If the file is not {self.encoding}, set encoding=.")
+        return self.text(data[:-2] if data.endswith(b"\r\n") else data.removesuffix(b"\n"))
 
     def spec(self) -> TensorSpec:
         return TensorSpec((), object)
-
-
-def _is_utf8(data: bytes) -> bool:
-    try:
-        return data.isascii() or bool(data.decode())
-    except UnicodeDecodeError:
-        return False
-
-
-def _is_narrow(codec: str) -> bool:
-    return "\n".encode(codec) == b"\n" and not codec.startswith(("iso2022", "utf-7", "hz"))
 
 
 def read_text(
@@ -77,23 +98,46 @@ def read_text(
     storage_options: Mapping[str, Any] | None = None,
     name: str | None = None,
 ) -> Dataset:
-    """Each line of the files, as `str` without its line ending."""
+    """Read each line of text files, as a `str` without its line ending.
+
+    A line ends at LF or CRLF and nowhere else. Blank lines are kept, and a byte order mark is dropped.
+
+    Args:
+        path: A file, glob, folder or URL, or a list of them.
+        encoding: The name of a Python codec. A line that does not decode fails alone.
+        compression: `"gzip"`, `"zstd"`, `"bz2"`, `"xz"`, `"zlib"` or `"none"`. The default goes by the suffix.
+        storage_options: Arguments for a URL's fsspec file system.
+        name: The operator's name in errors and statistics.
+
+    Examples:
+        >>> with open("poem.txt", "w") as file:
+        ...     print("one", "two", sep="\\n", file=file)
+        >>> list(fl.read_text("poem.txt"))
+        ['one', 'two']
+    """
     codec = codec_name(encoding, "read_text")
     files = find_files(path, "read_text", compression, storage_options)
-    if _is_narrow(codec):
+    if TextLines.can_scan(codec):
         refuse_misleading_start(files[0])
     return Dataset.from_source(TextLines(files, codec), name=name or "read_text")
 
 
+def codec_name(encoding: str, reader: str) -> str:
+    try:
+        "".encode(encoding)  # refuses codecs that are not for text
+        return codecs.lookup(encoding).name.removesuffix("-sig")
+    except (LookupError, TypeError):
+        raise PipelineError(f"{reader} does not know the encoding {encoding!r:.80}.") from None
+
+
 def refuse_misleading_start(file: File) -> None:
     """Refuse a file whose lines would be misread, with no error or with one that hides the cause."""
-    try:
-        with file.open() as stream:
-            start = stream.read1(_SAMPLE_BYTES)
-    except Exception:  # reading it will give that error in its place
-        return
-    if problem := other_kind(start):
-        raise PipelineError(f"{file.path} {problem}")
+    start = b""
+    with suppress(Exception), file.open() as stream:  # reading the file reports damage in its place
+        start = stream.read1(_SAMPLE_BYTES)
+    for magic, problem in _NOT_TEXT.items():
+        if re.match(magic, start):
+            raise PipelineError(f"{file.path} {problem}")
     if is_utf16(start):
         raise PipelineError(f"{file.path} {UTF16_PROBLEM}")
     if b"\n" not in start and start.rstrip(b"\r").count(b"\r"):

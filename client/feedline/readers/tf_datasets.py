@@ -10,8 +10,9 @@ import numpy as np
 from feedline import checks
 from feedline.dataset import Dataset
 from feedline.io.compression import chosen_compression
-from feedline.io.files import BLOCK_BYTES, File, PathNames, names_in
-from feedline.readers.lines import Lines
+from feedline.io.files import BLOCK_BYTES, File, PathNames
+from feedline.io.listing import names_in
+from feedline.readers.lines import Lines, line_starts
 from feedline.readers.records import FileRecords, SpannedRecords
 from feedline.readers.tfrecord import TFRecords
 from feedline.sources.file_names import named_file
@@ -24,14 +25,16 @@ from feedline_protocol.hashing import Indices
 
 
 class ByteLines(Lines):
+    """Lines as tf.data reads them: bytes, with every CR deleted."""
+
     drops_mark = False
     refuses_utf16 = False
 
-    def decode_lines(self, data: bytes, file: File, positions: Indices) -> tuple[Indices, list[Any]]:
+    def decode_lines(self, data: bytes, file: File, first: int) -> tuple[Indices, list[Any]]:
         lines = data.replace(b"\r", b"").split(b"\n")
         if not lines[-1]:
             lines.pop()
-        return positions[: len(lines)], lines
+        return first + line_starts(data)[: len(lines)], lines
 
     def holds_record(self, data: bytes, starts: Indices) -> slice:
         # CRs alone after the last newline are not a line.
@@ -45,7 +48,7 @@ class ByteLines(Lines):
 
 
 class FixedLengthRecords(SpannedRecords):
-    """What is left over before the footer counts as one bad record."""
+    """Records of one length. Bytes that are left over before the footer count as one bad record."""
 
     def __init__(
         self, files: list[File], length: int, header: int, footer: int, split_bytes: int = BLOCK_BYTES
@@ -58,18 +61,15 @@ class FixedLengthRecords(SpannedRecords):
         return file.size - self.header - self.footer
 
     def part_count(self, file: File) -> int:
-        streamed = file.compressed or file.remote
-        return 1 if streamed or self._body(file) < 0 else -(-self._body(file) // self._part_bytes)
+        return -(-self._body(file) // self._part_bytes) if file.plain and self._body(file) >= 0 else 1
 
     def _range(self, file: File, part: int) -> tuple[int, int]:
         start = self.header + part * self._part_bytes
         return start, min(start + self._part_bytes, file.size - self.footer)
 
     def read_part(self, file: File, part: int) -> Iterator[tuple[Indices, list[Any]]]:
-        if file.compressed or file.remote:
+        if not file.plain or self._body(file) < 0:
             yield from self._stream(file)
-        elif self._body(file) < 0:
-            yield np.zeros(1, np.int64), [self._too_short(file.size)]
         else:
             start, stop = self._range(file, part)
             with file.open_raw() as raw:
@@ -135,7 +135,16 @@ def TFRecordDataset(
     *,
     storage_options: Mapping[str, Any] | None = None,
 ) -> Dataset:
-    """Each record of the named TFRecord files, as `bytes`."""
+    """Read each record of TFRecord files as `bytes`, as tf.data does. Needs the `tfrecord` extra.
+
+    Args:
+        filenames: A name, a list or array of names, or a Dataset of them. A name is never a pattern or a folder.
+        compression_type: `"GZIP"`, `"ZLIB"`, `"ZSTD"`, `"BZ2"` or `"XZ"`. The suffix is ignored.
+        buffer_size: Accepted, and has no effect.
+        num_parallel_reads: How many files give a record in turn. This sets only the order.
+        name: The operator's name in errors and statistics.
+        storage_options: Arguments for a URL's fsspec file system.
+    """
     reader = _Reader("TFRecordDataset", TFRecords, compression_type, storage_options, name)
     return reader.dataset(filenames, buffer_size, num_parallel_reads)
 
@@ -149,7 +158,18 @@ def TextLineDataset(
     *,
     storage_options: Mapping[str, Any] | None = None,
 ) -> Dataset:
-    """Each line of the named files, as `bytes` without its newline or any CR."""
+    """Read each line of files as `bytes`, as tf.data does.
+
+    A line ends at LF, and every CR is deleted. A byte order mark and invalid UTF-8 are kept.
+
+    Args:
+        filenames: A name, a list or array of names, or a Dataset of them. A name is never a pattern or a folder.
+        compression_type: `"GZIP"`, `"ZLIB"`, `"ZSTD"`, `"BZ2"` or `"XZ"`. The suffix is ignored.
+        buffer_size: Accepted, and has no effect.
+        num_parallel_reads: How many files give a record in turn. This sets only the order.
+        name: The operator's name in errors and statistics.
+        storage_options: Arguments for a URL's fsspec file system.
+    """
     reader = _Reader("TextLineDataset", ByteLines, compression_type, storage_options, name)
     return reader.dataset(filenames, buffer_size, num_parallel_reads)
 
@@ -166,7 +186,21 @@ def FixedLengthRecordDataset(
     *,
     storage_options: Mapping[str, Any] | None = None,
 ) -> Dataset:
-    """Each `record_bytes` bytes of the named files, between each file's header and footer."""
+    """Read records of one length as `bytes`, as tf.data does.
+
+    Bytes that are left over are one failure, after the file's whole records.
+
+    Args:
+        filenames: A name, a list or array of names, or a Dataset of them. A name is never a pattern or a folder.
+        record_bytes: The length of a record.
+        header_bytes: The bytes to drop from the start of each file, after decompression.
+        footer_bytes: The bytes to drop from its end.
+        buffer_size: Accepted, and has no effect.
+        compression_type: `"GZIP"`, `"ZLIB"`, `"ZSTD"`, `"BZ2"` or `"XZ"`. The suffix is ignored.
+        num_parallel_reads: How many files give a record in turn. This sets only the order.
+        name: The operator's name in errors and statistics.
+        storage_options: Arguments for a URL's fsspec file system.
+    """
     source = partial(
         FixedLengthRecords,
         length=checks.integer(record_bytes, "record_bytes", 1),
@@ -179,6 +213,8 @@ def FixedLengthRecordDataset(
 
 @dataclass(frozen=True)
 class _Reader:
+    """Makes a file dataset. It is also the function that `flat_map` or `interleave` calls with each name."""
+
     title: str
     source: Callable[[list[File]], FileRecords]
     compression: str | None
@@ -187,8 +223,10 @@ class _Reader:
     #: The files that it will be called for, if known, so that a change in them changes the fingerprint.
     files: tuple[File, ...] = ()
 
-    def dataset(self, filenames: Any, buffer_size: int | None, parallel_reads: int | None) -> Dataset:
-        self._compression()
+    def dataset(
+        self, filenames: PathNames | Dataset, buffer_size: int | None, parallel_reads: int | None
+    ) -> Dataset:
+        compression = self._compression()
         if buffer_size is not None:  # reads are sized by Feedline, so it is only checked
             checks.integer(buffer_size, f"{self.title}'s buffer_size", AUTOTUNE)
         cycle = 1 if parallel_reads is None else checks.integer(parallel_reads, "num_parallel_reads")
@@ -196,7 +234,8 @@ class _Reader:
             raise PipelineError(f"num_parallel_reads must be at least 1, or AUTOTUNE, not {cycle}.")
         reader, name = self, self.title if self.name is None else self.name
         if not isinstance(filenames, Dataset):
-            files = self._find(filenames)
+            names = names_in(filenames, self.title)
+            files = [named_file(each, self.title, compression, self.storage_options) for each in names]
             if not files:
                 return Dataset.from_tensor_slices(objects([]), name=name)
             if cycle == 1 or len(files) == 1:
@@ -205,19 +244,12 @@ class _Reader:
             paths = Slices(objects([file.address for file in files]))
             paths.of_paths = True
             filenames = Dataset._read(paths, "from_tensor_slices", None)
-        names: Dataset = filenames
         if cycle == 1:
-            return names.flat_map(reader, name=name)
-        return names.interleave(reader, cycle_length=cycle, block_length=1, name=name)
+            return filenames.flat_map(reader, name=name)
+        return filenames.interleave(reader, cycle_length=cycle, block_length=1, name=name)
 
     def _compression(self) -> str:
         return chosen_compression("", self.compression or "")
-
-    def _find(self, filenames: Any) -> list[File]:
-        return [
-            named_file(name, self.title, self._compression(), self.storage_options)
-            for name in names_in(filenames, self.title)
-        ]
 
     def __call__(self, filenames: Any) -> Dataset:
         return self.dataset(filenames, None, None)

@@ -1,8 +1,10 @@
-"""TFRecord files. A plain local one is cut into byte ranges, so that one large file feeds all workers."""
+"""Reads TFRecord files. A plain local one is cut into byte ranges, so that one large file feeds all workers."""
 
+import io
 import os
 import struct
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from functools import cache, lru_cache
 from typing import Any
 
@@ -11,7 +13,8 @@ import numpy as np
 from feedline import checks
 from feedline.checks import require
 from feedline.dataset import Dataset
-from feedline.io.files import BLOCK_BYTES, File, PathNames, find_files, open_content
+from feedline.io.files import BLOCK_BYTES, File, PathNames
+from feedline.io.listing import find_files
 from feedline.readers.records import SpannedRecords
 from feedline_protocol.elements.specs import TensorSpec
 from feedline_protocol.hashing import Indices
@@ -19,6 +22,9 @@ from feedline_protocol.hashing import Indices
 HEADER = 12
 FRAME = 16  # bytes of a record that are not its data
 LONGEST_RECORD = 1 << 30
+_SPLIT_BYTES = 1 << 22
+_SUFFIXES = (".tfrecord", ".tfrecords", ".tfrec")
+_BUFFER_BYTES = 1 << 15
 _WALKED_AT_ONCE = 1 << 17
 _SKIPPED_FROM = 1 << 13  # bytes of data that are cheaper to seek past than to read
 _LOST = "The rest of the file cannot be read."
@@ -30,7 +36,7 @@ class BrokenFrame(ValueError):
 
 @cache
 def crc32c() -> Callable[[bytes], int]:
-    """The checksum function, imported on first use because it is an extra."""
+    """Return the checksum function, which is imported on first use because it is an extra."""
     require("tfrecord", "google_crc32c")
     from google_crc32c import value
 
@@ -39,7 +45,7 @@ def crc32c() -> Callable[[bytes], int]:
 
 
 def masked(crc: Any) -> Any:
-    """A checksum as it is stored. Takes an int or an array."""
+    """Return a checksum, or an array of them, in the form that the file stores."""
     return (((crc >> 15) | (crc << 17)) + 0xA282EAD8) & 0xFFFFFFFF
 
 
@@ -68,16 +74,6 @@ def _damaged(length: int) -> ValueError:
     )
 
 
-def decode(frame: bytes) -> bytes:
-    length = length_in(frame[:HEADER])
-    if len(frame) < length + FRAME:
-        raise _cut(length)
-    data = frame[HEADER:-4]
-    if masked(crc32c()(data)) != int.from_bytes(frame[-4:], "little"):
-        raise _damaged(length)
-    return data
-
-
 def walk(descriptor: int, position: int, stop: int, size: int) -> tuple[list[int], int]:
     """Return where the records before `stop` start, and where the last ends. Only headers are checked.
 
@@ -98,19 +94,6 @@ def walk(descriptor: int, position: int, stop: int, size: int) -> tuple[list[int
     except BrokenFrame:
         return starts, size
     return starts, min(position, size)
-
-
-def spans(descriptor: int, starts: list[int], end: int) -> Indices:
-    """What `walk` found as rows of (position, length). Of a broken frame, only the header is kept."""
-    found = np.stack([np.array(starts, np.int64), np.diff([*starts, end])], axis=1)
-    if starts:
-        try:
-            whole = length_in(os.pread(descriptor, HEADER, starts[-1])) + FRAME == found[-1, 1]
-        except BrokenFrame:
-            whole = False
-        if not whole:
-            found[-1, 1] = min(HEADER, found[-1, 1])
-    return found
 
 
 def read_runs(
@@ -156,8 +139,17 @@ def read_runs(
             raise broken
 
 
-_SPLIT_BYTES = 1 << 22
-_SUFFIXES = (".tfrecord", ".tfrecords", ".tfrec")
+class _PartialReads(io.RawIOBase):
+    """Wraps a decompressor, whose own `read` is slow to call and drops what it has when it meets damage."""
+
+    def __init__(self, stream: io.BufferedIOBase) -> None:
+        self._stream = stream
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        return self._stream.readinto1(buffer)
 
 
 class TFRecords(SpannedRecords):
@@ -170,14 +162,14 @@ class TFRecords(SpannedRecords):
     def __init__(self, files: list[File], split_bytes: int = _SPLIT_BYTES) -> None:
         crc32c()  # a missing extra is reported here, not by a worker
         self._split_bytes = split_bytes
-        self._firsts: dict[tuple[File, int], int] = {}  # by part, as far as this process has seen
+        self._firsts: dict[tuple[File, int], int] = {}  # where each part's first record starts, once known
         super().__init__(files)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_firsts": {}}
 
     def part_count(self, file: File) -> int:
-        return 1 if file.compressed or file.remote else -(-file.size // self._split_bytes)
+        return -(-file.size // self._split_bytes) if file.plain else 1
 
     def _stop(self, file: File, part: int) -> int:
         return min(file.size, (part + 1) * self._split_bytes)
@@ -193,14 +185,16 @@ class TFRecords(SpannedRecords):
         return position
 
     def read_part(self, file: File, part: int) -> Iterator[tuple[Indices, list[Any]]]:
-        whole = file.compressed or file.remote
         size = checks.LARGEST if file.compressed else file.size
-        position, stop = (0, size) if whole else (self._first(file, part), self._stop(file, part))
-        with open_content(file, position) as stream:
-            for positions, records, end in read_runs(
-                stream.read, position, stop, size, min(BLOCK_BYTES, self._split_bytes)
-            ):
-                if not whole and end >= stop:
+        position, stop = (self._first(file, part), self._stop(file, part)) if file.plain else (0, size)
+        run_bytes = min(BLOCK_BYTES, self._split_bytes)
+        with file.open() as content:
+            raw: Any = content.raw if file.plain else _PartialReads(content)  # type: ignore[attr-defined]
+            stream = io.BufferedReader(raw, _BUFFER_BYTES)
+            if position:
+                stream.seek(position)
+            for positions, records, end in read_runs(stream.read, position, stop, size, run_bytes):
+                if file.plain and end >= stop:
                     self._firsts[file, part + 1] = end
                 yield positions, records
 
@@ -208,10 +202,24 @@ class TFRecords(SpannedRecords):
         with file.open_raw() as raw:
             starts, end = walk(raw.fileno(), self._first(file, part), self._stop(file, part), file.size)
             self._firsts[file, part + 1] = end
-            return spans(raw.fileno(), starts, end)
+            spans = np.stack([np.array(starts, np.int64), np.diff([*starts, end])], axis=1)
+            with suppress(BrokenFrame):
+                if (
+                    not starts
+                    or length_in(os.pread(raw.fileno(), HEADER, starts[-1])) + FRAME == spans[-1, 1]
+                ):
+                    return spans
+        spans[-1, 1] = min(HEADER, spans[-1, 1])  # the header is enough to report a broken frame
+        return spans
 
     def decode_span(self, data: bytes, file: File, position: int) -> bytes:
-        return decode(data)
+        length = length_in(data[:HEADER])
+        if len(data) < length + FRAME:
+            raise _cut(length)
+        record = data[HEADER:-4]
+        if masked(crc32c()(record)) != int.from_bytes(data[-4:], "little"):
+            raise _damaged(length)
+        return record
 
     def spec(self) -> TensorSpec:
         return TensorSpec((), object)
@@ -224,6 +232,15 @@ def read_tfrecord(
     storage_options: Mapping[str, Any] | None = None,
     name: str | None = None,
 ) -> Dataset:
-    """Each record of the files, as `bytes`, with its checksums verified."""
+    """Read each record of TFRecord files, as `bytes`. Needs the `tfrecord` extra, and no TensorFlow.
+
+    Both checksums of each record are verified. Map `parse_example` to decode the records.
+
+    Args:
+        path: A file, glob, folder or URL, or a list of them.
+        compression: `"gzip"`, `"zstd"`, `"bz2"`, `"xz"`, `"zlib"` or `"none"`. The default goes by the suffix.
+        storage_options: Arguments for a URL's fsspec file system.
+        name: The operator's name in errors and statistics.
+    """
     files = find_files(path, "read_tfrecord", compression, storage_options, _SUFFIXES)
     return Dataset.from_source(TFRecords(files), name=name or "read_tfrecord")

@@ -1,47 +1,38 @@
-"""WebDataset shards: tar files in which the files that share a name make one sample.
+"""Reads WebDataset shards: tar archives in which the files that share a name make one sample.
 
-Only its last header shows that no more of a sample is to come, so a shard's headers are all read before
-any sample is given. The result is kept in the user's cache folder.
+Any later member could belong to a sample, so all of a shard's headers are scanned before its first sample
+is given. The result is kept in the index cache.
 """
 
-import hashlib
 import io
-import json
 import os
 import re
-import tempfile
 from array import array
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-from dataclasses import dataclass
 from functools import lru_cache, partial
-from itertools import product
+from itertools import chain, product
 from math import prod
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from feedline.dataset import Dataset
-from feedline.io.files import BLOCK_BYTES, File, PathNames, find_files, local_path, names_in
+from feedline.io.files import BLOCK_BYTES, File, PathNames
+from feedline.io.listing import find_files, local_path, names_in
 from feedline.io.stores import RemoteError, public
-from feedline.readers import tar
+from feedline.readers import index_cache, tar
+from feedline.readers.index_cache import Index
 from feedline.readers.records import SpannedRecords
-from feedline_engine.process.machine import cache_folder
 from feedline_protocol.errors import PipelineError
 from feedline_protocol.hashing import Indices
 
 LARGEST_SAMPLE = 1 << 30
 KEY = "__key__"
-_VERSION = 1
+MOST_SHARDS = 1_000_000  # that one brace pattern may name
+_BRACES = re.compile(r"\{(\d{1,18}\.\.\d{1,18}|[^{},]*(?:,[^{},]*)+)\}")
+_LOOKUPS_AT_ONCE = 16
 _WORTH_A_REQUEST = 1 << 23  # bytes of a remote file that are quicker to skip than to read
-
-
-@dataclass(frozen=True)
-class Survey:
-    spans: Indices  # a row of (position, length) for each sample. A bad one has no length.
-    faults: dict[int, str]  # by position
 
 
 def key_and_extension(member: tar.Member) -> tuple[str, str] | None:
@@ -57,7 +48,7 @@ def key_and_extension(member: tar.Member) -> tuple[str, str] | None:
 
 
 def skip(file: File, stream: io.BufferedIOBase, count: int) -> bool:
-    """Pass over `count` bytes, and say whether there were so many."""
+    """Skip `count` bytes, and return whether there were that many."""
     if not file.compressed and (not file.remote or count > _WORTH_A_REQUEST):
         return count <= file.size and stream.seek(count, io.SEEK_CUR) <= file.size
     while count and (data := stream.read(min(count, BLOCK_BYTES))):
@@ -65,7 +56,9 @@ def skip(file: File, stream: io.BufferedIOBase, count: int) -> bool:
     return not count
 
 
-class _Surveyor:
+class _IndexBuilder:
+    """Groups a shard's members into samples, and notes the samples that are bad."""
+
     def __init__(self) -> None:
         self._spans = array("q")
         self._faults: dict[int, str] = {}
@@ -115,7 +108,7 @@ class _Surveyor:
         self._faults.setdefault(self._spans[row], f"the sample {key!r:.200} {problem}")
 
     def stop_at(self, damage: str) -> None:
-        """The damage may hide more of the last sample, so the error takes that sample's place."""
+        """Report damage in the place of the last sample, since the damage may hide more of that sample."""
         lost = f"{damage}. The rest of the shard is lost: copy or write it again."
         if self._key is not None and self._rows[self._key] == len(self._spans) - 2:
             position = self._spans[-2]
@@ -126,78 +119,51 @@ class _Surveyor:
             self._spans.extend((self._end, 0))
             self._faults[self._end] = lost
 
-    def result(self) -> Survey:
+    def result(self) -> Index:
         for key, name in self._links.items():
             if key in self._rows:
                 advice = "Write the shard with `tar --dereference --hard-dereference`."
                 self._fail(key, f"has the link {name!r:.200}. {advice}")
-        return Survey(np.array(self._spans, np.int64).reshape(-1, 2), self._faults)
+        return Index(np.array(self._spans, np.int64).reshape(-1, 2), self._faults)
 
 
-def _scan(file: File) -> Survey:
-    surveyor = _Surveyor()
+def _scan(file: File) -> Index:
+    builder = _IndexBuilder()
     with file.open() as stream:
-        found: Iterator[tar.Member] = tar.members(stream.read, partial(skip, file, stream))
         try:
-            for member in found:
-                surveyor.add(member)
-        except tar.Damage as damage:
-            surveyor.stop_at(str(damage))
+            for member in tar.members(stream.read, partial(skip, file, stream)):
+                builder.add(member)
+        except tar.BrokenArchive as damage:
+            builder.stop_at(str(damage))
         except Exception as error:  # each decompressor has errors of its own
-            if (
-                not file.compressed
-                or isinstance(error, RemoteError | MemoryError)
-                or getattr(error, "errno", None)
-            ):
+            system_fault = isinstance(error, RemoteError | MemoryError) or getattr(error, "errno", None)
+            if system_fault or not file.compressed:
                 raise
-            surveyor.stop_at(f"its {file.compression} stream is cut or corrupt ({error})")
-    return surveyor.result()
+            builder.stop_at(f"its {file.compression} stream is cut or corrupt ({error})")
+    return builder.result()
 
 
-def survey(file: File) -> Survey:
-    if file.remote:
-        return _kept(file, 0) if file.version else _scan(file)
-    # A copy can keep the size and the modification time, but not the inode's own time.
-    return _kept(file, os.stat(file.path).st_ctime_ns)
+def shard_index(file: File) -> Index:
+    """Return the samples' spans, in which a bad sample has the length 0."""
+    if file.remote and not file.version:  # nothing would show that a saved index is stale
+        return _scan(file)
+    return _cached_index(file, index_cache.stamp(file))
 
 
 @lru_cache(32)
-def _kept(file: File, changed: int) -> Survey:
-    name = hashlib.blake2b(os.fsencode(file.path), digest_size=16).hexdigest()
-    stamp = [_VERSION, LARGEST_SAMPLE, *file.stamp, file.compression, changed]
-    with suppress(OSError, ValueError):
-        digest, _, body = (cache_folder() / "shards" / name).read_bytes().partition(b"\n")
-        if digest == _digest(stamp, body):
-            faults, _, spans = body.partition(b"\n")
-            return Survey(np.frombuffer(spans, np.int64).reshape(-1, 2), dict(json.loads(faults)))
-    found = _scan(file)
-    body = json.dumps(list(found.faults.items())).encode() + b"\n" + found.spans.tobytes()
-    with suppress(OSError):  # without a cache folder, the shard is only surveyed more often
-        (folder := cache_folder() / "shards").mkdir(exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder) as scratch:
-            Path(scratch, name).write_bytes(_digest(stamp, body) + b"\n" + body)
-            Path(scratch, name).replace(folder / name)
-    return found
-
-
-def _digest(stamp: list[int | str], body: bytes) -> bytes:
-    """Differs for a changed shard and for a damaged survey."""
-    return hashlib.blake2b(json.dumps(stamp).encode() + body).hexdigest().encode()
-
-
-MOST_SHARDS = 1_000_000  # that one brace pattern may name
-_BRACES = re.compile(r"\{(\d{1,18}\.\.\d{1,18}|[^{},]*(?:,[^{},]*)+)\}")
-_LOOKUPS_AT_ONCE = 16
+def _cached_index(file: File, stamp: str) -> Index:
+    reader = f"tar {LARGEST_SAMPLE}"
+    return index_cache.load(file, reader) or index_cache.save(file, reader, _scan(file))
 
 
 class TarSamples(SpannedRecords):
     shuffle_buffer = 2_000  # samples are often photographs
 
     def find_spans(self, file: File, part: int) -> Indices:
-        return survey(file).spans
+        return shard_index(file).spans
 
     def read_part(self, file: File, part: int) -> Iterator[tuple[Indices, list[Any]]]:
-        found = survey(file)
+        found = shard_index(file)
         positions: list[int] = []
         samples: list[Any] = []
         at = 0
@@ -224,7 +190,7 @@ class TarSamples(SpannedRecords):
     def decode_span(self, data: bytes, file: File, position: int) -> dict[str, Any]:
         if not data:
             raise ValueError(
-                survey(file).faults.get(position, "the shard has been cut since it was indexed.")
+                shard_index(file).faults.get(position, "the shard has been cut since it was indexed.")
             )
         return _sample(data)
 
@@ -248,28 +214,31 @@ def read_webdataset(
     storage_options: Mapping[str, Any] | None = None,
     name: str | None = None,
 ) -> Dataset:
-    """Each sample of the tar files, as a dict of `__key__` and each extension's bytes.
+    """Read each sample of tar shards, as a dict of `__key__` and each extension's bytes.
 
-    A path may have braces, as in `shard-{000..012}.tar` or `{train,val}.tar`.
+    The members of one shard that share a key make a sample. The same key in two shards makes two.
+
+    Args:
+        path: A file, glob, folder or URL, or a list of them. It may have `{000..127}` or `{train,val}` in it.
+        compression: `"gzip"`, `"zstd"`, `"bz2"`, `"xz"`, `"zlib"` or `"none"`. The default goes by the suffix.
+        storage_options: Arguments for a URL's fsspec file system.
+        name: The operator's name in errors and statistics.
     """
 
     def find(paths: Any) -> list[File]:
         return find_files(paths, "read_webdataset", compression, storage_options, (".tar", ".tgz"))
 
-    patterns = [pattern for item in names_in(path, "read_webdataset") for pattern in _expanded(item)]
-    if len(patterns) > 1:
-        with ThreadPoolExecutor(_LOOKUPS_AT_ONCE) as pool:  # each URL costs a request
-            files = [file for found in pool.map(find, [[p] for p in patterns]) for file in found]
-    else:
-        files = find(patterns)
+    patterns = [pattern for item in names_in(path, "read_webdataset") for pattern in _expand_braces(item)]
+    with ThreadPoolExecutor(_LOOKUPS_AT_ONCE) as pool:  # each URL costs a request
+        files = list(chain(*pool.map(find, patterns))) if len(patterns) > 1 else find(patterns)
     return Dataset.from_source(TarSamples(files), name=name or "read_webdataset")
 
 
-def _expanded(path: str) -> list[str]:
+def _expand_braces(path: str) -> list[str]:
     if os.path.exists(local_path(path)):
         return [path]
-    pieces = _BRACES.split(path)
-    choices = [_choices(piece) if at % 2 else [piece] for at, piece in enumerate(pieces)]
+    texts = _BRACES.split(path)
+    choices = [_choices(text) if at % 2 else [text] for at, text in enumerate(texts)]
     if not 0 < (count := prod(map(len, choices))) <= MOST_SHARDS:
         raise PipelineError(
             f"read_webdataset: the braces in {public(path)} name {count:,} shards. "
@@ -277,8 +246,8 @@ def _expanded(path: str) -> list[str]:
         )
     # A range's first number says how many digits they all have.
     widths = [
-        len(piece.partition("..")[0]) if isinstance(c, range) else 0
-        for piece, c in zip(pieces, choices, strict=True)
+        len(text.partition("..")[0]) if isinstance(c, range) else 0
+        for text, c in zip(texts, choices, strict=True)
     ]
     return [
         "".join(str(part).zfill(width) for part, width in zip(parts, widths, strict=True))

@@ -1,1 +1,1 @@
-"""Sources: the objects that read records inside the workers."""
+"""The sources behind `Dataset`'s constructors. File formats are in `feedline.readers`."""

@@ -1,4 +1,4 @@
-"""File names as tf.data takes them."""
+"""File names by tf.data's rules: the source of `list_files`, and the exact names that its file datasets take."""
 
 import os
 from collections.abc import Mapping
@@ -7,7 +7,8 @@ from typing import Any
 
 from feedline.fingerprint import file_samples
 from feedline.io import remote
-from feedline.io.files import File, find_files, is_url, local_matches, local_path, names_in
+from feedline.io.files import File, is_url
+from feedline.io.listing import find_files, local_matches, local_path, names_in
 from feedline.io.stores import public
 from feedline.sources.memory import Slices
 from feedline_engine.process.modules import stamp
@@ -16,7 +17,7 @@ from feedline_protocol.errors import PipelineError
 
 
 class FileNames(Slices):
-    """Names for a later operator to open, so a change in their files changes the fingerprint."""
+    """Names that a later operator will open, so a change in their files changes the fingerprint."""
 
     fingerprint_is_fixed = False
 
@@ -56,7 +57,7 @@ def _address(match: str | File) -> str:
 
 
 def named_file(name: str, reader: str, compression: str, storage_options: Mapping[str, Any] | None) -> File:
-    """Exactly that file: the name is not a pattern, and its suffix means nothing."""
+    """Return exactly that file. The name is not a pattern, and its suffix implies no compression."""
     advice = "For a folder or a pattern, pass Dataset.list_files(pattern)."
     if is_url(name):
         file, *others = find_files(name, reader, compression, storage_options)
@@ -72,7 +73,7 @@ def named_file(name: str, reader: str, compression: str, storage_options: Mappin
 
 
 def matching_names(patterns: Any, storage_options: Mapping[str, Any] | None) -> list[str | File]:
-    """The matches of all patterns, sorted together. As in tf.data, a local folder is a match like any other."""
+    """Return the matches of all patterns, sorted together. As in tf.data, a local folder is one match."""
     names: list[str | File] = []
     for pattern in names_in(patterns, "list_files"):
         if is_url(pattern):

@@ -25,6 +25,8 @@ _PACKED_FROM = 1024  # items
 
 
 class Range(Source):
+    """Evenly spaced numbers, for `Dataset.range`."""
+
     frozen = True
 
     def __init__(self, start: int, step: int, length: int, dtype: np.dtype[Any]) -> None:
@@ -92,6 +94,8 @@ def _to_array(leaf: Any, where: str) -> Any:
 
 
 class Slices(Source):
+    """The rows of arrays, for `from_tensor_slices`."""
+
     frozen = True
     fingerprint_is_fixed = True
     #: Whether the elements name files, which may move between a checkpoint and its use.
@@ -153,6 +157,8 @@ def _take(array: Any, indices: Indices, allocate: Allocate) -> Any:
 
 
 class Single(Source):
+    """One element, for `from_tensors`."""
+
     frozen = True
 
     def __init__(self, value: Any) -> None:
@@ -173,7 +179,7 @@ class Single(Source):
 
 
 class Owned(Source):
-    """A window's elements."""
+    """The elements of one window, which `window` gives as a dataset."""
 
     frozen = True
 
@@ -202,7 +208,7 @@ def _length_of(items: Any, where: str) -> int:
 
 
 def _reads_in_batches(items: Any) -> bool:
-    """A Hugging Face transform sees the whole read, and may pad to it. The output would then depend on timing."""
+    # A Hugging Face transform may pad to the rows of one read, which would make the output depend on timing.
     layout = getattr(items, "format", None)
     transformed = isinstance(layout, dict) and layout.get("type") == "custom"
     return callable(getattr(type(items), "__getitems__", None)) and not transformed
@@ -223,9 +229,9 @@ def _read_items(items: Any, indices: Indices) -> Iterable[Any]:
 
 
 class Items(Source):
-    """Anything with `__len__` and `__getitem__`."""
+    """Any object with `__len__` and `__getitem__`, for `from_sequence`."""
 
-    fingerprint_is_fixed = True  # while it is frozen
+    fingerprint_is_fixed = True  # applies only if `frozen` is true
 
     def __init__(self, items: Any) -> None:
         self._length = _length_of(items, "from_sequence's argument")
@@ -239,13 +245,11 @@ class Items(Source):
         return _read_items(self._items, indices)
 
     def describe(self, index: int) -> str:
-        listed = isinstance(self._items, list | tuple | _PackedList)
-        (item,) = _read_items(self._items, np.array([index])) if listed else [None]
-        return (
-            f"index {index} ({public(str(item))!r:.200})"
-            if isinstance(item, str | os.PathLike)
-            else f"index {index}"
-        )
+        if isinstance(self._items, list | tuple | _PackedList):
+            (item,) = _read_items(self._items, np.array([index]))
+            if isinstance(item, str | os.PathLike):
+                return f"index {index} ({public(str(item))!r:.200})"
+        return f"index {index}"
 
     def __fingerprint__(self) -> Any:
         return self._items
@@ -260,7 +264,7 @@ class Items(Source):
 
 
 class Factory(Source):
-    """The same, made once in each process that reads it."""
+    """A sequence that each reading process makes for itself, for `from_factory`."""
 
     frozen = True
 

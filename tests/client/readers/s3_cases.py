@@ -88,7 +88,7 @@ def test_over_a_thousand_keys_are_listed_without_a_request_for_each(bucket):
     assert other.fingerprint() == photos.fingerprint()
 
 
-def test_passing_faults_are_retried_and_a_refusal_is_not(bucket):
+def test_transient_faults_are_retried_and_a_refusal_is_not(bucket):
     bucket.put("text/a.txt", b"one\ntwo\n")
     bucket.faults += ["InternalError", "SlowDown"]
     dataset = fl.read_text("s3://data/text/*.txt", storage_options=bucket.options)

@@ -11,9 +11,8 @@ import pyarrow as pa
 import pytest
 
 import feedline as fl
-from feedline.io.files import find_files
+from feedline.io.listing import find_files
 from feedline.readers.tables import csv as csv_source
-from feedline.readers.tables import csv_rows
 from feedline.readers.tables.cells import Cells
 from feedline.readers.tables.dialect import Dialect
 from feedline.readers.tables.header import Layout
@@ -79,6 +78,8 @@ def test_files_as_people_save_them(mode, tmp_path, data, arguments):
         ("a\tb\n1\tx\n", r"delimiter='\\t'"),
         ("a b\n1 x\n2 y\n", "delimiter=' '"),
         ("Report\na;b\n1;2\n3;4\n", "delimiter=';'"),
+        ("a;b\n1;2\n3\n4;5\n6;7;8\n", "delimiter=';'"),
+        ("Price, net;Qty, kg;n\n1,5;2,5;3\n1;2;3\n1;2;3\n", "delimiter="),
         ("Report\n\na,b\n1,2\n", "skip_rows=2"),
         ("Report,,\na,b,c\n1,2,3\n", "skip_rows=1"),
         ("1.5,2\n3,4\n", "column_names="),
@@ -167,7 +168,7 @@ def test_bad_rows_fail_alone(mode, tmp_path):
 
 
 def test_an_endless_quote_is_refused(debug, tmp_path, monkeypatch):
-    monkeypatch.setattr(csv_rows, "LONGEST_ROW", 100)
+    monkeypatch.setattr(csv_source, "LONGEST_ROW", 100)
     table = source(write(tmp_path / "a.csv", 'a\n"' + "x\n" * 200), 20)
     assert "over the limit of 100 bytes" in outcomes(iter(fl.Dataset.from_source(table)))[0][1]
 
@@ -189,7 +190,7 @@ def test_every_split_size_equals_the_csv_module(tmp_path):
 @pytest.mark.filterwarnings("ignore:read_csv reads the column")
 def test_noise_reads_alike_in_any_split_by_arrow_and_by_the_index(tmp_path):
     rng = random.Random(1)
-    pieces = [
+    tokens = [
         b"a",
         b"1",
         b",",
@@ -206,7 +207,7 @@ def test_noise_reads_alike_in_any_split_by_arrow_and_by_the_index(tmp_path):
         b"\xef\xbb\xbf",
     ]
     for _ in range(400):
-        path = write(tmp_path / "a.csv", b"x,1\n" + b"".join(rng.choices(pieces, k=rng.randrange(24))))
+        path = write(tmp_path / "a.csv", b"x,1\n" + b"".join(rng.choices(tokens, k=rng.randrange(24))))
         whole = source(path, 1000, ("a", "b"))
         expected, (file,), data = [], whole.files, path.read_bytes()
         for start, length in whole.find_spans(file, 0).tolist():
@@ -221,10 +222,10 @@ def test_noise_reads_alike_in_any_split_by_arrow_and_by_the_index(tmp_path):
 @pytest.mark.parametrize("kind", ["int64", "float64", "bool", "str", "unseen"])
 def test_the_fast_conversion_equals_the_rule(kind):
     rng = random.Random(2)
-    pieces = [*"0011259.-+ex ", "nan", "inf", "NA", "true", "9007199254740993"]
+    tokens = [*"0011259.-+ex ", "nan", "inf", "NA", "true", "9007199254740993"]
     for _ in range(1500):
         column = Cells("a", kind)
-        texts = ["".join(rng.choices(pieces, k=rng.randrange(5))) for _ in range(rng.randrange(1, 3))]
+        texts = ["".join(rng.choices(tokens, k=rng.randrange(5))) for _ in range(rng.randrange(1, 3))]
         found = cells(column.column(pa.array(texts)), len(texts))
         assert exact(list(found)) == exact(list(map(column.value, texts))), texts
 

@@ -11,6 +11,7 @@ import fsspec
 import pytest
 
 import feedline as fl
+from feedline.io.listing import find_files
 from feedline.readers import lines
 from feedline.sources.file_names import FileNames
 
@@ -51,7 +52,7 @@ def test_backups_and_sidecars_in_a_folder_are_not_data(debug, tmp_path):
 
 
 def test_a_glob_below_brackets_and_an_escaped_file_url(debug, tmp_path):
-    folder = write(tmp_path / "set [1]", {"a/a.txt": b"one", "__MACOSX/a.txt": b"litter"})
+    folder = write(tmp_path / "set [1]", {"a/a.txt": b"one", "__MACOSX/a.txt": b"junk"})
     for path in (folder / "*/*.txt", folder.as_uri()):
         assert list(fl.read_text(path)) == ["one"]
 
@@ -125,3 +126,15 @@ def test_a_cache_follows_the_files_that_list_files_names(mode, tmp_path):
         (tmp_path / "a.txt").write_text(text)
         names = fl.Dataset.list_files(tmp_path / "*.txt")
         assert list(names.flat_map(fl.read_text).cache(tmp_path / "cache")) == [text]
+
+
+class Fractions(lines.Lines):
+    def decode_span(self, data, file, position):
+        return 12 // int(data)
+
+
+def test_a_format_of_lines_needs_one_method(debug, tmp_path):
+    dataset = fl.Dataset.from_source(Fractions(find_files(write(tmp_path, {"a": b"1\n0\n3"}), "test")))
+    for reading in (dataset, dataset.shuffle()):
+        kept, (lost,) = kept_and_lost(reading)
+        assert sorted(kept) == [4, 12] and "line 2" in lost

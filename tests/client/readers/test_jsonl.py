@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import feedline as fl
-from feedline.io.files import find_files
+from feedline.io.listing import find_files
 from feedline.readers.tables.jsonl import JsonLines
 from support.compare import exact, outcomes, plain
 
@@ -80,9 +80,9 @@ def test_bad_lines_fail_alone(mode, tmp_path):
 
 def test_noise_reads_alike_in_any_split_and_by_the_index(debug, tmp_path):
     rng = random.Random(0)
-    pieces = [b'{"a":[1,2]}', b"{}", b"\n", b"\n", b"\r", b" ", b"\x0c", b"[", b'"', b"\xff", b"\0"]
+    tokens = [b'{"a":[1,2]}', b"{}", b"\n", b"\n", b"\r", b" ", b"\x0c", b"[", b'"', b"\xff", b"\0"]
     for number in range(150):
-        path = write(tmp_path / f"{number}.jsonl", b"".join(rng.choices(pieces, k=12)))
+        path = write(tmp_path / f"{number}.jsonl", b"".join(rng.choices(tokens, k=12)))
         expected = outcomes(iter(split_every(1000, path)))
         assert outcomes(iter(split_every(rng.randrange(1, 9), path))) == expected
         assert outcomes(iter(split_every(5, path).shard(2, 0))) == expected[::2]

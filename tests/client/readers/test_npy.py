@@ -10,7 +10,6 @@ import pytest
 
 import feedline as fl
 from feedline.readers import npy
-from feedline.readers import npy as npy_streams
 from support.compare import exact, outcomes
 
 CUBE = np.arange(60).reshape(10, 2, 3)
@@ -62,7 +61,7 @@ def test_archives_keep_their_arrays_in_step(mode, tmp_path, save):
 def test_every_block_size_gives_the_same_rows(debug, tmp_path, monkeypatch):
     np.savez_compressed(tmp_path / "a.npz", **ARRAYS)
     for size in range(1, 2200, 97):
-        monkeypatch.setattr(npy_streams, "BLOCK_BYTES", size)
+        monkeypatch.setattr(npy, "BLOCK_BYTES", size)
         (batch,) = fl.read_npy(tmp_path).batch(10)
         assert exact(batch) == exact({name: as_batched(array) for name, array in ARRAYS.items()})
 
@@ -139,9 +138,12 @@ def test_a_changed_file_changes_the_fingerprint_and_is_not_read(mode, tmp_path):
 @pytest.mark.filterwarnings("ignore")
 def test_damaged_files_are_read_or_refused(debug, tmp_path):
     rng = random.Random(0)
-    sound = [saved(np.save, CUBE), *(saved(save, x=CUBE, y=CUBE) for save in (np.savez, np.savez_compressed))]
+    intact = [
+        saved(np.save, CUBE),
+        *(saved(save, x=CUBE, y=CUBE) for save in (np.savez, np.savez_compressed)),
+    ]
     for number in range(400):
-        data = bytearray(rng.choice(sound))
+        data = bytearray(rng.choice(intact))
         data[rng.randrange(rng.choice([128, len(data)]))] = rng.choice([rng.randrange(256), *b"09-,OU"])
         (path := tmp_path / f"{number}").write_bytes(data)
         with suppress(fl.PipelineError):

@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import feedline as fl
-from feedline.io.files import find_files
+from feedline.io.listing import find_files
 from feedline.readers.tables import parquet
 from feedline_protocol.elements.collate import stack
 from feedline_protocol.elements.structure import ListValue
@@ -109,7 +109,7 @@ def test_deep_nesting_is_refused(debug, tmp_path):
 def test_footers_are_read_again_only_when_a_file_changes(debug, tmp_path, monkeypatch):
     dataset = fl.read_parquet(write(tmp_path / "a.parquet", {"a": [1]}))
     with monkeypatch.context() as patch:
-        patch.delattr(parquet, "_outline")
+        patch.delattr(parquet, "_read_footer")
         assert plain(dataset) == plain(dataset) == [{"a": 1}]
     write(tmp_path / "a.parquet", {"a": [2, 3]}, 1)
     assert (plain(dataset), len(dataset)) == ([{"a": 2}, {"a": 3}], 2)

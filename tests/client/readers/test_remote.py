@@ -13,7 +13,7 @@ from fsspec.implementations.memory import MemoryFileSystem
 
 import feedline as fl
 from feedline.io import stores
-from feedline.io.remote import find_remote, open_remote
+from feedline.io.remote import find_remote
 
 TESTS = Path(__file__).parents[2]
 
@@ -66,7 +66,7 @@ def test_files_folders_and_globs(store):
 def test_reading_ahead_grows_and_a_small_range_stays_small(store):
     store.pipe("/a", data := random.Random(0).randbytes(1 << 20) * 60)
     (file,) = find_remote("watched://a", None)
-    with open_remote(file) as stream:
+    with file.open_raw() as stream:
         assert isinstance(stream, io.BufferedReader)
         assert b"".join(iter(lambda: stream.read(5000), b"")) == data
         assert len(store.ranges) < 25 and sum(end - start for start, end in store.ranges) == len(data)
@@ -77,7 +77,7 @@ def test_reading_ahead_grows_and_a_small_range_stays_small(store):
             assert sum(end - start for start, end in store.ranges) <= size + (1 << 16)
 
 
-def test_only_passing_faults_are_retried_and_no_credential_shows(store):
+def test_only_transient_faults_are_retried_and_no_credential_shows(store):
     store.pipe("/a", b"one")
     dataset = fl.read_text("watched://user:hunter2@a", storage_options={"secret": "swordfish"})
     assert dataset.fingerprint() == fl.read_text("watched://a").fingerprint()
@@ -91,6 +91,14 @@ def test_only_passing_faults_are_retried_and_no_credential_shows(store):
         assert len(store.ranges) == requests
         shown = f"{caught.value} {caught.value.__cause__} {dataset!r} {dataset.explain()}"
         assert "swordfish" not in shown and "hunter2" not in shown
+
+
+def test_a_retry_leaves_the_global_generator_alone(store):
+    store.pipe("/a", b"one")
+    (file,) = find_remote("watched://a", None)
+    store.faults.append(TimeoutError())
+    before = random.getstate()
+    assert (list(file.blocks()), random.getstate()) == ([b"one"], before)
 
 
 def test_a_missing_extra_gives_the_install_command(monkeypatch):

@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import feedline as fl
-from feedline.io.files import find_files
+from feedline.io.listing import find_files
 from feedline.readers.text import TextLines
 from support.compare import in_debug_mode, on_daemon, outcomes
 

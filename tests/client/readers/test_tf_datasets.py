@@ -11,6 +11,7 @@ from test_tfrecord import found, framed, whole_index, write
 
 import feedline as fl
 from feedline.io import files
+from feedline.io.listing import find_files
 from feedline.readers.tf_datasets import ByteLines, FixedLengthRecords
 from support.compare import outcomes
 
@@ -20,7 +21,7 @@ def test_lines_equal_a_plain_parse_at_every_split_size(debug, tmp_path):
     for number in range(150):
         data = bytes(rng.choices(b"a\xff\r\n", k=rng.randint(0, 15)))
         *lines, last = data.replace(b"\r", b"").split(b"\n")
-        source = ByteLines(files.find_files(write(tmp_path / f"{number}", data), "test"), number % 8 + 1)
+        source = ByteLines(find_files(write(tmp_path / f"{number}", data), "test"), number % 8 + 1)
         dataset = fl.Dataset.from_source(source)
         assert list(dataset) == lines + [last] * bool(last)
         assert whole_index(dataset) == outcomes(iter(dataset))
@@ -37,16 +38,16 @@ def test_fixed_records_equal_a_plain_parse_at_every_block_size(debug, tmp_path, 
             number % 12 + 1,
         )
         body = data[header : len(data) - footer]
-        pieces = [body[at : at + length] for at in range(0, len(body), length)]
+        records = [body[at : at + length] for at in range(0, len(body), length)]
         expected = (
-            [None] if len(data) < header + footer else [p if len(p) == length else None for p in pieces]
+            [None] if len(data) < header + footer else [p if len(p) == length else None for p in records]
         )
         monkeypatch.setattr(files, "BLOCK_BYTES", block)
         for path in (
             write(tmp_path / f"{number}", data),
             write(tmp_path / f"{number}.gz", gzip.compress(data)),
         ):
-            source = FixedLengthRecords(files.find_files(path, "test"), length, header, footer, block)
+            source = FixedLengthRecords(find_files(path, "test"), length, header, footer, block)
             dataset = fl.Dataset.from_source(source)
             assert found(dataset) == expected
             assert whole_index(dataset) == outcomes(iter(dataset))

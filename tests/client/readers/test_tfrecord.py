@@ -14,7 +14,7 @@ import pytest
 from backports import zstd
 
 import feedline as fl
-from feedline.io.files import find_files
+from feedline.io.listing import find_files
 from feedline.readers.tfrecord import TFRecords
 from support.compare import outcomes
 from support.tfrecords import checked, framed
@@ -80,9 +80,9 @@ def test_long_and_short_records_in_order_and_by_the_index(mode, tmp_path):
 
 
 def test_damaged_files_equal_a_plain_parse_with_and_without_the_index(debug, tmp_path):
-    rng, sound = random.Random(0), framed(*RECORDS)
-    cut = [sound[:length] for length in range(60)]
-    flipped = [bytearray(sound) for _ in range(100)]
+    rng, intact = random.Random(0), framed(*RECORDS)
+    cut = [intact[:length] for length in range(60)]
+    flipped = [bytearray(intact) for _ in range(100)]
     for data in flipped:
         for _ in range(rng.randint(1, 3)):
             data[rng.randrange(len(data))] ^= 1 << rng.randrange(8)

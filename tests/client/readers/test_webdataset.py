@@ -124,15 +124,15 @@ def test_a_sample_never_comes_as_halves(mode, tmp_path, name, last, key, problem
 
 @pytest.mark.parametrize("name", ["a.tar", "a.tar.gz"])
 @pytest.mark.parametrize(
-    ("spoil", "problem"),
+    ("damage", "problem"),
     [
         (lambda data: data[: 4096 + 514], "cut short in '2.txt'"),
         (lambda data: data[: 4096 + 1024], "cut short at byte 5120"),
         (lambda data: data[:5120] + b"X" + data[5121:], "byte 5120 has a bad checksum"),
     ],
 )
-def test_damage_costs_only_the_rest_of_its_shard(mode, tmp_path, name, spoil, problem):
-    write(tmp_path / name, spoil(archive(pairs(5))))
+def test_damage_costs_only_the_rest_of_its_shard(mode, tmp_path, name, damage, problem):
+    write(tmp_path / name, damage(archive(pairs(5))))
     write(tmp_path / "b.tar", archive([("end.txt", b"")]))
     *good, error, last = keys_and_errors(fl.read_webdataset(tmp_path))
     assert (good, last) == (["0", "1"], "end")
@@ -169,8 +169,8 @@ def test_fuzzed_shards_give_whole_samples_or_stated_errors(debug, tmp_path):
             for n in range(4)
             for e in "ab"
         ]
-        sound = archive(members, rng.choice(FORMATS[1:]))
-        data, at = bytearray(sound), rng.randrange(len(sound.rstrip(b"\0")))
+        intact = archive(members, rng.choice(FORMATS[1:]))
+        data, at = bytearray(intact), rng.randrange(len(intact.rstrip(b"\0")))
         if turn % 3 == 0:
             del data[at:]
         elif turn % 3 == 1:  # a header's field, under a right checksum
@@ -190,7 +190,7 @@ def test_fuzzed_shards_give_whole_samples_or_stated_errors(debug, tmp_path):
             if kind == "error"
         )
         if turn % 3 == 0 and data:
-            assert found[:-1] == list(map(exact, plain_parse(sound)))[: len(found) - 1]
+            assert found[:-1] == list(map(exact, plain_parse(intact)))[: len(found) - 1]
             assert found[-1][0] == "error"
 
 

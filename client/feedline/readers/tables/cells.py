@@ -1,4 +1,4 @@
-"""What the text in a CSV cell stands for. `Cells.value` is the rule; `Cells.column` is its fast form."""
+"""Converts the text of CSV cells to values. `Cells.value` is the rule; `Cells.column` is its fast form."""
 
 import math
 import re
@@ -13,7 +13,8 @@ import pyarrow.compute as pc
 from feedline.readers.tables.rows import EXACT_IN_FLOAT, MISSING
 from feedline_protocol.elements.collate import objects
 
-TEXT, UNSEEN = "str", "unseen"
+TEXT = "str"
+UNSEEN = "unseen"  # the kind of a column whose sample has only empty cells
 _TRUTHS = {
     spelling(str(truth)): np.bool_(truth)
     for truth in (True, False)
@@ -30,7 +31,7 @@ _SWAP_MARKS = str.maketrans(",.", ".,")
 
 @dataclass(frozen=True)
 class Cells:
-    """The cells of one column."""
+    """How the cells of one column are converted."""
 
     name: str
     kind: str = UNSEEN  # or TEXT, or a numpy dtype's name
@@ -72,7 +73,7 @@ class Cells:
         )
 
     def column(self, texts: Any) -> Any:
-        """The values of an Arrow array of strings, for `table_of`."""
+        """Convert an Arrow array of strings to a column for `table_of`."""
         if not (self.nulls and pc.any(pc.is_in(texts, pa.array(self.nulls))).as_py()):
             if self.kind == TEXT:
                 return texts.to_numpy(zero_copy_only=False, writable=True)
@@ -88,7 +89,7 @@ class Cells:
         return objects(values)[places].tolist()
 
     def _plain_numbers(self, texts: Any) -> Any:
-        """Arrow's reading, if all of the texts are numbers on which it agrees with `value`."""
+        """Convert with Arrow, if all of the texts are numbers on which it agrees with `value`."""
         if self.kind in (UNSEEN, "bool", "float16") or self.decimal != ".":
             return None
         dtype = np.dtype(self.kind)
@@ -102,14 +103,14 @@ class Cells:
         return numbers.astype(dtype)
 
     def kind_of(self, texts: Any) -> str:
-        """The narrowest kind that holds a sample of the column exactly."""
+        """Return the narrowest kind that holds a sample of the column exactly."""
         for kind in ("int64", "float64"):
             if len(texts) and Cells(self.name, kind, decimal=self.decimal)._plain_numbers(texts) is not None:
                 return kind if not self.nulls else self._kind_by_value(texts)
         return self._kind_by_value(texts)
 
-    def spoiler(self, texts: Any) -> str | None:
-        """In a sample that is text although most of it is numbers, the first value to blame. Codes are not."""
+    def first_non_number(self, texts: Any) -> str | None:
+        """Return the first value that makes text of a sample of mostly numbers. Codes such as 007 do not count."""
         shaped = pc.match_substring_regex(texts, r"^\s*[-+]?[0-9]*[.,]?[0-9]+(?:[eE][-+]?[0-9]+)?\s*$")
         if 2 * shaped.true_count <= len(texts):
             return None

@@ -1,32 +1,36 @@
-"""CSV files. Arrow parses runs of sound rows; a run with a bad row in it is parsed row by row."""
+"""Reads CSV files. Arrow parses runs of rows at once, and a run with a bad row is parsed row by row."""
 
 import codecs
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from itertools import islice
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.csv as arrow_csv
 
-from feedline.io.files import BLOCK_BYTES, File
+from feedline.io.files import BLOCK_BYTES, File, Stamp
 from feedline.readers.tables.cells import TEXT, Cells
-from feedline.readers.tables.csv_rows import CsvRows
 from feedline.readers.tables.dialect import has_lone_return
-from feedline.readers.tables.encodings import start_of
 from feedline.readers.tables.header import Header, Layout
-from feedline.readers.tables.rows import require_columns, table_of
+from feedline.readers.tables.rows import require_columns, start_of, table_of
+from feedline.readers.text import EncodedLines
 from feedline_protocol.elements.columns import Values
 from feedline_protocol.errors import PipelineError
 from feedline_protocol.hashing import Indices
 
+LONGEST_ROW = 1 << 26
+_HEADER_BYTES = BLOCK_BYTES - 1
 _SAMPLE_BYTES = 1 << 22
 _FILES_SAMPLED = 8
 
 
-class Csv(CsvRows):
+class Csv(EncodedLines):
+    """A row belongs to the part in which it starts. A quoted field may carry it into later parts."""
+
     def __init__(
         self,
         files: list[File],
@@ -38,13 +42,14 @@ class Csv(CsvRows):
         encoding: str = "utf-8",
         split_bytes: int = BLOCK_BYTES,
     ) -> None:
-        super().__init__(files, layout, encoding, split_bytes)
+        self.layout = layout
+        super().__init__(files, encoding, split_bytes)
         self.columns = columns
         self.cells: tuple[Cells, ...] = ()
-        self._settle_columns(kinds or {}, Cells("", nulls=nulls, decimal=decimal))
+        self._infer_columns(kinds or {}, Cells("", nulls=nulls, decimal=decimal))
 
-    def _settle_columns(self, kinds: Mapping[str, str], model: Cells) -> None:
-        """Types are settled once, from a sample, so that all workers read a cell alike."""
+    def _infer_columns(self, kinds: Mapping[str, str], model: Cells) -> None:
+        """Choose each column's type once, from a sample, so that all workers read a cell alike."""
         filled = [file for file in self.files if file.size]
         spread = np.linspace(0, len(filled) - 1, min(len(filled), _FILES_SAMPLED)).astype(int)
         samples: list[list[Any]] = []
@@ -72,14 +77,14 @@ class Csv(CsvRows):
         )
 
     def _sample(self, data: bytes, header: Header) -> list[Any]:
+        """Return the chosen columns of the good rows in `data`, as Arrow strings."""
         rows = []
         if data:
-            data, starts, _, sound = self._rows(data)
-            if sound and (texts := self._parse(data, len(starts), header)):
+            if texts := self._parse_with_arrow(data, header)[1]:
                 return texts
-            for row in _cut(data, starts):
+            for start, length in self._spans(data).tolist():
                 with suppress(ValueError):
-                    rows.append(self._fields(row, header))
+                    rows.append(self._fields(data[start : start + length], header))
         return [pa.array([row[header.places[c.name]] for row in rows], pa.string()) for c in self.cells]
 
     def _check_names(self, header: Header, file: File) -> None:
@@ -90,63 +95,125 @@ class Csv(CsvRows):
                 f"{file.path} has the column {extra[0]!r}, which the first file lacks. Choose with columns=."
             )
 
-    def header(self, file: File) -> Header | None:
-        new = file.stamp not in self._headers
-        if (header := super().header(file)) and new:
-            del self._headers[file.stamp]  # so that a refused header is refused again
-            self._check_names(header, file)
-            self._headers[file.stamp] = header
-        return header
+    def _use(self, files: list[File]) -> None:
+        super()._use(files)
+        # Each process caches, by file, the header and which parts start inside quotes.
+        self._headers: dict[Stamp, Header | None] = {}
+        self._inside: dict[Stamp, dict[int, bool]] = {}
 
-    def _has_header(self, file: File, part: int) -> bool:
-        """A bad header fails its file once, not once for each part."""
-        try:
-            return self.header(file) is not None
-        except ValueError:
-            if part == 0:
-                raise
-            return False
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_headers": {}, "_inside": {}}
+
+    def part_count(self, file: File) -> int:
+        # Finding where a row starts can take reading all that comes before it.
+        return 1 if file.remote else super().part_count(file)
+
+    def _part_bytes(self, file: File) -> int:
+        return max(1, file.size) if file.remote else self._split_bytes
+
+    def header(self, file: File) -> Header | None:
+        """Return the file's header, or None if it has no rows. Raise if it does not fit the first file's."""
+        if file.stamp not in self._headers:
+            data, whole = start_of(file, _HEADER_BYTES)
+            if header := self.layout.header(data, self.text, file.path):
+                self._check_names(header, file)
+            elif not whole:
+                list(islice(file.blocks(), 2))  # raises if damage is the cause
+                raise ValueError(
+                    f"there is no header in the first {BLOCK_BYTES:,} bytes. Is this a CSV file?"
+                )
+            self._headers[file.stamp] = header
+        return self._headers[file.stamp]
+
+    def _lines(self, file: File, part: int) -> Iterator[tuple[bytes, int]]:
+        """Yield the part's lines below the header."""
+        if header := self.header(file):
+            for data, first in super().whole_lines(file, part):
+                if data := data[max(0, header.end - first) :]:
+                    yield data, max(first, header.end)
+
+    def _starts_inside(self, file: File, part: int) -> bool:
+        """Whether a part's first line is inside quotes. It looks back only as far as it must."""
+        known = self._inside.setdefault(file.stamp, {0: False})
+        # A step says whether a part ends inside quotes if it starts outside them, and if it starts inside.
+        steps: list[tuple[bool, bool]] = []
+        at = part
+        while at not in known:
+            step = False, True
+            for data, _ in self._lines(file, at - 1):
+                ends_inside = self.layout.dialect.ends_inside(data)
+                step = ends_inside[step[0]], ends_inside[step[1]]
+            if step[0] == step[1]:
+                known[at] = step[0]
+            else:
+                steps.append(step)
+                at -= 1
+        for earlier, step in enumerate(reversed(steps), at):
+            known[earlier + 1] = step[known[earlier]]
+        return known[part]
 
     def whole_lines(self, file: File, part: int) -> Iterator[tuple[bytes, int]]:
-        if self._has_header(file, part):
-            yield from super().whole_lines(file, part)
+        """Yield a part's content in runs of whole rows, each with its position."""
+        try:
+            if self.header(file) is None:
+                return
+        except ValueError:
+            if part:
+                return  # a bad header fails its file once, in the first part
+            raise
+        dialect, inside = self.layout.dialect, self._starts_inside(file, part)
+        open_row: list[bytes] = []  # a row of this part, whose quote is open
+        open_at = 0
+        for current in range(part, self.part_count(file)):
+            for data, first in self._lines(file, current):
+                after = dialect.ends_inside(data)[inside]
+                if not inside and not after:
+                    yield data, first
+                    continue
+                edges = dialect.row_starts(data, inside).tolist() + [len(data)] * (not after)
+                low, high = (edges[0], edges[-1]) if edges else (len(data), len(data))
+                inside = after
+                if open_row:
+                    open_row.append(data[:low])
+                    if sum(map(len, open_row)) > LONGEST_ROW:
+                        raise ValueError(
+                            f"the row at byte {open_at} is over the limit of {LONGEST_ROW:,} bytes. "
+                            "If quotes are ordinary characters in this file, set quote=None."
+                        )
+                    if not edges:
+                        continue
+                    yield b"".join(open_row), open_at
+                    if current > part:
+                        return
+                if high > low:
+                    yield data[low:high], first + low
+                open_row, open_at = [data[high:]] * (high < len(data)), first + high
+            if not open_row:
+                return
+        if open_row:
+            yield b"".join(open_row), open_at
 
-    def read_part(self, file: File, part: int) -> Iterator[tuple[Indices, Values]]:
-        for data, first in self.whole_lines(file, part):
-            positions, values = self.decode_lines(data, file, np.array([first]))
-            if len(positions):
-                yield positions, values
+    def record_starts(self, data: bytes) -> Indices:
+        return self.layout.dialect.row_starts(data)
 
-    def decode_lines(self, data: bytes, file: File, positions: Indices) -> tuple[Indices, Values]:
+    def holds_record(self, data: bytes, starts: Indices) -> Any:
+        return self.layout.dialect.filled(data, starts)
+
+    def decode_lines(self, data: bytes, file: File, first: int) -> tuple[Indices, Values]:
         header = self.header(file)
         assert header
-        data, starts, offsets, sound = self._rows(data)
-        if sound and (texts := self._parse(data, len(starts), header)):
+        offsets, texts = self._parse_with_arrow(data, header)
+        if texts:
             with suppress(ValueError):
                 columns = {c.name: c.column(text) for c, text in zip(self.cells, texts, strict=True)}
-                return positions[0] + offsets, table_of(columns, len(starts))
-        rows: list[Any] = []
-        for row in _cut(data, starts):
-            try:
-                rows.append(self.decode_span(row, file, 0))
-            except ValueError as error:
-                rows.append(error)
-        return positions[0] + offsets, rows
+                return first + offsets, table_of(columns, len(offsets))
+        return super().decode_lines(data, file, first)
 
     def decode_span(self, data: bytes, file: File, position: int) -> dict[str, Any]:
         header = self._headers.get(file.stamp) or self.header(file)
         assert header
         fields, places = self._fields(data, header), header.places
         return {cells.name: cells.value(fields[places[cells.name]]) for cells in self.cells}
-
-    def _rows(self, data: bytes) -> tuple[bytes, Indices, Indices, bool]:
-        """The data less its blank rows, where rows start in that and in `data`, and whether quotes are sound."""
-        starts, sound = self.layout.dialect.scan(data)
-        if (filled := self.layout.dialect.filled(data, starts)).all():
-            return data, starts, starts, sound
-        lengths = np.diff(starts, append=len(data))
-        kept = np.frombuffer(data, np.uint8)[np.repeat(filled, lengths)].tobytes()
-        return kept, np.cumsum(lengths[filled]) - lengths[filled], starts[filled], sound
 
     def _fields(self, row: bytes, header: Header) -> list[str]:
         fields = self.layout.dialect.fields(text := self.text(row))
@@ -157,10 +224,17 @@ class Csv(CsvRows):
             )
         return fields
 
-    def _parse(self, data: bytes, count: int, header: Header) -> list[Any] | None:
-        """The chosen columns as Arrow strings, or None unless Arrow is sure to read what `_fields` would."""
-        if not count or data.startswith(codecs.BOM_UTF8) or has_lone_return(data):
-            return None
+    def _parse_with_arrow(self, data: bytes, header: Header) -> tuple[Indices, list[Any] | None]:
+        """Return where the rows start, and the chosen columns as Arrow strings.
+
+        The columns are None unless Arrow is sure to read what `_fields` would.
+        """
+        starts, well_quoted = self.layout.dialect.scan(data)
+        if not (filled := self.layout.dialect.filled(data, starts)).all():
+            keep = np.repeat(filled, np.diff(starts, append=len(data)))
+            data, starts = np.frombuffer(data, np.uint8)[keep].tobytes(), starts[filled]
+        if not data or not well_quoted or data.startswith(codecs.BOM_UTF8) or has_lone_return(data):
+            return starts, None
         dialect, wanted = self.layout.dialect, [str(header.places[cells.name]) for cells in self.cells]
         try:
             data = data if data.isascii() else self.text(data).encode()
@@ -179,25 +253,20 @@ class Csv(CsvRows):
                 ),
             )
         except ValueError:
-            return None
-        if table.num_rows != count:
-            return None
-        return [
-            column.chunk(0) if column.num_chunks == 1 else column.combine_chunks() for column in table.columns
+            return starts, None
+        if table.num_rows != len(starts):
+            return starts, None
+        return starts, [
+            each.chunk(0) if each.num_chunks == 1 else each.combine_chunks() for each in table.columns
         ]
 
 
 def _inferred(cells: Cells, sample: Any) -> Cells:
     kind = cells.kind_of(sample)
-    if kind == TEXT and (spoiler := cells.spoiler(sample)) is not None:
+    if kind == TEXT and (word := cells.first_non_number(sample)) is not None:
         warnings.warn(
-            f"read_csv reads the column {cells.name!r} as text because of {spoiler!r:.80}, although most of "
+            f"read_csv reads the column {cells.name!r} as text because of {word!r:.80}, although most of "
             "it is numbers. Set column_types=, null_values= or decimal= to say what is meant.",
             stacklevel=6,
         )
     return replace(cells, kind=kind)
-
-
-def _cut(data: bytes, starts: Indices) -> Iterator[bytes]:
-    edges = starts.tolist()
-    return map(data.__getitem__, map(slice, edges, [*edges[1:], len(data)]))

@@ -21,6 +21,8 @@ _TAIL_BYTES = 1 << 12
 
 
 class _Runs(NamedTuple):
+    """The runs of consecutive quotes in some data."""
+
     stops: Indices
     opening: NDArray[np.bool_]  # whether each follows a delimiter or a newline
     inside: NDArray[np.bool_]  # before each, and then after the last
@@ -28,7 +30,7 @@ class _Runs(NamedTuple):
 
 @dataclass(frozen=True)
 class Dialect:
-    """Methods that take `data` need it to start at the start of a line."""
+    """A delimiter and a quote. The `data` that a method takes must begin at the start of a line."""
 
     delimiter: str = ","
     quote: str | None = '"'
@@ -47,7 +49,7 @@ class Dialect:
         since_reset = flips - np.maximum.accumulate(flips * (odd & ~opening))
         return _Runs(stops, opening, np.append(inside, (since_reset & 1).astype(bool)))
 
-    def outcomes(self, data: bytes) -> tuple[bool, bool]:
+    def ends_inside(self, data: bytes) -> tuple[bool, bool]:
         """Whether `data` ends inside quotes if it starts outside them, and if it starts inside."""
         last = data.rfind(self.quote.encode()) if self.quote else -1
         if last < 0:
@@ -63,18 +65,18 @@ class Dialect:
         return self.scan(data, inside)[0]
 
     def scan(self, data: bytes, inside: bool = False) -> tuple[Indices, bool]:
-        """Where rows start, and whether all quotes are closed, each at the end of its field."""
+        """Return where rows start, and whether all quotes are closed, each at the end of its field."""
         starts, runs = line_starts(data), self._runs(data, inside)
         if not len(runs.stops):
             return starts[: 0 if inside else None], not inside
         closing = runs.stops[(runs.inside[:-1] | runs.opening) & ~runs.inside[1:]]
         after = np.frombuffer(data, np.uint8)[closing[closing < len(data)]]
-        sound = ((after == ord(self.delimiter)) | (after == _LF) | (after == _CR)).all()
+        well_quoted = ((after == ord(self.delimiter)) | (after == _LF) | (after == _CR)).all()
         outside = ~runs.inside[np.searchsorted(runs.stops, starts, "right")]
-        return starts[outside], bool(sound and not runs.inside[-1])
+        return starts[outside], bool(well_quoted and not runs.inside[-1])
 
     def filled(self, data: bytes, starts: Indices) -> Any:
-        """Which rows are not blank. A spreadsheet saves a blank row as delimiters alone."""
+        """Return a mask of the rows that are not blank. A spreadsheet saves a blank row as delimiters alone."""
         content = np.ones(256, bool)
         content[list(f" \t\r\n{self.delimiter}".encode())] = False
         codes = np.frombuffer(data, np.uint8)

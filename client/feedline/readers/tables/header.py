@@ -1,4 +1,4 @@
-"""The top of a CSV file: its columns' names, and signs that it would be misread."""
+"""Reads the header of a CSV file, and refuses a file whose first rows show that it would be misread."""
 
 import codecs
 from collections import Counter
@@ -11,12 +11,12 @@ from feedline.readers.tables.dialect import Dialect
 from feedline.readers.tables.rows import MISSING
 from feedline_protocol.errors import PipelineError
 
-_ROWS_JUDGED = 100
+_ROWS_CHECKED = 100
 _DELIMITERS = ",;\t|"
 
 
 class Header(NamedTuple):
-    places: dict[str, int]
+    places: dict[str, int]  # each name's field number
     width: int
     end: int  # the position of the first row
 
@@ -30,6 +30,8 @@ class _Row(NamedTuple):
 
 @dataclass(frozen=True)
 class Layout:
+    """The arguments of `read_csv` that say where the names and the fields are."""
+
     dialect: Dialect
     #: Whether the delimiter is the user's choice rather than the default.
     stated: bool = False
@@ -41,7 +43,7 @@ class Layout:
         start = len(codecs.BOM_UTF8) * data.startswith(codecs.BOM_UTF8)
         for _ in range(min(self.skip_rows, len(data))):
             start = data.find(b"\n", start) + 1 or len(data)
-        if not (rows := list(islice(self._rows(data, start), _ROWS_JUDGED))):
+        if not (rows := list(islice(self._rows(data, start), _ROWS_CHECKED))):
             return None
         self._check_delimiter(rows, path)
         top = rows[0]
@@ -87,6 +89,8 @@ class Layout:
                 yield _Row(text, fields, offset + start, offset + stop)
 
     def _check_delimiter(self, rows: list[_Row], path: str) -> None:
+        # `csv.Sniffer` cannot replace this. It finds no delimiter under a title or in ragged rows, and picks
+        # the comma in "Price, net;Qty, kg", so such files would be misread with no error.
         used, top = self.dialect.delimiter, rows[0]
         if len(top.fields) > 1 and not self.names and top.text.count(";") < len(top.fields):
             return
@@ -125,7 +129,7 @@ def _problem(names: list[str], rows: list[_Row]) -> str | None:
 
 
 def _title_with_commas(rows: list[_Row]) -> str | None:
-    """Prose can have as many commas as the table. A space follows them, and names lie between it and numbers."""
+    """Detect a title with as many commas as the table: spaces follow them, then come names, then numbers."""
     if len(rows) < 3 or ", " not in rows[0].text or ", " in rows[1].text:
         return None
     second = rows[1].fields

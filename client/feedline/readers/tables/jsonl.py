@@ -8,8 +8,16 @@ from typing import Any
 import numpy as np
 
 from feedline.io.files import BLOCK_BYTES, File
-from feedline.readers.tables.encodings import EncodedLines, start_of
-from feedline.readers.tables.rows import DEEPEST, EXACT_IN_FLOAT, as_value, nearest, require_columns, too_deep
+from feedline.readers.tables.rows import (
+    DEEPEST,
+    EXACT_IN_FLOAT,
+    as_value,
+    nearest,
+    require_columns,
+    start_of,
+    too_deep,
+)
+from feedline.readers.text import EncodedLines
 from feedline_protocol.errors import PipelineError
 from feedline_protocol.hashing import Indices
 
@@ -35,7 +43,8 @@ class JsonLines(EncodedLines):
             holds[line] = bool(data[starts[line] : stops[line]].strip(_BLANK))
         return holds
 
-    def decode_lines(self, data: bytes, file: File, positions: Indices) -> tuple[Indices, list[Any]]:
+    def decode_lines(self, data: bytes, file: File, first: int) -> tuple[Indices, list[Any]]:
+        # Splitting is about a tenth quicker than the base class's slicing.
         rows: list[Any] = []
         for line in data.split(b"\n"):
             if line := line.strip(_BLANK):
@@ -43,7 +52,8 @@ class JsonLines(EncodedLines):
                     rows.append(self._row(line))
                 except ValueError as error:
                     rows.append(error)
-        return positions[self.holds_record(data, positions - positions[0])], rows
+        starts = self.record_starts(data)
+        return first + starts[self.holds_record(data, starts)], rows
 
     def decode_span(self, data: bytes, file: File, position: int) -> dict[str, Any]:
         return self._row(data.strip(_BLANK))
@@ -56,7 +66,7 @@ class JsonLines(EncodedLines):
         return _with_arrays(row, 1) if "[" in text or text.count("{") > DEEPEST else row
 
     def check_start(self) -> None:
-        """Refuse a JSON document, and a column's name that looks like a slip."""
+        """Refuse a JSON document, and a column's name that looks like a typo."""
         file = self.files[0]
         data, whole = start_of(file, BLOCK_BYTES // 4)
         lines = data.removeprefix(codecs.BOM_UTF8).strip(_BLANK).split(b"\n")
@@ -70,7 +80,7 @@ class JsonLines(EncodedLines):
             for line in lines:
                 with suppress(ValueError):
                     known |= _object(self.text(line.strip(_BLANK)))
-            # Otherwise a later row may be the first to have the key.
+            # Unless the sample is all the data, a later row may be the first to have a key.
             certain = whole and len(self.files) == 1
             others = known.keys() - set(self.columns)
             if known:
@@ -79,7 +89,7 @@ class JsonLines(EncodedLines):
 
 def _object(text: str) -> dict[str, Any]:
     try:
-        row, end = _parse(text.removeprefix("\ufeff"))  # files that were joined keep their marks
+        row, end = _parse(text.removeprefix("\ufeff"))  # files that were joined keep their byte order marks
     except RecursionError:
         raise too_deep("the row") from None
     except json.JSONDecodeError as error:
@@ -115,6 +125,7 @@ def _with_arrays(value: Any, depth: int) -> Any:
 
 
 def _stacked(parts: list[Any]) -> Any:
+    """Stack arrays of one shape, unless that would round an integer or turn a bool into a number."""
     if any(type(part) is not np.ndarray or part.shape != parts[0].shape for part in parts):
         return as_value(parts)
     kinds = {part.dtype.kind for part in parts}

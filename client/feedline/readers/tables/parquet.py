@@ -1,4 +1,4 @@
-"""Parquet files. A split is a row group, which is streamed, so that its size does not matter."""
+"""Reads Parquet files. A split is a row group, which is streamed, so that its size does not matter."""
 
 import tempfile
 from collections import OrderedDict
@@ -19,7 +19,6 @@ from feedline.io.files import File, Stamp
 from feedline.readers.records import FileRecords
 from feedline.readers.tables.rows import (
     DEEPEST,
-    SHUFFLE_BUFFER,
     as_value,
     cells,
     require_columns,
@@ -35,7 +34,7 @@ _SHORT_TEXT = 256  # bytes a row
 
 
 def values_of(batch: Any, names: tuple[str, ...]) -> Values:
-    """The batch's rows, with None for a column that it lacks. A row that cannot be converted fails alone."""
+    """Convert a batch, with None for a column that it lacks. A row that cannot be converted fails alone."""
     count, held = batch.num_rows, set(batch.schema.names)
     try:
         return table_of(
@@ -50,7 +49,7 @@ def values_of(batch: Any, names: tuple[str, ...]) -> Values:
 
 
 def _outer_column(array: Any) -> Any:
-    """Like `column_of`, but numbers and text stay in the buffers, which nothing else may use."""
+    """Like `column_of`, but numbers and text are not copied, so nothing else may use the array's buffers."""
     kind = array.type
     if array.null_count or not len(array):
         return column_of(array)
@@ -70,11 +69,11 @@ def _strings(array: Any) -> Any:
     if data.max(initial=0) > 127:
         try:
             array.validate(full=True)
-        except pa.ArrowInvalid:  # this gives Python's own error
+        except pa.ArrowInvalid:  # converting raises Python's clearer error
             return column_of(array)
     if len(data) > _SHORT_TEXT * len(array) or not data.min(initial=1):
         return Strings.over("str", data, bounds)
-    # With a NUL after each, short rows are split in one go, which spares the trainer.
+    # With a NUL after each, short rows are split in one go, which saves the trainer time.
     bounds += np.arange(len(bounds))
     terminated, is_text = np.zeros(bounds[-1], np.uint8), np.ones(bounds[-1], bool)
     is_text[bounds[1:] - 1] = False
@@ -83,7 +82,7 @@ def _strings(array: Any) -> Any:
 
 
 def column_of(array: Any) -> Any:
-    """What `batch` would make of the values, where that holds for any run of them; else a list of them."""
+    """Convert to the array that `batch` would make, or to a list if that array would depend on the batch."""
     kind = array.type
     if isinstance(kind, pa.FixedShapeTensorType) and not array.null_count and len(array):
         return array.to_numpy_ndarray().copy()
@@ -170,17 +169,17 @@ _BUFFER_BYTES = 1 << 18  # for each column
 _FOOTERS_AT_ONCE = 16
 _FOOTERS_KEPT = 16  # more than the splits that a shuffle has open
 
-_footers: OrderedDict[Stamp, Any] = OrderedDict()
+_metadata: OrderedDict[Stamp, Any] = OrderedDict()
 
 
-class _Outline(NamedTuple):
+class _Footer(NamedTuple):
     names: tuple[str, ...]
     first_rows: list[int]  # of each row group, and then the file's number of rows
 
 
 class Parquet(FileRecords):
     unit = "row"
-    shuffle_buffer = SHUFFLE_BUFFER
+    shuffle_buffer = 100_000
 
     def __init__(self, files: list[File], columns: tuple[str, ...] | None = None) -> None:
         self.columns = columns
@@ -190,12 +189,12 @@ class Parquet(FileRecords):
 
     def _use(self, files: list[File]) -> None:
         with ThreadPoolExecutor(_FOOTERS_AT_ONCE) as pool:
-            outlines = list(pool.map(_outline, files))
+            footers = list(pool.map(_read_footer, files))
         self._first_rows = {
-            file.stamp: outline.first_rows if outline else None
-            for file, outline in zip(files, outlines, strict=True)
+            file.stamp: footer.first_rows if footer else None
+            for file, footer in zip(files, footers, strict=True)
         }
-        known = dict.fromkeys(name for outline in outlines if outline for name in outline.names)
+        known = dict.fromkeys(name for footer in footers if footer for name in footer.names)
         if self.columns and known:
             require_columns(self.columns, known, files[0].path)
         self._names = self.columns or tuple(known)
@@ -211,10 +210,10 @@ class Parquet(FileRecords):
 
     def read_part(self, file: File, part: int) -> Iterator[tuple[Indices, Values]]:
         with _seekable(file) as raw:
-            reader = _open(raw, _footers.pop(file.stamp, None))
-            _footers[file.stamp] = reader.metadata
-            if len(_footers) > _FOOTERS_KEPT:
-                _footers.popitem(last=False)
+            reader = _open(raw, _metadata.pop(file.stamp, None))
+            _metadata[file.stamp] = reader.metadata
+            if len(_metadata) > _FOOTERS_KEPT:
+                _metadata.popitem(last=False)
             if (first_rows := self._first_rows[file.stamp]) is None:
                 raise OSError(
                     "its footer could not be read when the dataset was made. Make the dataset again."
@@ -233,7 +232,7 @@ class Parquet(FileRecords):
         for name in names:
             if depth_of(schema.field(name).type) >= DEEPEST:
                 raise too_deep(f"the column {name!r}")
-        # The footer's sizes are of encoded values, which may be far smaller, so the rows read are weighed.
+        # The footer's sizes are of encoded values, which may be far smaller, so the batches are measured.
         for batch in reader.iter_batches(_TRIAL_ROWS, groups, names, use_threads=False):
             if count := batch.num_rows:
                 fitting = _BATCH_BYTES * count // max(1, batch.get_total_buffer_size())
@@ -242,7 +241,7 @@ class Parquet(FileRecords):
 
 
 def as_stored(file: File) -> File:
-    """A name such as data.parquet.gz often only tells of the compression inside the file."""
+    """Ignore a suffix such as .parquet.gz if it only names the compression inside the file."""
     if file.compressed:
         with suppress(OSError), file.open_raw() as raw:
             if raw.read(len(_MAGIC)) == _MAGIC:
@@ -270,13 +269,13 @@ def _open(raw: BinaryIO, footer: Any = None) -> Any:
         raise ValueError(f"this is not a Parquet file, or it is cut short: {error}") from None
 
 
-def _outline(file: File) -> _Outline | None:
+def _read_footer(file: File) -> _Footer | None:
     try:
         with _seekable(file) as raw:
             reader = _open(raw)
             footer = reader.metadata
             counts = [footer.row_group(group).num_rows for group in range(footer.num_row_groups)]
             counts = [sum(counts)] if file.compressed else counts  # one part, so that it is unpacked once
-            return _Outline(tuple(reader.schema_arrow.names), np.cumsum([0, *counts]).tolist())
-    except Exception:  # reading it gives the error in its place
+            return _Footer(tuple(reader.schema_arrow.names), np.cumsum([0, *counts]).tolist())
+    except Exception:  # reading the file reports the error in its place
         return None

@@ -1,4 +1,4 @@
-"""The table readers' arguments. pyarrow is imported only when one of them needs it."""
+"""`read_csv`, `read_jsonl` and `read_parquet`. pyarrow is imported only when one of them needs it."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -9,13 +9,13 @@ import numpy as np
 from feedline import checks
 from feedline.checks import require
 from feedline.dataset import Dataset
-from feedline.io.files import File, PathNames, find_files
-from feedline.io.recoding import codec_name
+from feedline.io.files import File, PathNames
+from feedline.io.listing import find_files
 from feedline.readers.tables.dialect import Dialect
 from feedline.readers.tables.header import Layout
 from feedline.readers.tables.jsonl import JsonLines
-from feedline.readers.tables.rows import names
-from feedline.readers.text import refuse_misleading_start
+from feedline.readers.tables.rows import checked_names
+from feedline.readers.text import codec_name, refuse_misleading_start
 from feedline_protocol.errors import PipelineError
 
 
@@ -35,10 +35,30 @@ def read_csv(
     storage_options: Mapping[str, Any] | None = None,
     name: str | None = None,
 ) -> Dataset:
-    """Each row of CSV files, as a dict. docs/files-tables.md gives the rules for types.
+    """Read each row of CSV files, as a dict. Needs the `tables` extra.
 
-    `delimiter` is a tab for `.tsv` files and otherwise a comma. `skip_rows` counts the lines above the
-    header. With `column_names` there is no header. `column_types` maps names to `str` or a numeric dtype.
+    Column types are inferred once, from a sample. A later value that does not fit is never forced into one.
+
+    Args:
+        path: A file, glob, folder or URL, or a list of them.
+        columns: The columns to keep, in this order.
+        delimiter: One ASCII character. The default is a tab for `.tsv` files, and otherwise a comma.
+        quote: The character around fields that hold delimiters, newlines or doubled quotes, or None.
+        skip_rows: The number of lines above the header.
+        column_names: Names for files with no header. To replace a header, also set `skip_rows=1`.
+        column_types: Types such as `{"zip": str, "x": "float32"}`. A value that does not fit fails its row.
+        null_values: Texts that are null in every column, in place of `NA`, `null` and the like.
+        decimal: The decimal mark, `"."` or `","`.
+        encoding: The name of a Python codec.
+        compression: `"gzip"`, `"zstd"`, `"bz2"`, `"xz"`, `"zlib"` or `"none"`. The default goes by the suffix.
+        storage_options: Arguments for a URL's fsspec file system.
+        name: The operator's name in errors and statistics.
+
+    Examples:
+        >>> with open("towns.csv", "w") as file:
+        ...     print("zip,size", "01067,2.5", sep="\\n", file=file)
+        >>> list(fl.read_csv("towns.csv"))
+        [{'zip': '01067', 'size': np.float64(2.5)}]
     """
     require("tables", "pyarrow")
     from feedline.readers.tables.csv import Csv
@@ -63,10 +83,12 @@ def read_csv(
     skipped = checks.integer(skip_rows, "read_csv's skip_rows", 0)
     source = Csv(
         files,
-        Layout(dialect, delimiter is not None, skipped, names(column_names, "read_csv's column_names")),
-        names(columns, "read_csv's columns"),
+        Layout(
+            dialect, delimiter is not None, skipped, checked_names(column_names, "read_csv's column_names")
+        ),
+        checked_names(columns, "read_csv's columns"),
         {column: _kind(column, kind) for column, kind in (column_types or {}).items()},
-        () if null_values in ([], ()) else names(null_values, "read_csv's null_values"),
+        () if null_values in ([], ()) else checked_names(null_values, "read_csv's null_values"),
         decimal,
         _checked_encoding(encoding, files[0], "read_csv"),
     )
@@ -82,10 +104,22 @@ def read_jsonl(
     storage_options: Mapping[str, Any] | None = None,
     name: str | None = None,
 ) -> Dataset:
-    """The JSON object on each line that is not blank, as a dict. Lists of numbers become arrays."""
+    """Read the JSON object on each line that is not blank, as a dict.
+
+    Python's `json` parses each line alone, so numbers are `int` and `float`, rows may differ in keys and
+    types, and a bad line fails alone. Lists of numbers become arrays. One whole JSON document is refused.
+
+    Args:
+        path: A file, glob, folder or URL, or a list of them.
+        columns: The keys to keep, in this order. A key that a row lacks is None.
+        encoding: The name of a Python codec.
+        compression: `"gzip"`, `"zstd"`, `"bz2"`, `"xz"`, `"zlib"` or `"none"`. The default goes by the suffix.
+        storage_options: Arguments for a URL's fsspec file system.
+        name: The operator's name in errors and statistics.
+    """
     files = find_files(path, "read_jsonl", compression, storage_options, (".jsonl", ".ndjson"))
     codec = _checked_encoding(encoding, files[0], "read_jsonl")
-    source = JsonLines(files, names(columns, "read_jsonl's columns"), codec)
+    source = JsonLines(files, checked_names(columns, "read_jsonl's columns"), codec)
     source.check_start()
     return Dataset.from_source(source, name=name or "read_jsonl")
 
@@ -98,12 +132,22 @@ def read_parquet(
     storage_options: Mapping[str, Any] | None = None,
     name: str | None = None,
 ) -> Dataset:
-    """Each row of Parquet files, as a dict. Only `columns` are read, if they are given."""
+    """Read each row of Parquet files, as a dict. Needs the `tables` extra.
+
+    Rows have the columns of all the files, with None where a file lacks one.
+
+    Args:
+        path: A file, glob, folder or URL, or a list of them.
+        columns: The columns to read, in this order.
+        compression: That of a file that is compressed as a whole. The default goes by the suffix.
+        storage_options: Arguments for a URL's fsspec file system.
+        name: The operator's name in errors and statistics.
+    """
     require("tables", "pyarrow")
     from feedline.readers.tables.parquet import Parquet, as_stored
 
     files = find_files(path, "read_parquet", compression, storage_options, (".parquet", ".parq", ".pq"))
-    source = Parquet(list(map(as_stored, files)), names(columns, "read_parquet's columns"))
+    source = Parquet(list(map(as_stored, files)), checked_names(columns, "read_parquet's columns"))
     return Dataset.from_source(source, name=name or "read_parquet")
 
 

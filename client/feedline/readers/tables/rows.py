@@ -1,23 +1,24 @@
-"""What the table readers share: choosing columns, and making rows of them."""
+"""What the table readers share: sampling a file, choosing columns, and making rows of them."""
 
 from collections.abc import Collection, Iterable
+from contextlib import suppress
 from difflib import get_close_matches
 from typing import Any
 
 import numpy as np
 
+from feedline.io.files import File
 from feedline_protocol.elements.columns import Columns, Values, join_rows
 from feedline_protocol.elements.structure import ListValue
 from feedline_protocol.errors import PipelineError
 
-SHUFFLE_BUFFER = 100_000
 DEEPEST = 64  # levels of lists and dicts in a row
 EXACT_IN_FLOAT = 1 << 53
 MISSING = frozenset(["", "NA", "N/A", "n/a", "#N/A", "null", "NULL", "None", "\\N"])
 
 
 def table_of(columns: dict[str, Any], count: int) -> Values:
-    """Each column is a list of the rows' values, or else what `batch` would make of them."""
+    """Join columns, each a list of the rows' values or an array as `batch` would make it."""
     if not any(type(column) is list for column in columns.values()):
         return Columns(count, columns)
     return list(join_rows(columns, [cells(column, count) for column in columns.values()], count))
@@ -32,7 +33,7 @@ def as_value(items: list[Any]) -> list[Any]:
     return items if {np.ndarray, ListValue}.isdisjoint(map(type, items)) else ListValue(items)
 
 
-def names(given: Any, what: str) -> tuple[str, ...] | None:
+def checked_names(given: Any, what: str) -> tuple[str, ...] | None:
     if given is None:
         return None
     found = tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (given,)
@@ -55,3 +56,15 @@ def require_columns(wanted: Iterable[str], known: Collection[str], path: str) ->
 
 def too_deep(what: str) -> ValueError:
     return ValueError(f"{what} is nested more than {DEEPEST} levels deep, which is the limit")
+
+
+def start_of(file: File, size: int) -> tuple[bytes, bool]:
+    """Return about `size` bytes of whole lines, and whether that is all. Reading reports any damage later."""
+    data = b""
+    with suppress(Exception):
+        for block in file.blocks():
+            if len(data := data + block) > size:
+                break
+        else:
+            return data, True
+    return data[: (data.find(b"\n", size) + 1) or (data.rfind(b"\n") + 1)], False
