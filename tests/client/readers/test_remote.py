@@ -39,6 +39,7 @@ def store(debug, monkeypatch):
     fsspec.register_implementation("watched", Watched, clobber=True)
     monkeypatch.setattr(stores, "FIRST_PAUSE", 0)
     Watched.store, Watched.pseudo_dirs, Watched.ranges, Watched.faults = {}, [""], [], []
+    Watched.clear_instance_cache()
     return Watched()
 
 
