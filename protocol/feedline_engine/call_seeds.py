@@ -1,4 +1,4 @@
-"""Which seed the draws of each of a plan's functions come from."""
+"""Choosing the seed for the random draws that each of a plan's functions makes."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -14,8 +14,9 @@ from feedline_engine.plan import Node, Seeded
 from feedline_protocol import generators
 from feedline_protocol.hashing import mix
 
-#: Stands in for a drawn seed where other processes must get the same results.
+#: This replaces a drawn seed where other processes must get the same results.
 _COMMON_SEED = 0
+_Seeds = Iterator[tuple[Node, int | None]]
 
 
 def caller_for(plan: Node, context: Context | None = None) -> Caller | None:
@@ -34,11 +35,11 @@ def caller_for(plan: Node, context: Context | None = None) -> Caller | None:
 
 
 def seeded_by_nonce(plan: Node) -> list[Node]:
-    """The operators that run users' code for which the pipeline has no seed. A state must carry their nonces."""
+    """Return the operators that run users' code without any seed. A state must save their nonces."""
     return [node for node, seed in _seeds(plan) if seed is None and node.runs_user_code]
 
 
-def _seeds(plan: Node) -> Iterator[tuple[Node, int | None]]:
+def _seeds(plan: Node) -> _Seeds:
     options = options_of(plan)
     if options.get("seed_globals"):
         drawn = [node.drawn for node in plan.walk() if isinstance(node, Seeded | WithOptions)]
@@ -48,28 +49,24 @@ def _seeds(plan: Node) -> Iterator[tuple[Node, int | None]]:
     return _in_scope(plan, options.get("seed"), _COMMON_SEED if distribution_of(plan) else None)
 
 
-def _in_scope(root: Node, option: int | None, last_resort: int | None) -> Iterator[tuple[Node, int | None]]:
-    drawn = [node.drawn or None for node in root.walk() if isinstance(node, Seeded)]
-    # An operator that never draws a seed, such as that of `split`, has one that does not stand for the run.
-    given = [
-        node.seed for node in root.walk() if isinstance(node, Seeded) and node.drawn and node.seed is not None
-    ]
-    seed = _first(option, reduce(mix, given) if given else None, *drawn, last_resort)
+def _in_scope(root: Node, option: int | None, last_resort: int | None) -> _Seeds:
+    seeded = [node for node in root.walk() if isinstance(node, Seeded) and node.drawn]  # `split` draws none.
+    given = [node.seed for node in seeded if node.seed is not None]
+    seed = _first(
+        option, reduce(mix, given) if given else None, *(node.drawn for node in seeded), last_resort
+    )
     return _visit(root, seed, option, last_resort)
 
 
-def _visit(
-    node: Node, seed: int | None, option: int | None, last_resort: int | None
-) -> Iterator[tuple[Node, int | None]]:
-    """What other processes may read of this one's work takes no seed from the operators after it."""
-    if isinstance(node, WriteChunks) and node.title == "save":  # It has no key to agree with.
+def _visit(node: Node, seed: int | None, option: int | None, last_resort: int | None) -> _Seeds:
+    """Yield each node's seed. Work that other processes may reuse takes no seed from later operators."""
+    if isinstance(node, WriteChunks) and node.title == "save":  # A save has no cache key to agree with.
         yield from _in_scope(node.input, option, last_resort)
     elif node.isolates_input:
         # The cache's key has the pipeline's seed only if an operator before it is random.
         is_random = any(isinstance(each, Seeded) for each in node.input.walk())
-        yield from _in_scope(
-            node.input, option if is_random else options_of(node.input).get("seed"), _COMMON_SEED
-        )
+        own = option if is_random else options_of(node.input).get("seed")
+        yield from _in_scope(node.input, own, _COMMON_SEED)
     elif isinstance(node, Share | Distribute):
         yield from _in_scope(node.input, node.seed_for_inputs(option), _COMMON_SEED)
     else:

@@ -52,17 +52,17 @@ _LIGHT_SLICE_SECONDS, _LIGHT_BYTES, _LEAST_ROW_BYTES = 0.012, 1 << 20, 64
 _MOST_SLICE_BYTES = 128 << 20
 
 
-class _Swollen(BaseException):
-    """Elements have grown since the slice was cut. This is no Exception, so that it fails no element."""
+class _SliceTooLarge(BaseException):
+    """Raised when elements have grown too large for their slice. It is not an Exception, so no element fails."""
 
 
 class Slicer:
-    """Learns a length of slice for each purpose."""
+    """Cuts references into slices, and learns a good length for each `purpose`, such as a stage."""
 
     def __init__(self) -> None:
         self._lengths: dict[object, int] = {}
         self._made_bytes = 0
-        self._divisible = False  # whether the slice that is being made can be cut again
+        self._divisible = False  # Whether the slice that is being made can be cut again.
 
     def slices(
         self, refs: Refs, purpose: object, least: Callable[[Refs], int], singly: bool, first_length: int = 1
@@ -82,9 +82,9 @@ class Slicer:
             start += length
 
     def attempt(self, make: Callable[[], Values], purpose: object, divisible: bool) -> Values | None:
-        """Return a slice's values, or None if they would flood this process and it must be cut again."""
+        """Return a slice's values, or None if they would use too much memory and it must be cut again."""
         self._divisible, values = divisible, None
-        with suppress(_Swollen):
+        with suppress(_SliceTooLarge):
             values = make()
         self._divisible = False
         if values is None:
@@ -95,16 +95,17 @@ class Slicer:
         self._made_bytes += max(nbytes, _LEAST_ROW_BYTES * rows)
 
     def watch_growth(self, made: list[Any], total: int, began: float) -> None:
-        """Break off an `attempt` that has made so many of `total` values, if the rest would be too large."""
+        """Abort an `attempt` if the values in `made` show that the rest of `total` would be too large."""
         overdue = self._divisible and perf_counter() - began > 4 * _SLICE_SECONDS
         if overdue and (total - len(made)) * rough_size(made[-1]) > _MOST_SLICE_BYTES:
-            raise _Swollen
+            raise _SliceTooLarge
 
 
-Trace: TypeAlias = tuple[Hashes, Indices, Indices]  # the keys, sources and records of a run of elements
+Trace: TypeAlias = tuple[Hashes, Indices, Indices]  # The keys, source nodes and records of some elements.
+Function: TypeAlias = Callable[[Any], Any]
 NodeKind = TypeVar("NodeKind")
 
-_UNWATCHED_CALLS = 128
+_UNWATCHED_CALLS = 128  # The calls between two checks of the results' size.
 
 
 class Store(Protocol):
@@ -114,11 +115,13 @@ class Store(Protocol):
 
 
 class Evaluator:
+    """Makes the values that references describe. Workers and debug mode both use it."""
+
     def __init__(self, runtime: Runtime, store: Store | None = None) -> None:
         self.runtime = runtime
         self.store = store
         self._slicer = Slicer()
-        self._last_kinds: tuple[list[Any], set[type]] | None = None
+        self._last_types: tuple[list[Any], set[type]] | None = None
 
     def resolve(self, refs: Refs) -> Refs:
         """Replace positions by the records and operators that make them."""
@@ -132,20 +135,18 @@ class Evaluator:
             case Zipped():
                 return Zipped(refs.node, tuple(map(self.resolve, refs.parts)))
             case Merged():
-                return replace(
-                    refs, parts={branch: self.resolve(part) for branch, part in refs.parts.items()}
-                )
+                return replace(refs, parts={n: self.resolve(part) for n, part in refs.parts.items()})
             case Relabelled():
                 return replace(refs, input=self.resolve(refs.input))
         return refs
 
     def slices(self, refs: Refs, purpose: object, first_length: int = 1) -> Iterator[Refs]:
-        return self._slicer.slices(refs, purpose, self.appetite, self.runtime.careful, first_length)
+        return self._slicer.slices(refs, purpose, self.appetite, bool(self.runtime.watch), first_length)
 
     def made_slices(
         self, refs: Refs, purpose: object, allocate: Allocate = np.empty, copy: bool = True
     ) -> Iterator[tuple[Refs, Values]]:
-        """Yield slices with their values. One that would flood the worker's memory is cut again."""
+        """Yield slices with their values. One that would use too much memory is cut again."""
         for part in self.slices(refs, purpose):
             make = partial(self.values, part, allocate, copy)
             if (values := self._slicer.attempt(make, purpose, len(part) > self.appetite(part))) is None:
@@ -154,11 +155,11 @@ class Evaluator:
                 yield part, values
 
     def appetite(self, refs: Refs) -> int:
-        """How many of `refs` are worth making together, however long that takes."""
+        """Return the least number of `refs` worth making together, however long that takes."""
         return 1
 
     def values(self, refs: Refs, allocate: Allocate = np.empty, copy: bool = True) -> Values:
-        """Make the elements of resolved `refs`. Without `copy` the caller only reads them, and soon."""
+        """Make the elements of resolved `refs`. Without `copy`, they may be views that expire soon."""
         if not isinstance(refs, Records | Applied | Grouped | Zipped):
             values = self._make(refs, allocate, copy)
             self._slicer.note_made(len(values), rough_bytes(values))
@@ -210,9 +211,7 @@ class Evaluator:
             case Zipped():
                 return self.trace(refs.parts[0])
             case Merged():
-                return scatter_traces(
-                    [(self.trace(refs.parts[b]), chosen) for b, chosen in places(refs.which)]
-                )
+                return scatter_traces([(self.trace(refs.parts[n]), rows) for n, rows in places(refs.which)])
             case Relabelled() if refs.records is not None:
                 return refs.keys, np.full(len(refs), refs.source), refs.records
             case Relabelled():
@@ -225,7 +224,7 @@ class Evaluator:
 
     @contextmanager
     def calling(self, node: Node, refs: Refs, row: Callable[[], int]) -> Iterator[None]:
-        """Note that this thread calls `node` on each of `refs`. `row` says which, whenever it is asked."""
+        """Record that this thread calls `node` on each of `refs`. `row` returns the current one's index."""
         under_way, thread = self.runtime.under_way, get_ident()
         under_way[thread] = self.runtime, node, row, partial(self.item, refs)
         try:
@@ -236,17 +235,13 @@ class Evaluator:
     def item(self, refs: Refs, row: int) -> Item:
         return self.items(refs[row : row + 1], [None])[0]
 
-    def fail(self, node: Node, refs: Refs, row: int, error: BaseException) -> Failure:
-        return self.runtime.failure(node, self.item(refs, row), error)
-
     def recover(
         self, node: Node, refs: Refs, row: int, error: BaseException, again: Callable[[], Any]
     ) -> Any:
         return self.runtime.recover(node, self.item(refs, row), error, again)
 
-    def call_all(
-        self, node: Elementwise, fn: Callable[[Any], Any], inputs: list[Any], refs: Refs
-    ) -> list[Any]:
+    def call_all(self, node: Elementwise, fn: Function, inputs: list[Any], refs: Refs) -> list[Any]:
+        """Call `fn` on each input in a plain loop. An exception becomes that element's Failure."""
         results: list[Any] = []
         remaining, began = iter(inputs), perf_counter()
         with self.calling(node, refs, results.__len__):
@@ -260,10 +255,8 @@ class Evaluator:
                     results.append(self.recover(node, refs, len(results), error, partial(fn, value)))
         return results
 
-    def call_singly(
-        self, node: Elementwise, fn: Callable[[Any], Any], inputs: list[Any], refs: Refs
-    ) -> list[Any]:
-        """As `call_all`, where `fn` goes through `Runtime.call`."""
+    def call_singly(self, node: Elementwise, fn: Function, inputs: list[Any], refs: Refs) -> list[Any]:
+        """Do as `call_all`, for an `fn` that goes through `Runtime.call`. A worker's evaluator overrides both."""
         return self.call_all(node, fn, inputs, refs)
 
     def _node(self, number: int, kind: type[NodeKind]) -> NodeKind:
@@ -279,7 +272,7 @@ class Evaluator:
         if caller and isinstance(values, list):
             caller.check_kept(node, values, [])
         if isinstance(values, list) and len(values) < len(refs):
-            # One at a time, so that only the culprit fails.
+            # The rest are read one at a time, so that only the bad record fails.
             for item in self.items(refs[len(values) :], [None] * len(refs)):
                 values.append(self.runtime.call(node, item, read_one, node, item.record))
         return values
@@ -307,12 +300,12 @@ class Evaluator:
     def _apply(self, refs: Applied, copy: bool) -> Values:
         node, runtime = self._node(refs.node, Elementwise), self.runtime
         given = self.values(refs.input)
-        if not runtime.careful and (columns := node.apply_to_all(given)):
+        if not runtime.watch and (columns := node.apply_to_all(given)):
             return columns
         inputs = given if isinstance(given, list) else list(given)
-        kinds = self._kinds(inputs)
+        types = self._types(inputs)
         starts_series = node.sequential and refs.numbers is not None and not refs.numbers.all()
-        fn = None if Failure in kinds or starts_series else node.plain_function(kinds)
+        fn = None if Failure in types or starts_series else node.plain_function(types)
         if fn is None or not runtime.may_loop(node):
             numbers = [0] * len(refs) if refs.numbers is None else refs.numbers.tolist()
             pairs = list(zip(self.items(refs.input, inputs), numbers, strict=True))
@@ -322,15 +315,15 @@ class Evaluator:
         if not caller.may_keep(node, read_only=not copy):
             return self.call_all(node, caller.protected(node, fn), inputs, refs)
         results = self.call_all(node, fn, inputs, refs)
-        if (kinds := self._kinds(results)) <= IMMUTABLE:
-            self._last_kinds = results, kinds
+        if (types := self._types(results)) <= IMMUTABLE:
+            self._last_types = results, types
         else:
             caller.check_kept(node, results, inputs)
         return results
 
-    def _kinds(self, values: list[Any]) -> set[type]:
-        """Listing the types of small values costs about as much as making them, so the next operator reuses it."""
-        last, self._last_kinds = self._last_kinds, None
+    def _types(self, values: list[Any]) -> set[type]:
+        """Return the values' types. This costs as much as making small values, so the last result is reused."""
+        last, self._last_types = self._last_types, None
         return last[1] if last and last[0] is values else set(map(type, values))
 
     def _zip(self, refs: Zipped, copy: bool) -> Values:
@@ -347,8 +340,9 @@ class Evaluator:
         return self._group_all(node, refs, allocate, copy)
 
     def _stack_as_made(self, node: Grouping, refs: Grouped, allocate: Allocate) -> Values:
+        """Make one batch, copying each slice of members into it while the slice is still in the CPU's cache."""
         stacker = Stacker(len(refs.members), allocate)
-        columns: list[Values] = []  # kept whole for as long as all slices are
+        columns: list[Values] = []  # Slices stay as columns for as long as all of them are.
         made = 0
         for part in self.slices(refs.members, node.id):
             direct = len(part) == len(refs.members) and type(part) in (Records, Stored)
@@ -368,34 +362,33 @@ class Evaluator:
         try:
             return [stacker.result()]
         except ELEMENT_ERRORS as error:
-            return [self.fail(node, refs, 0, error)]
+            return [self.runtime.failure(node, self.item(refs, 0), error)]
 
     def _group_all(self, node: Grouping, refs: Grouped, allocate: Allocate, copy: bool) -> Values:
-        direct = node.stacks and type(refs.members) in (Records, Stored)  # then their columns are the batches
+        runtime = self.runtime
+        direct = node.stacks and type(refs.members) in (Records, Stored)  # Their columns become the batches.
         writable = copy if node.passes_members else node.keeps_members
         members = self.values(refs.members, allocate if direct else np.empty, writable)
         spans = list(pairwise(refs.bounds.tolist()))
         if node.stacks and isinstance(members, list):
-            kinds = self._kinds(members)
+            types = self._types(members)
             # Text that goes straight to a trainer need never be in an array here.
-            column = Strings.of(members) if kinds == {str} and not copy else stack_scalars(members, kinds)
+            column = Strings.of(members) if types == {str} and not copy else stack_scalars(members, types)
             members = members if column is None else Columns(len(members), column)
         if node.stacks and isinstance(members, Columns):
             if len({stop - start for start, stop in spans}) > 1:
                 return [members.between(*span) for span in spans]
             return in_batches(members, len(spans))
         members = self.items(refs.members, members) if node.wants_items else list(members)
-        if not self.runtime.careful and (groups := node.combine_all(members, refs.bounds, allocate)):
+        if not runtime.watch and (groups := node.combine_all(members, refs.bounds, allocate)):
             return groups
         numbers = [0] * len(refs) if refs.numbers is None else refs.numbers.tolist()
 
         def combine(firsts: Iterable[Item]) -> list[Any]:
             groups = zip(firsts, spans, numbers, strict=False)
-            return [
-                node.process(self.runtime, first, members[a:b], n, allocate) for first, (a, b), n in groups
-            ]
+            return [node.process(runtime, first, members[a:b], n, allocate) for first, (a, b), n in groups]
 
-        if not node.calls_user and not self.runtime.careful:
+        if not node.calls_user and not runtime.watch:
             # Only an error needs to know where a group came from, and finding out takes time.
             untraced = combine(repeat(Item(None, 0, node.id, 0)))
             if not first_failure(untraced):
@@ -417,9 +410,7 @@ def read_one(source: Node, index: int) -> Any:
     return value
 
 
-def read_in_order(
-    node: Node, runtime: Runtime, reading: Pass, wanted: IndexSet = EVERYTHING
-) -> Iterator[Item]:
+def read_in_order(node: Node, runtime: Runtime, pass_: Pass, wanted: IndexSet = EVERYTHING) -> Iterator[Item]:
     """Iterate an indexed node through `locate`, so that what it leaves out is never made."""
     evaluator = Evaluator(runtime)
     total = (wanted.before(node.cardinality) if node.cardinality >= 0 else wanted).count
@@ -428,9 +419,8 @@ def read_in_order(
     start, count = 0, 16
     while total is None or start < total:
         stop = start + count if total is None else min(start + count, total)
-        refs = node.locate(as_indices(wanted.run(start, stop)), reading)
-        for part in (
-            (refs[n : n + 1] for n in range(stop - start)) if lazy else evaluator.slices(refs, None, 16)
-        ):
+        refs = node.locate(as_indices(wanted.run(start, stop)), pass_)
+        singly = (refs[n : n + 1] for n in range(stop - start))
+        for part in singly if lazy else evaluator.slices(refs, None, 16):
             yield from evaluator.items(part, evaluator.values(part))
         start, count = stop, min(2 * count, 1024)

@@ -1,4 +1,7 @@
-"""The kinds of operator that the evaluator and the planner know. A new one of a kind needs no change there."""
+"""The base classes of operators. The evaluator, the planner and checkpoints handle any subclass of these.
+
+The base class for operators that only reorder is `Reordering`, in operators/ordering.py.
+"""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
@@ -7,10 +10,10 @@ from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
 
-from feedline_engine.order.groupers import Group, Grouper, Resumed
+from feedline_engine.order.groupers import Group, Grouper, Resumed, Skip
 from feedline_engine.order.index_set import EVERYTHING, IndexSet
 from feedline_engine.order.resume_states import ExpansionResumeState, GrouperResumeState, MeasureResumeState
-from feedline_engine.plan import LOCAL, NO_EFFECT, Node, with_fields
+from feedline_engine.plan import AUTOTUNE, LOCAL, NO_EFFECT, Node, with_fields
 from feedline_engine.runtime import Item, Items, Runtime, pick_outputs
 from feedline_engine.spec_inference import private_copy
 from feedline_protocol.elements.collate import Allocate
@@ -19,35 +22,37 @@ from feedline_protocol.failure import Failure, first_failure
 from feedline_protocol.hashing import Indices, Pass, mix
 from feedline_protocol.refs import Applied, Refs
 
-#: `Evaluator.calling`, for one operator and slice.
+#: The type of `Evaluator.calling`, once it is bound to an operator and a slice.
 Calling: TypeAlias = Callable[[Callable[[], int]], AbstractContextManager[None]]
+Outputs: TypeAlias = Iterable[Item | Items]
 
 
 @with_fields
 class Parallel(Node):
-    """An operator whose calls the user may limit, or allow to overtake each other."""
+    """An operator that takes `num_parallel_calls` and `deterministic`."""
 
     parallel_calls: int | None = field(default=None, metadata=NO_EFFECT)
     deterministic: bool | None = field(default=None, metadata=NO_EFFECT)
 
     @property
     def sequential(self) -> bool:
-        """Whether one process must see every input, in order."""
         return self.calls_user and self.parallel_calls == 1
 
-    @property
-    def ends_stage(self) -> bool:
-        return self.sequential
+    def note(self) -> str:
+        if not self.calls_user or self.parallel_calls is None:
+            return ""
+        calls = self.parallel_calls
+        return "threads where it waits" if calls == AUTOTUNE else f"at most {calls} at once"
 
 
 @with_fields
 class Elementwise(Parallel):
-    """One output for each input."""
+    """An operator that makes one output from each input. A subclass defines `apply`."""
 
-    #: The positions of its inputs, when it is resumed.
+    #: After a resume, the original positions of the inputs that it gets.
     numbering: IndexSet = field(default=EVERYTHING, metadata=LOCAL)
 
-    order_blind = True
+    accepts_any_order = True
     #: Whether `apply` needs each element's position.
     numbered = False
 
@@ -56,6 +61,7 @@ class Elementwise(Parallel):
         return not self.numbered and not self.sequential
 
     def apply(self, value: Any, key: int, number: int) -> Any:
+        """Return the output. `key` seeds random draws, and `number` is the position if `numbered` is set."""
         raise NotImplementedError
 
     def plain_function(self, kinds: set[type]) -> Callable[[Any], Any] | None:
@@ -71,31 +77,29 @@ class Elementwise(Parallel):
             runtime.caller.start_series(self, item.key)
         return runtime.call(self, item, self.apply, item.value, item.key, number)
 
-    def over(self, runtime: Runtime, items: Iterator[Item]) -> Iterator[Item]:
-        for number, item in enumerate(items):
+    def iterate(self, runtime: Runtime, pass_: Pass) -> Iterator[Item]:
+        for number, item in enumerate(self.input.iterate(runtime, pass_)):
             yield item.holding(self.process(runtime, item, self.numbering.nth(number)))
-
-    def iterate(self, runtime: Runtime, reading: Pass) -> Iterator[Item]:
-        return self.over(runtime, self.input.iterate(runtime, reading))
 
     def count(self) -> int:
         return self.input.cardinality
 
+    @property
     def can_locate(self) -> bool:
         return not self.sequential
 
-    def locate(self, positions: Indices, reading: Pass) -> Refs:
-        return Applied(self.id, self.input.locate(positions, reading), positions if self.numbered else None)
+    def locate(self, positions: Indices, pass_: Pass) -> Refs:
+        return Applied(self.id, self.input.locate(positions, pass_), positions if self.numbered else None)
 
 
 class Grouping(Parallel):
-    """Each output is made from several inputs, and has the key of the first, hashed with any number."""
+    """An operator that combines several inputs into each output. The output has its first member's key."""
 
     #: Whether `combine` may write to its members or keep them.
     keeps_members: ClassVar[bool] = True
-    #: Whether it only hands its member on.
+    #: Whether each group is one member, which `combine` passes on.
     passes_members: ClassVar[bool] = False
-    #: Whether it wants its members as Items.
+    #: Whether `combine` takes Items rather than values.
     wants_items: ClassVar[bool] = False
 
     @property
@@ -110,79 +114,61 @@ class Grouping(Parallel):
         """Return the results of `combine` for many groups at once, if there is a way."""
         return None
 
-    def process(
-        self,
-        runtime: Runtime,
-        first: Item,
-        members: list[Any],
-        number: int = 0,
-        allocate: Allocate = np.empty,
-    ) -> Any:
-        return first_failure(members) or runtime.call(self, first, self.combine, members, number, allocate)
+    def process(self, runtime: Runtime, first: Item, members: list[Any], number: int, alloc: Allocate) -> Any:
+        return first_failure(members) or runtime.call(self, first, self.combine, members, number, alloc)
 
     def group(self, runtime: Runtime, items: list[Item], number: int = 0) -> Item:
         first = items[0].holding(None)
         if number:
             first.key = mix(first.key, number)
         members = items if self.wants_items else [item.value for item in items]
-        first.value = self.process(runtime, first, members, number)
+        first.value = self.process(runtime, first, members, number, np.empty)
         return first
 
 
 @with_fields
 class Expanding(Parallel):
-    """Each input gives any number of outputs, whatever the other inputs are."""
+    """An operator that makes any number of outputs from each input alone. A subclass defines `expand`."""
 
     resume_state: ExpansionResumeState | None = field(default=None, metadata=LOCAL)
 
-    #: Whether one input may give so many that a task must be able to stop among them.
+    ends_stage = True
+    #: Whether one input may give so many outputs that a task must be able to stop among them.
     fans_out: ClassVar[bool] = True
-    #: Whether the next output may be long in coming, so that the first ones should not wait for it.
+    #: Whether the next output may be slow to come, so that earlier ones are sent without waiting for it.
     may_block: ClassVar[bool] = False
 
-    @property
-    def ends_stage(self) -> bool:
-        return True
-
-    def expand(self, runtime: Runtime, item: Item, reading: Pass) -> Iterable[Item | Items]:
+    def expand(self, runtime: Runtime, item: Item, pass_: Pass) -> Outputs:
         raise NotImplementedError
 
     def kept_rows(self, values: Values, calling: Calling) -> Indices | None:
-        """If `expand` only keeps or drops, and there is a way to tell for all rows at once, those that it keeps."""
+        """Return the rows that are kept, if `expand` only keeps or drops and all can be tested at once."""
         return None
 
-    def expand_part(
-        self, runtime: Runtime, item: Item, reading: Pass, part: IndexSet
-    ) -> Iterable[Item | Items]:
-        return pick_outputs(self.expand(runtime, item, reading), part)
+    def expand_part(self, runtime: Runtime, item: Item, pass_: Pass, part: IndexSet) -> Outputs:
+        return pick_outputs(self.expand(runtime, item, pass_), part)
 
-    def each(self, runtime: Runtime, item: Item, reading: Pass, number: int) -> Iterator[Item]:
-        """The outputs that are wanted of the input with this number."""
+    def outputs_of(self, runtime: Runtime, item: Item, pass_: Pass, number: int) -> Iterator[Item]:
+        """Yield the outputs of the input with this number. After a resume, only some may be wanted."""
         part = self.resume_state and self.resume_state.parts.get(number)
-        for found in (
-            self.expand_part(runtime, item, reading, part) if part else self.expand(runtime, item, reading)
-        ):
-            if isinstance(found, Items):
-                yield from found
-            else:
-                yield found
+        made = self.expand_part(runtime, item, pass_, part) if part else self.expand(runtime, item, pass_)
+        for found in made:
+            yield from found if isinstance(found, Items) else (found,)
 
-    def iterate(self, runtime: Runtime, reading: Pass) -> Iterator[Item]:
+    def iterate(self, runtime: Runtime, pass_: Pass) -> Iterator[Item]:
         made = 0
-        for number, item in enumerate(self.input.iterate(runtime, reading)):
-            outputs = self.each(runtime, item, reading, number)
+        for number, item in enumerate(self.input.iterate(runtime, pass_)):
+            outputs = self.outputs_of(runtime, item, pass_, number)
             for run in ([found] for found in outputs) if self.fans_out else [list(outputs)]:
-                if self.resume_state:
-                    self.resume_state.report_counts(
-                        runtime.progress_events, number, np.array([len(run)]), made
-                    )
+                if state := self.resume_state:
+                    state.report_counts(runtime.progress_events, number, np.array([len(run)]), made)
                 made += len(run)
                 yield from run
 
 
 @with_fields
 class Measuring(Parallel):
-    """Its order depends on a small measure of each value, which workers report to the coordinator."""
+    """An operator whose order depends on a small measure of each value, which workers send to the coordinator."""
 
     resume_state: MeasureResumeState | None = field(default=None, metadata=LOCAL)
 
@@ -191,7 +177,7 @@ class Measuring(Parallel):
         raise NotImplementedError
 
     def measured(self, runtime: Runtime, item: Item) -> Any:
-        """Return the item's measure, or None if it is, or hereby becomes, a failure."""
+        """Return the item's measure, or None for a failure. If measuring fails, the item becomes a failure."""
         measure = runtime.call(self, item, self.measure, item.value)
         if type(measure) is not Failure:
             return measure
@@ -207,26 +193,23 @@ class Measuring(Parallel):
 
 
 class GroupingByValue(Measuring, Grouping):
-    """Groups that an Arranger forms."""
+    """An operator whose Grouper forms groups by their measures. It defines `measure`, `grouper` and `combine`."""
 
-    #: False if its arranger remembers too much for a checkpoint, so that resuming replays its input.
-    saves_grouper: ClassVar[bool] = True
-
-    def resumed_grouper(self, reading: Pass, skip: Callable[[str, bool], None]) -> Grouper:
-        grouper = self.grouper(reading, skip)
+    def resumed_grouper(self, pass_: Pass, skip: Skip) -> Grouper:
+        grouper = self.grouper(pass_, skip)
         if not isinstance(self.resume_state, GrouperResumeState) or self.resume_state.notes is None:
             return grouper
         return Resumed(grouper, self.resume_state)
 
-    def grouper(self, reading: Pass, skip: Callable[[str, bool], None]) -> Grouper:
+    def grouper(self, pass_: Pass, skip: Skip) -> Grouper:
         raise NotImplementedError
 
     def fused(self) -> Iterator[Node]:
         yield self
 
-    def iterate(self, runtime: Runtime, reading: Pass) -> Iterator[Item]:
-        grouper = self.resumed_grouper(reading, runtime.skip)
-        for item, measure in self.with_measures(runtime, self.input.iterate(runtime, reading)):
+    def iterate(self, runtime: Runtime, pass_: Pass) -> Iterator[Item]:
+        grouper = self.resumed_grouper(pass_, runtime.skip)
+        for item, measure in self.with_measures(runtime, self.input.iterate(runtime, pass_)):
             yield from self._make(runtime, grouper.offer(item, measure))
             if grouper.stopped:
                 return
@@ -234,9 +217,15 @@ class GroupingByValue(Measuring, Grouping):
 
     def _make(self, runtime: Runtime, groups: list[Group]) -> Iterator[Item]:
         for rows, number in groups:
-            # An arranger may give a row again, after a function has written to it.
-            yield self.group(
-                runtime,
-                [row.holding(private_copy(row.value)) for row in rows] if self.passes_members else rows,
-                number,
-            )
+            if self.passes_members:  # A grouper may give a row again, after a function has written to it.
+                rows = [row.holding(private_copy(row.value)) for row in rows]
+            yield self.group(runtime, rows, number)
+
+
+class SelectingByValue(GroupingByValue):
+    """An operator whose Grouper keeps, drops or reorders single elements. It defines `measure` and `grouper`."""
+
+    passes_members = True
+
+    def combine(self, members: list[Any], number: int, allocate: Allocate) -> Any:
+        return members[0]

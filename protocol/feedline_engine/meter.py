@@ -1,4 +1,4 @@
-"""What each operator costs. It is read once for a slice of elements, so it costs next to nothing itself."""
+"""Measuring what each operator costs. The clocks are read once for a slice of elements, not for each one."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -16,11 +16,11 @@ class Cost:
     cpu_seconds: float = 0.0
     bytes: int = 0
     elements: int = 0
-    sleeps: int = 0  # voluntary ones, which tell waiting from being kept off a busy processor
+    sleeps: int = 0  # Voluntary context switches, which tell waiting apart from being preempted.
 
 
 class _Timing:
-    """Sleeps are this thread's only: others in the process sleep whatever the operator does."""
+    """Times one operator. It counts only this thread's sleeps, since other threads sleep in any case."""
 
     __slots__ = ("_cost", "_cpu", "_meter", "_node", "_outer", "_slept", "_wall")
 
@@ -47,17 +47,17 @@ class _Timing:
 
 class Meter:
     def __init__(self) -> None:
-        self.costs: dict[int, Cost] = {}  # by node
-        self.turns: Counter[tuple[int, int]] = Counter()  # elements that each mixture took from each input
-        self._seconds = self._cpu_seconds = 0.0  # that have been charged to any node
+        self.costs: dict[int, Cost] = {}  # By node id.
+        self.turns: Counter[tuple[int, int]] = Counter()  # Elements taken, by mixture and input.
+        self._seconds = self._cpu_seconds = 0.0  # The totals charged to all nodes so far.
         self._sleeps = 0
-        self.node: int | None = None  # that is being timed
+        self.node: int | None = None  # The node that is being timed.
 
     def of(self, node: int) -> Cost:
         return self.costs.get(node) or self.costs.setdefault(node, Cost())
 
     def timing(self, node: int) -> AbstractContextManager[Cost]:
-        """Charge a node for the time that others are not charged for meanwhile."""
+        """Charge a node for the time in a `with` block, less what is charged to others inside it."""
         return _Timing(self, node)
 
     def take(self) -> Readings:

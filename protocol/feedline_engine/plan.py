@@ -1,4 +1,4 @@
-"""A plan is an immutable tree of operators. This is the contract that each of them meets."""
+"""A plan is an immutable tree of nodes, one for each operator. This module defines what every node provides."""
 
 from __future__ import annotations
 
@@ -11,10 +11,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, dataclass_transform
 from feedline_engine.spec_inference import InferredSpec
 from feedline_protocol.errors import PipelineError
 from feedline_protocol.hashing import Indices, Pass, mix
-
-if TYPE_CHECKING:
-    from feedline_engine.runtime import Item, Runtime
-    from feedline_protocol.refs import Refs
+from feedline_protocol.refs import Refs
 
 AUTOTUNE = -1
 INFINITE = -1
@@ -25,16 +22,16 @@ MAX_NODES = 20_000
 # A field decides its operator's output, and so counts in fingerprints and states, unless it has one of these marks.
 #: The field is a label, says how the operator runs, or is worked out from the others.
 NO_EFFECT = {"no_effect": True}
-#: The same, and it is not sent with the plan, so it need not be a plain value.
+#: The field has no effect, and is not sent with the plan, so it need not be a plain value.
 LOCAL = {"no_effect": True, "local": True}
-#: The field decides the output, but need not be equal for a state to resume, as a rank need not.
+#: The field decides the output, but may differ when a state is resumed. A rank is an example.
 RESUMABLE = {"resumable": True}
 
 OPERATORS: dict[str, type[Node]] = {}
 
 
 class Payload:
-    """A user's function or source. The coordinator never sees inside one."""
+    """Wraps a user's function or source. Workers unpickle it, and the coordinator knows only its id."""
 
     def __init__(self, value: Any) -> None:
         self.value = value
@@ -45,21 +42,24 @@ class Payload:
 
 @dataclass_transform(field_specifiers=(field,), frozen_default=True, kw_only_default=True, eq_default=False)
 def with_fields(cls: type[Any]) -> Any:
-    """Make a node class a dataclass. All share Node's methods, since generating theirs would slow every start."""
-    cls.__doc__ = cls.__doc__ or cls.__name__  # likewise
+    """Make a node class a dataclass. Use this for a base class, and `operator` for a class that plans contain."""
+    # Generating methods and a docstring for each class would slow every import, so all share Node's methods.
+    cls.__doc__ = cls.__doc__ or cls.__name__
     made = dataclass(init=False, kw_only=True, eq=False, repr=False, match_args=False)(cls)
-    made._names = {f.name for f in fields(made)}
-    made._factories = {f.name: f.default_factory for f in fields(made) if f.default_factory is not MISSING}
-    made._required = {f.name for f in fields(made) if f.default is MISSING} - made._factories.keys()
-    made._output_fields = [f.name for f in fields(made) if not f.metadata.get("no_effect")]
-    made._fixed_fields = [f.name for f in fields(made) if not f.metadata]
+    declared = fields(made)
+    made._names = {f.name for f in declared}
+    made._factories = {f.name: f.default_factory for f in declared if f.default_factory is not MISSING}
+    made._required = {f.name for f in declared if f.default is MISSING} - made._factories.keys()
+    made._output_fields = [f.name for f in declared if not f.metadata.get("no_effect")]
+    made._fixed_fields = [f.name for f in declared if not f.metadata]
+    made.sent_fields = [f.name for f in declared[2:] if not f.metadata.get("local")]  # Not inputs or payload.
     made.stored_name = vars(cls).get("stored_name", cls.__name__)
     return made
 
 
 @dataclass_transform(field_specifiers=(field,), frozen_default=True, kw_only_default=True, eq_default=False)
 def operator(cls: type[Any]) -> Any:
-    """The same, and make it known to the plan codec."""
+    """Make a node class a dataclass, and register it so that the daemon can decode it."""
     OPERATORS[cls.__name__] = made = with_fields(cls)
     return made
 
@@ -68,28 +68,30 @@ def operator(cls: type[Any]) -> Any:
 class Node:
     """An operator and its inputs. Every field but `inputs` and `payload` is a plain msgpack value."""
 
-    inputs: tuple[Node, ...] = field(default=(), metadata=NO_EFFECT)  # Each input counts for itself.
+    inputs: tuple[Node, ...] = field(default=(), metadata=NO_EFFECT)  # Each has its own fingerprint.
     payload: Payload | None = field(default=None, metadata=RESUMABLE)  # A state has its sampled fingerprint.
-    title: str = field(default="", metadata=NO_EFFECT)  # the call that made it: "batch(64)"
+    title: str = field(default="", metadata=NO_EFFECT)  # The call that made it, such as "batch(64)".
     name: str | None = field(default=None, metadata=NO_EFFECT)
-    site: str = field(default="", metadata=NO_EFFECT)  # the file and line of that call
-    id: int = field(default=-1, metadata=NO_EFFECT)  # set by `bind`
-    call_number: int = field(default=0, metadata=NO_EFFECT)  # likewise: its place among those that call users
-    #: Drawn as the user makes the operator. It tells one operator that is used twice from two equal ones,
-    #: and seeds its function's draws if the pipeline has no seed.
+    site: str = field(default="", metadata=NO_EFFECT)  # The file and line of that call.
+    id: int = field(default=-1, metadata=NO_EFFECT)  # `bind` sets this and `call_number`.
+    call_number: int = field(default=0, metadata=NO_EFFECT)  # Its number among the nodes that `calls_user`.
+    #: A random number, drawn when the user makes the operator. It tells one operator that is used twice from
+    #: two equal ones, and seeds the function's draws if the pipeline has no seed.
     nonce: int = field(default=0, metadata=NO_EFFECT)
 
     #: The operator's name in fingerprints and states. It is the class's, unless that has changed since a release.
     stored_name: ClassVar[str]
+    sent_fields: ClassVar[list[str]]
     _output_fields: ClassVar[list[str]]
     _fixed_fields: ClassVar[list[str]]
     #: Whether the operator calls a user's function.
     calls_user: ClassVar[bool] = False
-    #: Whether its input may come in any order without making its own output wrong.
-    order_blind: ClassVar[bool] = False
-    #: Whether its input must give the same elements in whatever pipeline it stands.
+    #: Whether its input must give the same elements in any pipeline, as a cache's input must.
     isolates_input: ClassVar[bool] = False
+    #: Whether the payload is made by Feedline from the rest of the plan, so that fingerprints skip it.
     payload_is_derived: ClassVar[bool] = False
+    #: Whether descriptions of the pipeline leave out its inputs, which the user did not write.
+    hides_inputs: ClassVar[bool] = False
     #: Whether it pairs its inputs' elements by position, so that a shuffle in two of them must give one order.
     pairs_inputs: ClassVar[bool] = False
 
@@ -122,6 +124,7 @@ class Node:
 
     @property
     def user(self) -> Any:
+        """The value inside the payload."""
         assert self.payload is not None
         return self.payload.value
 
@@ -141,12 +144,37 @@ class Node:
     @cached_property
     def indexed(self) -> bool:
         """Whether `locate` works: any position can be read without reading those before it."""
-        return self.can_locate() and all(node.indexed for node in self.inputs)
+        return self.can_locate and all(node.indexed for node in self.inputs)
+
+    @property
+    def can_locate(self) -> bool:
+        """Whether `locate` works if the inputs are indexed. By default it does wherever it is defined."""
+        return type(self).locate is not Node.locate
+
+    @property
+    def accepts_any_order(self) -> bool:
+        """Whether `deterministic=False` may reorder its input without making its output wrong."""
+        return False
+
+    @property
+    def sequential(self) -> bool:
+        """Whether one process must see every input in order, because a function keeps state."""
+        return False
+
+    @property
+    def remembers_input(self) -> bool:
+        """Whether it remembers too much of its input for a checkpoint, so that resuming replays it."""
+        return False
+
+    @property
+    def is_internal(self) -> bool:
+        """Whether Feedline added the operator, so that descriptions of the pipeline leave it out."""
+        return False
 
     @property
     def ends_stage(self) -> bool:
         """Whether its elements are made and stored by a stage of their own, before others can use them."""
-        return False
+        return self.sequential
 
     @property
     def keeps_positions(self) -> bool:
@@ -176,35 +204,43 @@ class Node:
 
     @cached_property
     def extent(self) -> int:
+        """The number of nodes in the plan that ends here."""
         return 1 + sum(node.extent for node in self.inputs)
 
-    def iterate(self, runtime: Runtime, reading: Pass) -> Iterator[Item]:
-        """Yield the elements one by one. This is the operator's meaning, and what debug mode runs."""
+    def iterate(self, runtime: Any, pass_: Pass) -> Iterator[Any]:
+        """Yield the elements one by one. This defines the operator's output, and debug mode runs it.
+
+        It takes a `Runtime` and yields `Item`s. Both are defined in runtime.py, which imports this module.
+        """
         raise NotImplementedError
 
     def count(self) -> int:
+        """Return the number of elements, or INFINITE or UNKNOWN. Callers read `cardinality`, which caches it."""
         return UNKNOWN
 
-    def can_locate(self) -> bool:
-        return False
-
-    def locate(self, positions: Indices, reading: Pass) -> Refs:
-        """Say how to make the elements at `positions`, without making them."""
+    def locate(self, positions: Indices, pass_: Pass) -> Refs:
+        """Return references that say how to make the elements at `positions`, without making them."""
         raise NotImplementedError
 
     def infer_spec(self, inputs: list[InferredSpec]) -> InferredSpec:
         return inputs[0]
 
     def seed_for_inputs(self, seed: int | None) -> int | None:
-        """What stands for `Options.seed` before this operator."""
+        """Return the seed that the operators before this one use as `Options.seed`."""
         return seed
 
     def describe(self, record: int) -> str:
         """Name one of a source's records."""
         return f"index {record}"
 
+    def note(self) -> str:
+        """Return what `explain()` prints beside the operator's name."""
+        return ""
+
     def chain(self) -> str:
-        """The pipeline on one line."""
+        """Describe the pipeline on one line."""
+        if self.is_internal or self.hides_inputs:
+            return self.input.chain() if self.is_internal else self.short_label
         inputs = ", ".join(node.chain() for node in self.inputs)
         if len(self.inputs) > 1:
             return f"{self.short_label}({inputs})"
@@ -222,15 +258,16 @@ class Seeded(Node):
     """An operator that draws random numbers from `salt`, which `bind` sets."""
 
     seed: int | None = None
+    #: A random seed, used only if neither the operator nor the pipeline has one.
     drawn: int = field(default_factory=lambda: secrets.randbits(63), metadata=RESUMABLE)
     salt: int = field(default=0, metadata=NO_EFFECT)
 
-    #: Whether operators downstream that have no seed take this one's.
-    lends_seed: ClassVar[bool] = False
+    #: Whether later operators that have no seed use this one's.
+    shares_seed: ClassVar[bool] = False
 
     @property
     def decides_order(self) -> bool:
-        """Whether its draws choose or arrange elements, and do not only change their values."""
+        """Whether its draws choose or reorder elements, rather than only change their values."""
         return not self.keeps_positions
 
 
@@ -254,7 +291,7 @@ def check_size(plan: Node) -> None:
 def bind(plan: Node, seed: int | None, fallback_seed: int | None = None) -> Node:
     """Number a plan's nodes in the order of `walk`, and settle their seeds.
 
-    `seed` is `Options.seed`. `fallback_seed` stands in for the seeds that were drawn.
+    `seed` is `Options.seed`. `fallback_seed` replaces each operator's `drawn` seed.
     """
     return _Binder(seed, fallback_seed).visit(plan)[0]
 
@@ -266,11 +303,11 @@ class _Binder:
     nodes: int = 0
     random_nodes: int = 0
     user_nodes: int = 0
-    #: Inside a zip: the salt that each operator which decides the order was given first.
+    #: Inside a zip, the salt of each shuffle, so that one which is in both branches gives one order.
     paired: dict[tuple[int, int], int] | None = None
 
     def visit(self, node: Node) -> tuple[Node, int | None]:
-        """Return the bound node, and the seed that it lends to those after it."""
+        """Return the bound node, and the seed that later operators inherit from it."""
         binder = _Binder(self.seed, self.fallback_seed, self.nodes) if node.isolates_input else self
         own_seed, binder.seed = self.seed, node.seed_for_inputs(self.seed)
         paired = self.paired
@@ -279,7 +316,7 @@ class _Binder:
         visited = [binder.visit(child) for child in node.inputs]
         self.paired = paired
         self.seed, self.nodes = own_seed, binder.nodes
-        upstream = next((leased for _, leased in visited if leased is not None), None)
+        upstream = next((seed for _, seed in visited if seed is not None), None)
         changes: dict[str, Any] = {"inputs": tuple(child for child, _ in visited), "id": self.nodes}
         self.nodes += 1
         if node.calls_user:
@@ -288,13 +325,11 @@ class _Binder:
             self.random_nodes += 1
             if node.seed is not None:
                 # Shuffles with equal seeds give equal orders, so that zipped datasets stay aligned.
-                changes["salt"] = mix(node.seed, 0 if node.lends_seed else self.random_nodes)
-                upstream = node.seed if node.lends_seed else upstream
+                changes["salt"] = mix(node.seed, 0 if node.shares_seed else self.random_nodes)
+                upstream = node.seed if node.shares_seed else upstream
             else:
-                inherited = next(
-                    seed for seed in (self.seed, upstream, self.fallback_seed, node.drawn) if seed is not None
-                )
-                changes["salt"] = mix(inherited, self.random_nodes)
+                seeds = self.seed, upstream, self.fallback_seed, node.drawn
+                changes["salt"] = mix(next(seed for seed in seeds if seed is not None), self.random_nodes)
             if paired is not None and node.nonce and node.decides_order:
                 changes["salt"] = paired.setdefault((node.nonce, node.extent), changes["salt"])
         return replace(node, **changes), upstream

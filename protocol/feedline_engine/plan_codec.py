@@ -1,8 +1,6 @@
-"""Plans as plain values: a skeleton that the coordinator can read, with a number for each payload."""
+"""Encoding a plan as a skeleton: plain values that the coordinator can read, with an id for each payload."""
 
 from collections.abc import Callable
-from dataclasses import fields
-from functools import cache
 
 import feedline_engine.operators  # noqa: F401  (fills OPERATORS)
 from feedline_engine.plan import OPERATORS, Node, Payload, check_size
@@ -12,34 +10,22 @@ from feedline_protocol.messages import Skeleton
 
 
 def encode_plan(plan: Node, payload_id_of: Callable[[Node], int]) -> Skeleton:
-    return tuple(
-        (
-            type(node).__name__,
-            len(node.inputs),
-            payload_id_of(node) if node.payload else None,
-            {name: getattr(node, name) for name in _plain_fields(type(node).__name__)},
-        )
-        for node in plan.walk()
-    )
-
-
-@cache
-def _plain_fields(operator: str) -> list[str]:
-    return [
-        f.name
-        for f in fields(OPERATORS[operator])
-        if f.name not in ("inputs", "payload") and not f.metadata.get("local")
-    ]
+    skeleton = []
+    for node in plan.walk():
+        values = {name: getattr(node, name) for name in node.sent_fields}
+        payload_id = payload_id_of(node) if node.payload else None
+        skeleton.append((type(node).__name__, len(node.inputs), payload_id, values))
+    return tuple(skeleton)
 
 
 def decode_plan(skeleton: Skeleton, payload_of: Callable[[int], Payload] = Payload) -> Node:
-    """Rebuild a plan. By default each payload holds just its parcel's number."""
+    """Rebuild a plan. By default each payload holds just its id."""
     stack: list[Node] = []
-    for name, input_count, number, values in skeleton:
+    for name, input_count, payload_id, values in skeleton:
         if name not in OPERATORS:
             raise ProtocolError(f"unknown operator {name!r:.80}. Run one Feedline version on both sides.")
         inputs = tuple(reversed([stack.pop() for _ in range(input_count)]))
-        payload = None if number is None else payload_of(number)
+        payload = None if payload_id is None else payload_of(payload_id)
         stack.append(OPERATORS[name](inputs=inputs, payload=payload, **values))
         check_size(stack[-1])
     (plan,) = stack
@@ -50,7 +36,7 @@ def check_plan(skeleton: Skeleton) -> Node:
     """Decode a plan that a client sent, refusing fields that its operators do not have or cannot hold."""
     for name, _, _, values in skeleton:
         if name in OPERATORS:
-            if unknown := values.keys() - _plain_fields(name):
+            if unknown := values.keys() - OPERATORS[name].sent_fields:
                 raise ProtocolError(
                     f"{name} has no field {min(unknown)!r:.80}. Run one Feedline version on both sides."
                 )
@@ -59,5 +45,5 @@ def check_plan(skeleton: Skeleton) -> Node:
 
 
 def payload_ids(skeleton: Skeleton, context: int | None = None) -> set[int]:
-    numbers = (context, *(payload for _, _, payload, _ in skeleton))
-    return {number for number in numbers if number is not None}
+    found = (context, *(payload for _, _, payload, _ in skeleton))
+    return {payload_id for payload_id in found if payload_id is not None}

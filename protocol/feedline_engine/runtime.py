@@ -24,13 +24,13 @@ from feedline_protocol.failure import ELEMENT_ERRORS, Disagreement, Failure, may
 from feedline_protocol.hashing import Hashes, Indices, mix
 from feedline_protocol.messages import ProgressEvents
 
-Verdict: TypeAlias = tuple[str, bool]  # the reason, and whether the fault may pass
+Verdict: TypeAlias = tuple[str, bool]  # Why a call is refused, and whether that fault is transient.
 
 _RETRY_PAUSES = (0.02, 0.1, 0.5)
 
-# The settings of fl.Variable, by name, while a pipeline's function may be running.
+# The value of each fl.Variable by name. It is set only while a pipeline's function may be running.
 _variables: ContextVar[Mapping[str, Any] | None] = ContextVar("variables", default=None)
-_worker_variables: Mapping[str, Any] | None = None  # the same for all of a worker's threads
+_worker_variables: Mapping[str, Any] | None = None  # A worker's threads all share these values.
 
 
 def enter_worker(variables: Mapping[str, Any]) -> None:
@@ -39,7 +39,7 @@ def enter_worker(variables: Mapping[str, Any]) -> None:
 
 
 def running_variables() -> Mapping[str, Any] | None:
-    """What the running iteration started with, or None outside any pipeline."""
+    """Return the variables that the running iteration started with, or None outside any pipeline."""
     return _variables.get() if _worker_variables is None else _worker_variables
 
 
@@ -58,7 +58,7 @@ def inside_pipeline(variables: Mapping[str, Any]) -> Iterator[None]:
 
 
 def next_inside_pipeline(variables: Mapping[str, Any], items: Iterator["Item"]) -> "Item | None":
-    """A Ctrl-C can strike as a `with` block is entered or left, which would leave the trainer inside for good."""
+    """Return the next item. This avoids `with`, where a badly timed Ctrl-C would skip the reset."""
     outer = _variables.get()
     try:
         _variables.set(variables)
@@ -73,7 +73,7 @@ class Item:
 
     value: Any
     key: int
-    source: int  # a node's id
+    source: int  # The id of the node that read the record.
     record: int
 
     def holding(self, value: Any) -> "Item":
@@ -98,6 +98,7 @@ class Items:
 
 
 def pick_outputs(outputs: Iterable[Item | Items], wanted: IndexSet) -> Iterator[Item | Items]:
+    """Yield the outputs at the wanted positions, counting each row of an `Items` as one."""
     seen, start, held = 0, wanted.start, set(wanted.held.tolist())
     for found in outputs:
         size = 1 if isinstance(found, Item) else len(found.keys)
@@ -111,13 +112,13 @@ def pick_outputs(outputs: Iterable[Item | Items], wanted: IndexSet) -> Iterator[
 
 
 def users_operators(last: Node) -> list[Node]:
-    """Those that call a user's code in a task of `last`, the latest first."""
+    """Return the operators that call a user's function in a task of `last`, the latest first."""
     fused = [last, *(node for before in last.inputs for node in before.fused())]
     return [node for node in fused if node.calls_user]
 
 
 class Calls(NamedTuple):
-    """What a thread is calling an operator on, so that a hang can be named. A loop notes this once for all its rows."""
+    """The call that a thread is making, so that a hang can be named. A loop records one for all its rows."""
 
     runtime: "Runtime"
     node: Node
@@ -126,7 +127,7 @@ class Calls(NamedTuple):
 
 
 class Runtime:
-    """The setting in which one bound plan runs."""
+    """The mutable state of one run of a bound plan, and the way in which its operators call users' code."""
 
     def __init__(self, nodes: list[Node]) -> None:
         self.nodes = nodes
@@ -135,47 +136,39 @@ class Runtime:
         self.caller: Caller | None = None
         #: The operator through which other ranks get the results of the present task, if there is one.
         self.common_to_ranks: Node | None = None
-        #: Told of each call before it is made. It may answer with a verdict that fails the call instead.
+        #: A hook that runs before each call. If it returns a verdict, the call fails without being made.
         self.watch: Callable[[Node, int], Verdict | None] | None = None
         self.variables: Mapping[str, Any] = {}
-        #: What ignore_errors has dropped, and whether to warn of it. Whoever runs the plan empties this.
+        #: The errors that `ignore_errors` dropped, and whether to warn of each. The plan's runner empties it.
         self.skipped: list[tuple[str, bool]] = []
-        self.states: dict[int, Any] = {}  # of each scan
-        #: What a checkpoint must know of the run so far. Whoever runs the plan empties this too.
+        self.states: dict[int, Any] = {}  # The state of each `scan`, by node id.
+        #: What a checkpoint must know of the run so far. The plan's runner empties this too.
         self.progress_events: ProgressEvents = []
         #: Operators with lower ids come before `distribute`, and must give the same elements on every machine.
         self.agreed_below = 0
-        self.ordering_below = 0  # likewise, those of them whose values decide the order
-        self.under_way: dict[int, tuple[Any, ...] | None] = {}  # the fields of Calls, by thread
+        self.ordering_below = 0  # Below this id, their values also decide the order.
+        self.under_way: dict[int, tuple[Any, ...] | None] = {}  # The fields of Calls, by thread.
         self.meter = Meter()
-        self.meters_calls = False  # where no evaluator times them by the slice
+        self.meters_calls = False  # Debug mode sets this, since it has no slices to time.
         self._outer: tuple[Runtime, Node, Item] | None = None
 
     def nest_in(self, outer: "Runtime", node: Node, item: Item) -> None:
-        """This runs the dataset that `node` has made from `item`."""
+        """Set up this runtime for the dataset that `node`'s function returned for `item`."""
         self._outer, self.skipped = (outer, node, item), outer.skipped
         self.caller = outer.caller and outer.caller.inside(node)
         self.under_way = outer.under_way
         if outer.meters_calls:
             self.meter, self.meters_calls = NestedMeter(outer.meter, node.id), True
-        self.agreed_below = self.ordering_below = len(self.nodes) if outer.must_agree(node) else 0
+        self.agreed_below = self.ordering_below = len(self.nodes) if node.id < outer.agreed_below else 0
         if outer.watch:
             self.watch = lambda inner, key: outer.watch(node, mix(key, inner.id)) if outer.watch else None
-
-    def must_agree(self, node: Node) -> bool:
-        return node.id < self.agreed_below
 
     def skip(self, summary: str, warn: bool) -> None:
         self.skipped.append((summary, warn))
 
-    @property
-    def careful(self) -> bool:
-        """Whether every call must go through `call`, rather than a faster loop."""
-        return self.watch is not None
-
     def may_loop(self, node: Node) -> bool:
-        """Whether `node`'s code may be called many times in a row without `call`. If so, do that next."""
-        return not self.careful and (not node.runs_user_code or not self.caller or self.caller.may_loop(node))
+        """Whether `node`'s code may run in a plain loop, without `call`. If so, that loop must run next."""
+        return not self.watch and (not node.runs_user_code or not self.caller or self.caller.may_loop(node))
 
     def check_calls(self) -> None:
         """Raise RunAgain if a function has done what its faster path assumed it would not."""
@@ -193,7 +186,7 @@ class Runtime:
     ) -> Any:
         """Return `fn(*arguments)`, or the Failure that it or the item already is.
 
-        With a `series`, this is one step of a Python generator: it draws on from the last, and is never retried.
+        With a `series`, this is one step of a Python generator. It continues that step's draws, and is not retried.
         """
         if type(item.value) is Failure:
             return item.value
@@ -206,7 +199,7 @@ class Runtime:
         try:
             if self.meters_calls and self.meter.node != node.id:
                 with self.meter.timing(node.id) as cost:
-                    cost.elements += node.keeps_positions  # only then is a call an element
+                    cost.elements += node.keeps_positions  # Only then is each call one element.
                     return self._invoke(node, item, fn, arguments, series)
             return self._invoke(node, item, fn, arguments, series)
         except ELEMENT_ERRORS as error:
@@ -224,8 +217,8 @@ class Runtime:
         return fn(*arguments)
 
     def recover(self, node: Node, item: Item, error: BaseException, again: Callable[[], Any]) -> Any:
-        """Return the failure, or before `distribute` the result of another try if the fault may pass."""
-        for pause in _RETRY_PAUSES if self.must_agree(node) else ():
+        """Return a Failure. Before `distribute`, where ranks must agree, retry a transient error first."""
+        for pause in _RETRY_PAUSES if node.id < self.agreed_below else ():
             if not may_pass(error):
                 break
             time.sleep(pause)
@@ -241,7 +234,7 @@ class Runtime:
         return self.keep(node, Failure.of(error, node.label, self.origin(item)))
 
     def keep(self, node: Node, failure: Failure) -> Failure:
-        """Return a failure, if it may keep its place in the stream."""
+        """Return the failure, or raise if it is transient and would change the order that ranks agree on."""
         if failure.passing and node.id < self.ordering_below:
             raise Disagreement(failure)
         return failure

@@ -26,7 +26,7 @@ class InferredSpec:
 
     spec: Any
     examples: list[Any] = field(default_factory=list)
-    multiple: int | None = None  # the number of elements is a multiple of this
+    multiple: int | None = None  # If known, the number of elements is a multiple of this.
 
     @classmethod
     def of(cls, examples: list[Any]) -> "InferredSpec":
@@ -37,21 +37,17 @@ class InferredSpec:
         return cls(ANYTHING, examples)
 
     @classmethod
-    def merged(cls, inferred_specs: list["InferredSpec"], each: int) -> "InferredSpec":
-        """Sketch a dataset that draws on several, with `each` examples of every one."""
-        examples = [example for infer_spec in inferred_specs for example in infer_spec.examples[:each]]
-        known = [infer_spec for infer_spec in inferred_specs if infer_spec.spec != ANYTHING]
-        for specs in (
-            ((infer_spec.spec for infer_spec in known), map(InferredSpec.sequence_spec, known))
-            if known
-            else ()
-        ):
+    def merged(cls, inputs: list["InferredSpec"], examples_each: int) -> "InferredSpec":
+        """Infer the spec of a dataset that takes its elements from several others."""
+        examples = [example for each in inputs for example in each.examples[:examples_each]]
+        known = [each for each in inputs if each.spec != ANYTHING]
+        for specs in ((each.spec for each in known), map(cls.sequence_spec, known)) if known else ():
             with contextlib.suppress(ValueError):
                 return cls(common_spec(list(specs)), examples)
         return cls(ANYTHING, examples)
 
     def sequence_spec(self) -> Any:
-        """The spec for an operator that takes a list of numbers or words as one leaf."""
+        """Return the spec as seen by an operator that takes a list of numbers or words as one leaf."""
         found = InferredSpec.of(try_each(with_arrays, self.examples)[0])
         return self.spec if not found.examples or same_layout(self.spec, found.spec) else found.spec
 
@@ -62,7 +58,7 @@ class InferredSpec:
         return self.fresh_examples() + self.made_up()
 
     def made_up(self) -> list[Any]:
-        """Values that fit the spec, and differ in content and in every unknown dimension."""
+        """Invent values that fit the spec, and differ in content and in every unknown dimension."""
         values: list[Any] = []
         if self.spec is None:
             return values
@@ -73,7 +69,7 @@ class InferredSpec:
         return values
 
     def through(self, fn: Callable[[Any], Any], operator: str) -> "InferredSpec":
-        """Sketch the results of `fn`."""
+        """Infer the spec of `fn`'s results by calling it on real and invented values."""
         real, errors = try_each(fn, self.fresh_examples())
         invented, later_errors = try_each(fn, self.made_up())
         if not real and not invented and (errors or later_errors):

@@ -79,7 +79,7 @@ INTERRUPTED = {
     "after a scan": lambda pause, _: Dataset.range(400).scan(0, lambda s, n: (s + 1, s)).map(pause),
     "bucket": lambda pause, _: Dataset.range(400).map(pause).map(tokens).batch_by_tokens(20),
     "cache": lambda pause, _: Dataset.range(400).map(pause).cache().shuffle(seed=0).repeat(2),
-    "shelf": lambda pause, folder: Dataset.range(400).map(pause).cache(folder).repeat(2),
+    "disk cache": lambda pause, folder: Dataset.range(400).map(pause).cache(folder).repeat(2),
 }
 
 

@@ -113,6 +113,7 @@ SOURCES = [
     sizes.map(lambda n: Dataset.random(seed=n).take(n)),
 ]
 parallel_calls = st.sampled_from([None, None, 1, 2, fl.AUTOTUNE])
+#: Each operator has a line here: its method's name, and a strategy for each argument.
 STEPS = [
     calls("map", st.sampled_from(FUNCTIONS), parallel_calls),
     calls("random_map", st.just(draw_noise), parallel_calls, seed=seeds),

@@ -27,7 +27,7 @@ from feedline_protocol.errors import PipelineError
 from feedline_protocol.hashing import Indices, Pass
 from feedline_protocol.refs import Grouped, Refs, runs
 
-_LARGEST_TRIAL = 1 << 12  # batch(10**9) is a way to say "all of them"
+_LARGEST_TRIAL = 1 << 12  # Spec inference tries no larger batch, since batch(10**9) is a way to say "all".
 
 
 @operator
@@ -35,7 +35,7 @@ class Batch(Grouping):
     size: int
     drop_remainder: bool = False
 
-    order_blind = True
+    accepts_any_order = True
     keeps_members = False
 
     @property
@@ -45,13 +45,11 @@ class Batch(Grouping):
     def combine(self, members: list[Any], number: int, allocate: Allocate) -> Any:
         return stack(members, allocate)
 
-    def over(self, runtime: Runtime, items: Iterator[Item]) -> Iterator[Item]:
+    def iterate(self, runtime: Runtime, pass_: Pass) -> Iterator[Item]:
+        items = self.input.iterate(runtime, pass_)
         while members := list(islice(items, self.size)):
             if len(members) == self.size or not self.drop_remainder:
                 yield self.group(runtime, members)
-
-    def iterate(self, runtime: Runtime, reading: Pass) -> Iterator[Item]:
-        return self.over(runtime, self.input.iterate(runtime, reading))
 
     def count(self) -> int:
         total = self.input.cardinality
@@ -59,20 +57,20 @@ class Batch(Grouping):
             return total
         return total // self.size if self.drop_remainder else -(-total // self.size)
 
+    @property
     def can_locate(self) -> bool:
         return not self.sequential
 
-    def locate(self, positions: Indices, reading: Pass) -> Refs:
+    def locate(self, positions: Indices, pass_: Pass) -> Refs:
         starts, sizes = positions * self.size, np.full(len(positions), self.size)
         if self.input.cardinality != INFINITE:
             sizes = np.minimum(sizes, self.input.cardinality - starts)
         members, bounds = runs(starts, sizes)
-        return Grouped(self.id, self.input.locate(members, reading.spread(sizes)), bounds)
+        return Grouped(self.id, self.input.locate(members, pass_.spread(sizes)), bounds)
 
     def infer_spec(self, inputs: list[InferredSpec]) -> InferredSpec:
         size = self.size if self.is_always_full(inputs[0]) else None
-        groups = trial_groups(inputs[0], self.trial_sizes(size is not None))
-        examples, _ = try_each(lambda group: self.combine(group, 0, np.empty), groups)
+        examples = trial_batches(self, inputs[0], self.trial_sizes(size is not None))
         return InferredSpec(self.spec(inputs[0], size), examples)
 
     def trial_sizes(self, always_full: bool) -> list[int]:
@@ -123,26 +121,15 @@ class RaggedBatch(Batch):
 
 @operator
 class Lists(Batch):
-    """Lists of Items, failures included, for the MapLists that always follows."""
+    """Makes lists of Items, failures included, for the MapLists that always follows."""
 
     keeps_members = True
     wants_items = True
+    is_internal = True
+    stacks = False
 
-    def combine(self, members: list[Any], number: int, allocate: Allocate) -> Any:
+    def process(self, runtime: Runtime, first: Item, members: list[Any], number: int, alloc: Allocate) -> Any:
         return members
-
-    def process(
-        self,
-        runtime: Runtime,
-        first: Item,
-        members: list[Any],
-        number: int = 0,
-        allocate: Allocate = np.empty,
-    ) -> Any:
-        return members
-
-    def chain(self) -> str:
-        return self.input.chain()
 
     def infer_spec(self, inputs: list[InferredSpec]) -> InferredSpec:
         return inputs[0]
@@ -164,15 +151,19 @@ class CustomBatch(Batch):
         return InferredSpec(None, groups).through(self.user, self.label)
 
 
-def trial_groups(infer_spec: InferredSpec, sizes: Iterable[int]) -> list[list[Any]]:
-    """Groups of the given sizes, of examples or else of made-up values."""
-    values = infer_spec.fresh_examples() or infer_spec.made_up()
+def trial_batches(node: Grouping, input: InferredSpec, sizes: Iterable[int]) -> list[Any]:
+    return try_each(lambda group: node.combine(group, 0, np.empty), trial_groups(input, sizes))[0]
+
+
+def trial_groups(input: InferredSpec, sizes: Iterable[int]) -> list[list[Any]]:
+    """Return groups of the given sizes, filled with examples or else with invented values."""
+    values = input.fresh_examples() or input.made_up()
     endless = cycle(values)
     return [list(islice(endless, size)) for size in sizes] if values else []
 
 
 def row_spec(input: InferredSpec) -> Any:
-    """The spec of elements as `stack` sees them, with one leaf for each list that is a field's value."""
+    """Return the spec of elements as `stack` sees them, with one leaf for each list that is a field's value."""
     lists = []
 
     def as_leaf(leaf: Any) -> Any:
@@ -184,13 +175,10 @@ def row_spec(input: InferredSpec) -> Any:
     rows = [map_fields(as_leaf, sample) for sample in input.examples]
     if lists:
         with suppress(ValueError):
-            # Made-up values show which dimensions vary, but make arrays of lists whose lengths do.
-            invented = [
-                value for value in input.made_up() if same_layout(spec_of(value), spec_of(input.examples[0]))
-            ]
-            return common_spec(
-                [spec_of(row) for row in rows + [map_fields(as_leaf, each) for each in invented]]
-            )
+            # Invented values show which dimensions vary. Those that turned a list into an array are left out.
+            layout = spec_of(input.examples[0])
+            rows += [map_fields(as_leaf, row) for row in input.made_up() if same_layout(spec_of(row), layout)]
+            return common_spec(list(map(spec_of, rows)))
     return input.spec
 
 

@@ -2,15 +2,20 @@
 
 import operator as builtin_operator
 from bisect import bisect_right
-from collections.abc import Callable
 from itertools import chain, islice
 from typing import Any
 
 import numpy as np
 
 from feedline_engine.kinds import GroupingByValue
-from feedline_engine.operators.batching import batched_spec, padded_spec, row_spec, trial_groups
-from feedline_engine.order.groupers import Group, Grouper, InOrder
+from feedline_engine.operators.batching import (
+    batched_spec,
+    padded_spec,
+    row_spec,
+    trial_batches,
+    trial_groups,
+)
+from feedline_engine.order.groupers import Group, Grouper, InOrder, Skip
 from feedline_engine.plan import operator
 from feedline_engine.spec_inference import InferredSpec, try_each
 from feedline_protocol.elements.collate import Allocate, as_array, stack
@@ -21,7 +26,7 @@ from feedline_protocol.hashing import Pass
 
 
 class _ByKey(Grouper):
-    """Each measure is a key and its group's size. Leftovers come in the order of their keys."""
+    """Groups rows by key. A measure is a key and its group's size. Incomplete groups come last, by key."""
 
     def __init__(self, drop_remainder: bool) -> None:
         self._drop_remainder = drop_remainder
@@ -50,7 +55,7 @@ class _ByKey(Grouper):
 
 @operator
 class GroupByKey(GroupingByValue):
-    """Elements are (key, window). The payload: the key's function, the size's, and what makes a window."""
+    """Makes (key, window) pairs. The payload is three functions, for the key, the size and the window."""
 
     size: int | None
 
@@ -72,7 +77,7 @@ class GroupByKey(GroupingByValue):
         except TypeError:
             raise TypeError(f"key_func must return a whole number or text, not {key!r:.80}") from None
 
-    def grouper(self, reading: Pass, skip: Callable[[str, bool], None]) -> Grouper:
+    def grouper(self, pass_: Pass, skip: Skip) -> Grouper:
         return _ByKey(drop_remainder=False)
 
     def combine(self, members: list[Any], number: int, allocate: Allocate) -> Any:
@@ -87,7 +92,7 @@ class GroupByKey(GroupingByValue):
 
 @operator
 class Bucket(GroupingByValue):
-    """The payload: the length's function, the padded shapes and the padding values."""
+    """Batches elements of similar length. The payload is the length function, padded shapes and padding values."""
 
     boundaries: tuple[int, ...]
     sizes: tuple[int, ...]
@@ -107,35 +112,27 @@ class Bucket(GroupingByValue):
             )
         return bucket, self.sizes[bucket]
 
-    def grouper(self, reading: Pass, skip: Callable[[str, bool], None]) -> Grouper:
+    def grouper(self, pass_: Pass, skip: Skip) -> Grouper:
         return _ByKey(self.drop_remainder)
 
     def combine(self, members: list[Any], number: int, allocate: Allocate) -> Any:
         if self.no_padding:
             return stack(list(map(with_arrays, members)), allocate)
-        return pad(
-            members,
-            allocate,
-            self.user[1],
-            self.user[2],
-            self.boundaries[number] - 1 if self.to_boundary else None,
-        )
+        length = self.boundaries[number] - 1 if self.to_boundary else None
+        return pad(members, allocate, self.user[1], self.user[2], length)
 
     def infer_spec(self, inputs: list[InferredSpec]) -> InferredSpec:
         size = self.sizes[0] if self.drop_remainder and len(set(self.sizes)) == 1 else None
-        batches, _ = try_each(
-            lambda group: self.combine(group, 0, np.empty), trial_groups(inputs[0], [size or 2, size or 1])
-        )
+        batches = trial_batches(self, inputs[0], [size or 2, size or 1])
         if self.no_padding:
             return InferredSpec(batched_spec(inputs[0].sequence_spec(), size), batches)
-        return InferredSpec(
-            padded_spec(inputs[0], size, self.user[1], self.user[2], keep_known=not self.to_boundary), batches
-        )
+        spec = padded_spec(inputs[0], size, self.user[1], self.user[2], keep_known=not self.to_boundary)
+        return InferredSpec(spec, batches)
 
 
 @operator
 class BatchByTokens(GroupingByValue):
-    """The payload: the length's function and the collating function, either of which may be None.
+    """The payload is the length function and the collate function, either of which may be None.
 
     Padding values follow only if there are any, since the payload is part of fingerprints and checkpoints.
     """
@@ -156,16 +153,15 @@ class BatchByTokens(GroupingByValue):
             )
         return max(1, length)
 
-    def grouper(self, reading: Pass, skip: Callable[[str, bool], None]) -> Grouper:
+    def grouper(self, pass_: Pass, skip: Skip) -> Grouper:
         return _ByTokens(self.most)
 
     def combine(self, members: list[Any], number: int, allocate: Allocate) -> Any:
         return self.user[1](members) if self.user[1] else pad(members, allocate, None, self.padding_values)
 
     def infer_spec(self, inputs: list[InferredSpec]) -> InferredSpec:
-        made = InferredSpec(None, trial_groups(inputs[0], [1, 2, 3])).through(
-            lambda g: self.combine(g, 0, np.empty), self.label
-        )
+        groups = InferredSpec(None, trial_groups(inputs[0], [1, 2, 3]))
+        made = groups.through(lambda group: self.combine(group, 0, np.empty), self.label)
         if self.user[1]:
             return made
         return InferredSpec(padded_spec(inputs[0], None, None, self.padding_values), made.examples)
@@ -179,31 +175,27 @@ def _longest(value: Any) -> int:
 
 
 class _ByTokens(InOrder):
+    saved = ("_longest",)
+
     def __init__(self, most: int) -> None:
+        super().__init__()
         self._most, self._longest = most, 0
-        self._rows: list[Any] = []
 
     def add(self, row: Any, measure: int) -> list[Group]:
-        full = (len(self._rows) + 1) * max(self._longest, measure) > self._most
+        full = (len(self.rows) + 1) * max(self._longest, measure) > self._most
         groups = self.finish() if full else []
-        self._rows.append(row)
+        self.rows.append(row)
         self._longest = max(self._longest, measure)
         return groups
 
     def finish(self) -> list[Group]:
-        rows, self._rows, self._longest = self._rows, [], 0
+        rows, self.rows, self._longest = self.rows, [], 0
         return [(rows, 0)] if rows else []
-
-    def save(self) -> tuple[list[Any], list[Any]]:
-        return self._rows, [self._longest]
-
-    def restore(self, rows: list[Any], notes: list[Any]) -> None:
-        self._rows, (self._longest,) = rows, notes
 
 
 @operator
 class BatchInTurn(GroupingByValue):
-    """Batches of each of `sizes` in turn."""
+    """Makes batches of each of `sizes` in turn, for `rebatch`."""
 
     sizes: tuple[int, ...]
     drop_remainder: bool
@@ -213,17 +205,15 @@ class BatchInTurn(GroupingByValue):
     def measure(self, value: Any) -> int:
         return 0
 
-    def grouper(self, reading: Pass, skip: Callable[[str, bool], None]) -> Grouper:
+    def grouper(self, pass_: Pass, skip: Skip) -> Grouper:
         return _InTurn(self)
 
     def combine(self, members: list[Any], number: int, allocate: Allocate) -> Any:
         return stack(members, allocate)
 
     def infer_spec(self, inputs: list[InferredSpec]) -> InferredSpec:
-        return InferredSpec(
-            batched_spec(row_spec(inputs[0]), None),
-            try_each(stack, trial_groups(inputs[0], self.sizes[:2]))[0],
-        )
+        batches = trial_batches(self, inputs[0], self.sizes[:2])
+        return InferredSpec(batched_spec(row_spec(inputs[0]), None), batches)
 
 
 class _InTurn(_ByKey):
@@ -232,7 +222,7 @@ class _InTurn(_ByKey):
         self._sizes, self._turn = node.sizes, 0
 
     def offer(self, row: Any, measure: Any) -> list[Group]:
-        """A failure has its row, and fails its batch."""
+        """A failure takes a row like any element, and fails its batch."""
         groups = self.add(row, (0, self._sizes[self._turn % len(self._sizes)]))
         self._turn += len(groups)
         return groups

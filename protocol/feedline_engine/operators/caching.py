@@ -32,7 +32,7 @@ def is_users_source(node: Node) -> bool:
 
 
 class Keeping(Node):
-    """Like a source, it keys its elements by their position."""
+    """The base of caches. Like a source, a cache gives each element a key from its position."""
 
     payload_is_derived = True
     isolates_input = True
@@ -40,8 +40,8 @@ class Keeping(Node):
     def count(self) -> int:
         return self.input.cardinality
 
-    def item(self, value: Any, position: int, reading: Pass) -> Item:
-        return Item(value, mix(reading.keys, position), self.id, position)
+    def item(self, value: Any, position: int, pass_: Pass) -> Item:
+        return Item(value, mix(pass_.keys, position), self.id, position)
 
     def describe(self, record: int) -> str:
         return f"element {record} of {self.short_label}"
@@ -49,7 +49,7 @@ class Keeping(Node):
 
 @dataclass
 class LocalCache:
-    """Where debug mode keeps a cache. A daemon keeps its copy for as long as it has this payload."""
+    """Holds a cache's elements in debug mode. A daemon keeps its own copy for as long as it has this payload."""
 
     key: str = ""
     values: list[Any] = field(default_factory=list)
@@ -65,14 +65,15 @@ class LocalCache:
 
 @operator
 class Cache(Keeping):
-    #: The input's fingerprint. Caches with equal keys are one.
+    #: The input's fingerprint. Caches with equal keys share their elements.
     key: str = field(default="", metadata=NO_EFFECT)
 
-    @property
-    def ends_stage(self) -> bool:
-        return True
+    ends_stage = True
 
-    def iterate(self, runtime: Runtime, reading: Pass) -> Iterator[Item]:
+    def note(self) -> str:
+        return "one copy in the daemon's memory"
+
+    def iterate(self, runtime: Runtime, pass_: Pass) -> Iterator[Item]:
         cache: LocalCache = self.user
         if cache.rest is None or cache.key != self.key:
             cache.key, cache.values, cache.rest = self.key, [], self.input.iterate(runtime, FIRST_EPOCH)
@@ -83,10 +84,10 @@ class Cache(Keeping):
                     values.append(private_copy(next(rest).value))
                 except StopIteration:
                     return
-                except BaseException:  # such as Ctrl-C, after which the input would look finished
+                except BaseException:  # After a Ctrl-C, for example, the input would look finished.
                     cache.rest = None
                     raise
-            yield self.item(private_copy(values[position]), position, reading)
+            yield self.item(private_copy(values[position]), position, pass_)
 
 
 @operator
@@ -97,7 +98,7 @@ class WriteChunks(Keeping):
 
     folder: str = field(metadata=NO_EFFECT)
     compression: str | None = field(metadata=NO_EFFECT)
-    #: How many elements were on the shelf when the iteration began, and whether they are all.
+    #: How many elements the chunk store had when the iteration began, and whether it was complete.
     stored: int = field(default=0, metadata=NO_EFFECT)
     whole: bool = field(default=False, metadata=NO_EFFECT)
     #: Whether the files that its input reads are recorded as it fills.
@@ -117,13 +118,16 @@ class WriteChunks(Keeping):
     def count(self) -> int:
         return self.stored if self.whole else self.input.cardinality
 
-    def locate(self, positions: Indices, reading: Pass) -> Refs:
-        return Records(self.id, positions, reading)
+    def note(self) -> str:
+        return f"{'reads' if self.whole else f'has {self.stored:,} elements, and fills'} {self.folder}"
 
-    def iterate(self, runtime: Runtime, reading: Pass) -> Iterator[Item]:
+    def locate(self, positions: Indices, pass_: Pass) -> Refs:
+        return Records(self.id, positions, pass_)
+
+    def iterate(self, runtime: Runtime, pass_: Pass) -> Iterator[Item]:
         total = self.stored if self.whole else self.user.total()
         start = self.user.stored() if total is None else total
-        yield from read_in_order(self, runtime, reading, IndexSet.onward(0, stop=start))
+        yield from read_in_order(self, runtime, pass_, IndexSet.onward(0, stop=start))
         if total is not None:
             return
         chunk: list[Any] = []
@@ -137,7 +141,7 @@ class WriteChunks(Keeping):
                         break
                 chunk.append(private_copy(item.value))
                 nbytes += rough_size(item.value)
-                yield self.item(item.value, start + len(chunk) - 1, reading)
+                yield self.item(item.value, start + len(chunk) - 1, pass_)
                 if len(chunk) == _CHUNK_ELEMENTS or nbytes > _CHUNK_BYTES or monotonic() > due:
                     full, chunk, nbytes, due = chunk, [], 0, monotonic() + _CHUNK_SECONDS
                     self.record_files(tracker)
@@ -164,10 +168,9 @@ class WriteChunks(Keeping):
                 self.user.note_inputs(used)
 
     def write(self, start: int, values: list[Any]) -> None:
-        """Failures leave gaps, so that a passing fault is never kept."""
-        for (
-            tracker
-        ) in TRACKERS:  # No element may be stored before the files that it was made from are recorded.
+        """Write a chunk. Failures leave gaps, so that a transient fault is never cached."""
+        # No element may be stored before the files that it was made from are recorded.
+        for tracker in TRACKERS:
             if tracker.output == self.user.folder:
                 self.record_files(tracker)
         for failed, group in groupby(values, lambda value: type(value) is Failure):
@@ -178,7 +181,7 @@ class WriteChunks(Keeping):
             start += len(run)
 
     def finish(self, total: int) -> bool:
-        """Mark the shelf as whole, unless it has gaps. Return whether it is."""
+        """Mark the chunk store as complete, unless it has gaps. Return whether it is complete."""
         with self._writing():
             return bool(self.user.finish(total))
 

@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 
 from feedline_engine.functions.seeding import Draws
-from feedline_engine.kinds import Calling, Expanding
+from feedline_engine.kinds import Calling, Expanding, Outputs
 from feedline_engine.operators.mapping import run_batched
 from feedline_engine.operators.picking import picked
 from feedline_engine.operators.tuning import runtime_for
 from feedline_engine.order.index_set import EVERYTHING, IndexSet
 from feedline_engine.order.resume_states import InterleaveResumeState
-from feedline_engine.plan import NO_EFFECT, UNKNOWN, HasPlan, Node, Seeded, inferred_spec_of, operator
-from feedline_engine.runtime import Item, Items, Runtime
+from feedline_engine.plan import NO_EFFECT, HasPlan, Node, Seeded, inferred_spec_of, operator
+from feedline_engine.runtime import Item, Runtime
 from feedline_engine.spec_inference import REAL_EXAMPLES, InferredSpec, private_copy, try_each
 from feedline_protocol.elements.columns import Columns, Values, as_columns
 from feedline_protocol.elements.specs import conform
@@ -31,10 +31,10 @@ class Filter(Expanding):
     vectorized: bool = field(default=False, metadata=NO_EFFECT)
 
     calls_user = True
-    order_blind = True
+    accepts_any_order = True
     fans_out = False
 
-    def expand(self, runtime: Runtime, item: Item, reading: Pass) -> Iterable[Item]:
+    def expand(self, runtime: Runtime, item: Item, pass_: Pass) -> Iterable[Item]:
         keep = runtime.call(self, item, self._keeps, item.value)
         if type(keep) is Failure:
             return (item.holding(keep),)
@@ -43,12 +43,9 @@ class Filter(Expanding):
     def kept_rows(self, values: Values, calling: Calling) -> Indices | None:
         columns = as_columns(values) if self.vectorized and isinstance(values, Columns) else None
         mask = columns and run_batched(self.user, columns)
-        if (
-            mask
-            and isinstance(mask.arrays, np.ndarray)
-            and (mask.arrays.dtype, mask.arrays.ndim) == (bool, 1)
-        ):
-            return np.flatnonzero(mask.arrays)
+        flags = mask.arrays if mask else None
+        if isinstance(flags, np.ndarray) and flags.dtype == bool and flags.ndim == 1:
+            return np.flatnonzero(flags)
         rows = list(values)
         if Failure in (kinds := set(map(type, rows))):
             return None
@@ -63,23 +60,18 @@ class Filter(Expanding):
     def _keeps(self, value: Any) -> bool:
         return bool(call(self.user, value))
 
-    def count(self) -> int:
-        return UNKNOWN
-
 
 @operator
 class FlatMap(Expanding, Seeded):
     """The payload makes a dataset of each input. It runs in place, with the input's key as its epoch."""
 
     calls_user = True
-    order_blind = True
+    accepts_any_order = True
 
-    def expand(self, runtime: Runtime, item: Item, reading: Pass) -> Iterable[Item | Items]:
-        return self.expand_part(runtime, item, reading, EVERYTHING)
+    def expand(self, runtime: Runtime, item: Item, pass_: Pass) -> Outputs:
+        return self.expand_part(runtime, item, pass_, EVERYTHING)
 
-    def expand_part(
-        self, runtime: Runtime, item: Item, reading: Pass, part: IndexSet
-    ) -> Iterable[Item | Items]:
+    def expand_part(self, runtime: Runtime, item: Item, pass_: Pass, part: IndexSet) -> Outputs:
         plan = runtime.call(self, item, self._inner_plan, item.value)
         if type(plan) is Failure:
             yield from part.pick([item.holding(plan)])
@@ -99,39 +91,37 @@ class FlatMap(Expanding, Seeded):
         return dataset._bound(fallback_seed=self.salt)
 
     def infer_spec(self, inputs: list[InferredSpec]) -> InferredSpec:
-        inferred_specs, errors = try_each(
-            lambda value: inferred_spec_of(self._inner_plan(value)), inputs[0].samples()
-        )
-        if errors and not inferred_specs:
+        inner, errors = try_each(lambda value: inferred_spec_of(self._inner_plan(value)), inputs[0].samples())
+        if errors and not inner:
             raise PipelineError(f"cannot infer the spec after {self.label}: {errors[0]!r}") from errors[0]
-        merged = InferredSpec.merged(inferred_specs, 2)
+        merged = InferredSpec.merged(inner, 2)
         return InferredSpec(merged.spec, merged.examples[:REAL_EXAMPLES])
 
 
 @operator
 class Interleave(FlatMap):
+    """Keeps a cycle of inner datasets open, and takes `block_length` elements from each slot in turn."""
+
     cycle_length: int
     block_length: int
 
-    @property
-    def sequential(self) -> bool:
-        return False
+    sequential = False
 
-    def iterate(self, runtime: Runtime, reading: Pass) -> Iterator[Item]:
-        inputs = enumerate(self.input.iterate(runtime, reading))
-        lanes = (self._lane(runtime, item, reading, number) for number, item in inputs)
+    def iterate(self, runtime: Runtime, pass_: Pass) -> Iterator[Item]:
+        inputs = enumerate(self.input.iterate(runtime, pass_))
+        datasets = (self._inner_items(runtime, item, pass_, number) for number, item in inputs)
         cycle: list[Iterator[Item] | None] = [None] * self.cycle_length
         slot = given = 0
-        if isinstance(resume_state := self.resume_state, InterleaveResumeState):
-            begun = list(islice(lanes, len(resume_state.parts)))
-            for number in resume_state.lanes:
+        if isinstance(state := self.resume_state, InterleaveResumeState):
+            begun = list(islice(datasets, len(state.parts)))
+            for number in state.lead_inputs:
                 yield from islice(begun[number], 1)
-            cycle = [None if number is None else begun[number] for number in resume_state.cycle]
-            slot, given = resume_state.slot, resume_state.given
+            cycle = [None if number is None else begun[number] for number in state.cycle]
+            slot, given = state.slot, state.given
         more_inputs = True
         while more_inputs or any(cycle):
             if cycle[slot] is None and more_inputs:
-                cycle[slot] = next(lanes, None)
+                cycle[slot] = next(datasets, None)
                 more_inputs = cycle[slot] is not None
             for found in islice(cycle[slot] or (), self.block_length - given):
                 given += 1
@@ -140,9 +130,9 @@ class Interleave(FlatMap):
                 cycle[slot] = None
             slot, given = (slot + 1) % self.cycle_length, 0
 
-    def _lane(self, runtime: Runtime, item: Item, reading: Pass, number: int) -> Iterator[Item]:
+    def _inner_items(self, runtime: Runtime, item: Item, pass_: Pass, number: int) -> Iterator[Item]:
         made = 0
-        for found in self.each(runtime, item, reading, number):
+        for found in self.outputs_of(runtime, item, pass_, number):
             made += 1
             yield found
         if isinstance(self.resume_state, InterleaveResumeState):
@@ -155,8 +145,9 @@ class Generate(Expanding):
 
     calls_user = True
     may_block = True
+    hides_inputs = True
 
-    def expand(self, runtime: Runtime, item: Item, reading: Pass) -> Iterator[Item]:
+    def expand(self, runtime: Runtime, item: Item, pass_: Pass) -> Iterator[Item]:
         values, draws = self._values(), Draws(item.key)
         for index in count():
             found = Item(None, mix(item.key, index), self.id, index)
@@ -174,9 +165,6 @@ class Generate(Expanding):
         fn, arguments, _ = self.user
         # A generator may refill one array again and again.
         yield from map(private_copy, fn(*arguments))
-
-    def chain(self) -> str:
-        return self.short_label
 
     def infer_spec(self, inputs: list[InferredSpec]) -> InferredSpec:
         if (signature := self.user[2]) is not None:

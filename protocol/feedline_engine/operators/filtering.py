@@ -1,14 +1,14 @@
 """Operators that keep or drop elements by what came before."""
 
 import hashlib
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import field, replace
 from typing import Any
 
 import numpy as np
 
-from feedline_engine.kinds import GroupingByValue
-from feedline_engine.order.groupers import Group, Grouper
+from feedline_engine.kinds import SelectingByValue
+from feedline_engine.order.groupers import Group, Grouper, Skip
 from feedline_engine.plan import LOCAL, NO_EFFECT, UNKNOWN, Seeded, operator
 from feedline_engine.runtime import Item, Runtime
 from feedline_engine.spec_inference import InferredSpec
@@ -19,23 +19,14 @@ from feedline_protocol.failure import Failure
 from feedline_protocol.hashing import Pass, mix
 
 
-class StatefulFilter(GroupingByValue):
-    """Each group is one element."""
-
-    passes_members = True
-
-    def combine(self, members: list[Any], number: int, allocate: Allocate) -> Any:
-        return members[0]
-
-
 @operator
-class TakeWhile(StatefulFilter):
+class TakeWhile(SelectingByValue):
     calls_user = True
 
     def measure(self, value: Any) -> bool:
         return bool(call(self.user, value))
 
-    def grouper(self, reading: Pass, skip: Callable[[str, bool], None]) -> Grouper:
+    def grouper(self, pass_: Pass, skip: Skip) -> Grouper:
         return _UntilFalse()
 
 
@@ -46,8 +37,8 @@ class _UntilFalse(Grouper):
 
 
 @operator
-class Unique(StatefulFilter):
-    saves_grouper = False
+class Unique(SelectingByValue):
+    remembers_input = True
 
     def measure(self, value: Any) -> int | bytes:
         content = int(value) if isinstance(value, int | np.integer) else _content(value)
@@ -55,12 +46,12 @@ class Unique(StatefulFilter):
             return content
         return hashlib.blake2b(repr(content).encode(), digest_size=16).digest()
 
-    def grouper(self, reading: Pass, skip: Callable[[str, bool], None]) -> Grouper:
+    def grouper(self, pass_: Pass, skip: Skip) -> Grouper:
         return _FirstOfEach()
 
 
 def _content(leaf: Any) -> Any:
-    """A form whose repr is the same for equal values."""
+    """Return a form of the value whose repr is the same for equal values."""
     if isinstance(leaf, Mapping):
         return {key: _content(leaf[key]) for key in sorted(leaf, key=repr)}
     if is_nested(leaf):
@@ -72,16 +63,14 @@ def _content(leaf: Any) -> Any:
         )
     if array.dtype.kind == "O" or not array.ndim:
         plain = array.tolist()
-        return (
-            int(plain)
-            if isinstance(plain, bool) or (isinstance(plain, float) and plain.is_integer())
-            else plain
-        )
+        is_whole = isinstance(plain, bool) or (isinstance(plain, float) and plain.is_integer())
+        return int(plain) if is_whole else plain
     return array.dtype.str, array.shape, hashlib.blake2b(array.tobytes()).digest()
 
 
 class _FirstOfEach(Grouper):
     def __init__(self) -> None:
+        super().__init__()
         self._seen: set[Any] = set()
 
     def add(self, row: Any, measure: Any) -> list[Group]:
@@ -92,29 +81,22 @@ class _FirstOfEach(Grouper):
 
 
 @operator
-class IgnoreErrors(StatefulFilter):
+class IgnoreErrors(SelectingByValue):
     warn: bool = False
     limit: int | None = None
     replaces: bool = False
     #: After `distribute` one rank's checkpoint serves all, so nothing may depend on how many this rank has skipped.
     per_rank: bool = field(default=False, metadata=NO_EFFECT)
-    #: Such a one is resumed a little early, to find a substitute: its first position, and the first that is new.
+    #: With `per_rank`, it resumes a little early to find a substitute. These are that position and the first new one.
     looking_back: tuple[int, int] = field(default=(0, 0), metadata=LOCAL)
 
     def measured(self, runtime: Runtime, item: Item) -> str | bool:
         return item.value.summary if type(item.value) is Failure else True
 
-    def grouper(self, reading: Pass, skip: Callable[[str, bool], None]) -> Grouper:
+    def grouper(self, pass_: Pass, skip: Skip) -> Grouper:
         return _Skipper(self, skip)
 
-    def process(
-        self,
-        runtime: Runtime,
-        first: Item,
-        members: list[Any],
-        number: int = 0,
-        allocate: Allocate = np.empty,
-    ) -> Any:
+    def process(self, runtime: Runtime, first: Item, members: list[Any], number: int, alloc: Allocate) -> Any:
         (value,) = members
         if type(value) is not Failure:
             return value
@@ -129,14 +111,14 @@ class IgnoreErrors(StatefulFilter):
 
 
 class _Skipper(Grouper):
-    """A substitute is the last sound element, or at the start the first."""
+    """Drops or replaces failures. The substitute is the last good element, or at the start the first."""
 
-    def __init__(self, node: IgnoreErrors, skip: Callable[[str, bool], None]) -> None:
+    def __init__(self, node: IgnoreErrors, skip: Skip) -> None:
         self._node, self._skip = node, skip
         self._skipped = 0
         self._position, self._new_from = node.looking_back
-        self._sound: list[Any] = []
-        self._owed: list[Any] = []
+        self._last_good: list[Any] = []
+        self._unreplaced: list[Any] = []
 
     def add(self, row: Any, measure: str | bool) -> list[Group]:
         self._position += 1
@@ -146,30 +128,30 @@ class _Skipper(Grouper):
             if self._position > self._new_from:
                 self._skipped += 1
                 self._skip(measure, self._node.warn)
-            if self._node.replaces and not self._sound:
-                self._owed.append(row)
+            if self._node.replaces and not self._last_good:
+                self._unreplaced.append(row)
             number = self._position if self._node.per_rank else self._skipped
-            return [(self._sound, number)] if self._sound else []
+            return [(self._last_good, number)] if self._last_good else []
         if not self._node.replaces:
             return [([row], 0)]
-        owed, self._owed, self._sound = len(self._owed), [], [row]
-        return [([row], number) for number in range(owed, -1, -1)]
+        unreplaced, self._unreplaced, self._last_good = len(self._unreplaced), [], [row]
+        return [([row], number) for number in range(unreplaced, -1, -1)]
 
     def finish(self) -> list[Group]:
-        owed, self._owed = self._owed, []
-        return [([row], 0) for row in owed]
+        unreplaced, self._unreplaced = self._unreplaced, []
+        return [([row], 0) for row in unreplaced]
 
     def save(self) -> tuple[list[Any], list[Any]]:
-        return self._sound + self._owed, [self._skipped, len(self._sound)]
+        return self._last_good + self._unreplaced, [self._skipped, len(self._last_good)]
 
     def restore(self, rows: list[Any], notes: list[Any]) -> None:
-        self._skipped, sound = notes
-        self._sound, self._owed = rows[:sound], rows[sound:]
+        self._skipped, good = notes
+        self._last_good, self._unreplaced = rows[:good], rows[good:]
 
 
 @operator
-class RejectionResample(StatefulFilter, Seeded):
-    """The payload gives an element's class. Elements are (class, element)."""
+class RejectionResample(SelectingByValue, Seeded):
+    """The payload is a function that returns an element's class. Outputs are (class, element) pairs."""
 
     target: tuple[float, ...]
     initial: tuple[float, ...] | None
@@ -182,23 +164,24 @@ class RejectionResample(StatefulFilter, Seeded):
             raise ValueError(f"the class is {label}, but target_dist has classes 0 to {len(self.target) - 1}")
         return label
 
-    def grouper(self, reading: Pass, skip: Callable[[str, bool], None]) -> Grouper:
-        return _Rejecter(self, mix(self.salt, reading.order))
+    def grouper(self, pass_: Pass, skip: Skip) -> Grouper:
+        return _Rejecter(self, mix(self.salt, pass_.order))
 
     def combine(self, members: list[Any], number: int, allocate: Allocate) -> Any:
         return np.int32(number), members[0]
 
     def infer_spec(self, inputs: list[InferredSpec]) -> InferredSpec:
-        return InferredSpec(
-            (TensorSpec((), np.int32), inputs[0].spec), [(np.int32(0), e) for e in inputs[0].examples]
-        )
+        examples = [(np.int32(0), example) for example in inputs[0].examples]
+        return InferredSpec((TensorSpec((), np.int32), inputs[0].spec), examples)
 
 
 class _Rejecter(Grouper):
-    _PRIOR = 10  # elements of each class that the estimate starts from
+    _PRIOR = 10  # The estimate of the distribution starts from this many elements of each class.
     _ESTIMATE_EVERY = 16
+    saved = ("_turn", "_counts", "_chances")
 
     def __init__(self, node: RejectionResample, salt: int) -> None:
+        super().__init__()
         self._node, self._salt, self._turn = node, salt, 0
         self._counts = [self._PRIOR] * len(node.target)
         self._chances: list[float] = []
@@ -212,9 +195,3 @@ class _Rejecter(Grouper):
         self._counts[measure] += 1
         self._turn += 1
         return [([row], measure)] if mix(self._salt, self._turn) < self._chances[measure] else []
-
-    def save(self) -> tuple[list[Any], list[Any]]:
-        return [], [self._turn, self._counts, self._chances]
-
-    def restore(self, rows: list[Any], notes: list[Any]) -> None:
-        self._turn, self._counts, self._chances = notes[0], list(notes[1]), list(notes[2])

@@ -11,16 +11,7 @@ import numpy as np
 from feedline_engine.kinds import Measuring
 from feedline_engine.order.index_set import NONE
 from feedline_engine.order.resume_states import TurnResumeState
-from feedline_engine.plan import (
-    INFINITE,
-    LOCAL,
-    RESUMABLE,
-    UNKNOWN,
-    Node,
-    Seeded,
-    operator,
-    with_fields,
-)
+from feedline_engine.plan import INFINITE, LOCAL, RESUMABLE, UNKNOWN, Node, Seeded, operator, with_fields
 from feedline_engine.runtime import Item, Runtime
 from feedline_engine.spec_inference import InferredSpec
 from feedline_protocol.elements.structure import fill
@@ -36,8 +27,8 @@ class Zip(Node):
 
     pairs_inputs = True
 
-    def iterate(self, runtime: Runtime, reading: Pass) -> Iterator[Item]:
-        for items in zip(*(node.iterate(runtime, reading) for node in self.inputs), strict=False):
+    def iterate(self, runtime: Runtime, pass_: Pass) -> Iterator[Item]:
+        for items in zip(*(node.iterate(runtime, pass_) for node in self.inputs), strict=False):
             values = [item.value for item in items]
             yield items[0].holding(first_failure(values) or fill(self.user, values))
 
@@ -45,32 +36,26 @@ class Zip(Node):
         counts = [node.cardinality for node in self.inputs]
         return UNKNOWN if UNKNOWN in counts else min((n for n in counts if n >= 0), default=INFINITE)
 
-    def can_locate(self) -> bool:
-        return True
-
-    def locate(self, positions: Indices, reading: Pass) -> Refs:
-        return Zipped(self.id, tuple(node.locate(positions, reading) for node in self.inputs))
+    def locate(self, positions: Indices, pass_: Pass) -> Refs:
+        return Zipped(self.id, tuple(node.locate(positions, pass_) for node in self.inputs))
 
     def infer_spec(self, inputs: list[InferredSpec]) -> InferredSpec:
-        examples = [
-            fill(self.user, row)
-            for row in zip(*(infer_spec.samples() for infer_spec in inputs), strict=False)
-        ]
-        return InferredSpec(fill(self.user, [infer_spec.spec for infer_spec in inputs]), examples)
+        examples = [fill(self.user, row) for row in zip(*(each.samples() for each in inputs), strict=False)]
+        return InferredSpec(fill(self.user, [each.spec for each in inputs]), examples)
+
+
+def _total(counts: list[int]) -> int:
+    return INFINITE if INFINITE in counts else UNKNOWN if UNKNOWN in counts else sum(counts)
 
 
 @operator
 class Concatenate(Node):
-    def iterate(self, runtime: Runtime, reading: Pass) -> Iterator[Item]:
+    def iterate(self, runtime: Runtime, pass_: Pass) -> Iterator[Item]:
         for branch, node in enumerate(self.inputs):
-            yield from node.iterate(runtime, reading.within(branch))
+            yield from node.iterate(runtime, pass_.within(branch))
 
     def count(self) -> int:
-        counts = [node.cardinality for node in self.inputs]
-        return INFINITE if INFINITE in counts else UNKNOWN if UNKNOWN in counts else sum(counts)
-
-    def can_locate(self) -> bool:
-        return True
+        return _total([node.cardinality for node in self.inputs])
 
     @cached_property
     def _starts(self) -> Indices:
@@ -78,12 +63,12 @@ class Concatenate(Node):
         reached = counts[: counts.index(INFINITE)] if INFINITE in counts else counts[:-1]
         return np.array([0, *accumulate(reached)], np.int64)
 
-    def locate(self, positions: Indices, reading: Pass) -> Refs:
+    def locate(self, positions: Indices, pass_: Pass) -> Refs:
         which = np.searchsorted(self._starts, positions, "right") - 1
 
         def part(branch: int, chosen: Indices) -> Refs:
             inner = positions[chosen] - self._starts[branch]
-            return self.inputs[branch].locate(inner, reading.take(chosen).within(branch))
+            return self.inputs[branch].locate(inner, pass_.take(chosen).within(branch))
 
         return Merged.of(which, part)
 
@@ -105,8 +90,8 @@ class Choose(Measuring):
             )
         return int(value)
 
-    def iterate(self, runtime: Runtime, reading: Pass) -> Iterator[Item]:
-        *branches, choices = (node.iterate(runtime, reading.within(n)) for n, node in enumerate(self.inputs))
+    def iterate(self, runtime: Runtime, pass_: Pass) -> Iterator[Item]:
+        *branches, choices = (node.iterate(runtime, pass_.within(n)) for n, node in enumerate(self.inputs))
         exhausted: set[int] = set()
         for choice, branch in self.with_measures(runtime, choices):
             if item := choice if branch is None else next(branches[branch], None):
@@ -126,26 +111,27 @@ class Choose(Measuring):
 
 @with_fields
 class TakingTurns(Node):
-    """Each turn names the input that gives the next element, whatever the values are."""
+    """An operator that picks the input of each element from the turn's number, whatever the values are."""
 
     resume_state: TurnResumeState | None = field(default=None, metadata=LOCAL)
 
-    def draws(self, turns: Indices, exhausted: set[int], reading: Pass) -> Indices:
+    def draws(self, turns: Indices, exhausted: set[int], pass_: Pass) -> Indices:
+        """Return the number of the input for each turn."""
         raise NotImplementedError
 
     def ends_with(self, exhausted: set[int]) -> bool:
         raise NotImplementedError
 
-    def iterate(self, runtime: Runtime, reading: Pass) -> Iterator[Item]:
-        branches = [node.iterate(runtime, reading.within(n)) for n, node in enumerate(self.inputs)]
-        resume_state = self.resume_state or FIRST_TURN
-        for branch in resume_state.lead.tolist():
+    def iterate(self, runtime: Runtime, pass_: Pass) -> Iterator[Item]:
+        branches = [node.iterate(runtime, pass_.within(n)) for n, node in enumerate(self.inputs)]
+        state = self.resume_state or FIRST_TURN
+        for branch in state.lead.tolist():
             yield from islice(branches[branch], 1)
-        exhausted = set(resume_state.exhausted)
-        for turn in count(resume_state.turn, resume_state.step):
+        exhausted = set(state.exhausted)
+        for turn in count(state.turn, state.step):
             if self.ends_with(exhausted):
                 return
-            (branch,) = self.draws(np.array([turn]), exhausted, reading).tolist()
+            (branch,) = self.draws(np.array([turn]), exhausted, pass_).tolist()
             if item := next(branches[branch], None):
                 runtime.meter.turns[self.id, branch] += 1
                 yield item
@@ -161,7 +147,7 @@ FIRST_TURN = TurnResumeState(NONE, 0, 1, frozenset())
 
 @operator
 class Mix(Seeded, TakingTurns):
-    """Each turn draws one of the inputs that are not yet found to be exhausted."""
+    """Each turn draws, by weight, one of the inputs that have not yet run out."""
 
     weights: tuple[float, ...] = field(metadata=RESUMABLE)
     stop_on_empty: bool
@@ -169,9 +155,9 @@ class Mix(Seeded, TakingTurns):
     #: Datasets that were given a weight of 0. A checkpoint from before may still need them.
     resting: tuple[Node, ...] = field(default=(), metadata=LOCAL)
 
-    def draws(self, turns: Indices, exhausted: set[int], reading: Pass) -> Indices:
+    def draws(self, turns: Indices, exhausted: set[int], pass_: Pass) -> Indices:
         edges = np.cumsum([0.0 if n in exhausted else weight for n, weight in enumerate(self.weights)])
-        hashes = mix_all(mix(self.salt, reading.order if self.rerandomize else 0), turns)
+        hashes = mix_all(mix(self.salt, pass_.order if self.rerandomize else 0), turns)
         return np.searchsorted(edges / edges[-1], (hashes >> 11) * 2.0**-53, "right")
 
     def ends_with(self, exhausted: set[int]) -> bool:
@@ -185,14 +171,16 @@ class Mix(Seeded, TakingTurns):
             return UNKNOWN
         if self.stop_on_empty:
             return INFINITE if set(counts) == {INFINITE} else UNKNOWN
-        return INFINITE if INFINITE in counts else UNKNOWN if UNKNOWN in counts else sum(counts)
+        return _total(counts)
 
 
 @operator
 class Streams(TakingTurns):
-    """Endless inputs, one element from each in turn."""
+    """Takes one element from each of its endless inputs in turn."""
 
-    def draws(self, turns: Indices, exhausted: set[int], reading: Pass) -> Indices:
+    hides_inputs = True
+
+    def draws(self, turns: Indices, exhausted: set[int], pass_: Pass) -> Indices:
         return turns % len(self.inputs)
 
     def ends_with(self, exhausted: set[int]) -> bool:
@@ -206,16 +194,10 @@ class Streams(TakingTurns):
     def count(self) -> int:
         return INFINITE
 
-    def chain(self) -> str:
-        return self.short_label
-
-    def can_locate(self) -> bool:
-        return True
-
-    def locate(self, positions: Indices, reading: Pass) -> Refs:
+    def locate(self, positions: Indices, pass_: Pass) -> Refs:
         rounds, which = np.divmod(positions, len(self.inputs))
-        return Merged.of(
-            which,
-            lambda n, chosen: self.inputs[n].locate(rounds[chosen], reading.take(chosen).within(n)),
-            self.id,
-        )
+
+        def part(branch: int, chosen: Indices) -> Refs:
+            return self.inputs[branch].locate(rounds[chosen], pass_.take(chosen).within(branch))
+
+        return Merged.of(which, part, self.id)

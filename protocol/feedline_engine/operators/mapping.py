@@ -41,11 +41,10 @@ class Map(Elementwise):
     def apply(self, value: Any, key: int, number: int) -> Any:
         fn, signature = self.user
         extra = self.extra_arguments(key)
-        result = (
-            call(fn, value, *extra)
-            if self.component is None
-            else replace_component(value, self.component, fn, *extra)
-        )
+        if self.component is None:
+            result = call(fn, value, *extra)
+        else:
+            result = replace_component(value, self.component, fn, *extra)
         return result if signature is None else conform(result, signature)
 
     def extra_arguments(self, key: int) -> tuple[Any, ...]:
@@ -71,10 +70,8 @@ class Map(Elementwise):
         return call(fn, arrays) if self.component is None else replace_component(arrays, self.component, fn)
 
 
-def run_batched(
-    op: Any, columns: Columns, apply: Callable[[Callable[..., Any], Any], Any] = call
-) -> Columns | None:
-    """Run an op's fast path. Without a result, the caller goes one element at a time and finds any culprit."""
+def run_batched(op: Any, columns: Columns, apply: Callable[..., Any] = call) -> Columns | None:
+    """Run an op on whole columns. On None, the caller goes one element at a time, to find any that fails."""
 
     def batched(*arguments: Any) -> Any:
         if (result := op.batched(*arguments)) is NotImplemented:
@@ -125,7 +122,7 @@ class Enumerate(Elementwise):
     start: int
 
     numbered = True
-    order_blind = False
+    accepts_any_order = False
 
     def apply(self, value: Any, key: int, number: int) -> Any:
         return np.int64(self.start + number), value
@@ -137,7 +134,7 @@ class Enumerate(Elementwise):
 
 @operator
 class RandomNumbers(Elementwise, Seeded):
-    """A random 32-bit number for each number of its input."""
+    """Makes a random 32-bit number for each number of its input."""
 
     rerandomize: bool
 
@@ -151,11 +148,8 @@ class Scan(Elementwise):
 
     calls_user = True
     numbered = True
-    order_blind = False
-
-    @property
-    def sequential(self) -> bool:
-        return True
+    sequential = True
+    accepts_any_order = False
 
     def process(self, runtime: Runtime, item: Item, number: int) -> Any:
         if number == 0:
@@ -169,7 +163,7 @@ class Scan(Elementwise):
         if not isinstance(result, tuple | list) or len(result) != 2:
             raise TypeError(f"the function must return (new state, element), not {outline(result)}")
         states[self.id] = result[0]
-        return private_copy(result[1])  # it may be the state, which the next step may write to
+        return private_copy(result[1])  # The element may be the state, which the next step may write to.
 
     def infer_spec(self, inputs: list[InferredSpec]) -> InferredSpec:
         states = {self.id: deepcopy(self.user[0])}
@@ -183,22 +177,20 @@ class MapLists(Expanding):
     component: int | str | None = None
 
     calls_user = True
-    order_blind = True
+    accepts_any_order = True
     fans_out = False
 
-    def expand(self, runtime: Runtime, item: Item, reading: Pass) -> Iterable[Item]:
-        sound = [member for member in item.value if type(member.value) is not Failure]
-        results: Any = self._try(runtime, sound) if sound else []
-        if type(results) is Failure:  # one at a time, so that only the culprit fails
-            alone = [self._try(runtime, [member]) for member in sound] if len(sound) > 1 else [results]
-            culprit_found = any(type(one) is Failure for one in alone)
-            results = [
-                one if isinstance(one, Failure) else one[0] if culprit_found else results for one in alone
-            ]
+    def expand(self, runtime: Runtime, item: Item, pass_: Pass) -> Iterable[Item]:
+        good = [member for member in item.value if type(member.value) is not Failure]
+        results: Any = self._try(runtime, good) if good else []
+        if type(results) is Failure:  # Try each alone, so that only the bad element fails.
+            alone = [self._try(runtime, [member]) for member in good] if len(good) > 1 else [results]
+            if any(type(one) is Failure for one in alone):
+                results = [one if isinstance(one, Failure) else one[0] for one in alone]
+            else:
+                results = [results] * len(alone)
         made = iter(results)
-        return [
-            member if type(member.value) is Failure else member.holding(next(made)) for member in item.value
-        ]
+        return [each if type(each.value) is Failure else each.holding(next(made)) for each in item.value]
 
     def _try(self, runtime: Runtime, members: list[Item]) -> Any:
         call_key = Item(None, mix(members[0].key, len(members)), members[0].source, members[0].record)
@@ -210,9 +202,7 @@ class MapLists(Expanding):
         results = _results_in(given, len(values))
         if self.component is not None:
             pairs = zip(values, results, strict=True)
-            results = [
-                replace_component(value, self.component, lambda _, new=new: new) for value, new in pairs
-            ]
+            results = [replace_component(old, self.component, lambda _, new=new: new) for old, new in pairs]
         return results if signature is None else [conform(result, signature) for result in results]
 
     def count(self) -> int:
@@ -225,7 +215,7 @@ class MapLists(Expanding):
 
 
 def _results_in(given: Any, wanted: int) -> list[Any]:
-    if isinstance(given, Mapping | tuple) and given:  # such as a tokeniser's dict of lists
+    if isinstance(given, Mapping | tuple) and given:  # A tokeniser, for example, returns a dict of lists.
         columns = [_results_in(column, wanted) for column in parts_of(given)]
         return [rebuild(given, row) for row in zip(*columns, strict=True)]
     if isinstance(given, str | bytes) or not np.iterable(given):

@@ -1,6 +1,6 @@
 """Packing documents into sequences of one length."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, Literal, TypeAlias, get_args
 
 import numpy as np
@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from feedline_engine.kinds import GroupingByValue
 from feedline_engine.operators.batching import trial_groups
-from feedline_engine.order.groupers import Group, Grouper, InOrder
+from feedline_engine.order.groupers import Group, Grouper, InOrder, Skip
 from feedline_engine.plan import operator
 from feedline_engine.spec_inference import InferredSpec
 from feedline_protocol.elements.collate import Allocate, as_array, like_inputs
@@ -19,12 +19,12 @@ from feedline_protocol.hashing import Pass
 Overflow: TypeAlias = Literal["split", "truncate", "drop", "error"]
 OVERFLOWS = get_args(Overflow)
 _TOKEN_FIELDS = ("tokens", "input_ids", "labels")
-_MARKS = ("segment_ids", "positions")
+_ADDED_FIELDS = ("segment_ids", "positions")
 
 
 @operator
 class Pack(GroupingByValue):
-    """A group's number is how much of its first document earlier groups have used. The payload is (eos, pad)."""
+    """The payload is (eos, pad). A group's number is how much of its first document earlier groups have used."""
 
     length: int
     overflow: str
@@ -33,7 +33,7 @@ class Pack(GroupingByValue):
 
     def measure(self, value: Any) -> int:
         shapes = _shapes(value)
-        if taken := [name for name in _MARKS if name in shapes]:
+        if taken := [name for name in _ADDED_FIELDS if name in shapes]:
             raise ValueError(f"pack makes the field {taken[0]!r} itself. Remove or rename yours.")
         for what, setting in zip(("eos", "pad"), self.user, strict=True):
             if isinstance(setting, Mapping) and not setting.keys() <= shapes.keys():
@@ -47,7 +47,7 @@ class Pack(GroupingByValue):
             )
         return size
 
-    def grouper(self, reading: Pass, skip: Callable[[str, bool], None]) -> Grouper:
+    def grouper(self, pass_: Pass, skip: Skip) -> Grouper:
         return _Packer(self)
 
     def combine(self, members: list[Any], number: int, allocate: Allocate) -> Any:
@@ -70,7 +70,7 @@ class Pack(GroupingByValue):
         used = sum(sizes)
         segments[:used] = np.repeat(np.arange(1, len(sizes) + 1), sizes)
         positions[:used] = np.arange(used) - np.repeat(np.cumsum(sizes) - sizes, sizes)
-        return packed | dict(zip(_MARKS, (segments, positions), strict=True))
+        return packed | dict(zip(_ADDED_FIELDS, (segments, positions), strict=True))
 
     def _pack_labels(
         self, fields: list[Any], tokens: list[NDArray[Any]], inputs: str, start: int
@@ -82,20 +82,18 @@ class Pack(GroupingByValue):
             return self._pack_field(fields, "labels", eos, pad, start)
         # A long document is in many sequences, so each looks only at its own part.
         parts = [slice(max(start - 1, 0), start + self.length), *[slice(self.length)] * (len(arrays) - 1)]
-        ours, theirs = (
-            [each[part] for each, part in zip(side, parts, strict=True)] for side in (arrays, tokens)
-        )
-        shifted = repeat_tokens(ours, theirs)
+        labels = [array[part] for array, part in zip(arrays, parts, strict=True)]
+        shifted = repeat_tokens(labels, [array[part] for array, part in zip(tokens, parts, strict=True)])
         if eos is None and shifted:
             eos = _setting(self.user[0], inputs, True)
         result, sizes = self._pack_field(fields, "labels", eos, IGNORED if pad is None else pad, start, dtype)
         ignored = check_filler(IGNORED, result.dtype, fields[0], "the ignored label")
         used = 0
         for array, size in zip(arrays, sizes, strict=True):
-            if size > len(array) - start and len(array):  # the segment ends with `eos`
+            if size > len(array) - start and len(array):  # The segment ends with `eos`.
                 end = slice(used + size - 1, used + size)
                 result[end][array[-1:] == ignored] = ignored
-            if shifted:  # or the model would predict it from the document before
+            if shifted:  # Otherwise the model would predict this token from the document before.
                 result[used] = ignored
             used, start = used + size, 0
         return result, sizes
@@ -106,7 +104,7 @@ class Pack(GroupingByValue):
         arrays = list(map(as_array, fields))
         dtype = shared_dtype(arrays) if dtype is None else dtype
         if eos is not None and dtype == np.float64 and not any(array.size for array in arrays):
-            dtype = as_array(eos).dtype  # np.array([]) is of floats
+            dtype = as_array(eos).dtype  # numpy takes an empty document for floats.
         eos, pad = (
             None if filler is None else check_filler(filler, dtype, fields[0], f"the {what} of {name!r}")
             for what, filler in (("eos", eos), ("pad", pad))
@@ -118,7 +116,7 @@ class Pack(GroupingByValue):
             size = len(part)
             result[used : used + size] = part
             if self.user[0] is not None and used + size < self.length:
-                # A mask or a weight goes on over the end-of-document token.
+                # A field with no `eos`, such as a mask, repeats its last value.
                 result[used + size] = eos if eos is not None else array[-1] if len(array) else 0
                 size += 1
             sizes.append(size)
@@ -135,7 +133,7 @@ class Pack(GroupingByValue):
 
 
 def inputs_of(names: Collection[Any]) -> str | None:
-    """The field of tokens that `labels` belong to."""
+    """Return the name of the field of tokens that `labels` belong to."""
     return next((name for name in ("input_ids", "tokens") if name in names), None)
 
 
@@ -160,9 +158,11 @@ def _fields(value: Any) -> Mapping[Any, Any]:
 
 
 class _Packer(InOrder):
+    saved = ("_start", "_used")
+
     def __init__(self, node: Pack) -> None:
+        super().__init__()
         self._length, self._overflow = node.length, node.overflow
-        self._rows: list[Any] = []
         self._start = self._used = 0
 
     def add(self, row: Any, measure: int) -> list[Group]:
@@ -175,21 +175,15 @@ class _Packer(InOrder):
                 groups += self.finish()
         placed = 0
         while placed < measure:
-            if not self._rows:
+            if not self.rows:
                 self._start = placed
             size = min(measure - placed, self._length - self._used)
-            self._rows.append(row)
+            self.rows.append(row)
             self._used, placed = self._used + size, placed + size
             if self._used == self._length:
                 groups += self.finish()
         return groups
 
     def finish(self) -> list[Group]:
-        rows, self._rows, self._used = self._rows, [], 0
+        rows, self.rows, self._used = self.rows, [], 0
         return [(rows, self._start)] if rows else []
-
-    def save(self) -> tuple[list[Any], list[Any]]:
-        return self._rows, [self._start, self._used]
-
-    def restore(self, rows: list[Any], notes: list[Any]) -> None:
-        self._rows, (self._start, self._used) = rows, notes

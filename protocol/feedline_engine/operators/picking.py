@@ -1,4 +1,4 @@
-"""Steps that resuming puts into a plan. They only order references, so workers never hear of them."""
+"""Nodes that resuming adds to a plan. They only choose and count references, so workers never see them."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -12,7 +12,7 @@ from feedline_protocol.messages import Address, ProgressEvents
 
 
 @with_fields
-class _Step(Node):
+class _ResumeNode(Node):
     wanted: IndexSet
 
     @property
@@ -21,25 +21,27 @@ class _Step(Node):
 
 
 @with_fields
-class Pick(_Step):
-    def iterate(self, runtime: Runtime, reading: Pass) -> Iterator[Item]:
+class Pick(_ResumeNode):
+    """Keeps the `wanted` positions of its input."""
+
+    def iterate(self, runtime: Runtime, pass_: Pass) -> Iterator[Item]:
         if self.input.indexed:
-            return read_in_order(self.input, runtime, reading, self.wanted)
-        return self.wanted.pick(self.input.iterate(runtime, reading))
+            return read_in_order(self.input, runtime, pass_, self.wanted)
+        return self.wanted.pick(self.input.iterate(runtime, pass_))
 
 
 @with_fields
-class Counted(_Step):
-    """Reports the length of an operator, of whose elements its input gives those that are wanted."""
+class Counted(_ResumeNode):
+    """Reports an operator's length when it ends. The input gives only that operator's `wanted` elements."""
 
     address: Address
 
     def report(self, progress_events: ProgressEvents, given: int) -> None:
         progress_events.append((self.address, self.wanted.nth(max(given, len(self.wanted.held)))))
 
-    def iterate(self, runtime: Runtime, reading: Pass) -> Iterator[Item]:
+    def iterate(self, runtime: Runtime, pass_: Pass) -> Iterator[Item]:
         given = 0
-        for item in self.input.iterate(runtime, reading):
+        for item in self.input.iterate(runtime, pass_):
             given += 1
             yield item
         self.report(runtime.progress_events, given)

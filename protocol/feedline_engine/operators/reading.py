@@ -1,15 +1,15 @@
 """Operators that start a pipeline."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import field
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import count, islice
 from typing import Any
 
 import numpy as np
 
 from feedline_engine.evaluator import read_in_order, read_one
-from feedline_engine.kinds import Expanding
+from feedline_engine.kinds import Expanding, Outputs
 from feedline_engine.operators.expanding import Interleave
 from feedline_engine.order.index_set import IndexSet
 from feedline_engine.plan import INFINITE, RESUMABLE, UNKNOWN, Node, operator
@@ -20,7 +20,7 @@ from feedline_protocol.failure import Failure
 from feedline_protocol.hashing import Indices, Pass, mix, mix_all
 from feedline_protocol.refs import Records, Refs, Relabelled
 
-_READ_SINGLY = 3  # records, up to which reading them together costs more than it saves
+_READ_SINGLY = 3  # Up to this many records, reading them together costs more than it saves.
 
 
 def _is_users(source: Any) -> bool:
@@ -31,8 +31,8 @@ def _is_users(source: Any) -> bool:
 class Read(Node):
     """The records of a Source, which is the payload."""
 
-    length: int  # or INFINITE
-    #: Whether the source's own code is a user's, as with from_sequence.
+    length: int  # It may be INFINITE.
+    #: Whether the source wraps a user's object, as with `from_sequence`. The field's name is stored.
     foreign: bool = field(default=False, metadata=RESUMABLE)
 
     @cached_property
@@ -43,23 +43,20 @@ class Read(Node):
     def guards_results(self) -> bool:
         return self.foreign  # A Source promises records that the caller may write to.
 
-    def iterate(self, runtime: Runtime, reading: Pass) -> Iterator[Item]:
+    def iterate(self, runtime: Runtime, pass_: Pass) -> Iterator[Item]:
         if not self.foreign and not 0 <= self.length <= _READ_SINGLY:
-            yield from read_in_order(self, runtime, reading)
+            yield from read_in_order(self, runtime, pass_)
             return
         for index in range(self.length):
-            item = Item(None, mix(reading.keys, index), self.id, index)
+            item = Item(None, mix(pass_.keys, index), self.id, index)
             item.value = runtime.call(self, item, read_one, self, index)
             yield item
 
     def count(self) -> int:
         return self.length
 
-    def can_locate(self) -> bool:
-        return True
-
-    def locate(self, positions: Indices, reading: Pass) -> Refs:
-        return Records(self.id, positions, reading)
+    def locate(self, positions: Indices, pass_: Pass) -> Refs:
+        return Records(self.id, positions, pass_)
 
     def describe(self, record: int) -> str:
         return str(self.user.describe(record))
@@ -77,17 +74,19 @@ class Read(Node):
 class ReadIndexed(Read):
     """A SplitSource's records through its index. They keep their keys, and so their random draws."""
 
-    def iterate(self, runtime: Runtime, reading: Pass) -> Iterator[Item]:
-        return read_in_order(self, runtime, reading)
+    def iterate(self, runtime: Runtime, pass_: Pass) -> Iterator[Item]:
+        return read_in_order(self, runtime, pass_)
 
-    def locate(self, positions: Indices, reading: Pass) -> Refs:
-        return Relabelled(
-            super().locate(positions, reading), mix_all(reading.keys, self.user.numbers(positions))
-        )
+    def locate(self, positions: Indices, pass_: Pass) -> Refs:
+        keys = mix_all(pass_.keys, self.user.numbers(positions))
+        return Relabelled(super().locate(positions, pass_), keys)
+
+    def note(self) -> str:
+        return "random access, by an index of record offsets"
 
 
 class _OpenSplit:
-    """After an error, the next call reads the split again up to the same place."""
+    """Reads a split's parts so that a retry is possible: after an error, it reopens the split at the same part."""
 
     def __init__(self, source: SplitSource, split: int) -> None:
         self._source, self._split, self._given = source, split, 0
@@ -107,13 +106,14 @@ class ReadSplits(Expanding):
 
     length: int = UNKNOWN
 
-    order_blind = True
+    accepts_any_order = True
+    hides_inputs = True
 
     @cached_property
     def runs_user_code(self) -> bool:
         return _is_users(self.user)
 
-    def expand(self, runtime: Runtime, item: Item, reading: Pass) -> Iterator[Item | Items]:
+    def expand(self, runtime: Runtime, item: Item, pass_: Pass) -> Iterator[Item | Items]:
         split = int(item.value)
         parts = _OpenSplit(self.user, split)
         for number in count():
@@ -125,43 +125,38 @@ class ReadSplits(Expanding):
                 yield step.holding(part)
                 return
             records, values = np.asarray(part[0], np.int64), part[1]
-            if isinstance(values, list) and any(
-                issubclass(kind, Exception) for kind in set(map(type, values))
-            ):
-                values = [
-                    runtime.keep(self, Failure.of(value, self.label, self.describe(record)))
-                    if isinstance(value, Exception)
-                    else value
-                    for record, value in zip(records.tolist(), values, strict=True)
-                ]
-            yield Items(values, mix_all(reading.keys, records), self.id, records)
+            types = set(map(type, values)) if isinstance(values, list) else ()
+            if any(issubclass(kind, Exception) for kind in types):
+                values = list(map(partial(self._checked, runtime), records.tolist(), values))
+            yield Items(values, mix_all(pass_.keys, records), self.id, records)
+
+    def _checked(self, runtime: Runtime, record: int, value: Any) -> Any:
+        if not isinstance(value, Exception):
+            return value
+        return runtime.keep(self, Failure.of(value, self.label, self.describe(record)))
 
     def count(self) -> int:
         return self.length
-
-    def chain(self) -> str:
-        return self.short_label
 
     def describe(self, record: int) -> str:
         return str(self.user.describe_split(~record) if record < 0 else self.user.describe(record))
 
     def infer_spec(self, inputs: list[InferredSpec]) -> InferredSpec:
-        parts = (
-            values for split in range(self.user.split_count()) for _, values in self.user.read_split(split)
-        )
-        sound = (value for values in parts for value in values if not isinstance(value, Exception))
-        examples, _ = try_each(lambda _: next(sound), range(REAL_EXAMPLES))
+        parts = (part for split in range(self.user.split_count()) for _, part in self.user.read_split(split))
+        good = (value for part in parts for value in part if not isinstance(value, Exception))
+        examples, _ = try_each(lambda _: next(good), range(REAL_EXAMPLES))
         declared = self.user.spec()
         return InferredSpec.of(examples) if declared is None else InferredSpec(declared, examples)
 
 
 @operator
 class InterleaveSplits(ReadSplits, Interleave):
-    """The same, a record from each of several splits in turn."""
+    """Reads several splits at once, taking a record from each in turn."""
 
     calls_user = False
 
-    def expand_part(
-        self, runtime: Runtime, item: Item, reading: Pass, part: IndexSet
-    ) -> Iterable[Item | Items]:
-        return pick_outputs(self.expand(runtime, item, reading), part)
+    def expand_part(self, runtime: Runtime, item: Item, pass_: Pass, part: IndexSet) -> Outputs:
+        return pick_outputs(self.expand(runtime, item, pass_), part)
+
+    def note(self) -> str:
+        return f"mixes {self.cycle_length} splits at a time: files, row groups or byte ranges"

@@ -23,18 +23,18 @@ from feedline_protocol.refs import Applied, Refs
 
 REMAINDERS = ("drop", "pad", "mask")
 MODES = ("broadcast", "split")
-AMONG_RANKS = "ranks"  # the mode of the Share that `distribute` puts before itself
+AMONG_RANKS = "ranks"  # The mode of the Share that `distribute` puts before itself.
 
 
 @operator
 class Distribute(Elementwise):
-    """The input goes round by round, an element to each of `parts`. With a mask, an element's number is its flag."""
+    """Deals the input out in rounds, an element to each of `parts`, and keeps those of its own `part`."""
 
     rank: int | None = field(metadata=RESUMABLE)
     world_size: int | None = field(metadata=RESUMABLE)
     remainder: str
     replicas: int
-    #: Settled as each iteration starts.
+    #: These are set as each iteration starts. Replicas have the same part.
     part: int = field(default=0, metadata=NO_EFFECT)
     parts: int = field(default=1, metadata=NO_EFFECT)
     #: Whether this epoch began with other ranks or batches, so that its rounds need not start at 0.
@@ -42,15 +42,15 @@ class Distribute(Elementwise):
     resume_state: RankResumeState | None = field(default=None, metadata=LOCAL)
 
     numbered = True
-    order_blind = False
+    accepts_any_order = False
 
     def apply(self, value: Any, key: int, number: int) -> Any:
         return value, np.bool_(number)
 
     def flagged(self, refs: Refs, valid: Any) -> Refs:
-        return (
-            Applied(self.id, refs, np.full(len(refs), valid, np.int64)) if self.remainder == "mask" else refs
-        )
+        """With a mask, pair each element with its flag, which reaches `apply` as the element's number."""
+        flags = np.full(len(refs), valid, np.int64) if self.remainder == "mask" else None
+        return refs if flags is None else Applied(self.id, refs, flags)
 
     @property
     def divides_streams(self) -> bool:
@@ -61,30 +61,30 @@ class Distribute(Elementwise):
         return isinstance(below, Streams) and len(below.inputs) % self.parts == 0
 
     def padding(self, total: int, left: int) -> int | None:
-        """The position of this rank's element in a last round that has only `left` of the input's `total`."""
+        """Return this rank's position in a last round that has only `left` of the input's `total` elements."""
         if not left or self.remainder == "drop":
             return None
         return total - left + self.part if self.part < left else (self.part - left) % total
 
     def too_few(self, total: int) -> PipelineError:
-        """The error for an input whose `total` elements are all remainder."""
+        """Return the error for an input whose `total` elements are all remainder."""
         return PipelineError(
             f"{self.label} has {total:,} elements for {self.parts:,} ranks, so dropping the remainder leaves the "
             'epoch empty. Use remainder="pad" or "mask", or fewer ranks.'
         )
 
-    def iterate(self, runtime: Runtime, reading: Pass) -> Iterator[Item]:
+    def iterate(self, runtime: Runtime, pass_: Pass) -> Iterator[Item]:
         if self.indexed:
-            yield from read_in_order(self, runtime, reading)
+            yield from read_in_order(self, runtime, pass_)
             return
-        for item, valid in self._own(runtime, reading):
+        for item, valid in self._own(runtime, pass_):
             masked = self.remainder == "mask"
             yield item.holding(self.process(runtime, item, valid)) if masked else item
 
-    def _own(self, runtime: Runtime, reading: Pass) -> Iterator[tuple[Item, bool]]:
-        resume_state = self.resume_state or RankResumeState(0, self.input)
-        items, seen = self.input.iterate(runtime, reading), resume_state.first
-        if len(ahead := list(islice(items, resume_state.least))) < resume_state.least:
+    def _own(self, runtime: Runtime, pass_: Pass) -> Iterator[tuple[Item, bool]]:
+        state = self.resume_state or RankResumeState(0, self.input)
+        items, seen = self.input.iterate(runtime, pass_), state.first
+        if len(ahead := list(islice(items, state.least))) < state.least:
             return
         items = chain(ahead, items)
         early: list[Item] = []
@@ -99,11 +99,11 @@ class Distribute(Elementwise):
             return
         if self.part < len(dealt):
             yield dealt[self.part], True
-        elif not resume_state.first:
+        elif not state.first:
             yield (early or dealt)[position], False
         else:
-            again = picked(resume_state.whole_input, IndexSet.only(np.array([position])))
-            yield next(again.iterate(runtime, reading)), False
+            again = picked(state.whole_input, IndexSet.only(np.array([position])))
+            yield next(again.iterate(runtime, pass_)), False
 
     def count(self) -> int:
         total = self.input.cardinality
@@ -111,14 +111,24 @@ class Distribute(Elementwise):
             return UNKNOWN if self.regrouped else total
         return total // self.parts if self.remainder == "drop" else -(-total // self.parts)
 
+    def note(self) -> str:
+        if self.divides_streams:
+            work = "this rank computes only its own streams"
+        elif has_stages(self.input):
+            work = "earlier stages are done once on each machine; the rest only for this rank's elements"
+        else:
+            work = "this rank computes only its own elements"
+        return f"part {self.part} of {self.parts}: {work}"
+
+    @property
     def can_locate(self) -> bool:
         return not self.regrouped
 
-    def locate(self, positions: Indices, reading: Pass) -> Refs:
+    def locate(self, positions: Indices, pass_: Pass) -> Refs:
         own, total = positions * self.parts + self.part, self.input.cardinality
         if total < 0:
-            return self.flagged(self.input.locate(own, reading), True)
-        return self.flagged(self.input.locate(own % total, reading), own < total)
+            return self.flagged(self.input.locate(own, pass_), True)
+        return self.flagged(self.input.locate(own % total, pass_), own < total)
 
     def infer_spec(self, inputs: list[InferredSpec]) -> InferredSpec:
         if self.remainder != "mask":
@@ -129,13 +139,13 @@ class Distribute(Elementwise):
 
 @operator
 class Share(Node):
-    """On a daemon, one job computes the input for all its readers. The payload only marks a reader's interest."""
+    """On a daemon, one job computes the input for all its readers. The payload keeps the share alive."""
 
     group: str = field(metadata=RESUMABLE)
     mode: str
     consumers: int | None = field(default=None, metadata=RESUMABLE)
     timeout: float = field(default=0.0, metadata=RESUMABLE)
-    #: Settled as each iteration starts: readers with equal keys read alike, and a seat is one of them.
+    #: These are set as each iteration starts. Readers with equal keys read the same elements.
     key: str = field(default="", metadata=NO_EFFECT)
     reader_id: int = field(default=0, metadata=NO_EFFECT)
     #: The first reader's `Options.seed`, in a tuple, once that is known.
@@ -145,24 +155,28 @@ class Share(Node):
     payload_is_derived = True
 
     @property
+    def is_internal(self) -> bool:
+        return self.mode == AMONG_RANKS
+
+    @property
     def ends_stage(self) -> bool:
-        return self.mode != AMONG_RANKS
+        return not self.is_internal
 
     def seed_for_inputs(self, seed: int | None) -> int | None:
         return self.first_seed[0] if self.first_seed else seed
 
-    def iterate(self, runtime: Runtime, reading: Pass) -> Iterator[Item]:
-        return self.input.iterate(runtime, reading)
+    def iterate(self, runtime: Runtime, pass_: Pass) -> Iterator[Item]:
+        return self.input.iterate(runtime, pass_)
 
     def count(self) -> int:
         return UNKNOWN if self.mode == "split" else self.input.cardinality
 
-    def chain(self) -> str:
-        return self.input.chain() if self.mode == AMONG_RANKS else super().chain()
+    def note(self) -> str:
+        return f"the stages above run once for all readers; {self.mode}"
 
 
 def distribution_of(plan: Node) -> Distribute | None:
-    """Only operators with one input may follow `distribute`."""
+    """Return the plan's `distribute`, if it has one. Only operators with one input may follow it."""
     while not isinstance(plan, Distribute):
         if len(plan.inputs) != 1:
             return None
@@ -171,7 +185,7 @@ def distribution_of(plan: Node) -> Distribute | None:
 
 
 def split_in(plan: Node) -> Share | None:
-    """A share that deals elements out by timing, if the plan has one."""
+    """Return a share that deals elements out by timing, if the plan has one."""
     return next((node for node in plan.walk() if isinstance(node, Share) and node.mode == "split"), None)
 
 

@@ -14,41 +14,43 @@ from feedline_protocol.refs import Refs
 
 
 class AutotuneAlgorithm(IntEnum):
-    #: Keep the trainer's pace, with no more CPU and memory than that takes.
+    """How the daemon tunes a job, for `Options.autotune.autotune_algorithm`. The names are tf.data's.
+
+    The choice changes speed and the use of resources, and never the output.
+
+    Attributes:
+        DEFAULT: Keep the trainer's pace, with no more CPU and memory than that takes.
+        HILL_CLIMB: Try other task sizes and depths, keep those that raise the rate, and never scale down.
+        GRADIENT_DESCENT: Runs as `HILL_CLIMB`.
+        MAX_PARALLELISM: Runs as `HILL_CLIMB`.
+        STAGE_BASED: Runs as `DEFAULT`.
+    """
+
     DEFAULT = 0
-    #: Seek the highest rate, and give nothing back.
     HILL_CLIMB = 1
-    #: Runs as HILL_CLIMB.
     GRADIENT_DESCENT = 2
-    #: Runs as HILL_CLIMB.
     MAX_PARALLELISM = 3
-    #: Runs as DEFAULT.
     STAGE_BASED = 4
 
     @property
     def runs_as(self) -> "AutotuneAlgorithm":
+        """The algorithm that runs for this name: `DEFAULT` or `HILL_CLIMB`."""
         paces = self in (AutotuneAlgorithm.DEFAULT, AutotuneAlgorithm.STAGE_BASED)
         return AutotuneAlgorithm.DEFAULT if paces else AutotuneAlgorithm.HILL_CLIMB
 
 
 class PassThrough(Node):
-    order_blind = True
+    accepts_any_order = True
+    keeps_positions = True
 
-    @property
-    def keeps_positions(self) -> bool:
-        return True
-
-    def iterate(self, runtime: Runtime, reading: Pass) -> Iterator[Item]:
-        return self.input.iterate(runtime, reading)
+    def iterate(self, runtime: Runtime, pass_: Pass) -> Iterator[Item]:
+        return self.input.iterate(runtime, pass_)
 
     def count(self) -> int:
         return self.input.cardinality
 
-    def can_locate(self) -> bool:
-        return True
-
-    def locate(self, positions: Indices, reading: Pass) -> Refs:
-        return self.input.locate(positions, reading)
+    def locate(self, positions: Indices, pass_: Pass) -> Refs:
+        return self.input.locate(positions, pass_)
 
 
 @operator
@@ -59,7 +61,7 @@ class Prefetch(PassThrough):
 
 @operator
 class ToDevice(Prefetch):
-    """The trainer makes the copies, so to the daemon this says nothing."""
+    """The trainer copies batches to the device, so the daemon passes elements through."""
 
     device: str
     ahead: int
@@ -67,7 +69,7 @@ class ToDevice(Prefetch):
 
 @operator
 class WithOptions(PassThrough):
-    values: dict[str, Any]  # only those that were set
+    values: dict[str, Any]  # Only the options that were set.
     drawn: int = field(metadata=RESUMABLE)  # With `seed_globals`, the seed of last resort.
 
 
@@ -75,34 +77,27 @@ class WithOptions(PassThrough):
 class WithVariables(PassThrough):
     """The payload has the values of the Variables when the iteration began."""
 
-    def chain(self) -> str:
-        return self.input.chain()
+    is_internal = True
 
 
 @operator
 class Materialize(PassThrough):
     """Ends a stage where a fusion is turned off."""
 
-    @property
-    def ends_stage(self) -> bool:
-        return True
-
-    def can_locate(self) -> bool:
-        return False
-
-    def chain(self) -> str:
-        return self.input.chain()
+    ends_stage = True
+    can_locate = False
+    is_internal = True
 
 
 def last_prefetch(plan: Node) -> Prefetch | None:
-    """Only a `prefetch` at the end says anything: there is no buffer at any other."""
+    """Return the `prefetch` at the plan's end. One anywhere else has no effect."""
     while isinstance(plan, PassThrough) and type(plan) is not Prefetch:
         plan = plan.input
     return plan if isinstance(plan, Prefetch) else None
 
 
 def destination_of(plan: Node) -> ToDevice | None:
-    """Only options may follow a `prefetch_to_device`."""
+    """Return the plan's `prefetch_to_device`, which only options may follow."""
     while isinstance(plan, WithOptions):
         plan = plan.input
     return plan if isinstance(plan, ToDevice) else None
@@ -114,7 +109,7 @@ def prefetch_bound(plan: Node) -> int | None:
 
 
 def options_of(plan: Node) -> dict[str, Any]:
-    """Options apply to the whole pipeline, and later ones win."""
+    """Return the plan's options. They apply to the whole pipeline, and later ones win."""
     merged: dict[str, Any] = {}
     for node in plan.walk():
         if isinstance(node, WithOptions):

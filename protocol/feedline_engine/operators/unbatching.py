@@ -1,12 +1,11 @@
 """Splitting batches into their rows."""
 
-from collections.abc import Iterable
 from itertools import islice
 from typing import Any
 
 import numpy as np
 
-from feedline_engine.kinds import Expanding
+from feedline_engine.kinds import Expanding, Outputs
 from feedline_engine.plan import INFINITE, UNKNOWN, operator
 from feedline_engine.runtime import Item, Items, Runtime
 from feedline_engine.spec_inference import REAL_EXAMPLES, InferredSpec, try_each
@@ -22,19 +21,16 @@ from feedline_protocol.hashing import Pass, mix_all
 
 @operator
 class Unbatch(Expanding):
-    rows_each: int | None = None  # where that is certain
+    rows_each: int | None = None  # The length of every batch, where that is certain.
 
-    order_blind = True
+    accepts_any_order = True
 
-    def expand(self, runtime: Runtime, item: Item, reading: Pass) -> Iterable[Item | Items]:
+    def expand(self, runtime: Runtime, item: Item, pass_: Pass) -> Outputs:
         rows = runtime.call(self, item, _rows_of, item.value)
         if type(rows) is Failure:
             return (item.holding(rows),)
-        return (
-            Items(
-                rows, mix_all(item.key, np.arange(len(rows))), item.source, np.full(len(rows), item.record)
-            ),
-        )
+        keys = mix_all(item.key, np.arange(len(rows)))
+        return (Items(rows, keys, item.source, np.full(len(rows), item.record)),)
 
     def count(self) -> int:
         total = self.input.cardinality
@@ -44,11 +40,9 @@ class Unbatch(Expanding):
 
     def infer_spec(self, inputs: list[InferredSpec]) -> InferredSpec:
         def row_spec(spec: Any) -> Any:
-            return (
-                TensorSpec(spec.shape and spec.shape[1:], spec.dtype)
-                if isinstance(spec, TensorSpec)
-                else spec
-            )
+            if not isinstance(spec, TensorSpec):
+                return spec
+            return TensorSpec(spec.shape and spec.shape[1:], spec.dtype)
 
         spec = inputs[0].sequence_spec()
         batches, _ = try_each(_rows_of, inputs[0].examples)
@@ -77,7 +71,7 @@ def _rows_of(batch: Any) -> Columns | list[Any]:
 
 
 def _stacks_back(arrays: Any) -> bool:
-    """The rows of a list of arrays may be lists of scalars, which `batch` takes for values."""
+    """Whether batching the rows would give `arrays` again. A list would not, since its rows become arrays."""
     if not is_nested(arrays):
         return stacks_back(arrays)
     return not isinstance(arrays, list) and all(map(_stacks_back, parts_of(arrays)))

@@ -27,6 +27,8 @@ from feedline_protocol.elements.structure import (
 from feedline_protocol.hashing import Indices, Pass
 from feedline_protocol.refs import Grouped, Refs, runs
 
+_READ_IN_ORDER = (Elementwise, Batch, PassThrough, Repeat)
+
 
 class _Leaf:
     """Keeps a list of tokens from being taken for structure."""
@@ -59,8 +61,8 @@ class Window(Grouping):
         boxed = [map_fields(_Leaf, member, holds_sequences) for member in members]
         return zip_leaves(lambda column, _: self.user([private_copy(c.value) for c in column], None), boxed)
 
-    def iterate(self, runtime: Runtime, reading: Pass) -> Iterator[Item]:
-        items = self.input.iterate(runtime, reading)
+    def iterate(self, runtime: Runtime, pass_: Pass) -> Iterator[Item]:
+        items = self.input.iterate(runtime, pass_)
         held = list(islice(items, self.span))
         while len(held) == self.span or (held and not self.drop_remainder):
             yield self.group(runtime, held[:: self.stride])
@@ -73,7 +75,7 @@ class Window(Grouping):
         return len(range(0, total - self.span + 1 if whole_only else total, self.shift))
 
     def members(self, positions: Indices, total: int) -> tuple[Indices, Indices]:
-        """The input positions in these windows, and the bounds between them."""
+        """Return the input positions in these windows, and the bounds between the windows."""
         starts, sizes = positions * self.shift, np.full(len(positions), self.size)
         if total != INFINITE:
             sizes = np.minimum(sizes, -((starts - total) // self.stride))
@@ -84,33 +86,25 @@ class Window(Grouping):
         total = self.input.cardinality
         return total if total < 0 else self.windows_in(total, self.drop_remainder)
 
-    def can_locate(self) -> bool:
-        return True
-
-    def locate(self, positions: Indices, reading: Pass) -> Refs:
+    def locate(self, positions: Indices, pass_: Pass) -> Refs:
         members, bounds = self.members(positions, self.input.cardinality)
-        return Grouped(self.id, self.input.locate(members, reading.spread(np.diff(bounds))), bounds)
+        return Grouped(self.id, self.input.locate(members, pass_.spread(np.diff(bounds))), bounds)
 
     def infer_spec(self, inputs: list[InferredSpec]) -> InferredSpec:
         spec = inputs[0].sequence_spec()
 
         def example(group: list[Any]) -> Any:
             columns = zip(*(leaves(with_arrays(value)) for value in group), strict=True)
-            return fill(
-                spec, [self.user(list(c), leaf) for c, leaf in zip(columns, leaves(spec), strict=True)]
-            )
+            windows = [self.user(list(c), leaf) for c, leaf in zip(columns, leaves(spec), strict=True)]
+            return fill(spec, windows)
 
-        return InferredSpec(
-            map_leaves(DatasetSpec, spec),
-            try_each(example, trial_groups(inputs[0], [min(self.size, 64), 1]))[0],
-        )
+        examples, _ = try_each(example, trial_groups(inputs[0], [min(self.size, 64), 1]))
+        return InferredSpec(map_leaves(DatasetSpec, spec), examples)
 
 
 def is_located(node: Node) -> bool:
-    """Whether tasks read it by position. Overlapping windows that are read in order share stored rows instead."""
+    """Whether tasks read the node by position. Overlapping windows that are read in order use stored rows."""
     below = node
-    while isinstance(below, Elementwise | Batch | PassThrough | Repeat) or (
-        isinstance(below, Slice) and (below.start, below.step) == (0, 1)
-    ):
+    while isinstance(below, _READ_IN_ORDER) or (isinstance(below, Slice) and below.is_prefix):
         below = below.input
     return node.indexed and not (isinstance(below, Window) and below.shares_results)

@@ -1,4 +1,4 @@
-"""Which positions of a sequence are wanted: a few early ones, and then a regular run."""
+"""Sets of positions in a sequence: a few early ones, and then a regular run."""
 
 from __future__ import annotations
 
@@ -18,7 +18,10 @@ NONE: Indices = np.empty(0, np.int64)
 
 @dataclass(frozen=True, slots=True, eq=False)
 class IndexSet:
-    """`held`, which rise and lie below `start`, and then `start`, `start + step`, ... below `stop`."""
+    """The positions in `held`, and then `start`, `start + step`, ... below `stop`.
+
+    `held` is sorted and lies below `start`. In a checkpoint, these are the elements that wait in a later buffer.
+    """
 
     held: Indices
     start: int
@@ -36,7 +39,7 @@ class IndexSet:
 
     @classmethod
     def spanning(cls, first: int, start: int) -> IndexSet:
-        """All from `first` on, of which those below `start` have been seen before."""
+        """Return all positions from `first` on, with those below `start` as `held`."""
         return cls(np.arange(first, start), start)
 
     @property
@@ -52,14 +55,13 @@ class IndexSet:
         return None if self.stop is None else len(self.held) + len(range(self.start, self.stop, self.step))
 
     def before(self, end: int) -> IndexSet:
-        """The same, of a sequence that has `end` elements."""
+        """Return the positions below `end`."""
         held = self.held[: self.held.searchsorted(end)]
-        return IndexSet(
-            held, min(self.start, end), self.step, end if self.stop is None else min(self.stop, end)
-        )
+        stop = end if self.stop is None else min(self.stop, end)
+        return IndexSet(held, min(self.start, end), self.step, stop)
 
     def after(self, origin: int) -> IndexSet:
-        """The same, of the sequence that begins at `origin`."""
+        """Return the positions from `origin` on, counted from there."""
         held = self.held[self.held.searchsorted(origin) :] - origin
         stop = None if self.stop is None else max(0, self.stop - origin)
         return IndexSet(held, max(0, self.start - origin), self.step, stop)
@@ -72,7 +74,7 @@ class IndexSet:
         return int(self.held[number]) if past < 0 else self.start + past * self.step
 
     def at(self, numbers: Indices) -> Indices:
-        """The positions of the wanted elements with these numbers."""
+        """Return `nth` of each number."""
         if not len(self.held) and self.step == 1:
             return numbers + self.start
         positions: Indices = self.start + (numbers - len(self.held)) * self.step
@@ -90,7 +92,7 @@ class IndexSet:
         return int(self.held.searchsorted(position)) + len(range(self.start, end, self.step))
 
     def rows_in(self, first: int, length: int) -> Indices | slice:
-        """Which of the `length` elements from position `first` are wanted."""
+        """Return which of the `length` elements from position `first` are in the set."""
         low, high = self.count_before(first), self.count_before(first + length)
         rows = self.run(low, high)
         if high == low:

@@ -11,9 +11,9 @@ from feedline_protocol.hashing import Indices, Salt, mix_all, mix_any
 
 _Round: TypeAlias = Callable[[Indices], Indices]
 
-_SORTED_UP_TO = 1024  # a Feistel network mixes so few values poorly
+_SORTED_UP_TO = 1024  # A Feistel network mixes so few values poorly.
 _DOUBLE_ROUNDS = 3
-_STEP = 1 << 13  # positions at a time, to stay in the processor's cache
+_STEP = 1 << 13  # Permuting this many positions at a time keeps them in the CPU's cache.
 
 
 def permute(positions: Indices, size: int, salt: Salt) -> Indices:
@@ -58,7 +58,7 @@ class _Feistel:
         for mask, shift in self._rounds:
             column ^= mask(row)
             row += shift(column)
-            np.minimum(unsigned, unsigned - self._rows, out=unsigned)  # the remainder, without dividing
+            np.minimum(unsigned, unsigned - self._rows, out=unsigned)  # A remainder with no division.
         result: Indices = row << self._column_bits | column
         outside = np.flatnonzero(result >= self._size)
         if len(outside):

@@ -1,7 +1,8 @@
-"""How an operator goes on from the middle of an epoch, and what it reports so that it can do so again.
+"""A resume state tells an operator how to start in the middle of an epoch, and where to report its progress.
 
-`feedline_protocol.resuming` works these out. Debug mode and the planner both follow them. The inputs of an operator
-on a course give only the elements that it still needs, so numbers here count those.
+`feedline_engine.resume` computes them, and both debug mode and the planner follow them. A resumed operator's input
+gives only the elements that are still needed, so the numbers here count those. An `address` names the operator in
+the tree of operator states.
 """
 
 from collections.abc import Callable, Sequence
@@ -17,7 +18,7 @@ from feedline_protocol.messages import Address, ProgressEvents
 
 @dataclass(frozen=True)
 class ShuffleResumeState:
-    order: Indices  # of its first inputs: those that come out at once, and then the buffer's slots
+    order: Indices  # Its first inputs: the `lead` that come out at once, and then the buffer's slots.
     lead: int
     turn: int
 
@@ -34,54 +35,51 @@ class RepeatResumeState:
 class ExpansionResumeState:
     address: Address
     inputs: IndexSet
-    parts: dict[int, IndexSet]  # the outputs that are wanted of each input that had begun
-    lead: int  # outputs that have been reported before
+    parts: dict[int, IndexSet]  # The outputs that are still wanted from each input that had begun.
+    lead: int  # So many outputs were reported before the checkpoint.
 
-    def report_counts(self, progress_events: ProgressEvents, first: int, counts: Indices, made: int) -> None:
-        """Inputs from number `first` have given so many more outputs each, after `made` in all."""
+    def report_counts(self, events: ProgressEvents, first: int, counts: Indices, made: int) -> None:
+        """Report how many more outputs each input from number `first` gave, after `made` outputs in all."""
         if made < self.lead:
-            counts = np.diff(
-                np.maximum(np.cumsum(counts, dtype=np.int64) + made, self.lead), prepend=self.lead
-            )
-        if len(fruitful := counts.nonzero()[0]):
-            progress_events.append((self.address, (self.inputs.at(fruitful + first), counts[fruitful])))
+            totals = np.cumsum(counts, dtype=np.int64) + made
+            counts = np.diff(np.maximum(totals, self.lead), prepend=self.lead)
+        if len(nonzero := counts.nonzero()[0]):
+            events.append((self.address, (self.inputs.at(nonzero + first), counts[nonzero])))
 
 
 @dataclass(frozen=True)
 class InterleaveResumeState(ExpansionResumeState):
-    lanes: list[int]  # the input of each of the `lead` outputs
+    lead_inputs: list[int]  # The input that gives each of the `lead` outputs.
     cycle: list[int | None]
     slot: int
-    given: int  # of the current block
+    given: int  # The outputs that the current slot has given in this turn.
 
-    def report_length(self, progress_events: ProgressEvents, number: int, outputs: int) -> None:
+    def report_length(self, events: ProgressEvents, number: int, outputs: int) -> None:
         part = self.parts.get(number)
         if part is None or part.stop is None:
-            progress_events.append(
-                (self.address, (self.inputs.nth(number), part.nth(outputs) if part else outputs))
-            )
+            events.append((self.address, (self.inputs.nth(number), part.nth(outputs) if part else outputs)))
 
 
 @dataclass(frozen=True)
 class MeasureResumeState:
     address: Address
-    lead: int  # inputs that have been reported before
+    lead: int  # So many inputs were reported before the checkpoint.
 
-    def report_measures(self, progress_events: ProgressEvents, first: int, measures: Sequence[Any]) -> None:
+    def report_measures(self, events: ProgressEvents, first: int, measures: Sequence[Any]) -> None:
         if len(fresh := measures[max(0, self.lead - first) :]):
-            progress_events.append((self.address, list(fresh)))
+            events.append((self.address, list(fresh)))
 
 
 @dataclass(frozen=True)
 class GrouperResumeState(MeasureResumeState):
-    groups: list[tuple[list[int], int]]  # that were formed already
-    waiting: list[int]  # the rows that the arranger held
-    notes: Any  # and what else it knew
+    groups: list[tuple[list[int], int]]  # The groups that were complete but still needed.
+    waiting: list[int]  # The rows that the grouper held.
+    notes: Any  # The rest of the grouper's state.
 
 
 @dataclass(frozen=True)
 class TurnResumeState:
-    lead: Indices  # the inputs that give the first outputs
+    lead: Indices  # The inputs that give the first outputs.
     turn: int
     step: int
     exhausted: frozenset[int]
@@ -89,12 +87,12 @@ class TurnResumeState:
 
 @dataclass(frozen=True)
 class RankResumeState:
-    first: int  # the position of its first input
-    whole_input: Any  # a plan that gives the early elements, for padding
-    least: int = 0  # with fewer inputs than this, it had ended under an earlier grouping
+    first: int  # The position of its first input.
+    whole_input: Any  # A plan that gives the epoch's first elements, for padding.
+    least: int = 0  # With fewer inputs left than this, the epoch had ended for the former number of ranks.
 
 
 @dataclass(frozen=True)
 class ShareResumeState:
     address: Address
-    origin: str  # equal for readers that begin at the same place
+    origin: str  # A digest that is equal for readers that begin at the same position.

@@ -1,24 +1,25 @@
 """A job's statistics as users see them, and the verdict on why its trainer waits."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import asdict
 from typing import Any
 
 from feedline_engine.kinds import Expanding, Parallel
 from feedline_engine.meter import Cost, Meter
-from feedline_engine.operators.batching import Lists
 from feedline_engine.operators.caching import Keeping
 from feedline_engine.operators.expanding import Generate
 from feedline_engine.operators.joining import Choose, TakingTurns
 from feedline_engine.operators.mapping import Map
 from feedline_engine.operators.ordering import Shuffle
-from feedline_engine.operators.trainers import AMONG_RANKS, Share
+from feedline_engine.operators.trainers import Share
 from feedline_engine.operators.tuning import PassThrough
 from feedline_engine.plan import AUTOTUNE, INFINITE, Node, Seeded
 
 
 def operator_facts(plan: Node, meter: Meter, workers: int, threads: dict[int, int]) -> list[dict[str, Any]]:
-    """One entry for each operator, after those of its inputs."""
+    """Return the statistics of each operator, after those of its inputs."""
     entries, cacheable, shuffled = [], set[Node](), set[Node]()
+    has_cache = any(isinstance(node, Keeping) for node in plan.walk())
     for node in plan.walk():
         varies = isinstance(node, Keeping | Share) or node.cardinality == INFINITE
         varies |= isinstance(node, Seeded) and not isinstance(node, Shuffle | Expanding)
@@ -28,33 +29,23 @@ def operator_facts(plan: Node, meter: Meter, workers: int, threads: dict[int, in
             shuffled.add(node)
         if not is_shown(node):
             continue
-        cost = meter.costs.get(node.id) or Cost()
-        entries.append(
-            {
-                "name": node.short_label,
-                "seconds": cost.seconds,
-                "cpu_seconds": cost.cpu_seconds,
-                "bytes": cost.bytes,
-                "elements": cost.elements,
-                "sleeps": cost.sleeps,
-                "workers": min(workers, _most_calls(node) or workers),
-                "threads": threads.get(node.id, 1),
-                "could_use_threads": isinstance(node, Map) and node.parallel_calls is None,
-                "cacheable": node in cacheable,
-                "shuffled": node in shuffled,
-            }
-        )
+        entry = {
+            "name": node.short_label,
+            **asdict(meter.costs.get(node.id) or Cost()),
+            "workers": min(workers, _most_calls(node) or workers),
+            "threads": threads.get(node.id, 1),
+            "could_use_threads": isinstance(node, Map) and node.parallel_calls is None,
+            "cacheable": node in cacheable and not has_cache,
+            "shuffled": node in shuffled,
+        }
         if isinstance(node, TakingTurns | Choose):
-            entries[-1]["sources"] = _sources(node, meter)
-    if any(isinstance(node, Keeping) for node in plan.walk()):
-        return [entry | {"cacheable": False} for entry in entries]
+            entry["sources"] = _sources(node, meter)
+        entries.append(entry)
     return entries
 
 
 def is_shown(node: Node) -> bool:
-    return not isinstance(node, PassThrough | Lists) and not (
-        isinstance(node, Share) and node.mode == AMONG_RANKS
-    )
+    return not node.is_internal and not isinstance(node, PassThrough)
 
 
 def first_shown(node: Node) -> Node:
@@ -62,7 +53,7 @@ def first_shown(node: Node) -> Node:
 
 
 def _most_calls(node: Node) -> int | None:
-    if isinstance(node, Generate) or (isinstance(node, Parallel) and node.sequential):
+    if isinstance(node, Generate) or node.sequential:
         return 1
     return node.parallel_calls if isinstance(node, Parallel) and node.parallel_calls != AUTOTUNE else None
 
@@ -71,49 +62,45 @@ def _sources(node: Node, meter: Meter) -> dict[str, int]:
     counts: dict[str, int] = {}
     for number, source in enumerate(node.inputs[:-1] if isinstance(node, Choose) else node.inputs):
         name = next((each.name for each in source.walk() if each.name), None)
-        counts[name if name and name not in counts else f"{name or 'dataset'} {number}"] = meter.turns[
-            node.id, number
-        ]
+        label = name if name and name not in counts else f"{name or 'dataset'} {number}"
+        counts[label] = meter.turns[node.id, number]
     return counts
 
 
-_STARVED_SHARE = 0.1  # of its time that a trainer must spend waiting for the pipeline to be the bottleneck
-_WAITING_SHARE = 0.4  # an operator that computes for less of its time mostly waits
-_SLEEPS_EACH = 0.5  # and it sleeps this often for each element: else the machine is just busy
+_STARVED_SHARE = 0.1  # The pipeline is the bottleneck if the trainer waits for this share of its time.
+_WAITING_SHARE = 0.4  # An operator that computes for less of its time than this mostly waits.
+_SLEEPS_EACH = 0.5  # It must also sleep this often for each element, or the machine is just busy.
 _WORTH_CACHING = 0.2
 
 Entry = Mapping[str, Any]
 
 
-def judge(facts: Entry, wait_share: float) -> dict[str, Any]:
+def judge(stats: Entry, wait_share: float) -> dict[str, Any]:
     """Return the `bottleneck` and the `verdict`."""
-    operators: Sequence[Entry] = facts.get("operators", ())
-    total, waits = (
-        sum(entry["seconds"] for entry in operators),
-        f"The trainer waits {wait_share:.0%} of the time.",
-    )
+    operators: Sequence[Entry] = stats.get("operators", ())
+    total = sum(entry["seconds"] for entry in operators)
+    waits = f"The trainer waits {wait_share:.0%} of the time."
     if wait_share < _STARVED_SHARE or not total:
         return {"bottleneck": "consumer", "verdict": f"{waits} The pipeline keeps up." if total else waits}
     slowest = max(operators, key=lambda entry: entry["seconds"] / entry["workers"])
     cost = f"{slowest['name']} takes {slowest['seconds'] / total:.0%} of worker time"
-    if "busy_workers" in facts:
-        cost += (
-            f" on {max(1, round(facts['busy_workers']))} of {facts['cores']} core{'s' * (facts['cores'] > 1)}"
-        )
-    advice = _advice(facts, slowest, total)
+    if "busy_workers" in stats:
+        busy, cores = max(1, round(stats["busy_workers"])), stats["cores"]
+        cost += f" on {busy} of {cores} core{'s' * (cores > 1)}"
+    advice = _advice(stats, slowest, total)
     return {"bottleneck": slowest["name"], "verdict": f"{waits} {cost}{f'; {advice}' if advice else ''}."}
 
 
-def _advice(facts: Entry, slowest: Entry, total: float) -> str:
+def _advice(stats: Entry, slowest: Entry, total: float) -> str:
     computing = slowest["cpu_seconds"] / slowest["seconds"]
     sleeps = slowest["sleeps"] >= _SLEEPS_EACH * max(1, slowest["elements"])
     if slowest["could_use_threads"] and sleeps and computing < _WAITING_SHARE:
         return f"it computes for only {computing:.0%} of that, so num_parallel_calls=AUTOTUNE would overlap its waits"
-    if slowest["workers"] < facts.get("most_workers", 1):
+    if slowest["workers"] < stats.get("most_workers", 1):
         return f"it may use only {slowest['workers']} of them, so move what work you can into a plain map"
-    if limit := facts.get("limit"):
+    if limit := stats.get("limit"):
         return f"{limit} holds it back"
-    kept = [entry for entry in facts["operators"] if entry["cacheable"]]
+    kept = [entry for entry in stats["operators"] if entry["cacheable"]]
     saved = sum(entry["seconds"] for entry in kept) / total
     if saved >= _WORTH_CACHING:
         last = next(entry for entry in reversed(kept) if entry["seconds"] >= saved * total / 10 / len(kept))

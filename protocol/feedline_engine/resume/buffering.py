@@ -1,35 +1,35 @@
-"""Resuming operators that hold elements back: shuffle buffers, and those that group by value."""
+"""The resume rules of operators that hold elements back: shuffles, reorderings and groupings by value."""
 
-from dataclasses import replace
 from itertools import chain
 from numbers import Real
 
 import numpy as np
 
 from feedline_engine.kinds import GroupingByValue
-from feedline_engine.operators.ordering import Shuffle
+from feedline_engine.operators.ordering import Reordering, Shuffle
+from feedline_engine.operators.picking import picked
 from feedline_engine.order.index_set import IndexSet
 from feedline_engine.order.permutation import permute
 from feedline_engine.order.resume_states import GrouperResumeState, ShuffleResumeState
 from feedline_engine.plan import Node
-from feedline_engine.resume.operator_states import Place, StateMismatch
+from feedline_engine.resume.operator_states import StateMismatch, Visit
 from feedline_protocol.hashing import Indices, mix_all
+from feedline_protocol.refs import runs
 
 _LEAST_SCAN = 4096
 
 
-def shuffle(node: Shuffle, wanted: IndexSet, place: Place) -> Node:
-    inner = place.into()
+def shuffle(node: Shuffle, wanted: IndexSet, visit: Visit) -> Node:
     if not wanted.start:
-        return replace(node, inputs=(inner.resume(node.input, wanted),))
-    total, salt = inner.total(node.input), int(node.order_salt(place.reading))
+        return visit.with_input(node, wanted)
+    total, salt = visit.into().total(node.input), int(node.order_salt(visit.pass_))
     sizes = [size for size in (node.buffer_size, total) if size is not None]
     if not sizes:
         raise StateMismatch(f"it does not say how many elements {node.label} holds")
     size = min(sizes)
     turn = wanted.start if total is None else min(wanted.start, total - size)
     evicted = wanted.held[wanted.held < turn]
-    if turn < wanted.start:  # it is draining
+    if turn < wanted.start:  # The input has ended, and the buffer is draining.
         outputs = np.concatenate([wanted.held[len(evicted) :], np.arange(wanted.start, turn + size)])
         slots = permute(outputs - turn, size, salt)
     else:
@@ -37,12 +37,9 @@ def shuffle(node: Shuffle, wanted: IndexSet, place: Place) -> Node:
     turns = np.concatenate([evicted, np.full(len(slots), turn)])
     inputs = _occupants(np.concatenate([_slots(salt, evicted, size), slots]), turns, salt, size)
     needed = np.sort(inputs)
-    resume_state = ShuffleResumeState(
-        needed.searchsorted(inputs), len(inputs) if turn < wanted.start else len(evicted), turn
-    )
-    return replace(
-        node, inputs=(inner.resume(node.input, IndexSet(needed, size + turn)),), resume_state=resume_state
-    )
+    lead = len(inputs) if turn < wanted.start else len(evicted)
+    resume_state = ShuffleResumeState(needed.searchsorted(inputs), lead, turn)
+    return visit.with_input(node, IndexSet(needed, size + turn), resume_state=resume_state)
 
 
 def _slots(salt: int, turns: Indices, size: int) -> Indices:
@@ -59,7 +56,7 @@ def _occupants(slots: Indices, turns: Indices, salt: int, size: int) -> Indices:
         sought = np.zeros(size, bool)
         sought[slots[unfound]] = True
         uses = np.flatnonzero(sought[used])
-        uses = np.append(-1, np.sort(used[uses] * span + uses))  # by slot, and then by turn
+        uses = np.append(-1, np.sort(used[uses] * span + uses))  # Sorted by slot, and then by turn.
         last = uses[uses.searchsorted(slots[unfound] * span + (turns[unfound] - low).clip(0, span - 1)) - 1]
         hit = last // span == slots[unfound]
         found[unfound[hit]] = size + low + last[hit] % span
@@ -67,49 +64,61 @@ def _occupants(slots: Indices, turns: Indices, salt: int, size: int) -> Indices:
     return found
 
 
-def group_by_value(node: GroupingByValue, wanted: IndexSet, place: Place) -> Node:
-    facts, held = place.mark.facts, set(wanted.held.tolist())
-    if place.opening and "notes" in facts:
-        _check_notes(node, place)
-    if wanted.start > facts.get("made", 0):
-        _advance(node, wanted.start, held, place)
-    groups = [group for group in facts.pop("groups", ()) if group[0] >= wanted.start or group[0] in held]
+def reorder(node: Reordering, wanted: IndexSet, visit: Visit) -> Node:
+    """Read again each span that has a held output or is half given, and pick the wanted outputs from those."""
+    length, total = node.span_length() or 0, visit.into().total(node.input)
+    outputs = node.output_count(length)
+    numbers, offsets = np.divmod(np.append(wanted.held, wanted.start), outputs)
+    begun = -(-wanted.start // outputs)
+    spans = IndexSet(np.unique(numbers[numbers < begun]), begun)
+    starts = spans.held * length
+    lengths = np.full(len(starts), length) if total is None else (total - starts).clip(0, length)
+    resumed = visit.with_input(node, IndexSet(runs(starts, lengths)[0], begun * length), numbering=spans)
+    positions = spans.held.searchsorted(numbers) * outputs + offsets
+    return picked(resumed, IndexSet(positions[:-1], int(positions[-1])))
+
+
+def group_by_value(node: GroupingByValue, wanted: IndexSet, visit: Visit) -> Node:
+    saved, held = visit.state.saved, set(wanted.held.tolist())
+    if visit.restoring and "notes" in saved:
+        _check_notes(node, visit)
+    if wanted.start > saved.get("made", 0):
+        _advance(node, wanted.start, held, visit)
+    groups = [group for group in saved.pop("groups", ()) if group[0] >= wanted.start or group[0] in held]
     if groups:
-        facts["groups"] = groups
-    waiting = facts.get("waiting", [])
+        saved["groups"] = groups
+    waiting = saved.get("waiting", [])
     needed = sorted({*waiting, *chain.from_iterable(members for _, _, members in groups)})
     numbers = {position: number for number, position in enumerate(needed)}
     resume_state = GrouperResumeState(
-        place.address,
+        visit.address,
         len(needed),
         [([numbers[member] for member in members], number) for _, number, members in groups],
         [numbers[row] for row in waiting],
-        facts.get("notes"),
+        saved.get("notes"),
     )
-    source = place.into().resume(node.input, IndexSet(np.array(needed, np.int64), facts.get("offered", 0)))
-    return replace(node, inputs=(source,), resume_state=resume_state)
+    inputs = IndexSet(np.array(needed, np.int64), saved.get("offered", 0))
+    return visit.with_input(node, inputs, resume_state=resume_state)
 
 
-def _check_notes(node: GroupingByValue, place: Place) -> None:
-    """Otherwise the daemon would be the first to read them."""
-    facts, grouper = place.mark.facts, node.grouper(place.reading, lambda *_: None)
-    pairs = zip(grouper.save()[1], facts["notes"], strict=False)
-    if any(isinstance(fresh, Real) and not isinstance(saved, Real) for fresh, saved in pairs):
-        raise StateMismatch(f"the notes of {node.label} are {facts['notes']!r:.80}")
-    grouper.restore(list(facts["waiting"]), facts["notes"])
+def _check_notes(node: GroupingByValue, visit: Visit) -> None:
+    """Refuse damaged notes here, or the daemon would be the first to read them."""
+    saved, grouper = visit.state.saved, node.grouper(visit.pass_, lambda *_: None)
+    pairs = zip(grouper.save()[1], saved["notes"], strict=False)
+    if any(isinstance(fresh, Real) and not isinstance(note, Real) for fresh, note in pairs):
+        raise StateMismatch(f"the notes of {node.label} are {saved['notes']!r:.80}")
+    grouper.restore(list(saved["waiting"]), saved["notes"])
 
 
-def _advance(node: GroupingByValue, goal: int, held: set[int], place: Place) -> None:
-    mark = place.mark
-    grouper = node.grouper(place.reading, lambda *_: None)
-    if "notes" in mark.facts:
-        grouper.restore(mark.facts["waiting"], mark.facts["notes"])
-    made, offered, kept = (
-        mark.facts.get("made", 0),
-        mark.facts.get("offered", 0),
-        mark.facts.get("groups", []),
-    )
-    measures, offer = chain.from_iterable(mark.progress_events), grouper.offer
+def _advance(node: GroupingByValue, goal: int, held: set[int], visit: Visit) -> None:
+    """Run the grouper over the reported measures, with positions as its rows, until it has made `goal` groups."""
+    state = visit.state
+    grouper = node.grouper(visit.pass_, lambda *_: None)
+    if "notes" in state.saved:
+        grouper.restore(state.saved["waiting"], state.saved["notes"])
+    made, offered = state.saved.get("made", 0), state.saved.get("offered", 0)
+    kept = state.saved.get("groups", [])
+    measures, offer = chain.from_iterable(state.progress_events), grouper.offer
     while made < goal:
         if (measure := next(measures, measures)) is not measures:
             groups = offer(offered, measure)
@@ -121,5 +130,5 @@ def _advance(node: GroupingByValue, goal: int, held: set[int], place: Place) -> 
                 kept.append([made, number, list(members)])
             made += 1
     waiting, notes = grouper.save()
-    mark.facts |= {"made": made, "offered": offered, "groups": kept, "waiting": waiting, "notes": notes}
-    mark.progress_events = [list(measures)]
+    state.saved |= {"made": made, "offered": offered, "groups": kept, "waiting": waiting, "notes": notes}
+    state.progress_events = [list(measures)]

@@ -1,4 +1,4 @@
-"""Resuming operators that take each element from one of several inputs."""
+"""The resume rules of operators that take each element from one of several inputs."""
 
 import logging
 from dataclasses import replace
@@ -11,7 +11,7 @@ from feedline_engine.operators.picking import picked
 from feedline_engine.order.index_set import NONE, IndexSet
 from feedline_engine.order.resume_states import MeasureResumeState, TurnResumeState
 from feedline_engine.plan import Node
-from feedline_engine.resume.operator_states import Place, StateMismatch, held_between
+from feedline_engine.resume.operator_states import StateMismatch, Visit, held_between
 from feedline_protocol.hashing import Indices
 from feedline_protocol.refs import places
 
@@ -19,18 +19,18 @@ _TURNS_AT_ONCE = 1 << 18
 _ENDLESS = np.iinfo(np.int64).max
 
 
-def mix(node: Mix, wanted: IndexSet, place: Place) -> Node:
-    """The facts hold when weights change, and when further inputs are added."""
-    facts, inner = place.mark.facts, [place.into(n, salted=True) for n in range(len(node.inputs))]
+def mix(node: Mix, wanted: IndexSet, visit: Visit) -> Node:
+    """The saved state stays valid when the weights change, and when inputs are added."""
+    saved, inner = visit.state.saved, [visit.into(n, salted=True) for n in range(len(node.inputs))]
     counts, totals = np.zeros(len(inner), np.int64), _totals(node.inputs, inner)
-    counts[: len(facts.get("counts", ()))] = facts.get("counts", ())
-    exhausted = set(facts.get("exhausted", ()))
-    turn, made, found = facts.get("turn", 0), int(counts.sum()), []
+    counts[: len(saved.get("counts", ()))] = saved.get("counts", ())
+    exhausted = set(saved.get("exhausted", ()))
+    turn, made, found = saved.get("turn", 0), int(counts.sum()), []
     while made < wanted.start:
         if node.ends_with(exhausted):
             raise StateMismatch(f"{node.label} has fewer elements than it says")
         turns = np.arange(turn, turn + min(wanted.start - made, _TURNS_AT_ONCE))
-        branches = node.draws(turns, exhausted, place.reading)
+        branches = node.draws(turns, exhausted, visit.pass_)
         numbers = _numbered(branches, counts)
         served = int(np.argmax(np.append(numbers >= totals[branches], True)))
         held = held_between(wanted, made, made + served)
@@ -39,28 +39,26 @@ def mix(node: Mix, wanted: IndexSet, place: Place) -> Node:
         exhausted.update(branches[served : served + 1].tolist())
         turn, made = turn + min(served + 1, len(turns)), made + served
     if made:
-        facts |= {"turn": turn, "counts": counts, "exhausted": sorted(exhausted)}
-    lead, numbers = place.mark.origins(wanted, found)
+        saved |= {"turn": turn, "counts": counts, "exhausted": sorted(exhausted)}
+    lead, numbers = visit.state.origins(wanted, found)
     inputs = (
         inner[n].resume(source, IndexSet(numbers[lead == n], int(counts[n])))
         for n, source in enumerate(node.inputs)
     )
-    return replace(
-        node, inputs=tuple(inputs), resume_state=TurnResumeState(lead, turn, 1, frozenset(exhausted))
-    )
+    resume_state = TurnResumeState(lead, turn, 1, frozenset(exhausted))
+    return replace(node, inputs=tuple(inputs), resume_state=resume_state)
 
 
-def choose(node: Choose, wanted: IndexSet, place: Place) -> Node:
-    """The choices are read again, and name the inputs. A bad choice is an element of the last input."""
-    mark, bad = place.mark, len(node.inputs) - 1
-    inner = [place.into(n, salted=True) for n in range(bad + 1)]
-    counts = np.array(mark.facts.get("counts", [0] * (bad + 1)), np.int64)
-    turn, made, found = mark.facts.get("turn", 0), int(counts.sum()), []
-    held_turns = dict(mark.facts.pop("turns", ()))
+def choose(node: Choose, wanted: IndexSet, visit: Visit) -> Node:
+    """Read the held elements' choices again. A bad choice counts as an element of the last input."""
+    state, bad = visit.state, len(node.inputs) - 1
+    inner = [visit.into(n, salted=True) for n in range(bad + 1)]
+    counts = np.array(state.saved.get("counts", [0] * (bad + 1)), np.int64)
+    turn, made, found = state.saved.get("turn", 0), int(counts.sum()), []
+    held_turns = dict(state.saved.pop("turns", ()))
     if made < wanted.start:
-        branches = np.array(
-            [bad if n is None else n for n in chain.from_iterable(mark.progress_events)], np.int64
-        )
+        choices = chain.from_iterable(state.progress_events)
+        branches = np.array([bad if choice is None else choice for choice in choices], np.int64)
         numbers = _numbered(branches, counts)
         totals = np.append(_totals(node.inputs[:bad], inner[:bad]), _ENDLESS)
         giving = np.flatnonzero(numbers < totals[branches])[: wanted.start - made]
@@ -70,19 +68,19 @@ def choose(node: Choose, wanted: IndexSet, place: Place) -> Node:
         found.append(np.stack([held, branches[giving[held - made]], numbers[giving[held - made]]]))
         held_turns |= zip(held.tolist(), (turn + giving[held - made]).tolist(), strict=True)
         counts += np.bincount(branches[giving], minlength=len(counts))
-        turn, mark.progress_events = turn + int(giving[-1]) + 1, [branches[giving[-1] + 1 :].tolist()]
-        mark.facts |= {"turn": turn, "counts": counts}
-    lead, numbers = mark.origins(wanted, found)
+        turn, state.progress_events = turn + int(giving[-1]) + 1, [branches[giving[-1] + 1 :].tolist()]
+        state.saved |= {"turn": turn, "counts": counts}
+    lead, numbers = state.origins(wanted, found)
     turns = np.array([held_turns[position] for position in wanted.held.tolist()], np.int64)
     if len(turns):
-        mark.facts["turns"] = np.stack([wanted.held, turns], axis=1)
+        state.saved["turns"] = np.stack([wanted.held, turns], axis=1)
     asked = [*(IndexSet(numbers[lead == n], int(counts[n])) for n in range(bad)), IndexSet(turns, turn)]
     inputs = (at.resume(source, part) for at, source, part in zip(inner, node.inputs, asked, strict=True))
-    return replace(node, inputs=tuple(inputs), resume_state=MeasureResumeState(place.address, len(turns)))
+    return replace(node, inputs=tuple(inputs), resume_state=MeasureResumeState(visit.address, len(turns)))
 
 
-def streams(node: Streams, wanted: IndexSet, place: Place) -> Node:
-    """With a step, `wanted` is a rank's share, and leaves out whole streams. Their marks stay as they were."""
+def streams(node: Streams, wanted: IndexSet, visit: Visit) -> Node:
+    """With a step, `wanted` is a rank's share, and leaves out whole streams. Their states stay as they were."""
     count, inputs = len(node.inputs), []
     rounds, lead = np.divmod(wanted.held, count)
     for number, source in enumerate(node.inputs):
@@ -90,38 +88,37 @@ def streams(node: Streams, wanted: IndexSet, place: Place) -> Node:
             inputs.append(picked(source, IndexSet.only(NONE)))
         else:
             own = IndexSet(rounds[lead == number], -((number - wanted.start) // count))
-            inputs.append(_catching_up(source, own, place.into(number, salted=True)))
-    return replace(
-        node, inputs=tuple(inputs), resume_state=TurnResumeState(lead, wanted.start, wanted.step, frozenset())
-    )
+            inputs.append(_catching_up(source, own, visit.into(number, salted=True)))
+    resume_state = TurnResumeState(lead, wanted.start, wanted.step, frozenset())
+    return replace(node, inputs=tuple(inputs), resume_state=resume_state)
 
 
-def _catching_up(node: Node, wanted: IndexSet, place: Place) -> Node:
-    """A stream that another rank was reading is known only up to an earlier position, and is replayed from there."""
-    mark, known = place.mark, place.mark.facts.get("known", 0)
-    if place.opening:
-        mark.asked = wanted.start
-    if node.indexed or known == wanted.start or wanted.start > mark.asked:
+def _catching_up(node: Node, wanted: IndexSet, visit: Visit) -> Node:
+    """A stream that another rank was reading is known only up to an earlier position, so it replays from there."""
+    state, known = visit.state, visit.state.saved.get("known", 0)
+    if visit.restoring:
+        state.resumed_at = wanted.start
+    if node.indexed or known == wanted.start or wanted.start > state.resumed_at:
         if wanted.start:
-            mark.facts["known"] = wanted.start
-        return place.resume(node, wanted)
-    if place.opening:
+            state.saved["known"] = wanted.start
+        return visit.resume(node, wanted)
+    if visit.restoring:
         logging.getLogger("feedline").warning(
             "This state does not cover stream %d, so %d of its elements are made again and dropped. "
             "Resume from fl.merge_states of all the ranks' states to spare that.",
-            place.address[-1],
+            visit.address[-1],
             wanted.first - known,
         )
-    return picked(place.resume(node, IndexSet.onward(known)), wanted.after(known))
+    return picked(visit.resume(node, IndexSet.onward(known)), wanted.after(known))
 
 
-def _totals(inputs: tuple[Node, ...], inner: list[Place]) -> Indices:
-    totals = (place.total(node) for node, place in zip(inputs, inner, strict=True))
+def _totals(inputs: tuple[Node, ...], inner: list[Visit]) -> Indices:
+    totals = (visit.total(node) for node, visit in zip(inputs, inner, strict=True))
     return np.array([_ENDLESS if total is None else total for total in totals], np.int64)
 
 
 def _numbered(branches: Indices, counts: Indices) -> Indices:
-    """Which of its branch's elements each turn asks for, after `counts` of each."""
+    """Return the position in its branch of each turn's element, after `counts` from each branch."""
     numbers = np.empty(len(branches), np.int64)
     for branch, turns in places(branches):
         numbers[turns] = counts[branch] + np.arange(len(turns))

@@ -1,4 +1,4 @@
-"""One epoch's marks, from the position that it was started or resumed at."""
+"""The journal keeps one epoch's operator states up to date, from the position where it started or resumed."""
 
 from contextlib import nullcontext
 from time import perf_counter
@@ -10,31 +10,32 @@ from feedline_engine.operators.trainers import distribution_of
 from feedline_engine.order.index_set import IndexSet
 from feedline_engine.plan import Node
 from feedline_engine.process.signals import signals_deferred
-from feedline_engine.resume.operator_states import OperatorState, Place, StateMismatch
+from feedline_engine.resume.operator_states import OperatorState, StateMismatch, Visit
 from feedline_engine.resume.regrouping import progress
 from feedline_engine.resume.tracing import trace
 from feedline_protocol.errors import PipelineError
 from feedline_protocol.hashing import Pass
 from feedline_protocol.messages import ProgressEvents
 
-# News is digested when there is this much, counting a row of an array as 1, so that the trainer never pauses long.
+# Events are folded into the states once they weigh this much, so that the trainer never pauses for long.
+# A row of an array weighs 1.
 _MOST_UNREAD = 1 << 17
 _WEIGHT_OF_AN_OBJECT = 32
 _UNREAD_FOR_EACH_HELD = 2
 _WALKS_APART = 20
-_LONGEST_APART = 30.0  # seconds; a mixture brings no news, but its turns must be counted
+_LONGEST_APART = 30.0  # Seconds. A mixture reports no events, but its turns must still be counted.
 
 
 class Journal:
     def __init__(
         self, plan: Node, epoch: int, position: int = 0, operator_states: dict[str, Any] | None = None
     ) -> None:
-        self._plan, self._reading = plan, Pass.of_epoch(epoch)
+        self._plan, self._pass = plan, Pass.of_epoch(epoch)
         self._unread, self._held, began = 0, 0, perf_counter()
         try:
             self._root = OperatorState.load(operator_states or {})
-            #: The plan that gives the elements from `position` on, and news of them.
-            self.rest = self._walk(position, opening=True)
+            #: The plan that gives the elements from `position` on, and reports its progress.
+            self.rest = self._walk(position, restoring=True)
         except (StateMismatch, LookupError, TypeError, ValueError, AttributeError, OverflowError) as error:
             raise PipelineError(
                 f"the state is damaged: {error}. Give it as state_dict() returned it, or through JSON."
@@ -43,21 +44,21 @@ class Journal:
         self._last_walk = self._walked - began
 
     def add(self, progress_events: ProgressEvents, position: int) -> None:
-        """Take in news, when the trainer has received `position` elements."""
-        for address, segment in progress_events:
-            mark = self._root
+        """Record progress events, when the trainer has received `position` elements."""
+        for address, event in progress_events:
+            state = self._root
             for step in address:
-                mark = mark.into(step)
-            if type(segment) is int:
-                mark.total = segment
+                state = state.into(step)
+            if type(event) is int:
+                state.total = event
             else:
-                mark.progress_events.append(segment)
-            self._unread += _weight(segment)
-        rested = perf_counter() - self._walked
-        # A long walk, as behind a large shuffle buffer, waits for more news to be worth its while.
-        # Its time is no measure of that: more news would make it longer, and so the next wait too.
+                state.progress_events.append(event)
+            self._unread += _weight(event)
+        elapsed = perf_counter() - self._walked
+        # A walk is slow behind a large shuffle buffer, so it waits for more events. The threshold is a count
+        # and not a time, since more events would make the walk slower, and so the next wait longer too.
         enough = max(_MOST_UNREAD, self._held * _UNREAD_FOR_EACH_HELD)
-        if self._unread > enough or rested > max(_LONGEST_APART, _WALKS_APART * self._last_walk):
+        if self._unread > enough or elapsed > max(_LONGEST_APART, _WALKS_APART * self._last_walk):
             began = perf_counter()
             self._walk(position)
             self._walked, self._unread = perf_counter(), 0
@@ -68,32 +69,32 @@ class Journal:
         return self._root.save()
 
     def is_over(self, position: int) -> bool:
-        total = self._place().total(self._plan)
+        total = self._root_visit().total(self._plan)
         return total is not None and position >= total
 
     def progress(self, position: int) -> dict[str, Any] | None:
-        """After `marks`, the same for any number of ranks."""
-        return progress(self._plan, position, self._place()) if distribution_of(self._plan) else None
+        """Return how far all ranks have come together. Call `operator_states` first."""
+        return progress(self._plan, position, self._root_visit()) if distribution_of(self._plan) else None
 
-    def _walk(self, position: int, opening: bool = False) -> Node:
+    def _walk(self, position: int, restoring: bool = False) -> Node:
         held = 0
 
-        def counting(node: Node, wanted: IndexSet, place: Place) -> Node:
+        def counting(node: Node, wanted: IndexSet, visit: Visit) -> Node:
             nonlocal held
             held += len(wanted.held)
-            return trace(node, wanted, place)
+            return trace(node, wanted, visit)
 
-        root = Place(self._root, (), self._reading, opening, counting)
-        with nullcontext() if opening else signals_deferred():  # A walk changes the marks in place.
+        root = Visit(self._root, (), self._pass, restoring, counting)
+        with nullcontext() if restoring else signals_deferred():  # A walk changes the states in visit.
             rest = root.resume(self._plan, IndexSet.onward(position))
         self._held = held
         return rest
 
-    def _place(self) -> Place:
-        return Place(self._root, (), self._reading, False, trace)
+    def _root_visit(self) -> Visit:
+        return Visit(self._root, (), self._pass, False, trace)
 
 
-def _weight(segment: Any) -> int:
-    if isinstance(segment, list | tuple) and isinstance(segment[0], np.ndarray):
-        return _WEIGHT_OF_AN_OBJECT + len(segment[0])
-    return _WEIGHT_OF_AN_OBJECT * (len(segment) if isinstance(segment, list | tuple) else 1)
+def _weight(event: Any) -> int:
+    if isinstance(event, list | tuple) and isinstance(event[0], np.ndarray):
+        return _WEIGHT_OF_AN_OBJECT + len(event[0])
+    return _WEIGHT_OF_AN_OBJECT * (len(event) if isinstance(event, list | tuple) else 1)

@@ -1,9 +1,9 @@
-"""What is known of one reading of one operator. Checkpoints store the names of these facts, so they never change."""
+"""The state of each operator in one pass. Checkpoints store the keys of `saved`, so they never change."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -16,75 +16,84 @@ from feedline_protocol.plain import from_plain, to_plain
 
 
 class StateMismatch(Exception):
-    """The marks cannot have come from this plan."""
+    """Raised when the operator states cannot have come from this plan."""
 
 
 @dataclass(slots=True)
 class OperatorState:
-    facts: dict[str, Any] = field(default_factory=dict)
-    below: dict[int, OperatorState] = field(default_factory=dict)
-    #: Not saved: news that is ahead of the trainer, and the operator's length as soon as that is known.
+    saved: dict[str, Any] = field(default_factory=dict)
+    #: The states of its inputs, or for a repeat those of its passes.
+    children: dict[int, OperatorState] = field(default_factory=dict)
+    #: The rest is not saved. These events are ahead of the trainer, and `total` is the length once it is known.
     progress_events: list[Any] = field(default_factory=list)
     total: int | None = None
-    asked: int = 0  # not saved either: the position that a stream was resumed at
+    resumed_at: int = 0  # The position from which a stream of `from_streams` was resumed.
 
     def into(self, step: int) -> OperatorState:
-        return self.below.get(step) or self.below.setdefault(step, OperatorState())
+        return self.children.get(step) or self.children.setdefault(step, OperatorState())
 
     def save(self) -> dict[str, Any]:
-        saved = {
+        plain = {
             name: value.tolist() if isinstance(value, np.ndarray) else to_plain(value)
-            for name, value in self.facts.items()
+            for name, value in self.saved.items()
         }
-        return saved | {str(step): part for step, mark in sorted(self.below.items()) if (part := mark.save())}
+        return plain | {str(n): part for n, child in sorted(self.children.items()) if (part := child.save())}
 
     @classmethod
-    def load(cls, saved: dict[str, Any]) -> OperatorState:
-        facts = {name: from_plain(value) for name, value in saved.items() if not name.isdigit()}
-        for name, value in facts.items():
+    def load(cls, plain: dict[str, Any]) -> OperatorState:
+        saved = {name: from_plain(value) for name, value in plain.items() if not name.isdigit()}
+        for name, value in saved.items():
             if name != "notes" and not _is_whole(value, gaps=name == "cycle"):
                 raise StateMismatch(f"its {name!r} is {value!r:.80}")
-        below = {int(name): cls.load(part) for name, part in saved.items() if name.isdigit()}
-        return cls(facts, below, total=facts.get("total"))
+        children = {int(name): cls.load(part) for name, part in plain.items() if name.isdigit()}
+        return cls(saved, children, total=saved.get("total"))
 
     def origins(self, wanted: IndexSet, found: list[Indices]) -> tuple[Indices, Indices]:
-        """Keep where each held element came from: rows of (its position, an input, its number there)."""
-        known = np.asarray(self.facts.pop("held", ()), np.int64).reshape(3, -1)
+        """Save and return the input that each held element came from, and its number in that input.
+
+        Each table in `found` has three rows: positions, inputs and numbers.
+        """
+        known = np.asarray(self.saved.pop("held", ()), np.int64).reshape(3, -1)
         table = np.concatenate([known, *found], axis=1)
         table = table[:, np.isin(table[0], wanted.held, assume_unique=True)]
         if table.shape[1] != len(wanted.held):
             raise StateMismatch("it does not say where some of the elements in a buffer came from")
         if table.size:
-            self.facts["held"] = table
+            self.saved["held"] = table
         return table[1], table[2]
 
 
 @dataclass(frozen=True, slots=True)
-class Place:
-    """Where a walk has got to."""
+class Visit:
+    """One operator's step in a walk of the plan: its state, and how to go on to its inputs."""
 
-    mark: OperatorState
+    state: OperatorState
     address: Address
-    reading: Pass
-    opening: bool  # whether nothing has run since the marks were loaded
-    trace: Callable[[Node, IndexSet, Place], Node]
+    pass_: Pass
+    restoring: bool  # Whether the states were just loaded, so that nothing has run yet.
+    trace: Callable[[Node, IndexSet, Visit], Node]
 
-    def into(self, step: int = 0, salted: bool = False) -> Place:
-        reading = self.reading.within(step) if salted else self.reading
-        return Place(self.mark.into(step), (*self.address, step), reading, self.opening, self.trace)
+    def into(self, step: int = 0, salted: bool = False) -> Visit:
+        """Step to an input, or to a repeat's pass. With `salted`, the step is hashed into its Pass."""
+        pass_ = self.pass_.within(step) if salted else self.pass_
+        return Visit(self.state.into(step), (*self.address, step), pass_, self.restoring, self.trace)
 
     def resume(self, node: Node, wanted: IndexSet) -> Node:
         return self.trace(node, wanted, self)
 
+    def with_input(self, node: Node, wanted: IndexSet, **changes: Any) -> Node:
+        """Return the node with changed fields, over an input that gives only the `wanted` elements."""
+        return replace(node, inputs=(self.into().resume(node.input, wanted),), **changes)
+
     def total(self, node: Node) -> int | None:
-        """Only an indexed operator's cardinality is sure: a damaged file may end early."""
+        """Return the node's length, if known. Only an indexed node's cardinality is sure: a file may end early."""
         if node.indexed:
             return node.cardinality if node.cardinality >= 0 else None
-        return self.mark.total
+        return self.state.total
 
 
 def _is_whole(value: Any, gaps: bool) -> bool:
-    """Whether it is made of whole numbers. Checked at once, as some facts are first used in the daemon."""
+    """Whether a value holds only whole numbers. A bad one must be refused before it reaches the daemon."""
     if isinstance(value, list | tuple):
         return all(type(part) is int or _is_whole(part, gaps) for part in value)
     return isinstance(value, int | np.integer) or (gaps and value is None)

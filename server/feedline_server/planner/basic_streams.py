@@ -1,27 +1,24 @@
 """Streams that keep their input's order."""
 
-from collections.abc import Callable
-
 import numpy as np
 
 from feedline_engine.kinds import Elementwise
 from feedline_engine.operators.batching import Batch
-from feedline_engine.operators.ordering import Repeat
 from feedline_engine.operators.picking import Counted
 from feedline_engine.order.index_set import EVERYTHING, IndexSet
 from feedline_engine.plan import Node
-from feedline_protocol.hashing import Pass
-from feedline_protocol.refs import Applied, Grouped, Positions, Refs
+from feedline_protocol.hashing import Pass, mix_all
+from feedline_protocol.refs import Applied, Grouped, Positions, Refs, Relabelled
 from feedline_server.planner.scope import Scope
 from feedline_server.planner.stream import STRIDE, Backlog, OneForOne, Stream
 
 
 class PositionStream(Stream):
-    """An indexed node. Workers do its arithmetic, so a task costs the coordinator the same at any size."""
+    """The positions of an indexed node. Workers locate them, so a task of any size costs the coordinator the same."""
 
-    def __init__(self, node: Node, reading: Pass, wanted: IndexSet = EVERYTHING) -> None:
+    def __init__(self, node: Node, pass_: Pass, wanted: IndexSet = EVERYTHING) -> None:
         super().__init__()
-        self._node, self._reading, self._given = node, reading, 0
+        self._node, self._pass, self._given = node, pass_, 0
         self._wanted = wanted.before(node.cardinality) if node.cardinality >= 0 else wanted
         self._total = self._wanted.count
         self.ended = self._total == 0
@@ -35,7 +32,7 @@ class PositionStream(Stream):
         first = self._given
         self._given += limit if self._total is None else min(limit, self._total - first)
         self.ended = self._given == self._total
-        return Positions(self._node.id, self._wanted.run(first, self._given), self._reading)
+        return Positions(self._node.id, self._wanted.run(first, self._given), self._pass)
 
 
 class AppliedStream(OneForOne):
@@ -45,12 +42,9 @@ class AppliedStream(OneForOne):
 
     def made_of(self, refs: Refs, first: int) -> Refs:
         node = self._node
-        numbers = (
-            node.numbering.at(np.arange(first, first + len(refs)))
-            if node.numbered or node.sequential
-            else None
-        )
-        return Applied(node.id, refs, numbers)
+        if not node.numbered and not node.sequential:
+            return Applied(node.id, refs)
+        return Applied(node.id, refs, node.numbering.at(np.arange(first, first + len(refs))))
 
 
 class CountedStream(OneForOne):
@@ -123,28 +117,13 @@ class PickStream(Stream):
             self.close()
 
 
-class RepeatStream(Stream):
-    def __init__(self, node: Repeat, open_pass: Callable[[Node, int], Stream], scope: Scope) -> None:
-        super().__init__()
-        self._open_pass, self._scope = open_pass, scope
-        self._passes = node.passes()
-        self._pass_was_empty = False
-        self._next_pass()
+class RenumberedStream(OneForOne):
+    """Presents rows as the records of `node`, from number `start`."""
 
-    def pull(self, limit: int) -> Refs | None:
-        if self.ended:
-            return None
-        refs = self.inputs[0].pull(limit)
-        self._pass_was_empty &= refs is None
-        if self.inputs[0].ended:
-            self.inputs.pop().close()
-            self._next_pass()
-            self._scope.unfinished = True
-        return refs
+    def __init__(self, node: Node, source: Stream, pass_: Pass, start: int = 0) -> None:
+        super().__init__(source)
+        self._node, self._pass, self._start = node, pass_, start
 
-    def _next_pass(self) -> None:
-        if self._pass_was_empty or (upcoming := next(self._passes, None)) is None:
-            self.ended = True
-        else:
-            number, plan, self._pass_was_empty = upcoming
-            self.inputs.append(self._open_pass(plan, number))
+    def made_of(self, refs: Refs, first: int) -> Refs:
+        records = np.arange(len(refs)) + (self._start + first)
+        return Relabelled(refs, mix_all(self._pass.keys, records), self._node.id, records)

@@ -1,6 +1,6 @@
-"""Streams with several inputs."""
+"""Streams that read several inputs, or several passes of one."""
 
-from collections.abc import Callable
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -8,9 +8,9 @@ from feedline_engine.operators.joining import FIRST_TURN, Choose, TakingTurns, Z
 from feedline_protocol.hashing import Indices, Pass
 from feedline_protocol.refs import Merged, Refs, Stored, Zipped, places
 from feedline_server.planner.scope import Scope
-from feedline_server.planner.stream import Backlog, Stream
+from feedline_server.planner.stream import Backlog, OneForOne, Stream
 
-_LEAST_REACH = 256
+_LEAST_LOOK_AHEAD = 256
 
 
 def _take(backlog: Backlog, count: int) -> Refs:
@@ -31,34 +31,51 @@ class ZipStream(Stream):
         for waiting, source in pairs:
             waiting.fill(source, limit)
         count = min(limit, *map(len, self._waiting))
-        refs = (
-            Zipped(self._node.id, tuple(_take(waiting, count) for waiting in self._waiting))
-            if count
-            else None
-        )
+        parts = tuple(_take(waiting, count) for waiting in self._waiting if count)
         if any(source.ended and not waiting for waiting, source in pairs):
             self.close()
-        return refs
+        return Zipped(self._node.id, parts) if count else None
 
 
 class ChainStream(Stream):
-    """Each of `count` streams in turn. One is opened when the last has ended."""
+    """Reads streams one after another, and opens each only when the one before has ended.
 
-    def __init__(self, count: int, open_branch: Callable[[int], Stream], scope: Scope) -> None:
-        super().__init__(open_branch(0))
-        self._count, self._open_branch, self._scope, self._branch = count, open_branch, scope, 0
+    Each comes with whether the chain ends if that stream is empty, as an endless repeat must.
+    """
+
+    def __init__(self, streams: Iterator[tuple[Stream, bool]], scope: Scope) -> None:
+        super().__init__()
+        self._streams, self._scope, self._is_last = streams, scope, False
+        self._open_next()
 
     def pull(self, limit: int) -> Refs | None:
         if self.ended:
             return None
-        branch, refs = self._branch, self.inputs[0].pull(limit)
+        refs = self.inputs[0].pull(limit)
+        self._is_last &= refs is None
         if self.inputs[0].ended:
             self.inputs.pop().close()
-            self._branch += 1
-            self.ended, self._scope.unfinished = self._branch == self._count, True
-            if not self.ended:
-                self.inputs.append(self._open_branch(self._branch))
-        return refs and Merged(np.full(len(refs), branch), np.arange(len(refs)), {branch: refs})
+            self._open_next()
+            self._scope.unfinished = True
+        return refs
+
+    def _open_next(self) -> None:
+        if self._is_last or (upcoming := next(self._streams, None)) is None:
+            self.ended = True
+        else:
+            stream, self._is_last = upcoming
+            self.inputs.append(stream)
+
+
+class BranchStream(OneForOne):
+    """Tags references with their branch, so that those of a concatenation's inputs can be joined."""
+
+    def __init__(self, source: Stream, branch: int) -> None:
+        super().__init__(source)
+        self._branch = branch
+
+    def made_of(self, refs: Refs, first: int) -> Refs:
+        return Merged(np.full(len(refs), self._branch), np.arange(len(refs)), {self._branch: refs})
 
 
 class _ChoiceStream(Stream):
@@ -69,10 +86,10 @@ class _ChoiceStream(Stream):
         self._id, self._ends_with, self._scope = node.id, node.ends_with, scope
         self._branches, self._waiting = branches, [Backlog() for _ in branches]
         self._exhausted: set[int] = set()
-        self._reach = _LEAST_REACH  # choices to look at: not many more than the branches have been serving
+        self._look_ahead = _LEAST_LOOK_AHEAD  # The choices to look at. It follows what the branches serve.
 
     def _peek(self, limit: int) -> Indices | None:
-        """Return the next choices, or None if there are no more. One past the last branch is a bad choice."""
+        """Return the next choices, or None if there are no more. A bad choice is one past the last branch."""
         raise NotImplementedError
 
     def _advance(self, count: int) -> Refs | None:
@@ -80,7 +97,7 @@ class _ChoiceStream(Stream):
         raise NotImplementedError
 
     def pull(self, limit: int) -> Refs | None:
-        if self.ended or (choices := self._peek(min(limit, self._reach))) is None:
+        if self.ended or (choices := self._peek(min(limit, self._look_ahead))) is None:
             self.close()
             return None
         served = len(choices)
@@ -89,7 +106,7 @@ class _ChoiceStream(Stream):
                 self._waiting[branch].fill(self._branches[branch], len(turns))
                 if len(self._waiting[branch]) < len(turns):
                     served = min(served, int(turns[len(self._waiting[branch])]))
-        self._reach = max(_LEAST_REACH, 4 * served, self._reach // 2)
+        self._look_ahead = max(_LEAST_LOOK_AHEAD, 4 * served, self._look_ahead // 2)
         kept = np.flatnonzero(~np.isin(choices[:served], list(self._exhausted)))
         blocked = int(choices[served]) if served < len(choices) else None
         found_empty = blocked is not None and self._branches[blocked].ended
@@ -111,25 +128,25 @@ class _ChoiceStream(Stream):
 
 
 class TurnStream(_ChoiceStream):
-    def __init__(self, node: TakingTurns, branches: list[Stream], reading: Pass, scope: Scope) -> None:
+    def __init__(self, node: TakingTurns, branches: list[Stream], pass_: Pass, scope: Scope) -> None:
         super().__init__(node, branches, scope)
-        self._node, self._reading, self._resume_state = node, reading, node.resume_state or FIRST_TURN
-        self._lead, self._turn = self._resume_state.lead, self._resume_state.turn
+        self._node, self._pass, self._state = node, pass_, node.resume_state or FIRST_TURN
+        self._lead, self._turn = self._state.lead, self._state.turn
 
     def _peek(self, limit: int) -> Indices | None:
         if len(self._lead):
             return self._lead[:limit]
-        self._exhausted |= self._resume_state.exhausted
+        self._exhausted |= self._state.exhausted
         if self._ends_with(self._exhausted):
             return None
-        turns = self._turn + self._resume_state.step * np.arange(limit)
-        return self._node.draws(turns, self._exhausted, self._reading)
+        turns = self._turn + self._state.step * np.arange(limit)
+        return self._node.draws(turns, self._exhausted, self._pass)
 
     def _advance(self, count: int) -> None:
         if len(self._lead):
             self._lead = self._lead[count:]
         else:
-            self._turn += self._resume_state.step * count
+            self._turn += self._state.step * count
 
 
 class ChooseStream(_ChoiceStream):

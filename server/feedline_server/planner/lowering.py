@@ -1,15 +1,16 @@
-"""From a bound plan to the stream that gives the same elements as its `iterate`."""
+"""Lowering turns a bound plan into a stream that gives the same elements as the plan's `iterate`."""
 
+from collections.abc import Iterable, Iterator
 from functools import partial
 
-from feedline_engine.kinds import Elementwise, Expanding, GroupingByValue, Parallel
+from feedline_engine.kinds import Elementwise, Expanding, GroupingByValue, Measuring
 from feedline_engine.operators.batching import Batch
 from feedline_engine.operators.caching import FIRST_EPOCH, Cache, WriteChunks
 from feedline_engine.operators.expanding import Interleave
 from feedline_engine.operators.joining import Choose, Concatenate, TakingTurns, Zip
-from feedline_engine.operators.ordering import Repeat, Sample, Shuffle, Slice
+from feedline_engine.operators.ordering import Reordering, Repeat, Shuffle, Slice
 from feedline_engine.operators.picking import Counted, Pick
-from feedline_engine.operators.trainers import AMONG_RANKS, Distribute, Share
+from feedline_engine.operators.trainers import Distribute, Share
 from feedline_engine.operators.tuning import Materialize, PassThrough
 from feedline_engine.operators.windowing import Window, is_located
 from feedline_engine.order.index_set import EVERYTHING, IndexSet
@@ -21,15 +22,27 @@ from feedline_server.planner.basic_streams import (
     CountedStream,
     PickStream,
     PositionStream,
-    RepeatStream,
+    RenumberedStream,
 )
-from feedline_server.planner.caches import CacheStream, ChunkWritingStage, RenumberedStream, SampleStream
-from feedline_server.planner.expansion import ExpandingStage, InterleavedStream, LaneStage
-from feedline_server.planner.grouping_streams import GroupedByValueStream, WindowStream
-from feedline_server.planner.joining_streams import ChainStream, ChooseStream, TurnStream, ZipStream
-from feedline_server.planner.ordering_streams import RankStream, ShuffleStream
+from feedline_server.planner.expansion import ExpandingStage, InterleavedStream, InterleaveStage
+from feedline_server.planner.joining_streams import (
+    BranchStream,
+    ChainStream,
+    ChooseStream,
+    TurnStream,
+    ZipStream,
+)
+from feedline_server.planner.ordering_streams import (
+    GroupedByValueStream,
+    RankStream,
+    ReorderingStream,
+    ShuffleStream,
+    WindowStream,
+)
 from feedline_server.planner.scope import Scope
 from feedline_server.planner.storing import (
+    CacheStream,
+    ChunkWritingStage,
     CursorStage,
     MeasuringStage,
     SpreadStage,
@@ -39,64 +52,62 @@ from feedline_server.planner.storing import (
 from feedline_server.planner.stream import Nothing, Stream
 
 
-def lower(node: Node, reading: Pass, scope: Scope) -> Stream:
+def lower(node: Node, pass_: Pass, scope: Scope) -> Stream:
     def source() -> Stream:
-        return lower(node.input, reading, scope)
+        return lower(node.input, pass_, scope)
 
     def branch(number: int) -> Stream:
-        return lower(node.inputs[number], reading.within(number), scope)
+        return lower(node.inputs[number], pass_.within(number), scope)
 
     match node:
         case _ if is_located(node):
-            return _picked(node, EVERYTHING, reading, scope)
+            return _picked(node, EVERYTHING, pass_, scope)
         case Counted():
             return CountedStream(node, source(), scope)
         case Pick():
-            return _picked(node.input, node.wanted, reading, scope)
+            return _picked(node.input, node.wanted, pass_, scope)
         case Distribute():
-            return RankStream(node, lambda plan: lower(plan, reading, scope))
+            return RankStream(node, lambda plan: lower(plan, pass_, scope))
         case Share():
-            return scope.share(node, reading, partial(_shared, node, reading, scope))
+            return scope.share(node, pass_, partial(_shared, node, pass_, scope))
         case Interleave():
-            return InterleavedStream(node, LaneStage(scope, node, source(), reading), scope)
+            return InterleavedStream(node, InterleaveStage(scope, node, source(), pass_), scope)
         case Expanding():
-            return StoredStream(ExpandingStage(scope, node, source(), reading))
-        case Parallel() if node.sequential:
-            return StoredStream(
-                CursorStage(scope, node, lambda: _over(node, _stored(node.input, reading, scope)))
-            )
+            return StoredStream(ExpandingStage(scope, node, source(), pass_))
+        case _ if node.sequential:
+            stage = CursorStage(scope, node, lambda: _over(node, _stored(node.input, pass_, scope)))
+            return StoredStream(stage)
         case GroupingByValue():
-            return GroupedByValueStream(
-                node, StoredStream(MeasuringStage(scope, node, source())), reading, scope
-            )
+            return GroupedByValueStream(node, _measured(node, source(), scope), pass_, scope)
         case Materialize():
-            return _stored(node.input, reading, scope)
+            return _stored(node.input, pass_, scope)
         case PassThrough():
             return source()
         case Repeat():
-            return RepeatStream(node, lambda plan, number: lower(plan, reading.within(number), scope), scope)
+            passes = ((lower(plan, pass_.within(n), scope), last) for n, plan, last in node.passes())
+            return ChainStream(passes, scope)
         case Slice():
-            return _picked(node.input, IndexSet.onward(node.start, node.step, node.stop), reading, scope)
+            return _picked(node.input, IndexSet.onward(node.start, node.step, node.stop), pass_, scope)
         case Shuffle():
-            return ShuffleStream(node, reading, source(), scope)
-        case Sample():
-            return SampleStream(node, source(), reading, scope)
+            return ShuffleStream(node, pass_, source(), scope)
+        case Reordering():
+            return ReorderingStream(node, source(), pass_, scope)
         case Window():
-            members = _stored(node.input, reading, scope) if node.shares_results else source()
+            members = _stored(node.input, pass_, scope) if node.shares_results else source()
             return WindowStream(node, members, scope)
         case Zip():
-            return ZipStream(node, [lower(child, reading, scope) for child in node.inputs])
+            return ZipStream(node, [lower(child, pass_, scope) for child in node.inputs])
         case Concatenate():
-            return ChainStream(len(node.inputs), branch, scope)
+            return _concatenated(map(branch, range(len(node.inputs))), scope)
         case TakingTurns():
-            return TurnStream(node, list(map(branch, range(len(node.inputs)))), reading, scope)
+            return TurnStream(node, list(map(branch, range(len(node.inputs)))), pass_, scope)
         case Choose():
             *branches, choices = map(branch, range(len(node.inputs)))
-            return ChooseStream(node, branches, StoredStream(MeasuringStage(scope, node, choices)), scope)
+            return ChooseStream(node, branches, _measured(node, choices, scope), scope)
         case Cache():
-            return _cached(node, reading, scope)
+            return _cached(node, pass_, scope)
         case WriteChunks():
-            return _written(node, reading, scope)
+            return _concatenated(_chunk_store_parts(node, pass_, scope), scope)
         case Batch() if scope.spread and scope.spread[0] == node.id:
             return BatchStream(node, StoredStream(SpreadStage(scope, node, source(), scope.spread[1])))
     return _over(node, source())
@@ -108,56 +119,59 @@ def _over(node: Node, source: Stream) -> Stream:
             return AppliedStream(node, source)
         case Batch():
             return BatchStream(node, source)
-    raise NotImplementedError(f"{node.label} has no stream")
+    raise NotImplementedError(f"{node.label} has no stream. See docs/internals/extending.md.")
 
 
-def _stored(node: Node, reading: Pass, scope: Scope) -> Stream:
-    """A stream whose values are already made, so that a cursor after it does no one else's work."""
-    stream = lower(node, reading, scope)
+def _measured(node: Measuring, source: Stream, scope: Scope) -> Stream:
+    return StoredStream(MeasuringStage(scope, node, source))
+
+
+def _concatenated(branches: Iterable[Stream], scope: Scope) -> Stream:
+    tagged = ((BranchStream(stream, number), False) for number, stream in enumerate(branches))
+    return ChainStream(tagged, scope)
+
+
+def _stored(node: Node, pass_: Pass, scope: Scope) -> Stream:
+    """Return a stream of stored rows, so that a cursor that reads it runs no earlier operator."""
+    stream = lower(node, pass_, scope)
     return stream if node.ends_stage else StoredStream(StoringStage(scope, node, stream))
 
 
-def _shared(node: Share, reading: Pass, opener: Scope, scope: Scope) -> Stream:
+def _shared(node: Share, pass_: Pass, opener: Scope, scope: Scope) -> Stream:
     scope.tuner.sizers = opener.tuner.sizers
-    return (lower if node.mode == AMONG_RANKS else _stored)(node.input, reading, scope)
+    return (lower if node.is_internal else _stored)(node.input, pass_, scope)
 
 
-def _picked(node: Node, wanted: IndexSet, reading: Pass, scope: Scope) -> Stream:
+def _picked(node: Node, wanted: IndexSet, pass_: Pass, scope: Scope) -> Stream:
     if wanted.count == 0:
         return Nothing()
     if is_located(node) and scope.spread and node.id >= scope.spread[0]:
         if not isinstance(node, Batch):
-            return _picked(node.input, wanted, reading, scope)
-        members = _picked(node.input, IndexSet.onward(wanted.start * node.size), reading, scope)
+            return _picked(node.input, wanted, pass_, scope)
+        members = _picked(node.input, IndexSet.onward(wanted.start * node.size), pass_, scope)
         return BatchStream(node, StoredStream(SpreadStage(scope, node, members, scope.spread[1])))
     if is_located(node):
-        return PositionStream(node, reading, wanted)
-    return PickStream(wanted, lower(node, reading, scope), scope)
+        return PositionStream(node, pass_, wanted)
+    return PickStream(wanted, lower(node, pass_, scope), scope)
 
 
 def _first_epoch_from(start: int, node: Node, scope: Scope) -> Stream:
     return _picked(node, IndexSet.onward(start), FIRST_EPOCH, scope)
 
 
-def _cached(node: Cache, reading: Pass, scope: Scope) -> Stream:
+def _cached(node: Cache, pass_: Pass, scope: Scope) -> Stream:
     def open_filler(start: int) -> StoringStage:
         return StoringStage(scope, node.input, _first_epoch_from(start, node.input, scope))
 
-    return RenumberedStream(
-        node, CacheStream(scope.caches.get(node.key, node.user, scope.store), open_filler, scope), reading
-    )
+    rows = CacheStream(scope.caches.get(node.key, node.user, scope.store), open_filler, scope)
+    return RenumberedStream(node, rows, pass_)
 
 
-def _written(node: WriteChunks, reading: Pass, scope: Scope) -> Stream:
-    """What is on the shelf already, and then the rest as it is written there."""
+def _chunk_store_parts(node: WriteChunks, pass_: Pass, scope: Scope) -> Iterator[Stream]:
+    """Yield a stream of what the chunk store already has, and then one of the rest as it is written."""
     total = scope.written.get(node.id)
-
-    def part(number: int) -> Stream:
-        if number == 0:
-            return PositionStream(
-                node, reading, IndexSet.onward(0, stop=node.stored if total is None else total)
-            )
-        stage = ChunkWritingStage(scope, node, _first_epoch_from(node.stored, node.input, scope), node.stored)
-        return RenumberedStream(node, StoredStream(stage), reading, node.stored)
-
-    return ChainStream(2 if total is None else 1, part, scope)
+    yield PositionStream(node, pass_, IndexSet.onward(0, stop=node.stored if total is None else total))
+    if total is None:
+        rest = _first_epoch_from(node.stored, node.input, scope)
+        stage = ChunkWritingStage(scope, node, rest, node.stored)
+        yield RenumberedStream(node, StoredStream(stage), pass_, node.stored)

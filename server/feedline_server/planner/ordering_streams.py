@@ -1,29 +1,37 @@
-"""Streams that reorder or divide references: a shuffle buffer, and one rank's share."""
+"""Streams that hold references back, to reorder, group or divide them."""
 
 from collections.abc import Callable
+from itertools import chain
 
 import numpy as np
 
-from feedline_engine.operators.ordering import Shuffle
+from feedline_engine.kinds import GroupingByValue
+from feedline_engine.operators.ordering import Reordering, Shuffle
 from feedline_engine.operators.picking import picked
 from feedline_engine.operators.trainers import Distribute
+from feedline_engine.operators.windowing import Window
+from feedline_engine.order.groupers import Group
 from feedline_engine.order.index_set import IndexSet
 from feedline_engine.order.permutation import permute
 from feedline_engine.order.resume_states import RankResumeState
 from feedline_engine.plan import Node
+from feedline_protocol.elements.collate import objects
 from feedline_protocol.hashing import Pass, mix_all
-from feedline_protocol.refs import Refs, join
+from feedline_protocol.refs import Grouped, Refs, Relabelled, Stored, join
 from feedline_server.planner.scope import Scope
 from feedline_server.planner.stream import STRIDE, Backlog, Stream
 
-_STEPS_PER_TURNOVER = 16  # a step copies the whole buffer, so it waits for this part of a new one
+_STEPS_PER_TURNOVER = 16  # A step copies the whole buffer, so it waits for 1/16 of a buffer of new elements.
+_ROWS_PER_PULL = 1 << 14
 
 
 class ShuffleStream(Stream):
-    def __init__(self, node: Shuffle, reading: Pass, source: Stream, scope: Scope) -> None:
+    """Gives the order of `Shuffle.iterate`, but exchanges many references with the buffer at once."""
+
+    def __init__(self, node: Shuffle, pass_: Pass, source: Stream, scope: Scope) -> None:
         super().__init__(source)
-        self._salt, self._source, self._scope = int(node.order_salt(reading)), source, scope
-        self._resume_state = node.resume_state
+        self._salt, self._source, self._scope = int(node.order_salt(pass_)), source, scope
+        self._state = node.resume_state
         self._size = len(node.resume_state.order) if node.resume_state else node.buffer_size
         self._buffer: Refs | None = None
         self._arrived, self._ready = Backlog(), Backlog()
@@ -65,8 +73,8 @@ class ShuffleStream(Stream):
         self._arrived.fill(self._source, min(goal, self._size or goal))
         if len(self._arrived) == self._size or self._source.ended:
             self._buffer = self._arrived.take(len(self._arrived))
-            if self._buffer is not None and (resume_state := self._resume_state):
-                lead, slots = resume_state.order[: resume_state.lead], resume_state.order[resume_state.lead :]
+            if self._buffer is not None and (state := self._state):
+                lead, slots = state.order[: state.lead], state.order[state.lead :]
                 self._ready.add(self._buffer[lead])
                 self._buffer, self._drained = (self._buffer[slots], False) if len(slots) else (None, True)
         elif len(self._arrived) == goal:
@@ -98,19 +106,132 @@ class ShuffleStream(Stream):
         self._buffer, self._drained = None, True
 
 
+class ReorderingStream(Stream):
+    """Gathers whole spans of its input, and then gives their outputs."""
+
+    def __init__(self, node: Reordering, source: Stream, pass_: Pass, scope: Scope) -> None:
+        super().__init__(source)
+        self._node, self._source, self._pass, self._scope = node, source, pass_, scope
+        self._arrived = Backlog()
+        self._spans: Refs | None = None  # The spans that are being given. They end at input position `_stop`.
+        self._stop = self._given = 0
+
+    def remaining(self) -> int | None:
+        if (left := 0 if self._source.ended else self._source.remaining()) is None:
+            return None
+        return self._node.outputs_after(self._stop + len(self._arrived) + left) - self._given
+
+    def pull(self, limit: int) -> Refs | None:
+        if self.ended:
+            return None
+        if self._given == self._node.outputs_after(self._stop):
+            self._gather(limit)
+        positions = np.arange(self._given, min(self._given + limit, self._node.outputs_after(self._stop)))
+        self._given += len(positions)
+        self.ended = self._source.ended and not self.remaining()
+        if self._spans is None or not len(positions):
+            return None
+        chosen, keys = self._node.select(positions, self._stop, self._pass)
+        refs = self._spans[chosen - (self._stop - len(self._spans))]
+        return refs if keys is None else Relabelled(refs, keys)
+
+    def _gather(self, limit: int) -> None:
+        length, goal = self._node.span_length(), len(self._arrived) + STRIDE
+        if length:
+            goal = min(goal, length * -(-limit // self._node.output_count(length)))
+        self._arrived.fill(self._source, goal)
+        count = len(self._arrived)
+        if not self._source.ended:
+            count = count - count % length if length else 0
+        self._spans, self._stop = self._arrived.take(count), self._stop + count
+        self._scope.unfinished |= len(self._arrived) == goal  # A long span takes several turns.
+
+    def close(self) -> None:
+        super().close()
+        self._arrived, self._spans = Backlog(), None
+
+
+class GroupedByValueStream(Stream):
+    """Runs a node's Grouper over the measures that its stage reports."""
+
+    def __init__(self, node: GroupingByValue, measured: Stream, pass_: Pass, scope: Scope) -> None:
+        super().__init__(measured)
+        self._node, self._source, self._scope = node, measured, scope
+        self._grouper = node.resumed_grouper(pass_, scope.skip)
+        self._ready = Backlog()
+
+    def pull(self, limit: int) -> Refs | None:
+        if len(self._ready) < limit and self.inputs:
+            self._add(self._group())
+        refs = self._ready.take(limit)
+        self.ended = not self.inputs and not self._ready
+        return refs
+
+    def _group(self) -> list[Group]:
+        groups, grouper = [], self._grouper
+        if isinstance(rows := self._source.pull(_ROWS_PER_PULL), Stored):
+            rows = rows.row_by_row()
+            assert rows.holds is not None and rows.measures is not None
+            handles = zip(rows.addresses.tolist(), rows.rows.tolist(), rows.holds, strict=True)
+            for handle, measure in zip(handles, rows.measures, strict=True):
+                groups += grouper.offer(handle, measure)
+                if grouper.stopped:
+                    break
+            self._scope.unfinished = True
+        if grouper.stopped or self._source.ended:
+            self.inputs.pop().close()
+            groups += grouper.finish()
+        return groups
+
+    def _add(self, groups: list[Group]) -> None:
+        if groups:
+            members, numbers = zip(*groups, strict=True)
+            addresses, rows, holds = zip(*chain.from_iterable(members), strict=True)
+            stored = Stored(np.array(addresses), np.array(rows), None, objects(list(holds)))
+            bounds = np.cumsum([0, *map(len, members)])
+            self._ready.add(Grouped(self._node.id, stored, bounds, np.array(numbers)))
+
+
+class WindowStream(Stream):
+    def __init__(self, node: Window, source: Stream, scope: Scope) -> None:
+        super().__init__(source)
+        self._node, self._source, self._scope = node, source, scope
+        self._held = Backlog()  # The references from the start of the next window.
+        self._gap = 0  # So many elements before that start are yet to be skipped.
+
+    def pull(self, limit: int) -> Refs | None:
+        node = self._node
+        if self._gap and (passed := self._source.pull(min(self._gap, STRIDE))) is not None:
+            self._gap -= len(passed)
+            self._scope.unfinished = True
+        if not self._gap:
+            self._held.fill(self._source, min((limit - 1) * node.shift, STRIDE) + node.span)
+        whole_only = node.drop_remainder or not self._source.ended
+        count, windows = min(limit, node.windows_in(len(self._held), whole_only)), None
+        if count and (held := self._held.take(len(self._held))) is not None:
+            members, bounds = node.members(np.arange(count), len(held))
+            windows = Grouped(node.id, held[members], bounds)
+            self._held.add(held[np.arange(count * node.shift, len(held))])
+            self._gap = max(0, count * node.shift - len(held))
+        self.ended = self._source.ended and not node.windows_in(len(self._held), node.drop_remainder)
+        return windows
+
+
 class RankStream(Stream):
+    """Gives one rank's elements of `distribute`."""
+
     def __init__(self, node: Distribute, lower: Callable[[Node], Stream]) -> None:
         super().__init__(lower(node.input))
         self._node, self._lower, self._source = node, lower, self.inputs[0]
-        self._resume_state = node.resume_state or RankResumeState(0, node.input)
-        self._arrived, self._seen = Backlog(), self._resume_state.first
-        self._early: Refs | None = None  # the first round, for padding
-        self._again: Stream | None = None  # or, after a resume, the one element that pads
+        self._state = node.resume_state or RankResumeState(0, node.input)
+        self._arrived, self._seen = Backlog(), self._state.first
+        self._early: Refs | None = None  # The first round, which padding repeats.
+        self._again: Stream | None = None  # After a resume, this reads the one padding element again.
 
     def pull(self, limit: int) -> Refs | None:
         node = self._node
         most = min(limit, STRIDE // node.parts + 1)
-        least = self._resume_state.least if self._seen == self._resume_state.first else 0
+        least = self._state.least if self._seen == self._state.first else 0
         self._arrived.fill(self._source, max(least, most * node.parts))
         if len(self._arrived) < least:
             self.ended = self._source.ended
@@ -123,9 +244,8 @@ class RankStream(Stream):
         self.ended = self._source.ended and (
             not self._arrived or (len(self._arrived) < node.parts and node.remainder == "drop")
         )
-        return node.flagged(
-            dealt if node.parts == 1 else dealt[np.arange(node.part, len(dealt), node.parts)], True
-        )
+        own = dealt if node.parts == 1 else dealt[np.arange(node.part, len(dealt), node.parts)]
+        return node.flagged(own, True)
 
     def _last_round(self) -> Refs | None:
         node, left = self._node, len(self._arrived)
@@ -137,12 +257,10 @@ class RankStream(Stream):
             return None
         if node.part < left:
             return node.flagged(rest[np.array([node.part])], True)
-        if not self._resume_state.first:
+        if not self._state.first:
             return node.flagged((self._early or rest)[np.array([position])], False)
         if self._again is None:
-            self._again = self._lower(
-                picked(self._resume_state.whole_input, IndexSet.only(np.array([position])))
-            )
+            self._again = self._lower(picked(self._state.whole_input, IndexSet.only(np.array([position]))))
             self.inputs.append(self._again)
         refs = self._again.pull(1)
         self.ended = refs is not None or self._again.ended

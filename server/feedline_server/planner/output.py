@@ -18,24 +18,22 @@ _SPLIT_TASKS, _SPLIT_SECONDS = 2, 0.01
 
 class OutputStage(Stage):
     action = Action.DELIVER
+    pinned = False
+    scope: Scope
 
     def __init__(self, scope: Scope, plan: Node, source: Stream) -> None:
         super().__init__(scope, plan, source)
-        self.sent: deque[Run] = deque()  # to the trainer, which has not taken them yet
+        self.sent: deque[Run] = deque()  # Sent to the trainer, and not yet taken.
         self.bound = prefetch_bound(plan)
-        #: That of the epoch before, while the trainer has yet to take its results. They share one window.
+        #: The previous epoch's stage, while the trainer has yet to take its results. The two share one window.
         self.before: OutputStage | None = None
-        self.speculative = False  # no trainer has asked for this epoch yet
-        self.paused_until = 0.0  # by `slack_period`
-        self.in_hand = 0  # the elements of the delivery that the trainer took last
+        self.speculative = False  # True while this is a next-epoch prefetch that no trainer has asked for.
+        self.paused_until = 0.0  # `slack_period` holds new runs back until this time.
+        self.in_hand = 0  # The number of elements in the delivery that the trainer took last.
         self.trainer_waits = False
         self._taken = 0
         self._unordered = delivers_as_finished(plan)
         self.splits = split_in(plan) is not None
-
-    @property
-    def pinned(self) -> bool:
-        return False
 
     @property
     def depth(self) -> int:
@@ -64,7 +62,7 @@ class OutputStage(Stage):
         return False
 
     def most_begun(self) -> int:
-        """Under `prefetch(n)`: n past the element that the trainer is known to have, or to be waiting for."""
+        """Return how many elements may be begun under `prefetch(n)`: n past the one the trainer has or awaits."""
         if self.before:
             return self.before.most_begun() - self.before.position
         reached = self._taken + 1 if self.trainer_waits else self._taken - max(0, self.in_hand - 1)
@@ -79,9 +77,8 @@ class OutputStage(Stage):
     def run_length(self) -> int:
         length, tuner = super().run_length(), self.scope.tuner
         if self.bound is not None:
-            return max(
-                1, min(length, self.most_begun() - self.position, self.bound // (self.most_running + 1))
-            )
+            share = self.bound // (self.most_running + 1)
+            return max(1, min(length, self.most_begun() - self.position, share))
         if self.splits:
             return max(1, min(length, int((tuner.pace.appetite or 0) * _SPLIT_SECONDS), 2 * self.in_hand))
         if (most := tuner.most_in_a_delivery()) is None:

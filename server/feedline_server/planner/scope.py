@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 from feedline_engine.meter import Meter
 from feedline_engine.operators.trainers import Share
@@ -13,11 +12,9 @@ from feedline_protocol.messages import Evicted, Printed, ProgressEvents, Refused
 from feedline_server.autotune.estimates import Load
 from feedline_server.autotune.tuner import Tuner
 from feedline_server.memory.heap import ObjectStore
+from feedline_server.planner.caches import Caches
+from feedline_server.planner.stage import Stage
 from feedline_server.planner.stream import Stream
-
-if TYPE_CHECKING:
-    from feedline_server.planner.caches import Caches
-    from feedline_server.planner.stage import Stage
 
 
 @dataclass(eq=False)
@@ -28,27 +25,27 @@ class Scope:
     read_ahead_bytes: Callable[[], int]
     caches: Caches
     new_cursor: Callable[[], int]
-    #: Asks for the job to be looked at again, when another job has changed something for it.
+    #: Asks the scheduler to look at this job again, after another job has changed something for it.
     wake: Callable[[], None]
-    #: Opens a reader of a shared computation, given how to start that in a scope of its own.
+    #: Opens a reader of a shared computation. Its last argument starts that computation in a scope of its own.
     share: Callable[[Share, Pass, Callable[[Scope], Stream]], Stream]
-    #: The nodes whose finished work may overtake slower work.
+    #: The ids of the nodes whose results may be passed on in the order in which they finish.
     unordered_nodes: set[int]
-    #: Where its rows lie, if not in the heaps.
+    #: Ray's object store, if the job's rows lie there and not in the heaps.
     store: ObjectStore | None = None
     #: The open stages that store rows, in the order in which they were made: upstream first.
     stages: list[Stage] = field(default_factory=list)
     #: The worker that holds the state of each sequential operator.
     homes: dict[int, int] = field(default_factory=dict)
-    #: Set by a stream that moved on but has nothing to show yet, and must be asked again.
+    #: A stream sets this if it made progress but has nothing to give yet, so that it is pulled again.
     unfinished: bool = False
-    #: The length of each shelf that this job has finished.
+    #: The length of each chunk store that this job has finished.
     written: dict[int, int] = field(default_factory=dict)
-    #: For the job to pass on: cursors with their workers, and dropped elements with whether to warn of each.
+    #: The job passes these on: cursors to close, with their workers, and dropped elements, with whether to warn.
     abandoned_cursors: list[tuple[int, int]] = field(default_factory=list)
     skipped: list[tuple[str, bool]] = field(default_factory=list)
     progress_events: ProgressEvents = field(default_factory=list)
-    #: Likewise from a shared computation: what it printed, and why the job cannot go on.
+    #: A shared computation reports here what it printed, and why this job cannot go on.
     printed: list[Printed | Warned] = field(default_factory=list)
     fault: Refused | Evicted | None = None
     made_bytes: int = 0

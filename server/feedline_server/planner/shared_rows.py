@@ -1,6 +1,6 @@
 """A window on one computation's references, for readers in several jobs.
 
-Sharing is only a saving. A reader that the window has left behind lapses, and its trainer resumes in another.
+Sharing only saves work. A reader that falls behind the window is evicted, and its trainer resumes from its state.
 """
 
 from __future__ import annotations
@@ -15,15 +15,16 @@ from feedline_protocol.refs import Refs, join
 from feedline_server.planner.scope import Scope
 from feedline_server.planner.stream import Nothing, Stream
 
-_LEAST_CHUNK = 1024
-_CHUNKS_IN_STEP = 3  # that a reader may be ahead, with `consumers`
+_LEAST_PART = 1024
+_PARTS_IN_STEP = 3  # With `consumers`, a reader may be this many parts ahead of the slowest.
 _REFERENCE_BYTES = 32
 
 
-class _Chunk(NamedTuple):
+class _Part(NamedTuple):
     start: int
+    stop: int
     refs: Refs
-    weight: int  # the bytes that had been made before it
+    weight: int  # The bytes that had been made before this part.
 
 
 class SharedRows:
@@ -36,19 +37,21 @@ class SharedRows:
         self.splits, self.in_step = node.mode == "split", node.consumers is not None
         self._depth = len(node.resume_state.address) if node.resume_state else 0
         self.readers: list[SharedStream] = []
-        self.reader_ids: set[Hashable] = set()  # of all who have joined
-        self.quitters: set[Hashable] = set()  # those who left before the end
-        self.expects = False  # a reader that is in step but yet to come, and so counts as being at the start
-        self.waits = False  # for more readers, before it gives anything
+        self.reader_ids: set[Hashable] = set()  # The ids of all readers that have ever joined.
+        self.quitters: set[Hashable] = set()  # The ids of those that left before the end.
+        self.expects = False  # Whether one of the `consumers` has yet to join, and needs the start.
+        self.waits = False  # Whether it gives nothing until more readers have joined.
         self.ended = self.failed = False
-        self._chunks: list[_Chunk] = []
+        self._parts: list[_Part] = []
         self._end = self._weight = self._dealt = 0
-        # What a reader that joins must be told, for as long as one may.
-        self._past: tuple[ProgressEvents, list[tuple[str, bool]]] | None = None if self.splits else ([], [])
+        # The events and skipped elements that a late reader must be told of. None once no reader may join.
+        self._history: tuple[ProgressEvents, list[tuple[str, bool]]] | None = (
+            None if self.splits else ([], [])
+        )
 
     @property
     def joinable(self) -> bool:
-        return self.splits or self._past is not None
+        return self.splits or self._history is not None
 
     @property
     def is_dealt(self) -> bool:
@@ -57,11 +60,11 @@ class SharedRows:
     def admit(self, reader: SharedStream, reader_id: Hashable) -> None:
         self.readers.append(reader)
         self.reader_ids.add(reader_id)
-        if self._past:
-            reader.handle_event(*self._past)
+        if self._history:
+            reader.add_progress(*self._history)
 
     def admit_no_more(self) -> None:
-        self._past = None
+        self._history = None
         self._trim()
 
     def leave(self, reader: SharedStream) -> None:
@@ -74,11 +77,11 @@ class SharedRows:
             return None
         position, parts = self._dealt if self.splits else reader.position, []
         if position + limit > self._end and not self.ended and not self._holds_back(position):
-            self._extend(max(limit, _LEAST_CHUNK))
-        number = bisect_right(self._chunks, position, key=lambda chunk: chunk.start) - 1
+            self._extend(max(limit, _LEAST_PART))
+        number = bisect_right(self._parts, position, key=lambda part: part.start) - 1
         while limit and position < self._end:
-            start, refs, _ = self._chunks[number]
-            parts.append(refs[position - start : min(len(refs), position - start + limit)])
+            start, stop, refs, _ = self._parts[number]
+            parts.append(refs[position - start : min(stop, position + limit) - start])
             number, position, limit = number + 1, position + len(parts[-1]), limit - len(parts[-1])
         reader.position = self._dealt = position
         reader.ended = self.ended and position == self._end
@@ -94,7 +97,7 @@ class SharedRows:
 
     def close(self) -> None:
         self.source.close()
-        self.source, self.ended, self._past, self._chunks = Nothing(), True, None, []
+        self.source, self.ended, self._history, self._parts = Nothing(), True, None, []
         self.readers, self._dealt = [], self._end
 
     def wake_readers(self) -> None:
@@ -105,41 +108,37 @@ class SharedRows:
         if self.splits or not self.in_step:
             return False
         slowest = 0 if self.expects else min(reader.position for reader in self.readers)
-        ahead = [
-            chunk for chunk in self._chunks[-_CHUNKS_IN_STEP:] if chunk.start + len(chunk.refs) > slowest
-        ]
-        return slowest < position and len(ahead) == _CHUNKS_IN_STEP
+        latest = self._parts[-_PARTS_IN_STEP:]
+        return slowest < position and sum(part.stop > slowest for part in latest) == _PARTS_IN_STEP
 
     def _extend(self, limit: int) -> None:
         scope, unfinished = self.scope, self.scope.unfinished
         scope.unfinished = False
         refs = self.source.pull(limit)
         if refs is not None:
-            self._chunks.append(_Chunk(self._end, refs, self._weight))
+            self._parts.append(_Part(self._end, self._end + len(refs), refs, self._weight))
             self._end += len(refs)
             self._weight = scope.made_bytes + _REFERENCE_BYTES * self._end
         self.ended = self.source.ended
-        progress_events, skipped = (
-            [(address[self._depth :], segment) for address, segment in scope.progress_events],
-            scope.skipped.copy(),
-        )
+        progress_events = [(address[self._depth :], event) for address, event in scope.progress_events]
+        skipped = scope.skipped.copy()
         scope.progress_events.clear()
         scope.skipped.clear()
         for reader in self.readers:
-            reader.handle_event(progress_events, skipped)
-        if self._past:
-            self._past[0].extend(progress_events)
-            self._past[1].extend(skipped)
+            reader.add_progress(progress_events, skipped)
+        if self._history:
+            self._history[0].extend(progress_events)
+            self._history[1].extend(skipped)
         if refs is not None or self.ended or scope.unfinished:
             self.wake_readers()
         scope.unfinished |= unfinished
         self._wake_stages()
 
     def _trim(self) -> None:
-        if self.expects:  # that reader needs the start, and holds the others back meanwhile
+        if self.expects:  # The expected reader needs the start, and holds the others back meanwhile.
             return
-        while len(self._chunks) > 1 and self._weight - self._chunks[0].weight > self._most_bytes():
-            self._past, second = None, self._chunks[1].start
+        while len(self._parts) > 1 and self._weight - self._parts[0].weight > self._most_bytes():
+            self._history, second = None, self._parts[1].start
             behind = [reader for reader in self.readers if reader.position < second]
             if self.splits or (behind and (self.in_step or len(behind) == len(self.readers))):
                 break
@@ -147,15 +146,11 @@ class SharedRows:
                 self.readers.remove(reader)
                 reader.scope.fault = Evicted()
                 reader.scope.wake()
-            del self._chunks[0]
-        if self._past is None:
-            read = (
-                self._dealt
-                if self.splits
-                else min((reader.position for reader in self.readers), default=self._end)
-            )
-            while self._chunks and self._chunks[0].start + len(self._chunks[0].refs) <= read:
-                del self._chunks[0]
+            del self._parts[0]
+        if self._history is None:
+            slowest = min((reader.position for reader in self.readers), default=self._end)
+            while self._parts and self._parts[0].stop <= (self._dealt if self.splits else slowest):
+                del self._parts[0]
 
 
 class SharedStream(Stream):
@@ -165,11 +160,9 @@ class SharedStream(Stream):
         self._address: Address = node.resume_state.address if node.resume_state else ()
         rows.admit(self, reader_id)
 
-    def handle_event(self, progress_events: ProgressEvents, skipped: list[tuple[str, bool]]) -> None:
+    def add_progress(self, progress_events: ProgressEvents, skipped: list[tuple[str, bool]]) -> None:
         if not self._rows.splits:
-            self.scope.progress_events += [
-                ((*self._address, *address), segment) for address, segment in progress_events
-            ]
+            self.scope.progress_events += [((*self._address, *at), event) for at, event in progress_events]
         self.scope.skipped += skipped
 
     def pull(self, limit: int) -> Refs | None:
@@ -177,7 +170,7 @@ class SharedStream(Stream):
             return None
         refs = self._rows.read(self, limit)
         if refs is not None and self._rows.in_step:
-            self._rows.wake_readers()  # this one may have held them back
+            self._rows.wake_readers()  # This reader may have held them back.
         return refs
 
     def close(self) -> None:

@@ -1,10 +1,10 @@
-"""Stages cut a stream of references into runs, each of which is one task, and keep the results in order."""
+"""A stage cuts a stream of references into runs, each of which is one task, and keeps the results in order."""
 
 from bisect import insort
 from collections import deque
 from collections.abc import Callable, Container
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 from feedline_engine.kinds import Parallel
 from feedline_engine.plan import Node
@@ -13,58 +13,74 @@ from feedline_protocol.hashing import Pass
 from feedline_protocol.messages import Action, Done
 from feedline_protocol.refs import Refs
 from feedline_server.autotune.estimates import TASK_BYTES
+from feedline_server.autotune.tuner import Tuner
 from feedline_server.memory.blocks import Block
 from feedline_server.memory.heap import Segment
-from feedline_server.planner.scope import Scope
 from feedline_server.planner.stream import Nothing, Stream
 
-_DIVISIONS = 16
+_DIVISIONS = 16  # A run whose results are too large is cut into this many.
+
+
+class JobScope(Protocol):
+    """The part of a job's Scope that every stage uses. The Scope lists its stages, so it imports this module."""
+
+    workers: int
+    tuner: Tuner
+    homes: dict[int, int]
+    unfinished: bool
+    made_bytes: int
+
+    @property
+    def read_ahead_bytes(self) -> Callable[[], int]: ...
 
 
 @dataclass(eq=False)
 class Run:
+    """The coordinator's record of one task, from when it is cut until its results are taken."""
+
     stage: "Stage"
-    refs: Refs | None  # until it is done
-    position: int  # of its first reference in the stage's input
-    worker: int | None = None  # the only one that may run it
+    refs: Refs | None  # None once it is done.
+    position: int  # The position of its first reference in the stage's input.
+    worker: int | None = None  # If set, only this worker may run it.
     cursor: int = 0
-    skip: int = 0
-    nbytes: int = 0  # expected, and then real
+    skip: int = 0  # The rows that its cursor has already stored.
+    nbytes: int = 0  # An estimate until it is done.
     block: Block | None = None
     segment: Segment | None = None
-    kept: Refs | None = None  # instead of a piece: rows of its input
+    kept: Refs | None = None  # The input rows that a filter kept, if it wrote no segment.
     done: Done | None = None
-    least_bytes: int = 0  # what it asked for when it was refused memory
-    careful: bool = False  # a worker died on it
+    least_bytes: int = 0  # What it asked for when it was refused memory.
+    careful: bool = False  # A worker died on it, so the next announces each call.
 
 
 class Stage:
+    """Pulls runs from its source while its window of unfinished and untaken runs has room."""
+
     action: Action
     reading = Pass(0, 0)
     most_task_bytes = TASK_BYTES
     least_task_seconds = 0.0
-    #: Whether a task should come with a piece of the heap, which may prove larger than its rows.
+    #: Whether a task should come with a segment of the heap, which may prove larger than its rows.
     takes_offers = False
 
-    def __init__(self, scope: Scope, node: Node, source: Stream) -> None:
+    def __init__(self, scope: JobScope, node: Node, source: Stream) -> None:
         self.scope, self.node, self.source = scope, node, source
         self.tuning = scope.tuner.stage((node.id, self.action), first_shown(node).short_label)
         self.sizer = self.tuning.sizer
         self.runs: deque[Run] = deque()
-        self.waiting: list[Run] = []  # those of `runs` that need a worker
+        self.waiting: list[Run] = []  # Those of `runs` that need a worker.
         self.running = 0
         self.held_bytes = 0
         self.position = 0
         self.closed = False
         #: Called when the stage may have more to give, for readers in other jobs.
         self.on_progress: Callable[[], None] | None = None
-        limits = (
-            n.parallel_calls or 0 for n in self.made_nodes() if isinstance(n, Parallel) and n.calls_user
-        )
-        self.most_running = min([scope.workers, *(limit for limit in limits if limit > 0)])
+        callers = (n for n in self.made_nodes() if isinstance(n, Parallel) and n.calls_user)
+        limits = (n.parallel_calls for n in callers if n.parallel_calls and n.parallel_calls > 0)
+        self.most_running = min([scope.workers, *limits])
 
     def made_nodes(self) -> list[Node]:
-        """The operators that its tasks run."""
+        """Return the operators that its tasks run."""
         return list(self.node.fused())
 
     @property
@@ -98,7 +114,7 @@ class Stage:
         if self.source.ended or not self.may_grow():
             return None
         if (refs := self.source.pull(self.run_length())) is None:
-            if self.source.ended:  # the stages after this one have yet to hear of it
+            if self.source.ended:  # The later stages must be pulled again to see the end.
                 self.scope.unfinished = True
                 self._announce()
             return None
@@ -119,11 +135,11 @@ class Stage:
         return Run(self, refs, position)
 
     def may_grow(self) -> bool:
-        return not self.waiting and self.has_window(
-            len(self.runs), stalled=bool(self.runs) and not self.runs[0].done
-        )
+        stalled = bool(self.runs) and not self.runs[0].done
+        return not self.waiting and self.has_window(len(self.runs), stalled)
 
     def has_window(self, outstanding: int, stalled: bool) -> bool:
+        """Whether another run may start. A stage that is `stalled` on its oldest run gets a deeper window."""
         if outstanding and self.held_bytes + self.sizer.bytes_each > self.scope.read_ahead_bytes():
             return False
         return outstanding < (max(self.scope.tuner.stalled_depth, self.depth) if stalled else self.depth)
@@ -140,7 +156,7 @@ class Stage:
         self.held_bytes += run.nbytes
 
     def put_back(self, run: Run) -> None:
-        """The run's worker died, or had no memory."""
+        """Queue a run again, because its worker died or had no memory."""
         self._stop(run)
         self._wait(run)
 
@@ -170,7 +186,7 @@ class Stage:
         self._announce()
 
     def unfinished(self, run: Run, done: Done) -> list[Run]:
-        """The runs that do what a task handed back."""
+        """Return the runs for the work that a task left undone."""
         assert run.refs is not None
         at = done.consumed
         return [self.new_run(run.refs[at:], run.position + at)] if at < len(run.refs) else []
@@ -188,7 +204,7 @@ class Stage:
             self.on_progress()
 
     def parts_of(self, run: Run) -> tuple[Any, ...]:
-        """The task's `parts`."""
+        """Return the task's `parts`: the outputs that a resume still wants from each begun input."""
         return ()
 
     def needs(self, worker: int) -> bool:
@@ -208,7 +224,7 @@ class Stage:
         self.runs.clear()
         self.waiting.clear()
         self.source.close()
-        self.source = Nothing()  # so that the rows that it held are freed now
+        self.source = Nothing()  # This frees the rows that the source held.
 
     def _stop(self, run: Run) -> None:
         self.running -= 1
@@ -234,7 +250,7 @@ class Stage:
     def _sized(self, run: Run) -> Run:
         assert run.refs is not None
         length = self.sizer.length
-        if len(run.refs) > 2 * length:  # it was cut when elements seemed cheaper
+        if len(run.refs) > 2 * length:  # It was cut when elements seemed cheaper.
             self._insert_after(run, self.new_run(run.refs[length:], run.position + length))
             run.refs = run.refs[:length]
         run.nbytes = max(run.least_bytes, int(len(run.refs) * self.sizer.bytes_each))

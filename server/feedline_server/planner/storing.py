@@ -1,6 +1,6 @@
 """Stages that leave their rows in the heap, and the streams of those rows."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any
 
 import numpy as np
@@ -9,10 +9,12 @@ from feedline_engine.kinds import Measuring
 from feedline_engine.operators.batching import Batch
 from feedline_engine.plan import Node
 from feedline_protocol.elements.collate import objects
+from feedline_protocol.hashing import Pass
 from feedline_protocol.messages import Action, Done
-from feedline_protocol.refs import Refs, Stored
+from feedline_protocol.refs import Positions, Refs, Stored, join
 from feedline_protocol.shm.segments import address_of
-from feedline_server.memory.heap import Segment
+from feedline_server.autotune.estimates import TASK_BYTES
+from feedline_server.planner.caches import CachedRows
 from feedline_server.planner.scope import Scope
 from feedline_server.planner.stage import Run, Stage
 from feedline_server.planner.stream import Backlog, Stream
@@ -22,13 +24,14 @@ class StoringStage(Stage):
     """Makes a node's elements and leaves them in the heap."""
 
     action = Action.STORE
-    most_task_bytes = 4 << 20  # one row that waits in a shuffle buffer holds its whole piece
+    most_task_bytes = 4 << 20  # One row that waits in a shuffle buffer holds its whole segment.
+    scope: Scope
 
     def __init__(self, scope: Scope, node: Node, source: Stream) -> None:
         super().__init__(scope, node, source)
         self.unordered = node.id in scope.unordered_nodes
         scope.stages.append(self)
-        scope.unfinished = True  # it may open in the middle of a turn
+        scope.unfinished = True  # The stage may open while the scheduler is going through the others.
 
     def finish(self, run: Run, done: Done) -> None:
         wrote = done.kept is None and done.produced > 0
@@ -41,12 +44,21 @@ class StoringStage(Stage):
     def pop_finished(self) -> Run | None:
         for run in self.runs:
             if run.done:
-                self.runs.remove(run)
-                self.held_bytes -= run.nbytes
+                self.remove(run)
                 return run
             if not self.unordered:
                 break
         return None
+
+    def remove(self, run: Run) -> None:
+        self.runs.remove(run)
+        self.held_bytes -= run.nbytes
+
+    def pin_to(self, worker: int) -> None:
+        """Keep the stage's tasks on one worker, which holds its function's state."""
+        self.scope.homes[self.node.id] = worker
+        for run in self.waiting:
+            run.worker = worker
 
     def close(self) -> None:
         if not self.closed:
@@ -61,7 +73,7 @@ class MeasuringStage(StoringStage):
 
     def __init__(self, scope: Scope, node: Measuring, source: Stream) -> None:
         super().__init__(scope, node, source)
-        self.unordered &= node.order_blind  # these rows are the node's input
+        self.unordered &= node.accepts_any_order  # These rows are the node's input.
         self._resume_state = node.resume_state
 
     def pop_finished(self) -> Run | None:
@@ -74,13 +86,8 @@ class MeasuringStage(StoringStage):
         return list(self.node.inputs[-1].fused())
 
 
-def segment_rows(segment: Segment | None, start: int, stop: int) -> Stored:
-    address = address_of(segment.heap.file, segment.offset) if segment else 0
-    return Stored(np.array([address]), np.array([start]), np.array([0, stop - start]), objects([segment]))
-
-
 def rows_of(*runs: Run) -> Stored:
-    """The rows of finished runs of one stage: of one that kept rows, or of any number that wrote pieces."""
+    """Return the rows of one run that kept input rows, or of any number of runs that wrote segments."""
     if isinstance(kept := runs[0].kept, Stored):
         return kept
     addresses, bounds, segments = [], [0], []
@@ -109,7 +116,7 @@ class StoredStream(Stream):
         self.stage, self._rows = stage, Backlog()
 
     def pull(self, limit: int) -> Refs | None:
-        written: list[Run] = []  # their references are made at once, as numpy is slow to start
+        written: list[Run] = []  # Their references are made together, since each numpy call is costly.
         missing = limit - len(self._rows)
         while missing > 0 and (run := self.stage.pop_finished()):
             assert run.done
@@ -149,13 +156,13 @@ class SpreadStage(StoringStage):
 
 
 class CursorStage(StoringStage):
-    """If its worker dies, it reads its input again from the start, and drops what it has already given."""
+    """Runs a sequential operator on one worker. If that dies, it replays its input and drops what it gave."""
 
     def __init__(self, scope: Scope, node: Node, open_source: Callable[[], Stream]) -> None:
         super().__init__(scope, node, open_source())
         self.most_running = 1
         self._open_source = open_source
-        self._made = self._given = 0  # since the last start, and in all
+        self._made = self._given = 0  # The rows made since the last restart, and the rows given in all.
         self._crashed = False
 
     def new_run(self, refs: Refs, position: int) -> Run:
@@ -167,16 +174,13 @@ class CursorStage(StoringStage):
 
     def start(self, run: Run, worker: int) -> None:
         super().start(run, worker)
-        self.scope.homes[self.node.id] = worker
-        for waiting in self.waiting:
-            waiting.worker = worker
+        self.pin_to(worker)
 
     def finish(self, run: Run, done: Done) -> None:
         super().finish(run, done)
         self._made += done.consumed
         if self._made <= self._given:
-            self.runs.remove(run)
-            self.held_bytes -= run.nbytes
+            self.remove(run)
         self._given = max(self._given, self._made)
 
     def put_back(self, run: Run) -> None:
@@ -199,3 +203,79 @@ class CursorStage(StoringStage):
         self.waiting.clear()
         self.source.close()
         self.source, self._made = self._open_source(), 0
+
+
+class ChunkWritingStage(StoringStage):
+    """Each task also writes its rows to the chunk store. A last task then marks the store as complete."""
+
+    action = Action.WRITE_CHUNKS
+    most_task_bytes = TASK_BYTES
+    least_task_seconds = 0.2  # Each task makes a file and waits for the disk, so tasks should be few.
+
+    def __init__(self, scope: Scope, node: Node, source: Stream, start: int) -> None:
+        super().__init__(scope, node, source)
+        self.position = start
+        self.unordered = False  # Rows are stored by position.
+        self._last_run: Run | None = None
+
+    def made_nodes(self) -> list[Node]:
+        return list(self.node.input.fused())
+
+    @property
+    def exhausted(self) -> bool:
+        return super().exhausted and self._last_run is not None
+
+    def next_run(self, idle: Container[int]) -> Run | None:
+        if self.source.ended and self._last_run is None and all(run.done for run in self.runs):
+            self._last_run = self.enqueue(Positions(self.node.id, range(0), Pass(0, 0)))
+        return super().next_run(idle)
+
+    def finish(self, run: Run, done: Done) -> None:
+        super().finish(run, done)
+        if run is self._last_run and done.measures[0]:
+            self.scope.written[self.node.id] = self.position
+
+
+class CacheStream(Stream):
+    """Reads a cache in memory. If it needs more rows and no other reader is filling the cache, it does so."""
+
+    def __init__(self, cache: CachedRows, open_filler: Callable[[int], StoringStage], scope: Scope) -> None:
+        super().__init__()
+        self._cache, self._open_filler = cache, open_filler
+        self._position = 0
+        self._filler: StoringStage | None = None
+        cache.readers[self] = scope.wake
+
+    def remaining(self) -> int | None:
+        return len(self._cache) - self._position if self._cache.whole else None
+
+    def pull(self, limit: int) -> Refs | None:
+        cache, parts = self._cache, []
+        if self._position + limit > len(cache) and not cache.whole:
+            if cache.collect is None:
+                self._filler, cache.collect = self._open_filler(len(cache)), self._collect
+                self._filler.on_progress = cache.wake_readers
+            cache.collect()
+        while limit and self._position < len(cache):
+            parts.append(cache.rows(self._position, limit))
+            self._position, limit = self._position + len(parts[-1]), limit - len(parts[-1])
+        self.ended = cache.whole and self._position == len(cache)
+        return join(parts) if parts else None
+
+    def _collect(self) -> None:
+        assert self._filler
+        while run := self._filler.pop_finished():
+            assert run.done
+            self._cache.append(run.segment, run.done.produced)
+            self._filler.scope.wake()
+        self._cache.whole = self._filler.exhausted
+
+    def close(self) -> None:
+        super().close()
+        self._cache.readers.pop(self, None)
+        if self._filler:
+            self._collect()
+            self._filler.close()
+            self._filler.on_progress = None
+            self._cache.collect = self._filler = None
+            self._cache.wake_readers()

@@ -1,10 +1,10 @@
-"""Streams: each operator's order, as arithmetic on references."""
+"""A stream gives one operator's elements in order, as references. It never sees their values."""
 
 from collections import deque
 
 from feedline_protocol.refs import Refs, join
 
-STRIDE = 1 << 18  # the most references to pass over at once, so that other jobs get their turn
+STRIDE = 1 << 18  # A stream passes over at most this many references at once, so that other jobs get a turn.
 
 
 class Stream:
@@ -20,7 +20,7 @@ class Stream:
         raise NotImplementedError
 
     def remaining(self) -> int | None:
-        """How many references are left, if that is known."""
+        """Return how many references are left, if that is known."""
         return None
 
     def close(self) -> None:
@@ -30,7 +30,7 @@ class Stream:
 
 
 class OneForOne(Stream):
-    """A reference for each of its source's."""
+    """A stream with one reference for each of its source's."""
 
     def __init__(self, source: Stream) -> None:
         super().__init__(source)
@@ -59,11 +59,11 @@ class Nothing(Stream):
 
 
 class Backlog:
-    """References that wait in order."""
+    """A queue of references."""
 
     def __init__(self) -> None:
         self._parts: deque[Refs] = deque()
-        self._used = 0  # of the first part
+        self._used = 0  # So many of the first part are already taken.
         self._count = 0
 
     def __len__(self) -> int:
