@@ -217,7 +217,10 @@ class Reordering(Node):
 
     def select(self, positions: Indices, inputs: int, pass_: Pass) -> tuple[Indices, Hashes | None]:
         """Return the input position of each output, and any new keys. `inputs` ends a span, or is INFINITE."""
-        full = self.span_length() or inputs
+        if (full := self.span_length()) is None:  # One span needs no division, which would slow `sample`.
+            keys = mix_all(pass_.keys, positions) if self.repeats_elements else None
+            lengths, spans = np.full(len(positions), inputs), np.zeros(len(positions), np.int64)
+            return self.input_offsets(positions, lengths, spans, pass_), keys
         outputs = self.output_count(full)
         spans, offsets = np.divmod(positions, outputs)
         starts, numbers = spans * full, self.numbering.at(spans)
