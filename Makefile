@@ -11,7 +11,7 @@ BIN := $(VENV)/bin
 INSTALL := "$(BIN)/python" -m pip install --quiet --disable-pip-version-check
 RUN := PATH="$$(cd "$(BIN)" && pwd):$$PATH"
 
-.PHONY: demo test test-integrations lint bench bench-readers soak clean
+.PHONY: demo test test-integrations lint docs bench bench-readers soak clean
 .NOTPARALLEL:
 
 demo: $(VENV)/.feedline-demo
@@ -34,6 +34,9 @@ lint: $(VENV)/.feedline-dev
 	"$(BIN)/ruff" format --check .
 	"$(BIN)/mypy"
 	"$(BIN)/lint-imports"
+
+docs: $(VENV)/.feedline-dev
+	@$(RUN) "$(BIN)/mkdocs" build
 
 bench: $(VENV)/.feedline-torch $(VENV)/.feedline-demo
 	@"$(BIN)/python" benchmarks/compare.py $(ARGS)

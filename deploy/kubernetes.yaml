@@ -19,7 +19,7 @@ spec:
         - name: feedline
           image: &image feedline:0.1.0
           restartPolicy: Always # a sidecar: it starts before the trainer, and is stopped after it
-          # The metrics are on the pod's loopback only. docs/deployment.md says how to scrape them.
+          # The metrics are on the pod's loopback only. docs/reference/deployment.md says how to scrape them.
           command: [feedline, serve, photos.yaml, --set, root=/data, --metrics-port, "9464"]
           env: &env
             - {name: FEEDLINE_ADDRESS, value: /run/feedline/private/daemon.sock}
