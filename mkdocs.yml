@@ -57,6 +57,9 @@ nav:
       - reference/options.md
       - reference/types.md
       - reference/readers.md
+      - reference/tables.md
+      - reference/records.md
+      - reference/archives-and-urls.md
       - reference/sources.md
       - reference/functions.md
       - reference/ops.md

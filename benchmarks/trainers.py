@@ -27,7 +27,7 @@ PHOTOS, BATCH = 2048, 64
 CACHED_ROWS, ROW_BYTES = 4000, 250_000
 PATHS = 5_000_000
 INDICES = 10_000_000
-PATIENCE = 300  # seconds, for which a trainer waits for the others
+TIMEOUT = 300  # seconds, for which a trainer waits for the others
 
 
 @contextmanager
@@ -35,7 +35,7 @@ def trainers(count: int) -> Iterator[Callable[..., list[Any]]]:
     """Yield a function that calls `train(rank, barrier, *arguments)` in each of `count` processes."""
     context = multiprocessing.get_context("spawn")
     with context.Manager() as manager, ProcessPoolExecutor(count, context) as pool:
-        barrier = manager.Barrier(count, timeout=PATIENCE)
+        barrier = manager.Barrier(count, timeout=TIMEOUT)
 
         def run(train: Callable[..., Any], *arguments: Any) -> list[Any]:
             futures = [pool.submit(train, rank, barrier, *arguments) for rank in range(count)]

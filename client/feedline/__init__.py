@@ -30,7 +30,7 @@ from feedline_protocol.errors import DaemonError, ElementError, FeedlineError, P
 
 if TYPE_CHECKING:
     from feedline import ops, vision
-    from feedline.config import from_yaml
+    from feedline.config.building import from_yaml
 
 __all__ = [
     "AUTOTUNE",
@@ -79,7 +79,7 @@ def __getattr__(name: str) -> Any:
     if name in ("ops", "torch", "vision"):
         return import_module(f"feedline.{name}")
     if name == "from_yaml":
-        return import_module("feedline.config").from_yaml
+        return import_module("feedline.config.building").from_yaml
     raise AttributeError(f"module 'feedline' has no attribute {name!r}")
 
 

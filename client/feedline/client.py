@@ -62,9 +62,9 @@ class Client:
         connection = self._connection
         names = None if dataset.class_names is None else tuple(map(_without_numpy, dataset.class_names))
         path = tuple(filter(is_users_file, import_path()))
-        with connection.shipper.lock:
-            plan = connection.shipper.ship(dataset._plan)
-            context, _ = connection.shipper.ship_context(dataset._plan) or (None, None)
+        with connection.uploader.lock:
+            plan = connection.uploader.upload_plan(dataset._plan)
+            context, _ = connection.uploader.upload_context(dataset._plan) or (None, None)
             connection.control.ask(Publish(name, plan, path, names, context=context), Accepted)
 
     def dataset(self, name: str) -> Dataset:
@@ -82,7 +82,7 @@ class Client:
         imported = set(sys.modules)
         try:
             receive = cache(
-                lambda payload_id: connection.shipper.receive(payload_id, published.payloads[payload_id])
+                lambda payload_id: connection.uploader.receive(payload_id, published.payloads[payload_id])
             )
             dataset = Dataset(decode_plan(published.plan, receive))
             if published.context:
@@ -100,7 +100,7 @@ class Client:
 
     def status(self) -> dict[str, Any]:
         """Return what `feedline status --json` prints, such as the daemon's `workers`, `jobs` and `memory`."""
-        report = self._connection.control.ask(Inspect(None), Report).facts
+        report = self._connection.control.ask(Inspect(None), Report).stats
         status = {name: list(value) if isinstance(value, tuple) else value for name, value in report.items()}
         return status | {"jobs": status["jobs"] + loader_reports.read(self.address)}
 
@@ -109,7 +109,7 @@ class Client:
 
         The daemon keeps no record of them before the first call.
         """
-        return self._connection.control.ask(Trace(), Report).facts
+        return self._connection.control.ask(Trace(), Report).stats
 
     def stop(self) -> None:
         """End the daemon, and return once its workers are gone and its address is free."""

@@ -9,7 +9,7 @@ from typing import Any
 from feedline_engine.call_seeds import caller_for
 from feedline_engine.operators.tuning import options_of, runtime_for
 from feedline_engine.plan import Node
-from feedline_engine.reporting.statistics import operator_facts
+from feedline_engine.reporting.statistics import operator_stats
 from feedline_engine.runtime import is_inside_pipeline, next_inside_pipeline
 from feedline_engine.spec_inference import private_copy
 from feedline_protocol.failure import Disagreement, Failure
@@ -51,7 +51,7 @@ class LocalJob:
         self._items = rest.iterate(self._runtime, Pass.of_epoch(epoch)) if rest else iter(())
 
     @property
-    def intact(self) -> bool:
+    def can_retry(self) -> bool:
         return self._failure is not None  # Any other exception has ended the operators' generators.
 
     def next_run(self) -> tuple[int, Iterator[Any]] | None:
@@ -70,8 +70,8 @@ class LocalJob:
         self._runtime.skipped.clear()
         return None if item is None else (1, iter([private_copy(item.value)]))
 
-    def facts(self) -> dict[str, Any]:
-        return {"skipped": self._skipped, "operators": operator_facts(self._plan, self._runtime.meter, 1, {})}
+    def stats(self) -> dict[str, Any]:
+        return {"skipped": self._skipped, "operators": operator_stats(self._plan, self._runtime.meter, 1, {})}
 
     def interrupt(self) -> None:
         """A function that is running in place cannot be stopped."""

@@ -15,13 +15,13 @@ class Feed(Protocol):
     progress_events: ProgressEvents
 
     @property
-    def intact(self) -> bool:
+    def can_retry(self) -> bool:
         """After `next_run` has raised, as on Ctrl-C: whether it can be called again with no element lost."""
 
     def next_run(self) -> tuple[int, Iterator[Any]] | None:
         """Wait for a run of elements. Return its length and an iterator over it, or None at the end."""
 
-    def facts(self) -> dict[str, Any]:
+    def stats(self) -> dict[str, Any]:
         """Return the job's statistics."""
 
     def interrupt(self) -> None:

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any, ClassVar
 
 from feedline import checks
-from feedline.compile.rewrites import NEEDLESS, PREFIX, REWRITES
+from feedline.compile.rewrites import IGNORED_REWRITES, PREFIX, REWRITES
 from feedline_engine.operators.tuning import AutotuneAlgorithm
 from feedline_protocol.errors import PipelineError
 
@@ -45,7 +45,7 @@ _OPTIONS: dict[str, tuple[Any, Callable[[Any, str], Any]]] = {
     "autotune.ram_budget": (None, partial(checks.integer, least=1)),
     "autotune.autotune_algorithm": (AutotuneAlgorithm.DEFAULT, _algorithm),
     PREFIX + "apply_default_optimizations": (True, checks.flag),
-    **{PREFIX + name: (None, checks.flag) for name in (*REWRITES, *NEEDLESS)},
+    **{PREFIX + name: (None, checks.flag) for name in (*REWRITES, *IGNORED_REWRITES)},
 }
 
 

@@ -63,6 +63,11 @@ def stored_short_name(module: str | None, name: str) -> str:
     return table().renamed.get(name, name) if is_ours(module) else name
 
 
+def stored_class_name(value: Any) -> str:
+    """Return what stands for the bare name of an object's class."""
+    return stored_short_name(type(value).__module__, type(value).__name__)
+
+
 def stored_attributes(attributes: dict[str, Any]) -> dict[str, Any]:
     """Return the attributes of one of Feedline's objects, under their stored names."""
     return {table().renamed.get(name, name): value for name, value in attributes.items()}

@@ -127,7 +127,7 @@ class Evaluator:
         """Replace positions by the records and operators that make them."""
         match refs:
             case Positions():
-                return self.runtime.nodes[refs.node].locate(as_indices(refs.positions), refs.reading)
+                return self.runtime.nodes[refs.node].locate(as_indices(refs.positions), refs.pass_)
             case Applied():
                 return Applied(refs.node, self.resolve(refs.input), refs.numbers)
             case Grouped():
@@ -141,7 +141,7 @@ class Evaluator:
         return refs
 
     def slices(self, refs: Refs, purpose: object, first_length: int = 1) -> Iterator[Refs]:
-        return self._slicer.slices(refs, purpose, self.appetite, bool(self.runtime.watch), first_length)
+        return self._slicer.slices(refs, purpose, self.min_inputs, bool(self.runtime.watch), first_length)
 
     def made_slices(
         self, refs: Refs, purpose: object, allocate: Allocate = np.empty, copy: bool = True
@@ -149,12 +149,12 @@ class Evaluator:
         """Yield slices with their values. One that would use too much memory is cut again."""
         for part in self.slices(refs, purpose):
             make = partial(self.values, part, allocate, copy)
-            if (values := self._slicer.attempt(make, purpose, len(part) > self.appetite(part))) is None:
+            if (values := self._slicer.attempt(make, purpose, len(part) > self.min_inputs(part))) is None:
                 yield from self.made_slices(part, purpose, allocate, copy)
             else:
                 yield part, values
 
-    def appetite(self, refs: Refs) -> int:
+    def min_inputs(self, refs: Refs) -> int:
         """Return the least number of `refs` worth making together, however long that takes."""
         return 1
 
@@ -200,7 +200,7 @@ class Evaluator:
     def trace(self, refs: Refs) -> Trace:
         match refs:
             case Records():
-                return mix_all(refs.reading.keys, refs.indices), np.full(len(refs), refs.node), refs.indices
+                return mix_all(refs.pass_.keys, refs.indices), np.full(len(refs), refs.node), refs.indices
             case Applied():
                 return self.trace(refs.input)
             case Grouped():

@@ -276,7 +276,7 @@ class HasPlan:
 
     _plan: Node
 
-    def _bound(self, fallback_seed: int | None = None) -> Node:
+    def _prepared_plan(self, fallback_seed: int | None = None) -> Node:
         raise NotImplementedError
 
 

@@ -20,7 +20,7 @@ from feedline_engine.plan import Node
 from feedline_engine.process.file_tracking import TRACKERS, note_paths
 from feedline_protocol.elements.columns import Values, take
 from feedline_protocol.errors import PipelineError
-from feedline_protocol.failure import ELEMENT_ERRORS, Disagreement, Failure, may_pass
+from feedline_protocol.failure import ELEMENT_ERRORS, Disagreement, Failure, is_transient
 from feedline_protocol.hashing import Hashes, Indices, mix
 from feedline_protocol.messages import ProgressEvents
 
@@ -193,7 +193,7 @@ class Runtime:
         if TRACKERS:
             note_paths(item.value)
         if self.watch and (verdict := self.watch(node, item.key)):
-            return self.keep(node, Failure(node.label, self.origin(item), verdict[0], passing=verdict[1]))
+            return self.keep(node, Failure(node.label, self.origin(item), verdict[0], transient=verdict[1]))
         under_way, thread = self.under_way, get_ident()
         outer, under_way[thread] = under_way.get(thread), (self, node, int, item)
         try:
@@ -219,7 +219,7 @@ class Runtime:
     def recover(self, node: Node, item: Item, error: BaseException, again: Callable[[], Any]) -> Any:
         """Return a Failure. Before `distribute`, where ranks must agree, retry a transient error first."""
         for pause in _RETRY_PAUSES if node.id < self.agreed_below else ():
-            if not may_pass(error):
+            if not is_transient(error):
                 break
             time.sleep(pause)
             try:
@@ -235,7 +235,7 @@ class Runtime:
 
     def keep(self, node: Node, failure: Failure) -> Failure:
         """Return the failure, or raise if it is transient and would change the order that ranks agree on."""
-        if failure.passing and node.id < self.ordering_below:
+        if failure.transient and node.id < self.ordering_below:
             raise Disagreement(failure)
         return failure
 

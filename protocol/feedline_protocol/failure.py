@@ -26,7 +26,7 @@ class Failure:
     traceback: str = ""
     cause: BaseException | None = None
     #: Whether the fault may be transient or local to this machine, so that another rank may not meet it.
-    passing: bool = False
+    transient: bool = False
 
     @classmethod
     def of(cls, error: BaseException, operator: str, element: str) -> "Failure":
@@ -37,7 +37,7 @@ class Failure:
         reason = type(error).__name__
         with contextlib.suppress(Exception):  # The exception's `__str__` is the user's code too.
             reason += f": {error}"
-        return cls(operator, element, reason, trace, error, may_pass(error))
+        return cls(operator, element, reason, trace, error, is_transient(error))
 
     @property
     def summary(self) -> str:
@@ -52,7 +52,7 @@ class Failure:
         cause = b""
         with contextlib.suppress(Exception):  # If the exception cannot be pickled, the text is enough.
             cause = pickling.dumps(self.cause)
-        return _revive, (self.operator, self.element, self.reason, self.traceback, cause, self.passing)
+        return _revive, (self.operator, self.element, self.reason, self.traceback, cause, self.transient)
 
 
 class Disagreement(BaseException):
@@ -66,11 +66,11 @@ class Disagreement(BaseException):
         self.failure = replace(failure, reason=f"{failure.reason} ({why})")
 
 
-def _revive(operator: str, element: str, reason: str, trace: str, pickled: bytes, passing: bool) -> Failure:
+def _revive(operator: str, element: str, reason: str, trace: str, pickled: bytes, transient: bool) -> Failure:
     cause = None
     with contextlib.suppress(Exception):
         cause = pickle.loads(pickled)
-    return Failure(operator, element, reason, trace, cause, passing)
+    return Failure(operator, element, reason, trace, cause, transient)
 
 
 def users_frames(stack: list[traceback.FrameSummary]) -> list[traceback.FrameSummary]:
@@ -79,7 +79,7 @@ def users_frames(stack: list[traceback.FrameSummary]) -> list[traceback.FrameSum
     return stack[own[-1] + 1 :] or stack[-1:] if own else stack
 
 
-def may_pass(error: BaseException) -> bool:
+def is_transient(error: BaseException) -> bool:
     """Whether an error may be transient: a timeout or an I/O error, even if a library has wrapped it."""
     for _ in range(_MAX_CAUSES):
         if _is_io_error(error):

@@ -176,7 +176,7 @@ class Trace(Message):
 
 
 class Report(Message):
-    facts: dict[str, Any]
+    stats: dict[str, Any]
 
 
 class Stop(Message):
@@ -244,7 +244,7 @@ class Warned(Message):
 
 
 class End(Message):
-    facts: dict[str, Any]
+    stats: dict[str, Any]
     progress_events: ProgressEvents
 
 
@@ -284,16 +284,16 @@ class Task(Message):
     seconds: float  # Past this limit or `nbytes`, the worker hands the rest of the task back.
     nbytes: int
     position: int = 0  # This is the position of the first reference in the stage's input.
-    reading: tuple[int, int] = (0, 0)
+    pass_: tuple[int, int] = (0, 0)
     cursor: int = 0  # This number names the input that is left open if the task stops among its outputs.
     skip: int = 0  # Earlier tasks have stored this many outputs of the first input.
     #: Each input that had begun before a resume has an entry: its number, and the fields of an IndexSet.
     parts: tuple[tuple[int, Indices, int, int | None], ...] = ()
     block: File | None = None  # This is a block or room in the heap, sized from recent results.
     threads: dict[int, int] = field(default_factory=dict)  # Each node starts with this many threads.
-    careful: bool = False  # After a crash, the worker announces each call with Calling.
+    announces_calls: bool = False  # After a crash, the worker announces each call with Calling.
     #: Each call that keeps killing workers has an entry: its node, key, reason, and whether that may be transient.
-    poisoned: tuple[tuple[int, int, str, bool], ...] = ()
+    given_up_calls: tuple[tuple[int, int, str, bool], ...] = ()
 
 
 class Forget(Message):
@@ -338,13 +338,13 @@ class Done(Message):
     size: int = 0
     tables: tuple[Table, ...] = ()
     inline: bytes = b""
-    appetite: int = 1  # A task needs this many inputs to keep the worker's threads busy.
+    min_inputs: int = 1  # A task needs this many inputs to keep the worker's threads busy.
     seconds: float = 0.0
     measures: tuple[Any, ...] = ()  # There is one for each row.
     counts: Indices | None = None  # EXPAND gives the number of rows from each input.
     #: A filter whose input is stored already names the rows that it keeps, instead of writing a segment.
     kept: Indices | None = None
-    parked: bool = False  # The input after the consumed ones is begun, and left open as a cursor.
+    cursor_open: bool = False  # The input after the consumed ones is begun, and left open as a cursor.
     skipped: tuple[tuple[str, bool], ...] = ()
     readings: Readings = field(default_factory=lambda: ({}, {}))
     threads: dict[int, int] = field(default_factory=dict)  # The keys are node ids.

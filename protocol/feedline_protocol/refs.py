@@ -103,21 +103,21 @@ class Positions(Refs):
 
     node: int
     positions: range | Indices
-    reading: Pass
+    pass_: Pass
 
     def __len__(self) -> int:
         return len(self.positions)
 
     def __getitem__(self, chosen: Chosen) -> Positions:
         if isinstance(self.positions, range) and not isinstance(chosen, slice):
-            return Positions(self.node, chosen + self.positions.start, self.reading.take(chosen))
-        return Positions(self.node, self.positions[chosen], self.reading.take(chosen))  # type: ignore[arg-type]
+            return Positions(self.node, chosen + self.positions.start, self.pass_.take(chosen))
+        return Positions(self.node, self.positions[chosen], self.pass_.take(chosen))  # type: ignore[arg-type]
 
     @classmethod
     def _join(cls, parts: Sequence[Positions]) -> Positions:
         positions = np.concatenate([as_indices(part.positions) for part in parts])
         salts: list[Any] = []
-        for values in zip(*(part.reading for part in parts), strict=True):
+        for values in zip(*(part.pass_ for part in parts), strict=True):
             if all(isinstance(value, int) for value in values) and len(set(values)) == 1:
                 salts.append(values[0])
             else:
@@ -132,13 +132,13 @@ class Records(Refs):
 
     node: int
     indices: Indices
-    reading: Pass
+    pass_: Pass
 
     def __len__(self) -> int:
         return len(self.indices)
 
     def __getitem__(self, chosen: Chosen) -> Records:
-        return Records(self.node, self.indices[chosen], self.reading.take(chosen))
+        return Records(self.node, self.indices[chosen], self.pass_.take(chosen))
 
 
 @dataclass(slots=True)

@@ -138,7 +138,7 @@ def request_for(control, dataset):
         payload, _ = payloads.pack(payloads.pickle_parts(node.user))
         return control.ask(m.Upload(payload), m.Uploaded).payload
 
-    return m.Open(encode_plan(dataset._bound(), upload), 0, current_environment(dataset._plan))
+    return m.Open(encode_plan(dataset._prepared_plan(), upload), 0, current_environment(dataset._plan))
 
 
 def with_fields(request, **values):

@@ -24,7 +24,9 @@ def blocks(text):
 
 
 def run_doctests(text, name):
-    test = doctest.DocTestParser().get_doctest(text, {"fl": fl, "np": np, "Dataset": fl.Dataset}, name, None, 0)
+    test = doctest.DocTestParser().get_doctest(
+        text, {"fl": fl, "np": np, "Dataset": fl.Dataset}, name, None, 0
+    )
     return doctest.DocTestRunner(optionflags=doctest.ELLIPSIS).run(test)
 
 
@@ -76,7 +78,11 @@ def public_names():
     for path, kind in list(found.items()):
         for base in reversed(getattr(kind, "__mro__", ())):
             for name, member in vars(base).items() if base.__module__.startswith("feedline") else ():
-                if not name.startswith("_") and hasattr(member, "__get__") and not inspect.ismemberdescriptor(member):
+                if (
+                    not name.startswith("_")
+                    and hasattr(member, "__get__")
+                    and not inspect.ismemberdescriptor(member)
+                ):
                     found[f"{path}.{name}"] = getattr(kind, name)
     return found
 
@@ -110,16 +116,28 @@ def test_links_from_outside_the_site_lead_somewhere():
     """`make docs` checks the links within it."""
     broken = []
     for page in [*ROOT.glob("*.md"), *ROOT.glob("benchmarks/*.md"), *ROOT.glob("deploy/*.md")]:
-        for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
+        for path, anchor in re.findall(
+            r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")
+        ):
             target = page.parent / path if path else page
             text = target.read_text(encoding="utf-8") if target.is_file() else ""
-            headings = [re.sub(r"[^\w\- ]", "", line.lower()) for line in re.findall(r"^#+ (.*)", text, re.MULTILINE)]
-            if not target.exists() or (anchor and anchor not in [line.replace(" ", "-") for line in headings]):
+            headings = [
+                re.sub(r"[^\w\- ]", "", line.lower()) for line in re.findall(r"^#+ (.*)", text, re.MULTILINE)
+            ]
+            if not target.exists() or (
+                anchor and anchor not in [line.replace(" ", "-") for line in headings]
+            ):
                 broken.append(f"{page.name}: {path}#{anchor}")
     assert broken == []
 
 
 def test_the_files_that_the_manual_names_exist():
-    named = {path for text in PAGES.values() for path in re.findall(r"`((?:feedline\w*|client|server|protocol|tests|examples|benchmarks|deploy)/[\w./]+)`", text)}
+    named = {
+        path
+        for text in PAGES.values()
+        for path in re.findall(
+            r"`((?:feedline\w*|client|server|protocol|tests|examples|benchmarks|deploy)/[\w./]+)`", text
+        )
+    }
     folders = [ROOT, ROOT / "client", ROOT / "server", ROOT / "protocol"]
     assert named and [path for path in named if not any((folder / path).exists() for folder in folders)] == []

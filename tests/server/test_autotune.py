@@ -7,7 +7,7 @@ import pytest
 from feedline import Dataset
 from feedline_engine.meter import Meter
 from feedline_engine.operators.tuning import AutotuneAlgorithm
-from feedline_engine.reporting.statistics import judge, operator_facts
+from feedline_engine.reporting.statistics import judge, operator_stats
 from feedline_server.autotune.estimates import TASK_SECONDS, Load, TaskSizer
 from feedline_server.autotune.tuner import MOST_DEPTH, Climber, Pacer, Taken, tuner_for
 from feedline_server.worker.threads import MOST_THREADS, Usage, calls_in_a_row, next_threads
@@ -190,8 +190,8 @@ def test_the_verdict_tells_waiting_from_a_busy_machine(sleeps, advice):
 
 
 def test_the_verdict_does_not_advise_a_cache_that_would_freeze_a_shuffle():
-    plan = Dataset.range(9).shuffle(seed=0).map(abs)._bound()
+    plan = Dataset.range(9).shuffle(seed=0).map(abs)._prepared_plan()
     meter = Meter()
     meter.of(plan.id).seconds = meter.of(plan.id).cpu_seconds = 1.0
-    verdict = judge({"operators": operator_facts(plan, meter, 2, {})}, 0.5)["verdict"]
+    verdict = judge({"operators": operator_stats(plan, meter, 2, {})}, 0.5)["verdict"]
     assert "cache() after map(abs)" in verdict and "with the shuffle moved after it" in verdict

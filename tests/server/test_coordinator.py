@@ -7,7 +7,7 @@ import pytest
 
 from feedline import Dataset
 from feedline_engine.plan_codec import encode_plan
-from feedline_engine.process.crashes import CUT_OFF
+from feedline_engine.process.crashes import LOST_WITH_NODE
 from feedline_protocol import codec
 from feedline_protocol import messages as m
 from feedline_server import commands as c
@@ -33,7 +33,7 @@ class Bench:
         client = self.state.new_id()
         self.handle(c.FromClient(client, m.Hello(7)))
         (uploaded,) = self.handle(c.FromClient(client, m.Upload(m.PickledPayload(b"opaque"))))
-        plan = encode_plan(dataset._bound(), lambda _: uploaded.message.payload)
+        plan = encode_plan(dataset._prepared_plan(), lambda _: uploaded.message.payload)
         sent = self.handle(c.FromClient(client, m.Open(plan, 0, ENVIRONMENT)))
         (opened,) = (command.message for command in sent if isinstance(command.message, m.Opened))
         self.handle(c.FromIterator(opened.token, m.Credit(0)))
@@ -52,7 +52,7 @@ def test_a_lost_workers_task_goes_to_another():
     _, _, (task,) = bench.open(Dataset.range(1))
     (again,) = bench.handle(c.WorkerLost(int(task.routing_id[1:]), -9), m.Task)
     assert again.routing_id != task.routing_id
-    assert again.message == replace(task.message, careful=True)
+    assert again.message == replace(task.message, announces_calls=True)
     assert sum(isinstance(command, c.Spawn) for command in bench.commands) == 1
 
 
@@ -71,7 +71,7 @@ def test_a_ray_pool_follows_the_clusters_cpus_and_leaves_local_cores_free():
     client = bench.state.new_id()
     bench.handle(c.FromClient(client, m.Hello(7)))
     (uploaded,) = bench.handle(c.FromClient(client, m.Upload(m.PickledPayload(b"opaque"))))
-    plan = encode_plan(Dataset.range(99)._bound(), lambda _: uploaded.message.payload)
+    plan = encode_plan(Dataset.range(99)._prepared_plan(), lambda _: uploaded.message.payload)
     on_ray = replace(ENVIRONMENT, executor="ray", cluster=m.Cluster("head:1"))
     assert not bench.handle(c.FromClient(client, m.Open(plan, 0, on_ray)))
     (driver,) = bench.commands
@@ -83,7 +83,7 @@ def test_a_ray_pool_follows_the_clusters_cpus_and_leaves_local_cores_free():
     _, _, local_tasks = bench.open(Dataset.range(9))
     assert len(local_tasks) == 1
     bench.handle(c.FromWorker(driver.worker, m.Capacity(2)))
-    bench.handle(c.WorkerLost(actors[0], CUT_OFF))
+    bench.handle(c.WorkerLost(actors[0], LOST_WITH_NODE))
     assert not any(isinstance(command, c.SpawnActor) for command in bench.commands)
 
 
@@ -92,7 +92,7 @@ def test_a_ray_driver_that_never_joins_is_killed_and_the_open_is_refused():
     client = bench.state.new_id()
     bench.handle(c.FromClient(client, m.Hello(7)))
     (uploaded,) = bench.handle(c.FromClient(client, m.Upload(m.PickledPayload(b"opaque"))))
-    plan = encode_plan(Dataset.range(9)._bound(), lambda _: uploaded.message.payload)
+    plan = encode_plan(Dataset.range(9)._prepared_plan(), lambda _: uploaded.message.payload)
     on_ray = replace(ENVIRONMENT, executor="ray", cluster=m.Cluster("head:1"))
     bench.handle(c.FromClient(client, m.Open(plan, 0, on_ray)))
     (driver,) = bench.commands
@@ -162,6 +162,6 @@ def test_workers_that_cannot_start_fail_the_job_and_are_not_restarted():
 
 @pytest.mark.parametrize("name", m.MESSAGES)
 def test_the_protocol_page_covers_every_message(name):
-    page = Path(__file__).parents[2].joinpath("docs", "protocol.md").read_text()
+    page = Path(__file__).parents[2].joinpath("docs", "internals", "protocol.md").read_text()
     assert f"`{name}`" in page
     assert f"version {codec.VERSION}" in page

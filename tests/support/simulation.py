@@ -101,7 +101,7 @@ PIPELINES = {
 
 @cache
 def plan_of(name, rank):
-    return transform(PIPELINES[name](rank)._bound(), partial(with_reader_id, rank))
+    return transform(PIPELINES[name](rank)._prepared_plan(), partial(with_reader_id, rank))
 
 
 @cache
@@ -269,16 +269,16 @@ class Worker:
         for number, item in enumerate(inputs):
             if (outputs := self.cursors.pop(task.cursor, None)) is None:
                 self.world.seen["cursor replayed"] += task.skip > 0
-                outputs = self._outputs(node, runtime, item, Pass(*task.reading), parts.get(number))
+                outputs = self._outputs(node, runtime, item, Pass(*task.pass_), parts.get(number))
                 outputs = outputs[task.skip :]
             if node.fans_out and outputs and self.rng.random() < 0.3:
                 stop = self.rng.randint(1, len(outputs))
-                outputs, self.cursors[task.cursor], done.parked = outputs[:stop], outputs[stop:], True
+                outputs, self.cursors[task.cursor], done.cursor_open = outputs[:stop], outputs[stop:], True
             rows += outputs
             counts.append(len(outputs))
-            if done.parked:
+            if done.cursor_open:
                 break
-        done.consumed, done.produced = len(counts) - done.parked, len(rows)
+        done.consumed, done.produced = len(counts) - done.cursor_open, len(rows)
         done.counts = np.array(counts, np.int32)
         return rows
 

@@ -127,7 +127,10 @@ class Fitter:
 
     def _fit_mixture(self, node: Mix, saved: Outline, replayed_by: Node | None) -> Node:
         """The state's inputs keep their places, whatever their weights are now. New ones come after them."""
-        inputs, weights = (*node.inputs, *node.resting), [*node.weights, *[0.0] * len(node.resting)]
+        inputs, weights = (
+            (*node.inputs, *node.zero_weighted),
+            [*node.weights, *[0.0] * len(node.zero_weighted)],
+        )
         order = self._saved_order(node, inputs, saved["inputs"])
         order += [number for number in range(len(node.inputs)) if number not in order]
         weights = [weights[number] for number in order]
@@ -139,7 +142,7 @@ class Fitter:
             raise mismatch(how, "Move that operator before the mixture.")
         pairs = zip_longest([inputs[number] for number in order], saved["inputs"])
         fitted = tuple(self.fit(each, was, replayed_by) if was else each for each, was in pairs)
-        return replace(node, inputs=fitted, weights=tuple(weights), resting=())
+        return replace(node, inputs=fitted, weights=tuple(weights), zero_weighted=())
 
     def _saved_order(self, node: Mix, inputs: tuple[Node, ...], saved: list[Outline]) -> list[int]:
         """Find each of a state's inputs among a mixture's: by name if all have their own, and else by place."""

@@ -52,7 +52,7 @@ def fitted(plan: Node, state: dict[str, Any], strict: bool) -> Fit:
         return Fit(_with_head(plan, head) if distribute else head, drawn, _variables(state["variables"]))
 
 
-def placed(prepared: Node, state: dict[str, Any]) -> tuple[Node, int, dict[str, Any]]:
+def resume_point(prepared: Node, state: dict[str, Any]) -> tuple[Node, int, dict[str, Any]]:
     """Return the plan to run, the position in it to start at, and the operator states there."""
     with _reporting_damage():
         plan = seeds.with_salts(prepared, state["salts"])

@@ -19,7 +19,7 @@ from feedline_protocol.errors import PipelineError
 _SEED_OF_REPLICAS = 1  # This replaces a drawn seed, which would differ between replicas.
 
 
-def check_follower(node: Node) -> None:
+def check_after_distribute(node: Node) -> None:
     """Refuse a new operator that could give the ranks of its input different numbers of elements."""
     distribute = next(filter(None, map(distribution_of, node.inputs)), None)
     allowed = (

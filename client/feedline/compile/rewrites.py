@@ -20,7 +20,7 @@ _FUSIONS: dict[str, Callable[[Node], bool]] = {
 }
 REWRITES = (*_FUSIONS, "map_vectorization", "noop_elimination")
 #: tf.data's rewrites that have nothing to do here.
-NEEDLESS = (
+IGNORED_REWRITES = (
     *("filter_fusion", "filter_parallelization", "hoist_random_uniform", "inject_prefetch"),
     *("latency_all_edges", "map_parallelization", "parallel_batch", "seq_interleave_prefetch"),
     "shuffle_and_repeat_fusion",

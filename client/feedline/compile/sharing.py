@@ -17,7 +17,7 @@ JoinName: TypeAlias = Callable[[Node, str, tuple[Any, ...]], tuple[Any, ...]]
 
 
 @dataclass
-class Interest:
+class ShareHandle:
     """A Share's payload. The daemon keeps the share's name for as long as a reader holds this payload."""
 
     frozen = True

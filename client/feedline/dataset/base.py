@@ -12,7 +12,7 @@ from typing import Any, Self, TypeVar
 
 from feedline import checks, variable
 from feedline.checkpoint.states import checked
-from feedline.compile.distributing import check_follower, with_rank
+from feedline.compile.distributing import check_after_distribute, with_rank
 from feedline.compile.file_order import follow_files, with_indexes
 from feedline.compile.function_copies import for_trial
 from feedline.compile.passes import prepare, prepare_nested
@@ -85,7 +85,7 @@ class DatasetBase(HasPlan, HasSpec):
             raise PipelineError(
                 f"{node.label} cannot come after {last.label}, which must be last. Move it before."
             )
-        check_follower(node)
+        check_after_distribute(node)
         return cls(node, parents)
 
     def _then(self, kind: type[Node], title: str, name: str | None, **fields: Any) -> Self:
@@ -95,7 +95,7 @@ class DatasetBase(HasPlan, HasSpec):
     def _with_plan(self, plan: Node, parents: Sequence["DatasetBase"] = ()) -> Self:
         return type(self)(plan, parents or [self])
 
-    def _bound(self, fallback_seed: int | None = None) -> Node:
+    def _prepared_plan(self, fallback_seed: int | None = None) -> Node:
         """Return the plan, ready to run. The engine gives a seed for a dataset that a function has returned."""
         if fallback_seed is None:
             return prepare(self._plan, self._map_all)

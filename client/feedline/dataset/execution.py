@@ -8,8 +8,8 @@ from itertools import islice
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 from feedline import checks, ranks
-from feedline.compile.rewrites import NEEDLESS, REWRITES, Rewriter
-from feedline.compile.sharing import Interest
+from feedline.compile.rewrites import IGNORED_REWRITES, REWRITES, Rewriter
+from feedline.compile.sharing import ShareHandle
 from feedline.dataset.base import has_certain_spec
 from feedline.dataset.batching import BatchMethods
 from feedline.devices.copiers import name_of
@@ -185,7 +185,7 @@ class ExecutionMethods(BatchMethods):
             "timeout": checks.seconds(timeout, "share's timeout"),
         }
         return self._then(
-            Share, f"share({name!r:.80})", None, payload=Payload(Interest()), group=name, **fields
+            Share, f"share({name!r:.80})", None, payload=Payload(ShareHandle()), group=name, **fields
         )
 
     # Delivery
@@ -316,7 +316,7 @@ class ExecutionMethods(BatchMethods):
             name: A label for errors and statistics.
         """
         named = [optimizations] if isinstance(optimizations, str) else list(optimizations)
-        if unknown := [each for each in named if each not in (*REWRITES, *NEEDLESS)]:
+        if unknown := [each for each in named if each not in (*REWRITES, *IGNORED_REWRITES)]:
             raise PipelineError(f"there is no rewrite {unknown[0]!r:.80}. There are: {', '.join(REWRITES)}.")
         settings = dict.fromkeys(REWRITES, False) | dict.fromkeys(named, True)
         return self.with_options(Options(experimental_optimization=settings), name)

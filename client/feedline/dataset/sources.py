@@ -368,7 +368,7 @@ class SourceMethods(TransformMethods):
             "weights": tuple(shares[shares > 0].tolist()),
             "stop_on_empty": checks.flag(stop_on_empty_dataset, "stop_on_empty_dataset"),
             # Datasets of weight 0 are not read, but a checkpoint keeps their positions.
-            "resting": tuple(inputs[n]._plan for n in np.flatnonzero(shares == 0)),
+            "zero_weighted": tuple(inputs[n]._plan for n in np.flatnonzero(shares == 0)),
             **_seed_fields(where, seed, rerandomize_each_iteration),
         }
         return cls._make(Mix, [inputs[n] for n in np.flatnonzero(shares)], where, name, **fields)

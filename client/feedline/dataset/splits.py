@@ -16,8 +16,8 @@ import numpy as np
 from feedline_engine.operators.caching import Keeping
 from feedline_engine.operators.expanding import Filter
 from feedline_engine.operators.joining import Mix
-from feedline_engine.operators.ordering import FixedShuffle, Repeat, Sample, Shuffle, Slice
-from feedline_engine.plan import INFINITE, Node, transform
+from feedline_engine.operators.ordering import FixedShuffle, Reordering, Repeat, Shuffle, Slice
+from feedline_engine.plan import INFINITE, Node, Seeded, transform
 from feedline_protocol.elements.tensors import is_tensor
 from feedline_protocol.errors import PipelineError
 from feedline_protocol.hashing import mix
@@ -136,7 +136,7 @@ def _varying_in(plan: Node) -> list[Node]:
         (isinstance(plan, Shuffle) and plan.reshuffle)
         or (isinstance(plan, Repeat) and plan.times != 1)
         or (isinstance(plan, Mix) and plan.rerandomize)
-        or isinstance(plan, Sample)
+        or (isinstance(plan, Reordering) and (plan.repeats_elements or isinstance(plan, Seeded)))
     )
     return [*found, plan] if varies else found
 

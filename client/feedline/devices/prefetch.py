@@ -14,7 +14,7 @@ from feedline_engine.plan import Node
 from feedline_protocol.failure import Failure
 
 
-def towards_device(plan: Node) -> Callable[[Feed], Feed]:
+def device_wrapper(plan: Node) -> Callable[[Feed], Feed]:
     """Return a wrapper for each of an iterator's feeds. This raises at once if the plan's device is absent."""
     if not (last := destination_of(plan)):
         return lambda feed: feed
@@ -46,8 +46,8 @@ class DeviceFeed:
         self._error: Exception | None = None  # The feed's error is raised after the elements before it.
 
     @property
-    def intact(self) -> bool:
-        return self._feed.intact and self._error is None
+    def can_retry(self) -> bool:
+        return self._feed.can_retry and self._error is None
 
     def next_run(self) -> tuple[int, Iterator[Any]] | None:
         while len(self._begun) <= self._ahead and (self._arrived or self._fetch()):
@@ -80,8 +80,8 @@ class DeviceFeed:
             error.add_note("It was raised as prefetch_to_device copied this element.")
             return partial(_raise, error)
 
-    def facts(self) -> dict[str, Any]:
-        return self._feed.facts()
+    def stats(self) -> dict[str, Any]:
+        return self._feed.stats()
 
     def interrupt(self) -> None:
         self._feed.interrupt()

@@ -286,8 +286,8 @@ class MonitoredFeed:
         monitor.begin(steps)
 
     @property
-    def intact(self) -> bool:
-        return self._feed.intact
+    def can_retry(self) -> bool:
+        return self._feed.can_retry
 
     def next_run(self) -> tuple[int, Iterator[Any]] | None:
         self._monitor.raise_disagreement()
@@ -301,8 +301,8 @@ class MonitoredFeed:
         self._run = (count - allowed, elements) if allowed < count else None
         return allowed, (islice(elements, allowed) if self._run else elements)
 
-    def facts(self) -> dict[str, Any]:
-        return self._feed.facts()
+    def stats(self) -> dict[str, Any]:
+        return self._feed.stats()
 
     def interrupt(self) -> None:
         self._interrupted = True

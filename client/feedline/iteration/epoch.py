@@ -85,7 +85,9 @@ class Epoch:
         self._unprepared_plan = seeds.with_drawn(fit.plan, drawn)
         plan = self._prepared(self._unprepared_plan)
         check_steps(plan)
-        plan, self.start, self._operator_states = restoring.placed(plan, state) if state else (plan, 0, {})
+        plan, self.start, self._operator_states = (
+            restoring.resume_point(plan, state) if state else (plan, 0, {})
+        )
         self.plan = transform(plan, partial(with_reader_id, self._source_state.reader_id))
 
         self._is_over, self._opened = bool(state and state["over"]), False
@@ -184,8 +186,8 @@ class Epoch:
         """Join a share on the daemon, and return the seeds of its first reader."""
         assert isinstance(node, Share)
         connection = self._connection()
-        with connection.shipper.lock:
-            request = Join(node.group, signature, own_seeds, connection.shipper.payload_id_of(node))
+        with connection.uploader.lock:
+            request = Join(node.group, signature, own_seeds, connection.uploader.payload_id_of(node))
             first_seeds = connection.control.ask(request, Join).seeds
         others = [share for share in self._joined_shares if share[0] is not node]
         self._joined_shares = [*others, (node, signature, first_seeds)]

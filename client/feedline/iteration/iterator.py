@@ -10,7 +10,7 @@ from typing import Any, Protocol, Self
 from feedline import checks
 from feedline.checkpoint.recording import refuse_stateless
 from feedline.checkpoint.states import checked
-from feedline.devices.prefetch import towards_device
+from feedline.devices.prefetch import device_wrapper
 from feedline.feed import Feed, JobEvicted
 from feedline.iteration.epoch import Epoch
 from feedline_engine.plan import Node
@@ -128,7 +128,7 @@ class Iterator(HasSpec):
     ) -> Self:
         if state is None:
             self.close()
-        deliver = towards_device(dataset._plan)
+        deliver = device_wrapper(dataset._plan)
         begun, feed = dataset._begin(epoch, state, strict)  # If a state is refused, nothing has changed yet.
         self.close()
         with self._lock:
@@ -254,7 +254,7 @@ class Iterator(HasSpec):
             self._feed.progress_events.clear()
             arrival = perf_counter()
         except BaseException:
-            self._must_reopen = not self._feed.intact
+            self._must_reopen = not self._feed.can_retry
             raise
         if run is None:
             self._waited += arrival - began if self._received else 0
@@ -360,7 +360,7 @@ class Iterator(HasSpec):
         The other keys include `elements`, `wait_seconds`, `wait_share`, `prefetch`, `skipped`, `operators`,
         `stages` and `choices`.
         """
-        report = self._feed.facts() if self._feed else {}
+        report = self._feed.stats() if self._feed else {}
         elapsed = (self._ended or perf_counter()) - self._first_arrival if self._first_arrival else 0.0
         operators = [dict(entry) for entry in report.get("operators", ())]
         # The first wait includes starting up, so only as much of it counts as the operators explain.

@@ -15,6 +15,7 @@ from feedline.io.files import File, PathNames, is_url
 from feedline.io.listing import files_under, local_matches, local_path, names_in, visible_entries
 from feedline.io.remote import find_remote
 from feedline.io.stores import Store, public
+from feedline.stored_names import stored_class_name
 from feedline_engine.plan import AUTOTUNE
 from feedline_engine.process.modules import stamp
 from feedline_engine.source import Source
@@ -78,7 +79,7 @@ class Fetch:
         return self._stores[store].request("cat_file", path), label
 
     def __fingerprint__(self) -> Any:
-        return type(self).__name__  # RemotePlaces says what is read, and credentials must not count
+        return stored_class_name(self)  # RemotePlaces says what is read, and credentials must not count
 
     def __sampled_fingerprint__(self) -> Any:
         return ("Fetch",)

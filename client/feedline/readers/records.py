@@ -14,6 +14,7 @@ import numpy as np
 from feedline.fingerprint import file_samples
 from feedline.io.files import File
 from feedline.readers import index_cache
+from feedline.stored_names import stored_class_name
 from feedline_engine.source import MapAll, Source, SplitSource
 from feedline_protocol.elements.columns import Values
 from feedline_protocol.hashing import Indices
@@ -74,13 +75,13 @@ class FileRecords(SplitSource):
 
     def __fingerprint__(self) -> Any:
         stamps = [(*file.stamp, file.compression) for file in map(File.current, self.files)]
-        return type(self).__name__, stamps, self.settings()
+        return stored_class_name(self), stamps, self.settings()
 
     def __sampled_fingerprint__(self) -> Any:
         settings = sorted(item for item in self.settings().items() if item[0] not in _DERIVED)
         given = [setting for setting in settings if setting[1] is not None]
         # A checkpoint counts in splits, so it does not fit files that are cut in another way.
-        return type(self).__name__, file_samples.of_files(self.files), self.split_count(), given
+        return stored_class_name(self), file_samples.of_files(self.files), self.split_count(), given
 
     def split_count(self) -> int:
         return self._first_splits[-1]

@@ -48,7 +48,7 @@ class Connection:
             raise
         self.address = address
         self.leases = Leases(self.control)
-        self.shipper = Uploader(self.control)
+        self.uploader = Uploader(self.control)
 
     def close(self) -> None:
         self.control.close()

@@ -53,9 +53,9 @@ class RemoteJob:
         next_epoch_delay: float | None,
     ) -> None:
         self._connection, self._plan = connection, plan  # The plan's payloads must outlive the job.
-        with connection.shipper.lock:
-            skeleton = connection.shipper.ship(plan)
-            context_id, context = connection.shipper.ship_context(plan) or (None, None)
+        with connection.uploader.lock:
+            skeleton = connection.uploader.upload_plan(plan)
+            context_id, context = connection.uploader.upload_context(plan) or (None, None)
             environment = current_environment(plan, context)
             request = m.Open(
                 skeleton, epoch, environment, position, operator_states, next_epoch_delay, context_id
@@ -67,14 +67,14 @@ class RemoteJob:
         self._finalizer.atexit = False  # The inbox's thread may be using the socket, and exiting closes it.
         self._last_stats: dict[str, Any] = {}
         self._refusal: m.Refused | None = None
-        self._interrupted, self.intact = False, True
+        self._interrupted, self.can_retry = False, True
         self._bounded, self._last_run = prefetch_bound(plan) is not None, perf_counter()
 
     def next_run(self) -> tuple[int, Iterator[Any]] | None:
         inbox, began, waited = self._inbox, perf_counter(), False
         if self._pid != os.getpid():
             raise DaemonError("this iterator was made before a fork. Make a new one in the child process.")
-        self.intact = False
+        self.can_retry = False
         while not self._refusal:
             ready = inbox.ahead and type(inbox.ahead[0]) is Unpacked
             message = inbox.ahead.popleft() if ready else inbox.receive()
@@ -89,38 +89,38 @@ class RemoteJob:
                 case None:
                     if self._bounded and not waited:
                         inbox.report_waiting()
-                    self.intact = waited = True
+                    self.can_retry = waited = True
                     if not inbox.wait() and not inbox.control.alive:
                         raise inbox.control.lost()
-                    self.intact = False
+                    self.can_retry = False
                 case m.Printed():
                     stream = sys.stdout if message.stream == 1 else sys.stderr
                     print(message.text, end="", file=stream, flush=True)
                 case m.Warned():
                     logging.getLogger("feedline").warning("%s", message.text)
                 case m.End():
-                    self._last_stats = message.facts
+                    self._last_stats = message.stats
                     self.progress_events += message.progress_events
                     return None
                 case m.Evicted():
                     raise JobEvicted
                 case m.Refused():
                     self._refusal = message
-        self.intact = True
+        self.can_retry = True
         raise codec.error_of(self._refusal)
 
     def interrupt(self) -> None:
         self._interrupted = True
 
-    def facts(self) -> dict[str, Any]:
+    def stats(self) -> dict[str, Any]:
         if self._finalizer.alive and not self._last_stats and self._inbox.control.alive:
             with suppress(DaemonGone):
-                return self._inbox.control.ask(m.Inspect(self._inbox.job), m.Report).facts
+                return self._inbox.control.ask(m.Inspect(self._inbox.job), m.Report).stats
         return self._last_stats
 
     def close(self) -> None:
         try:
-            self._last_stats = self.facts()
+            self._last_stats = self.stats()
         finally:
             self._finalizer()
 

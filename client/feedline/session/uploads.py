@@ -41,7 +41,7 @@ class Uploader:
         #: Hold this from an upload until the daemon has the request, or another thread could replace a payload.
         self.lock = threading.RLock()
 
-    def ship(self, plan: Node) -> Skeleton:
+    def upload_plan(self, plan: Node) -> Skeleton:
         """Upload a plan's payloads, and return the plan with their ids in their place."""
         uploaded: dict[Payload | None, int] = {}  # Two nodes may share a payload.
 
@@ -52,7 +52,7 @@ class Uploader:
 
         return encode_plan(plan, payload_id_of)
 
-    def ship_context(self, plan: Node) -> tuple[int, Context] | None:
+    def upload_context(self, plan: Node) -> tuple[int, Context] | None:
         """Upload what the functions of an uploaded plan see of this process. Return None if it has none."""
         nodes = [node for node in plan.walk() if node.payload and node.runs_user_code]
         if not nodes:

@@ -18,7 +18,7 @@ from feedline_protocol.elements.structure import leaves, map_leaves
 from feedline_protocol.errors import PipelineError
 from feedline_protocol.hashing import Indices
 from feedline_protocol.shm.reading import read_column
-from feedline_protocol.shm.writing import Buffer, Column, Gathered, write_column
+from feedline_protocol.shm.writing import Buffer, BufferLayout, Column, write_column
 
 _COPIED_BELOW = 1 << 20  # bytes; larger arrays are not held twice
 _PACKED_FROM = 1024  # items
@@ -50,7 +50,7 @@ class _PackedList:
     """A list laid out in one buffer, which workers share instead of each unpickling a copy."""
 
     def __init__(self, items: Sequence[Any]) -> None:
-        sink = Gathered()
+        sink = BufferLayout()
         self._count = len(items)
         self._column: Column = write_column(list(items), sink)
         self._buffer: Buffer = sink.copy_to(np.zeros(sink.size, np.uint8))

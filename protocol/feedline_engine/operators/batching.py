@@ -19,7 +19,7 @@ from feedline_protocol.elements.padding import (
     make_ragged,
     pad,
     pad_vectors,
-    wanted_dims,
+    padded_dims,
 )
 from feedline_protocol.elements.specs import TensorSpec, common_spec, same_layout, spec_of
 from feedline_protocol.elements.structure import as_numbers, map_fields, map_leaves
@@ -198,7 +198,7 @@ def padded_spec(
             spec = TensorSpec(spec.shape, signed)
         if shape is None and keep_known:
             return spec
-        return TensorSpec(wanted_dims(shape, len(spec.shape)), spec.dtype)
+        return TensorSpec(padded_dims(shape, len(spec.shape)), spec.dtype)
 
     try:
         return batched_spec(for_each_leaf(padded, input.sequence_spec(), shapes, values, pads=True), size)

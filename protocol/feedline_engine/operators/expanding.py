@@ -88,7 +88,7 @@ class FlatMap(Expanding, Seeded):
                 f"the function must return a Dataset, not {type(dataset).__name__}. "
                 "Wrap a list in Dataset.from_sequence, or an array in Dataset.from_tensor_slices."
             )
-        return dataset._bound(fallback_seed=self.salt)
+        return dataset._prepared_plan(fallback_seed=self.salt)
 
     def infer_spec(self, inputs: list[InferredSpec]) -> InferredSpec:
         inner, errors = try_each(lambda value: inferred_spec_of(self._inner_plan(value)), inputs[0].samples())

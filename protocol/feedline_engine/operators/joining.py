@@ -153,7 +153,7 @@ class Mix(Seeded, TakingTurns):
     stop_on_empty: bool
     rerandomize: bool
     #: Datasets that were given a weight of 0. A checkpoint from before may still need them.
-    resting: tuple[Node, ...] = field(default=(), metadata=LOCAL)
+    zero_weighted: tuple[Node, ...] = field(default=(), metadata=LOCAL)
 
     def draws(self, turns: Indices, exhausted: set[int], pass_: Pass) -> Indices:
         edges = np.cumsum([0.0 if n in exhausted else weight for n, weight in enumerate(self.weights)])

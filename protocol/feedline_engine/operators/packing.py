@@ -12,7 +12,13 @@ from feedline_engine.order.groupers import Group, Grouper, InOrder, Skip
 from feedline_engine.plan import operator
 from feedline_engine.spec_inference import InferredSpec
 from feedline_protocol.elements.collate import Allocate, as_array, like_inputs
-from feedline_protocol.elements.padding import IGNORED, check_filler, label_dtype, repeat_tokens, shared_dtype
+from feedline_protocol.elements.padding import (
+    IGNORED,
+    check_filler,
+    label_dtype,
+    labels_equal_tokens,
+    shared_dtype,
+)
 from feedline_protocol.elements.structure import outline, with_arrays
 from feedline_protocol.hashing import Pass
 
@@ -83,7 +89,9 @@ class Pack(GroupingByValue):
         # A long document is in many sequences, so each looks only at its own part.
         parts = [slice(max(start - 1, 0), start + self.length), *[slice(self.length)] * (len(arrays) - 1)]
         labels = [array[part] for array, part in zip(arrays, parts, strict=True)]
-        shifted = repeat_tokens(labels, [array[part] for array, part in zip(tokens, parts, strict=True)])
+        shifted = labels_equal_tokens(
+            labels, [array[part] for array, part in zip(tokens, parts, strict=True)]
+        )
         if eos is None and shifted:
             eos = _setting(self.user[0], inputs, True)
         result, sizes = self._pack_field(fields, "labels", eos, IGNORED if pad is None else pad, start, dtype)

@@ -10,7 +10,7 @@ from collections import Counter
 from typing import NamedTuple
 
 #: The exit status of a Ray actor that was lost with its node or with the Ray driver.
-CUT_OFF = -1000
+LOST_WITH_NODE = -1000
 Call = tuple[int, int]  # This is a node and an element's key, or a DataLoader's batch and a place in it.
 
 _MAX_STRIKES = 6
@@ -24,7 +24,7 @@ _CALLER = re.compile(r"/feedline_(engine|protocol)/|/feedline/torch/loader/")
 class Death(NamedTuple):
     report: str
     #: Whether the cause may be transient or local to this machine, rather than the element.
-    passing: bool
+    transient: bool
     strikes: int
 
     @classmethod
@@ -54,7 +54,7 @@ def users_stack(dump: str) -> str:
 
 
 def describe_exit(status: int) -> str:
-    if status == CUT_OFF:
+    if status == LOST_WITH_NODE:
         return "was lost with its Ray node, or with the link to Ray"
     if status >= 0:
         return f"exited with code {status}"
@@ -71,11 +71,11 @@ class CrashLog:
         self._fatal_calls: dict[Call, tuple[str, bool]] = {}
 
     @property
-    def poisoned(self) -> tuple[tuple[int, int, str, bool], ...]:
+    def given_up_calls(self) -> tuple[tuple[int, int, str, bool], ...]:
         return tuple((*call, *failure) for call, failure in self._fatal_calls.items())
 
     @property
-    def hopeless(self) -> bool:
+    def has_too_many_deaths(self) -> bool:
         return self._deaths_outside >= _MAX_DEATHS_OUTSIDE_CALLS
 
     def record_death(self, call: Call | None, announcing: bool, death: Death) -> None:
@@ -85,7 +85,7 @@ class CrashLog:
         self._strikes[call] += death.strikes
         if self._strikes[call] >= _MAX_STRIKES:
             reason = f"no worker that tried it survived. The last one {death.report}"
-            self._fatal_calls[call] = reason, death.passing
+            self._fatal_calls[call] = reason, death.transient
 
     def record_success(self) -> None:
         self._deaths_outside = 0

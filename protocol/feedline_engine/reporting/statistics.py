@@ -16,7 +16,7 @@ from feedline_engine.operators.tuning import PassThrough
 from feedline_engine.plan import AUTOTUNE, INFINITE, Node, Seeded
 
 
-def operator_facts(plan: Node, meter: Meter, workers: int, threads: dict[int, int]) -> list[dict[str, Any]]:
+def operator_stats(plan: Node, meter: Meter, workers: int, threads: dict[int, int]) -> list[dict[str, Any]]:
     """Return the statistics of each operator, after those of its inputs."""
     entries, cacheable, shuffled = [], set[Node](), set[Node]()
     has_cache = any(isinstance(node, Keeping) for node in plan.walk())

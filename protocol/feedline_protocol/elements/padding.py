@@ -46,7 +46,7 @@ def with_label_padding(fields: Mapping[Any, Any], values: Any) -> Any:
     return values
 
 
-def repeat_tokens(labels: list[NDArray[Any]], tokens: list[NDArray[Any]]) -> bool:
+def labels_equal_tokens(labels: list[NDArray[Any]], tokens: list[NDArray[Any]]) -> bool:
     """Whether labels are the tokens themselves, apart from ignored ones. A model shifts such labels by one."""
     if any(ours.shape != theirs.shape for ours, theirs in zip(labels, tokens, strict=True)):
         return False
@@ -106,7 +106,7 @@ def part_of(setting: Any, key: Any) -> Any:
     return setting[key] if is_nested(setting) else setting
 
 
-def wanted_dims(shape: Any, rank: int, open_size: int | None = None) -> tuple[int | None, ...]:
+def padded_dims(shape: Any, rank: int, open_size: int | None = None) -> tuple[int | None, ...]:
     """Return a padded shape as a tuple, with `open_size` for each dimension that it leaves open."""
     dims = [None] * rank if shape is None else [shape] if np.ndim(shape) == 0 else list(shape)
     if len(dims) != rank:
@@ -138,7 +138,7 @@ def _pad_leaf(open_size: int | None, allocate: Allocate, rows: _Leaves, shape: A
     short = _join_short(rows.leaves)
     arrays = rows.leaves if short else [_rectangular(as_array(leaf), value) for leaf in rows.leaves]
     longest = (int(short.lengths.max()),) if short else _longest(arrays, rows.path)
-    wanted = wanted_dims(shape, len(longest), open_size)
+    wanted = padded_dims(shape, len(longest), open_size)
     if not longest:
         return stack(rows.leaves, allocate)
     dims = tuple(size if limit is None else limit for size, limit in zip(longest, wanted, strict=True))
@@ -188,7 +188,7 @@ def pad_vectors(
     widths = np.maximum.reduceat(short.lengths, bounds[:-1]).astype(np.int64)
     filler = np.empty((), dtype)
     try:
-        (fixed,) = wanted_dims(shape, 1)
+        (fixed,) = padded_dims(shape, 1)
         filler[...] = 0 if value is None else check_filler(value, dtype, rows[0], "")
     except (ArithmeticError, TypeError, ValueError):  # `pad` will report what is wrong.
         return None

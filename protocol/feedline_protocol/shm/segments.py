@@ -9,7 +9,7 @@ from feedline_protocol.elements.columns import Columns, Values
 from feedline_protocol.elements.strings import ENCODINGS
 from feedline_protocol.hashing import Indices
 from feedline_protocol.shm.reading import read_column, read_stacked
-from feedline_protocol.shm.writing import Buffer, Gathered, write_column
+from feedline_protocol.shm.writing import Buffer, BufferLayout, write_column
 
 # These are the file numbers of the two heaps. A segment's address is twice its offset, plus one if it is on disk.
 MEMORY_HEAP, SPILL_HEAP = 1, 2
@@ -24,9 +24,9 @@ def place_of(address: int) -> tuple[int, int]:
     return SPILL_HEAP if address & 1 else MEMORY_HEAP, address >> 1
 
 
-def lay_out_segment(values: Values, trace: tuple[Any, ...]) -> Gathered:
+def lay_out_segment(values: Values, trace: tuple[Any, ...]) -> BufferLayout:
     """Lay out rows, and their `trace`: an array each of their keys, sources and records."""
-    sink = Gathered(_PREFIX)
+    sink = BufferLayout(_PREFIX)
     columns = write_column(values, sink), write_column(Columns(len(values), trace), sink)
     header = np.frombuffer(msgpack.packb((len(values), isinstance(values, Columns), *columns)), np.uint8)
     sink.arrays.insert(0, (0, np.array([sink.put(header), len(header)], "<u8")))

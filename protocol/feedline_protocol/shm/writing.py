@@ -34,7 +34,7 @@ def aligned(offset: int) -> int:
     return -(-offset // ALIGNMENT) * ALIGNMENT
 
 
-class Gathered:
+class BufferLayout:
     """Assigns offsets to arrays, and copies them into a buffer once the total size is known."""
 
     def __init__(self, start: int = 0) -> None:
@@ -79,7 +79,7 @@ class UnpicklableRows(Exception):
         self.errors = errors
 
 
-def write_column(values: Values, sink: Gathered) -> Column:
+def write_column(values: Values, sink: BufferLayout) -> Column:
     """Lay out one or more elements."""
     if isinstance(values, Columns):
         return _write_stacked(values.arrays, sink)
@@ -136,11 +136,11 @@ def _template(container: Any) -> bytes | None:
     return None if type(container) is tuple else pickling.dumps(rebuild(container, [None] * len(container)))
 
 
-def _dense(array: NDArray[Any], sink: Gathered) -> Column:
+def _dense(array: NDArray[Any], sink: BufferLayout) -> Column:
     return "dense", array.dtype.str, array.shape, sink.put(array)
 
 
-def _write_stacked(arrays: Any, sink: Gathered) -> Column:
+def _write_stacked(arrays: Any, sink: BufferLayout) -> Column:
     if is_nested(arrays):
         return "nest", _template(arrays), tuple(_write_stacked(part, sink) for part in parts_of(arrays))
     if type(arrays) is Pile:
@@ -159,7 +159,7 @@ def _write_stacked(arrays: Any, sink: Gathered) -> Column:
     return write_column(rows, sink)
 
 
-def _write_arrays(arrays: Sequence[NDArray[Any]], sink: Gathered) -> Column:
+def _write_arrays(arrays: Sequence[NDArray[Any]], sink: BufferLayout) -> Column:
     dtype, shapes = arrays[0].dtype, [array.shape for array in arrays]
     large = sum(array.nbytes for array in arrays) >= LARGE * len(arrays)
     if large or not shapes[0] or len(set(map(len, shapes))) > 1:
@@ -171,16 +171,16 @@ def _write_arrays(arrays: Sequence[NDArray[Any]], sink: Gathered) -> Column:
     return "ragged", _dense(flat, sink), bounds, _dense(np.array(shapes, np.int64), sink)
 
 
-def _bounds(sizes: list[int], sink: Gathered) -> Column:
+def _bounds(sizes: list[int], sink: BufferLayout) -> Column:
     return _dense(np.cumsum([0, *sizes], dtype=np.int64), sink)
 
 
-def _write_strings(kind: str, strings: list[bytes], sink: Gathered) -> Column:
+def _write_strings(kind: str, strings: list[bytes], sink: BufferLayout) -> Column:
     sizes = list(map(len, strings))
     return kind, _joined(strings, sum(sizes), sink), _bounds(sizes, sink)
 
 
-def _joined(strings: Sequence[bytes | memoryview], nbytes: int, sink: Gathered) -> Column:
+def _joined(strings: Sequence[bytes | memoryview], nbytes: int, sink: BufferLayout) -> Column:
     return "dense", "|u1", (nbytes,), sink.put_joined(strings, nbytes)
 
 
@@ -198,7 +198,7 @@ def _loadable_pickle(value: Any) -> bytes:
     return data
 
 
-def _write_pickles(values: list[Any], sink: Gathered) -> Column:
+def _write_pickles(values: list[Any], sink: BufferLayout) -> Column:
     pickles, errors = [], {}
     for row, value in enumerate(values):
         try:
@@ -210,7 +210,7 @@ def _write_pickles(values: list[Any], sink: Gathered) -> Column:
     return _write_strings("pickle", pickles, sink)
 
 
-class BlockWriter(Gathered):
+class BlockWriter(BufferLayout):
     """A sink for one delivery. Large batches are made in the block; the rest is copied there at the end."""
 
     def __init__(self, room: Callable[[int], Buffer], has_block: bool) -> None:

@@ -15,7 +15,7 @@ class TaskSizer:
 
     def __init__(self) -> None:
         self.length = 1
-        self.appetite = 1  # the inputs that keep a worker's threads busy
+        self.min_inputs = 1  # the inputs that keep a worker's threads busy
         self._elements = self._seconds = self._bytes = 0.0
 
     @property
@@ -23,20 +23,20 @@ class TaskSizer:
         return self._bytes / self._elements if self._elements else 0.0
 
     def record(
-        self, elements: int, seconds: float, nbytes: int, goal: float, byte_limit: int, appetite: int = 1
+        self, elements: int, seconds: float, nbytes: int, goal: float, byte_limit: int, min_inputs: int = 1
     ) -> None:
         """Take in a finished task. `goal` is the seconds that one should take."""
-        self.appetite = appetite
+        self.min_inputs = min_inputs
         keep = 1 - _WEIGHT
         self._elements = self._elements * keep + elements
         self._seconds = self._seconds * keep + seconds
         self._bytes = self._bytes * keep + nbytes
-        by_time = max(goal * self._elements / max(self._seconds, 1e-9), appetite)
+        by_time = max(goal * self._elements / max(self._seconds, 1e-9), min_inputs)
         by_size = byte_limit * self._elements / max(self._bytes, 1)
-        reach = max(self.length, _GROWTH * elements, appetite)
+        reach = max(self.length, _GROWTH * elements, min_inputs)
         length = max(1, int(min(by_time, by_size, reach, _MOST_ELEMENTS)))
         # A few inputs more than the threads take at once would cost a whole further wait.
-        self.length = length - length % appetite if length > appetite else length
+        self.length = length - length % min_inputs if length > min_inputs else length
 
 
 class Pace:
@@ -54,7 +54,7 @@ class Pace:
         self.waited += waited
 
     @property
-    def appetite(self) -> float | None:
+    def demand(self) -> float | None:
         """The elements a second that the trainer would take if it never had to wait."""
         return self._elements / self._working if self._working else None
 

@@ -124,7 +124,7 @@ class Pacer(Adaptive):
         self._takes, self._fewest_ready, self._gave_back = 0, MOST_DEPTH, False
 
     def most_in_a_delivery(self) -> int | None:
-        return None if (appetite := self.pace.appetite) is None else max(1, int(appetite * _DELIVERY_SECONDS))
+        return None if (demand := self.pace.demand) is None else max(1, int(demand * _DELIVERY_SECONDS))
 
     def record_taken(self, now: float, taken: Taken) -> None:
         super().record_taken(now, taken)

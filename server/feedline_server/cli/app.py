@@ -191,6 +191,6 @@ def explain(file: File, sets: Sets = None, address: Address = None) -> None:
 @app.command()
 def schema(address: Address = None) -> None:
     """Print the JSON Schema of pipeline files."""
-    from feedline.config import json_schema
+    from feedline.config.schema import json_schema
 
     say_json(json_schema())

@@ -4,7 +4,7 @@ import os
 from dataclasses import asdict
 
 import feedline as fl
-from feedline.config import PipelineFile
+from feedline.config.building import PipelineFile
 from feedline.config.params import from_shell
 from feedline.config.tree import Node, suggest
 from feedline.session.addresses import ADDRESS_VARIABLE, serving_address, start_daemon

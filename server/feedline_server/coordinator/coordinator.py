@@ -5,7 +5,7 @@ from itertools import count
 from math import inf
 from typing import Any
 
-from feedline_engine.process.crashes import CUT_OFF
+from feedline_engine.process.crashes import LOST_WITH_NODE
 from feedline_protocol import codec
 from feedline_protocol import messages as m
 from feedline_protocol.errors import FeedlineError, PipelineError, ProtocolError
@@ -134,7 +134,7 @@ class Coordinator:
                 self.pools.remove_driver(driver)
                 for worker in list(pool.workers.values()):
                     worker.ready = True  # If the actor never started, that is no failed start.
-                    self._worker_lost(worker, CUT_OFF)
+                    self._worker_lost(worker, LOST_WITH_NODE)
                 self.health.driver_lost(driver, event.status)
 
     def _worker_message(self, worker: Worker, message: m.Message, request: int) -> None:

@@ -3,7 +3,7 @@
 import logging
 from math import inf
 
-from feedline_engine.process.crashes import CUT_OFF, Death, describe_exit, users_stack
+from feedline_engine.process.crashes import LOST_WITH_NODE, Death, describe_exit, users_stack
 from feedline_engine.runtime import users_operators
 from feedline_protocol.messages import Alive, Refused, Stuck, Warned
 from feedline_server.commands import HEARTBEAT_SECONDS, DumpStack, Kill, Reply
@@ -107,9 +107,9 @@ class Health:
         log.warning("%s", line if line.isprintable() else repr(line))
         self._scheduler.totals.worker_deaths += 1
         job.show(Warned(line))
-        if status != CUT_OFF:  # A lost Ray node is not the pipeline's fault.
+        if status != LOST_WITH_NODE:  # A lost Ray node is not the pipeline's fault.
             job.crashes.record_death(assignment.call, assignment.announces_calls, death)
-        if job.crashes.hopeless:
+        if job.crashes.has_too_many_deaths:
             text = f"workers keep dying on this pipeline. The last one {death.report}"
             self._scheduler.fail(job, Refused("DaemonError", text))
 

@@ -103,16 +103,18 @@ class Job:
 
     def needs(self, worker: int) -> bool:
         """Whether a cursor, or a function's state, is in that worker."""
-        return worker in self.scope.homes.values() or any(stage.needs(worker) for stage in self.scope.stages)
+        return worker in self.scope.pinned_workers.values() or any(
+            stage.needs(worker) for stage in self.scope.stages
+        )
 
     def choose_worker(self, idle: Reversible[int]) -> int:
         """Return the worker that became idle last, but spare those with a cursor, whose tasks no other can run."""
-        if not self.scope.stages and not self.scope.homes:
+        if not self.scope.stages and not self.scope.pinned_workers:
             return next(reversed(idle))
-        homes = {run.worker for stage in self.scope.stages for run in stage.waiting}
-        homes.update(self.scope.homes.values())
+        pinned_workers = {run.worker for stage in self.scope.stages for run in stage.waiting}
+        pinned_workers.update(self.scope.pinned_workers.values())
         for worker in reversed(idle):
-            if worker not in homes:
+            if worker not in pinned_workers:
                 return worker
         return next(reversed(idle))
 
@@ -136,7 +138,9 @@ class Job:
         for stage in reversed(self.scope.stages.copy()):
             if not stage.closed:
                 stage.worker_lost(worker)
-        self.scope.homes = {node: home for node, home in self.scope.homes.items() if home != worker}
+        self.scope.pinned_workers = {
+            node: home for node, home in self.scope.pinned_workers.items() if home != worker
+        }
 
     def flush(self) -> None:
         """Send the messages that the job's streams have left in its scope."""

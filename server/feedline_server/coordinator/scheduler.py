@@ -236,7 +236,7 @@ class Scheduler:
         assert run.refs is not None
         idle, stage = job.pool.idle, run.stage
         worker = idle.pop(job.choose_worker(idle) if run.worker is None else run.worker)
-        assignment = Assignment(worker, job, run, stage.is_careful(run), self.now, self.now)
+        assignment = Assignment(worker, job, run, stage.must_announce_calls(run), self.now, self.now)
         self.assignments[worker], worker.stderr_tail = assignment, ""
         self._running += not job.pool.store
         job.running += 1
@@ -255,7 +255,7 @@ class Scheduler:
             run.refs,
             *limits,
             run.position,
-            stage.reading,
+            stage.pass_,
             run.cursor,
             run.skip,
             stage.parts_of(run),
@@ -263,7 +263,7 @@ class Scheduler:
             job.scope.tuner.threads,
         )
         if assignment.announces_calls:
-            task.careful, task.poisoned = True, job.crashes.poisoned
+            task.announces_calls, task.given_up_calls = True, job.crashes.given_up_calls
         self.emit(Send(worker.routing_id, task))
 
     def _unassign(self, worker: Worker, outcome: Done | Abandoned | None) -> tuple[Job, Run]:

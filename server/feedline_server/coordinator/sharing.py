@@ -59,7 +59,7 @@ class SharedJob(Job):
             "name": "the ranks' common stages" if node.mode == AMONG_RANKS else node.group,
             "pipeline": node.input.chain(),
             "readers": len(self.rows.readers),
-            "stages": [stage.facts() for stage in self.scope.stages],
+            "stages": [stage.stats() for stage in self.scope.stages],
         }
 
     def show(self, printed: Printed | Warned) -> None:
@@ -191,7 +191,9 @@ class Sharing:
         """Readers stay in step while one is between epochs, unless it has closed, died or stays away."""
         rows, node, before = window.job.rows, window.node, window.before
         assert window.group and before
-        absent = {reader for reader, last in window.group.latest.items() if last is before} - before.quitters
+        absent = {
+            reader for reader, last in window.group.latest.items() if last is before
+        } - before.left_early
         if absent and rows.joinable:
             if self.scheduler.now - window.opened < node.timeout:
                 return

@@ -9,7 +9,7 @@ from feedline_engine.operators.batching import Batch
 from feedline_engine.operators.tuning import PassThrough, last_prefetch, prefetch_bound
 from feedline_engine.plan import Node
 from feedline_engine.plan_codec import decode_plan
-from feedline_engine.reporting.statistics import judge, operator_facts
+from feedline_engine.reporting.statistics import judge, operator_stats
 from feedline_engine.resume import Journal
 from feedline_protocol import messages as m
 from feedline_protocol.hashing import Pass
@@ -159,8 +159,8 @@ class TrainerJob(Job):
             "rate": tuner.pace.rate,
             "wait_share": wait_share,
             "prefetch": self.output.prefetch_elements(),
-            "operators": operator_facts(self.plan, scope.meter, self.most_running, tuner.threads),
-            "stages": [stage.facts() for stage in (*scope.stages, self.output)],
+            "operators": operator_stats(self.plan, scope.meter, self.most_running, tuner.threads),
+            "stages": [stage.stats() for stage in (*scope.stages, self.output)],
             "choices": list(tuner.choices),
             "cores": self.services.workers,
             "most_workers": self.most_running,
@@ -172,7 +172,7 @@ class TrainerJob(Job):
     def _wait_share(self) -> float:
         """This includes the present wait, which a credit will report only when it has ended."""
         output, pace = self.output, self.scope.tuner.pace
-        overdue = self.scope.clock() - self._last_credit - output.in_hand / (pace.appetite or inf)
+        overdue = self.scope.clock() - self._last_credit - output.in_hand / (pace.demand or inf)
         return pace.wait_share(0 if output.sent or self.over else max(0, overdue))
 
     def _limit(self) -> str | None:

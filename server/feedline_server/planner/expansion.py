@@ -29,7 +29,7 @@ class ExpandingStage(StoringStage):
 
     def __init__(self, scope: Scope, node: Expanding, source: Stream, pass_: Pass) -> None:
         super().__init__(scope, node, source)
-        self.reading = pass_
+        self.pass_ = pass_
         self._sequential, self._state = node.sequential, node.resume_state
         self._rows_given = 0
         self._open_cursors: dict[int, int] = {}  # The worker of each cursor.
@@ -38,7 +38,7 @@ class ExpandingStage(StoringStage):
         return [self.node, *self.node.input.fused()]
 
     def new_run(self, refs: Refs, position: int) -> Run:
-        return Run(self, refs, position, self.scope.homes.get(self.node.id), self.scope.new_cursor())
+        return Run(self, refs, position, self.scope.pinned_workers.get(self.node.id), self.scope.new_cursor())
 
     def parts_of(self, run: Run) -> tuple[Any, ...]:
         assert run.refs is not None
@@ -60,7 +60,7 @@ class ExpandingStage(StoringStage):
             self.pin_to(worker)
 
     def unfinished(self, run: Run, done: Done) -> list[Run]:
-        if not done.parked:
+        if not done.cursor_open:
             del self._open_cursors[run.cursor]
             return super().unfinished(run, done)
         assert run.refs is not None and done.counts is not None

@@ -80,10 +80,10 @@ class OutputStage(Stage):
             share = self.bound // (self.most_running + 1)
             return max(1, min(length, self.most_begun() - self.position, share))
         if self.splits:
-            return max(1, min(length, int((tuner.pace.appetite or 0) * _SPLIT_SECONDS), 2 * self.in_hand))
+            return max(1, min(length, int((tuner.pace.demand or 0) * _SPLIT_SECONDS), 2 * self.in_hand))
         if (most := tuner.most_in_a_delivery()) is None:
             return length
-        return min(length, max(most, self.sizer.appetite if tuner.pace.wait_share() > 0.01 else 1))
+        return min(length, max(most, self.sizer.min_inputs if tuner.pace.wait_share() > 0.01 else 1))
 
     def send_finished(self, latest: Run) -> Iterator[Run]:
         while self.runs and (self.runs[0].done or (self._unordered and latest in self.runs)):

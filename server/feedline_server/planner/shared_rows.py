@@ -38,7 +38,7 @@ class SharedRows:
         self._depth = len(node.resume_state.address) if node.resume_state else 0
         self.readers: list[SharedStream] = []
         self.reader_ids: set[Hashable] = set()  # The ids of all readers that have ever joined.
-        self.quitters: set[Hashable] = set()  # The ids of those that left before the end.
+        self.left_early: set[Hashable] = set()  # The ids of those that left before the end.
         self.expects = False  # Whether one of the `consumers` has yet to join, and needs the start.
         self.waits = False  # Whether it gives nothing until more readers have joined.
         self.ended = self.failed = False
@@ -175,7 +175,7 @@ class SharedStream(Stream):
 
     def close(self) -> None:
         if not self.ended:
-            self._rows.quitters.add(self._reader_id)
+            self._rows.left_early.add(self._reader_id)
         super().close()
         self._rows.leave(self)
         self._rows.wake_readers()

@@ -26,7 +26,7 @@ class JobScope(Protocol):
 
     workers: int
     tuner: Tuner
-    homes: dict[int, int]
+    pinned_workers: dict[int, int]
     unfinished: bool
     made_bytes: int
 
@@ -50,14 +50,14 @@ class Run:
     kept: Refs | None = None  # The input rows that a filter kept, if it wrote no segment.
     done: Done | None = None
     least_bytes: int = 0  # What it asked for when it was refused memory.
-    careful: bool = False  # A worker died on it, so the next announces each call.
+    announces_calls: bool = False  # A worker died on it, so the next announces each call.
 
 
 class Stage:
     """Pulls runs from its source while its window of unfinished and untaken runs has room."""
 
     action: Action
-    reading = Pass(0, 0)
+    pass_ = Pass(0, 0)
     most_task_bytes = TASK_BYTES
     least_task_seconds = 0.0
     #: Whether a task should come with a segment of the heap, which may prove larger than its rows.
@@ -102,7 +102,9 @@ class Stage:
     @property
     def pinned(self) -> bool:
         """Whether it has work that only one worker may do."""
-        return self.node.id in self.scope.homes or any(run.worker is not None for run in self.waiting)
+        return self.node.id in self.scope.pinned_workers or any(
+            run.worker is not None for run in self.waiting
+        )
 
     def next_run(self, idle: Container[int]) -> Run | None:
         """Return the run that should start next, if one of the `idle` workers may take it."""
@@ -171,9 +173,9 @@ class Stage:
     def finish(self, run: Run, done: Done) -> None:
         assert run.refs is not None
         self._stop(run)
-        if inputs := done.consumed + done.parked:
+        if inputs := done.consumed + done.cursor_open:
             self.sizer.record(
-                inputs, done.seconds, done.size, self.task_seconds, self.task_bytes, done.appetite
+                inputs, done.seconds, done.size, self.task_seconds, self.task_bytes, done.min_inputs
             )
         run.done, run.nbytes = done, done.size
         self.tuning.busy_seconds += done.seconds
@@ -192,7 +194,7 @@ class Stage:
         return [self.new_run(run.refs[at:], run.position + at)] if at < len(run.refs) else []
 
     def _insert_after(self, run: Run, later: Run) -> None:
-        later.careful = run.careful
+        later.announces_calls = run.announces_calls
         self.runs.insert(self.runs.index(run) + 1, later)
         self._wait(later)
 
@@ -211,10 +213,10 @@ class Stage:
         return any(run.worker == worker for run in self.waiting)
 
     def record_crash(self, run: Run) -> None:
-        run.careful = True
+        run.announces_calls = True
 
-    def is_careful(self, run: Run) -> bool:
-        return run.careful
+    def must_announce_calls(self, run: Run) -> bool:
+        return run.announces_calls
 
     def worker_lost(self, worker: int) -> None:
         """Called after the run that the worker had, if any, is put back."""
@@ -230,7 +232,7 @@ class Stage:
         self.running -= 1
         self.held_bytes -= run.nbytes
 
-    def facts(self) -> dict[str, Any]:
+    def stats(self) -> dict[str, Any]:
         return {
             "name": self.tuning.name,
             "running": self.running,

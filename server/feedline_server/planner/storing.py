@@ -56,7 +56,7 @@ class StoringStage(Stage):
 
     def pin_to(self, worker: int) -> None:
         """Keep the stage's tasks on one worker, which holds its function's state."""
-        self.scope.homes[self.node.id] = worker
+        self.scope.pinned_workers[self.node.id] = worker
         for run in self.waiting:
             run.worker = worker
 
@@ -166,7 +166,7 @@ class CursorStage(StoringStage):
         self._crashed = False
 
     def new_run(self, refs: Refs, position: int) -> Run:
-        return Run(self, refs, position, self.scope.homes.get(self.node.id))
+        return Run(self, refs, position, self.scope.pinned_workers.get(self.node.id))
 
     def run_length(self) -> int:
         # No run lies across the end of the replay.
@@ -190,11 +190,11 @@ class CursorStage(StoringStage):
     def record_crash(self, run: Run) -> None:
         self._crashed = True
 
-    def is_careful(self, run: Run) -> bool:
+    def must_announce_calls(self, run: Run) -> bool:
         return self._crashed
 
     def worker_lost(self, worker: int) -> None:
-        if self.scope.homes.get(self.node.id) != worker:
+        if self.scope.pinned_workers.get(self.node.id) != worker:
             return
         if self.source.ended and all(run.done for run in self.runs) and self._made == self._given:
             return

@@ -19,7 +19,7 @@ from feedline_protocol import codec
 from feedline_protocol import messages as m
 from feedline_protocol.shm.mapping import create_memory_file
 from feedline_protocol.shm.segments import SegmentReader
-from feedline_protocol.shm.writing import Buffer, Gathered
+from feedline_protocol.shm.writing import Buffer, BufferLayout
 from feedline_server.memory.heap import size_class
 from feedline_server.ray_executor.logs import ActorLog
 from feedline_server.worker.health import show_stack_at_exit
@@ -57,7 +57,7 @@ class ActorStorage(Storage):
         file, self.written = super().reserve_block(nbytes, given)
         return file, self.written
 
-    def write_segment(self, segment: Gathered) -> None:
+    def write_segment(self, segment: BufferLayout) -> None:
         self.written = segment.copy_to(np.zeros(segment.size, np.uint8))
 
     def payload_parts(self, payload_id: int, payload: m.PickledPayload) -> list[Buffer]:

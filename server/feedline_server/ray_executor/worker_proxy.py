@@ -14,7 +14,7 @@ from typing import Any
 import ray
 from ray.exceptions import RayError, RayTaskError, RuntimeEnvSetupError
 
-from feedline_engine.process.crashes import CUT_OFF
+from feedline_engine.process.crashes import LOST_WITH_NODE
 from feedline_engine.process.modules import stamp
 from feedline_protocol import codec
 from feedline_protocol import messages as m
@@ -190,7 +190,7 @@ class WorkerProxy(threading.Thread):
         except RayError:
             dead_monitor = self._monitor
             if self._pid is not None:
-                self._status = CUT_OFF
+                self._status = LOST_WITH_NODE
         with suppress(RayError):
             ray.kill(self._actor)
         self._nodes.leave(self._node, dead_monitor)

@@ -16,7 +16,7 @@ from feedline_protocol.payloads import map_parts
 from feedline_protocol.refs import Stored, places
 from feedline_protocol.shm.mapping import POPULATED, Mapping, write_at
 from feedline_protocol.shm.segments import SPILL_HEAP, SegmentReader, place_of
-from feedline_protocol.shm.writing import Buffer, Gathered
+from feedline_protocol.shm.writing import Buffer, BufferLayout
 from feedline_server.memory.heap import size_class
 
 _LONG_RUN = 4  # rows, on average, from which reading run by run is the quicker way
@@ -58,11 +58,11 @@ class Storage:
                 self._blocks[file.file] = Mapping(descriptor, file.size, POPULATED).array()
         return file, self._blocks[file.file]
 
-    def write_segment(self, segment: Gathered) -> None:
+    def write_segment(self, segment: BufferLayout) -> None:
         with self._open(Reserve(segment.size)) as (file, descriptor):
             _write_segment(segment, descriptor, file.offset)
 
-    def write_if_suited(self, segment: Gathered, offered: File) -> bool:
+    def write_if_suited(self, segment: BufferLayout, offered: File) -> bool:
         """Use the room that came with a task, unless it is too small or far too large."""
         if suits := segment.size <= offered.size <= _LOOSEST_OFFER * size_class(segment.size):
             _write_segment(segment, self._heap_descriptor(offered.file), offered.offset)
@@ -128,7 +128,7 @@ class Storage:
             os.close(descriptor)
 
 
-def _write_segment(segment: Gathered, descriptor: int, start: int) -> None:
+def _write_segment(segment: BufferLayout, descriptor: int, start: int) -> None:
     try:
         for offset, array in segment.arrays:
             write_at(descriptor, np.ascontiguousarray(array).reshape(-1).view(np.uint8), start + offset)

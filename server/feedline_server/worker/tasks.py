@@ -51,7 +51,7 @@ def deliver(task: Task, evaluator: Evaluator, storage: Storage) -> Done:
             break
     evaluator.runtime.check_calls()
     inline = writer.finish()
-    return Done(consumed, consumed, writer.size, tuple(tables), inline, evaluator.appetite(refs))
+    return Done(consumed, consumed, writer.size, tuple(tables), inline, evaluator.min_inputs(refs))
 
 
 def store(task: Task, evaluator: Evaluator, storage: Storage) -> Done:
@@ -81,7 +81,9 @@ def store(task: Task, evaluator: Evaluator, storage: Storage) -> Done:
     if task.action == Action.WRITE_CHUNKS:
         assert isinstance(node, WriteChunks)
         node.write(task.position, list(values))
-    return Done(len(values), len(values), size, appetite=evaluator.appetite(refs), measures=tuple(measures))
+    return Done(
+        len(values), len(values), size, min_inputs=evaluator.min_inputs(refs), measures=tuple(measures)
+    )
 
 
 def store_rows(
@@ -210,21 +212,26 @@ class Expander:
         assert isinstance(node, Expanding)
         rows = _Rows()
         counts: list[int] = []
-        refs, parked = evaluator.resolve(task.refs), False
+        refs, cursor_open = evaluator.resolve(task.refs), False
         for outputs in self._outputs(task, node, evaluator, refs, rows, counts):
             before = rows.count
             if not node.fans_out or isinstance(outputs, tuple | list):
                 for found in outputs:
                     rows.add(found)
             elif (rest := _drain(iter(outputs), rows, task, node)) is not None:
-                self._cursors[task.cursor], parked = rest, True
+                self._cursors[task.cursor], cursor_open = rest, True
             counts.append(rows.count - before)
-            if parked:
+            if cursor_open:
                 break
         evaluator.runtime.check_calls()
         cost = evaluator.runtime.meter.of(node.id)
         cost.bytes, cost.elements = rows.nbytes, rows.count
-        done = Done(len(counts) - parked, rows.count, parked=parked, appetite=evaluator.appetite(refs))
+        done = Done(
+            len(counts) - cursor_open,
+            rows.count,
+            cursor_open=cursor_open,
+            min_inputs=evaluator.min_inputs(refs),
+        )
         done.counts = np.array(counts, np.int32)
         for kept in rows.chosen:
             done.counts[kept] = 1
@@ -243,7 +250,7 @@ class Expander:
         if task.cursor in self._cursors:
             yield self._cursors.pop(task.cursor)
             return
-        deadline, runtime, pass_ = perf_counter() + task.seconds, evaluator.runtime, Pass(*task.reading)
+        deadline, runtime, pass_ = perf_counter() + task.seconds, evaluator.runtime, Pass(*task.pass_)
         parts = {number: IndexSet(held, start, 1, stop) for number, held, start, stop in task.parts}
         for part, values in evaluator.made_slices(refs, (task.node, task.action)):
             calling = partial(evaluator.calling, node, part)

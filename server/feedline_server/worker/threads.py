@@ -104,15 +104,15 @@ class ThreadedEvaluator(Evaluator):
     def close(self) -> None:
         self._thread_pool.close()
 
-    def appetite(self, refs: Refs) -> int:
+    def min_inputs(self, refs: Refs) -> int:
         """Return how many of these references keep all threads busy."""
         if self.threads and isinstance(refs, Applied):
             calls = self.threads.get(refs.node, 1) * self._in_a_row.get(refs.node, 1)
-            return max(calls, self.appetite(refs.input))
+            return max(calls, self.min_inputs(refs.input))
         if self.threads and isinstance(refs, Grouped):
-            return max(1, self.appetite(refs.members) * len(refs) // len(refs.members))
+            return max(1, self.min_inputs(refs.members) * len(refs) // len(refs.members))
         if self.threads and isinstance(refs, Zipped | Merged):
-            return max(map(self.appetite, refs.parts if isinstance(refs, Zipped) else refs.parts.values()))
+            return max(map(self.min_inputs, refs.parts if isinstance(refs, Zipped) else refs.parts.values()))
         return 1
 
     def call_singly(

@@ -77,13 +77,13 @@ class Worker:
         return evaluator
 
     def _run(self, task: m.Task, evaluator: ThreadedEvaluator) -> m.Done:
-        given_up = {(node, key): (reason, passing) for node, key, reason, passing in task.poisoned}
+        given_up = {(node, key): (reason, transient) for node, key, reason, transient in task.given_up_calls}
 
         def announce(node: Node, key: int) -> Verdict | None:
             self._watchdog.announce(m.Calling(node.id, key))
             return given_up.get((node.id, key))
 
-        evaluator.runtime.watch = announce if task.careful else None
+        evaluator.runtime.watch = announce if task.announces_calls else None
         evaluator.threads = task.threads | evaluator.threads
         began = perf_counter()
         enter_worker(evaluator.runtime.variables)

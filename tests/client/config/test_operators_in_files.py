@@ -6,7 +6,8 @@ import textwrap
 import pytest
 
 import feedline as fl
-from feedline.config import catalog, json_schema
+from feedline.config import catalog
+from feedline.config.schema import json_schema
 from support.compare import plain
 
 FUNCTIONS = """

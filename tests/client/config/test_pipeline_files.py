@@ -17,7 +17,8 @@ from numpy.typing import DTypeLike
 from PIL import Image
 
 import feedline as fl
-from feedline.config import catalog, json_schema
+from feedline.config import catalog
+from feedline.config.schema import json_schema
 from feedline.io.files import PathNames
 
 pytestmark = pytest.mark.usefixtures("debug")

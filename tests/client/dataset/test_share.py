@@ -275,7 +275,7 @@ def test_a_stopped_reader_holds_nobody_up_and_misses_nothing(start_daemon, reade
     assert daemon.rows_kept() < 32 << 20
     stopped.process.send_signal(signal.SIGCONT)
     assert start + stopped("firsts(it)") == whole
-    assert calls.seen()[2499] == 2  # it had lapsed
+    assert calls.seen()[2499] == 2  # it had been evicted
     assert stopped("warnings") == []
 
 

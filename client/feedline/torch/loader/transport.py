@@ -27,7 +27,7 @@ from feedline_protocol.control import no_descriptors
 from feedline_protocol.elements import tensors
 from feedline_protocol.elements.collate import LARGE
 from feedline_protocol.messages import Delivery, FetchFile, File, Message, Release
-from feedline_protocol.shm.writing import Buffer, Gathered
+from feedline_protocol.shm.writing import Buffer, BufferLayout
 
 _READ_AT_ONCE = 1 << 16
 _MOST_DESCRIPTORS = 8
@@ -216,7 +216,7 @@ def pickle_indices(indices: Any) -> bytes:
     return file.getvalue()
 
 
-def write_batch(batch: Any, sink: Gathered) -> Spans:
+def write_batch(batch: Any, sink: BufferLayout) -> Spans:
     file, buffers = io.BytesIO(), list[pickle.PickleBuffer]()
     _Pickler(file, 5, buffer_callback=buffers.append).dump(batch)
     parts = [np.frombuffer(part, np.uint8) for part in (file.getbuffer(), *(each.raw() for each in buffers))]

@@ -144,7 +144,7 @@ class Worker:
         request.deaths += 1
         # As in a pipeline, the first death never counts against a sample.
         self._crashes.record_death((request.number, place) if request.deaths > 1 else None, False, death)
-        if any(number == request.number for number, *_ in self._crashes.poisoned):
+        if any(number == request.number for number, *_ in self._crashes.given_up_calls):
             text = f"{request.deaths} workers in a row failed on it. The last one {death.report}"
             text = text if timed_out else f"{_pytorchs_message(self.process)} {text}"
             error = pickle.dumps(PackedError(RuntimeError, text, place))
