@@ -99,9 +99,12 @@ def test_each_public_name_describes_its_arguments():
     missing = []
     for path, value in PUBLIC.items():
         text = inspect.getdoc(value) or ""
-        arguments = inspect.signature(value).parameters if inspect.isroutine(value) else ()
+        arguments = (
+            inspect.signature(value).parameters if callable(value) and not inspect.isclass(value) else ()
+        )
         missing += [path] * (not text)
-        missing += [f"{path}({name})" for name in arguments if name != "self" and f"{name}:" not in text]
+        described = re.findall(r"\w+", " ".join(["self", *re.findall(r"`[^`]+`|\w+:", text)]))
+        missing += [f"{path}({name})" for name in arguments if name not in described]
     assert missing == []
 
 

@@ -154,7 +154,7 @@ def subtract(y: Any = From.ELEMENT, *, x: Any = From.ELEMENT) -> Binary:
 
 
 def multiply(y: Any = From.ELEMENT, *, x: Any = From.ELEMENT) -> Binary:
-    """Give `element * y`, or with no constant the product of a pair."""
+    """Give `element * y` or `x * element`, or with no constant the product of a pair."""
     return _binary("multiply", x, y)
 
 

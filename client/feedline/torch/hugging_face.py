@@ -82,6 +82,7 @@ class TrainerMixin:
         return _replace_inner_loader(_super(self)._get_dataloader(dataset, *args, **kwargs))
 
     def get_resumed_dataloader(self, loader: Any, *args: Any, **kwargs: Any) -> Any:
+        """Return `loader` without the batches that were used. The Trainer calls this with its `args` and `kwargs`."""
         if isinstance(loader, Tensors):  # `_load_optimizer_and_scheduler` has resumed it.
             return loader
         return _replace_inner_loader(_super(self).get_resumed_dataloader(loader, *args, **kwargs))
