@@ -54,7 +54,7 @@ class LocalJob:
     def can_retry(self) -> bool:
         return self._failure is not None  # Any other exception has ended the operators' generators.
 
-    def next_run(self) -> tuple[int, Iterator[Any]] | None:
+    def next_elements(self) -> tuple[int, Iterator[Any]] | None:
         session = caller.session(in_worker=False) if (caller := self._runtime.caller) else nullcontext()
         with session, _environment(self._worker_env):
             try:

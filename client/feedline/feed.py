@@ -16,15 +16,15 @@ class Feed(Protocol):
 
     @property
     def can_retry(self) -> bool:
-        """After `next_run` has raised, as on Ctrl-C: whether it can be called again with no element lost."""
+        """After `next_elements` has raised, as on Ctrl-C: whether it can be called again with no element lost."""
 
-    def next_run(self) -> tuple[int, Iterator[Any]] | None:
+    def next_elements(self) -> tuple[int, Iterator[Any]] | None:
         """Wait for a run of elements. Return its length and an iterator over it, or None at the end."""
 
     def stats(self) -> dict[str, Any]:
         """Return the job's statistics."""
 
     def interrupt(self) -> None:
-        """Make a `next_run` that waits in another thread return None soon."""
+        """Make a `next_elements` that waits in another thread return None soon."""
 
     def close(self) -> None: ...

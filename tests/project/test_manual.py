@@ -2,6 +2,7 @@
 
 import doctest
 import inspect
+import json
 import os
 import re
 import socket
@@ -66,6 +67,37 @@ def test_a_pages_sessions(mode, page, tmp_path, monkeypatch):
 def test_the_worked_examples_of_sources_run(daemon, tmp_path):
     script = "".join(text for language, text in blocks(PAGES["reference/sources.md"]) if language == "python")
     assert run_trainer(script + "print(len(clips))", cwd=tmp_path) == "10\n"
+
+
+ADD_THE_EXAMPLES = """
+    import doctest, json, pathlib
+    from feedline.dataset import transforms
+    from feedline_engine.operators import mapping, ordering
+
+    code = json.loads(pathlib.Path("blocks.json").read_text())
+    fl.enable_debug_mode()
+    for module, node, method in [(mapping, "Clip", "clip"), (ordering, "Reverse", "reverse")]:
+        exec(code[node], vars(module))
+        exec(code[method], scope := vars(transforms) | {node: getattr(module, node)})
+        setattr(fl.Dataset, method, scope[method])
+        doctest.run_docstring_examples(scope[method], {"Dataset": fl.Dataset})
+    exec(code["IntegerLines"])
+    fl.read_integers = read_integers
+    exec(code["test_each_line_is_an_array"])
+    test_each_line_is_an_array(None, pathlib.Path())
+    test_a_bad_line_is_named(None, pathlib.Path())
+"""
+
+
+def test_the_examples_of_new_operators_and_readers_work(tmp_path):
+    defined = {
+        found[1]: text
+        for _, text in blocks(PAGES["internals/extending.md"])
+        if (found := re.search(r"^(?:class|def) (\w+)", text, re.MULTILINE))
+    }
+    (tmp_path / "blocks.json").write_text(json.dumps(defined))
+    (tmp_path / "support").symlink_to(ROOT / "tests" / "support")
+    assert run_trainer(ADD_THE_EXAMPLES, cwd=tmp_path) == ""  # A failed doctest prints.
 
 
 def public_names():

@@ -107,7 +107,7 @@ def plan_of(name, rank):
 @cache
 def expected(name, rank, epoch):
     job = LocalJob(plan_of(name, rank), epoch, plan_of(name, rank))
-    return [plain(value) for _, values in iter(job.next_run, None) for value in values]
+    return [plain(value) for _, values in iter(job.next_elements, None) for value in values]
 
 
 def plain(value):

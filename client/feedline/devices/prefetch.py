@@ -49,7 +49,7 @@ class DeviceFeed:
     def can_retry(self) -> bool:
         return self._feed.can_retry and self._error is None
 
-    def next_run(self) -> tuple[int, Iterator[Any]] | None:
+    def next_elements(self) -> tuple[int, Iterator[Any]] | None:
         while len(self._begun) <= self._ahead and (self._arrived or self._fetch()):
             self._begun.append(self._begin(self._arrived[0]))
             self._arrived.popleft()  # This comes last, so that a Ctrl-C during the copy loses nothing.
@@ -63,7 +63,7 @@ class DeviceFeed:
     def _fetch(self) -> bool:
         while not (self._arrived or self._ended or self._error):
             try:
-                run = self._feed.next_run()
+                run = self._feed.next_elements()
             except Exception as error:
                 self._error = error
             else:

@@ -289,9 +289,9 @@ class MonitoredFeed:
     def can_retry(self) -> bool:
         return self._feed.can_retry
 
-    def next_run(self) -> tuple[int, Iterator[Any]] | None:
+    def next_elements(self) -> tuple[int, Iterator[Any]] | None:
         self._monitor.raise_disagreement()
-        self._run = self._run or self._feed.next_run()
+        self._run = self._run or self._feed.next_elements()
         if self._run is None:
             if not self._interrupted:
                 self._monitor.end()

@@ -247,7 +247,7 @@ class Iterator(HasSpec):
         if self._must_reopen:
             self._reopen(position)
         try:
-            run = self._next_run(position)
+            run = self._next_elements(position)
             if run is None and not position and not self._closing:
                 self._epoch.check_may_be_empty()
             self._epoch.record_progress(self._feed.progress_events, position)
@@ -281,13 +281,13 @@ class Iterator(HasSpec):
             self._feed.close()
             self._feed, self._must_reopen = self._deliver(self._epoch.open(position)), False
 
-    def _next_run(self, position: int) -> tuple[int, collections.abc.Iterator[Any]] | None:
+    def _next_elements(self, position: int) -> tuple[int, collections.abc.Iterator[Any]] | None:
         """Ask the feed for a run, and replace the feed if its job was evicted or its daemon lost."""
         assert self._feed and self._epoch
         losses = 0
         while True:
             try:
-                return self._feed.next_run()
+                return self._feed.next_elements()
             except JobEvicted:
                 self._feed.close()
                 self._feed = self._deliver(self._epoch.open(position))

@@ -78,7 +78,7 @@ class Lines(SpannedRecords):
                 spans.append(self._spans(data) + np.array([first, 0]))
                 end = first + len(data)
         except ValueError:
-            spans.append(np.array([[end, ~part]]))
+            spans.append(np.array([[end, ~part]]))  # A negative length marks a part that failed.
         return np.concatenate(spans)
 
     def whole_lines(self, file: File, part: int) -> Iterator[tuple[bytes, int]]:

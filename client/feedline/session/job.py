@@ -67,10 +67,13 @@ class RemoteJob:
         self._finalizer.atexit = False  # The inbox's thread may be using the socket, and exiting closes it.
         self._last_stats: dict[str, Any] = {}
         self._refusal: m.Refused | None = None
-        self._interrupted, self.can_retry = False, True
+        self._interrupted = False
+        self.can_retry = (
+            True  # False while a Ctrl-C could lose elements, so that the iterator reopens the job.
+        )
         self._bounded, self._last_run = prefetch_bound(plan) is not None, perf_counter()
 
-    def next_run(self) -> tuple[int, Iterator[Any]] | None:
+    def next_elements(self) -> tuple[int, Iterator[Any]] | None:
         inbox, began, waited = self._inbox, perf_counter(), False
         if self._pid != os.getpid():
             raise DaemonError("this iterator was made before a fork. Make a new one in the child process.")

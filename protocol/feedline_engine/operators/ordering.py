@@ -169,7 +169,7 @@ class FixedShuffle(Shuffle):
     length: int | None = None
     buffer_size: int | None = None
     reshuffle: bool = False
-    drawn: int = field(default=0, metadata=RESUMABLE)
+    drawn: int = field(default=0, metadata=RESUMABLE)  # Its order is fixed, so it draws no seed.
 
     def order_salt(self, pass_: Pass) -> Salt:
         return mix(self.order_seed, _FIXED_ORDER)
@@ -198,7 +198,7 @@ class Reordering(Node):
         return length
 
     def input_offsets(self, offsets: Indices, lengths: Indices, spans: Indices, pass_: Pass) -> Indices:
-        """Return, for each of some outputs, the offset in its span of the input element that it is.
+        """Return the offset, within its span, of the input element that each output takes.
 
         The arrays have an entry for each output: its offset among its span's outputs, that span's length, and
         that span's number. Each result must depend only on those entries and the pass.

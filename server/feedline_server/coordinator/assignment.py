@@ -12,7 +12,7 @@ from feedline_server.coordinator.job import Job
 from feedline_server.coordinator.pools import Worker
 from feedline_server.memory.budget import Memory
 from feedline_server.planner.output import OutputStage
-from feedline_server.planner.stage import Run
+from feedline_server.planner.stage import PlannedTask
 
 _OFFER_MARGIN = 1.15  # times the bytes that a task is expected to store
 _MOST_TIMELINE_ENTRIES = 50_000  # tasks and their operators, between two collections
@@ -23,7 +23,7 @@ _RETRY_LATER = Refused("", "")
 class Assignment:
     worker: Worker
     job: Job
-    run: Run
+    planned: PlannedTask
     announces_calls: bool  # so that a crash can be traced to one call
     began: float
     heard_at: float  # when the worker last gave a sign of life
@@ -36,23 +36,25 @@ class Assignment:
 
     def offer(self, memory: Memory) -> File | None:
         """Return room for results like the recent ones. It goes with the task, which then seldom has to ask."""
-        run = self.run
-        if isinstance(run.stage, OutputStage):
-            return self._block(memory, min(run.nbytes, memory.budget)) if run.nbytes > INLINE else None
-        nbytes = int(run.nbytes * _OFFER_MARGIN)
-        if not run.stage.takes_offers or self.worker.pool.store or not memory.heap_has_room(nbytes):
+        planned = self.planned
+        if isinstance(planned.stage, OutputStage):
+            return (
+                self._block(memory, min(planned.nbytes, memory.budget)) if planned.nbytes > INLINE else None
+            )
+        nbytes = int(planned.nbytes * _OFFER_MARGIN)
+        if not planned.stage.takes_offers or self.worker.pool.store or not memory.heap_has_room(nbytes):
             return None
         return self._segment(memory, nbytes)
 
     def reserve(self, memory: Memory, nbytes: int) -> File | Refused:
         """Answer the worker's Reserve, with a block for a delivery or a segment for rows."""
-        run = self.run
-        if run.stage.closed:
+        planned = self.planned
+        if planned.stage.closed:
             return _RETRY_LATER
-        if not isinstance(run.stage, OutputStage):
+        if not isinstance(planned.stage, OutputStage):
             return self._segment(memory, nbytes)
-        if nbytes > memory.budget and run.refs is not None and len(run.refs) > 1:
-            run.stage.divide(run)  # The task was cut when elements were smaller.
+        if nbytes > memory.budget and planned.refs is not None and len(planned.refs) > 1:
+            planned.stage.divide(planned)  # The task was cut when elements were smaller.
             return _RETRY_LATER
         if nbytes > memory.budget:
             return Refused(
@@ -60,24 +62,26 @@ class Assignment:
                 f"an element of {self.job.plan.short_label} needs {nbytes:,} bytes, but the daemon's whole memory "
                 f"budget is {memory.budget:,}. Use smaller batches, or raise `feedline serve --memory`.",
             )
-        if run.block and run.block.size >= nbytes:
-            return File(run.block.id, run.block.size)
-        first = run.stage.runs[0]
+        if planned.block and planned.block.size >= nbytes:
+            return File(planned.block.id, planned.block.size)
+        first = planned.stage.tasks[0]
         # The oldest task will need as much, and it has no block if it started before sizes were known.
-        for_first = nbytes if first is not run and not first.block and not first.done else 0
-        growth = nbytes - (run.block.size if run.block else 0)
-        if growth + for_first > memory.room and not run.stage.is_awaited(run):
-            run.least_bytes = nbytes
+        for_first = nbytes if first is not planned and not first.block and not first.done else 0
+        growth = nbytes - (planned.block.size if planned.block else 0)
+        if growth + for_first > memory.room and not planned.stage.is_awaited(planned):
+            planned.least_bytes = nbytes
             return _RETRY_LATER
         return self._block(memory, nbytes)
 
     def _block(self, memory: Memory, nbytes: int) -> File:
-        block = self.run.block = memory.provide(self.job.client, self.run.block, nbytes, self.worker.id)
+        block = self.planned.block = memory.provide(
+            self.job.client, self.planned.block, nbytes, self.worker.id
+        )
         block.writers.add(self.worker.id)
         return File(block.id, block.size)
 
     def _segment(self, memory: Memory, nbytes: int) -> File:
-        segment = self.run.segment = memory.store(nbytes)
+        segment = self.planned.segment = memory.store(nbytes)
         return File(segment.heap.file, segment.size, segment.offset)
 
 
@@ -106,7 +110,7 @@ class Timeline:
             {
                 "worker": task.worker.pid,
                 "job": task.job.id,
-                "stage": first_shown(task.run.stage.node).short_label,
+                "stage": first_shown(task.planned.stage.node).short_label,
                 "began": task.began,
                 "ended": ended,
                 "outcome": "done" if done is outcome else "abandoned" if outcome else "worker died",

@@ -39,7 +39,7 @@ class Health:
         can_start = self._pools.remove(worker, status)
         if assignment := self._scheduler.assignments.get(worker):
             self._scheduler.take_back(worker)
-            if not assignment.run.stage.closed:
+            if not assignment.planned.stage.closed:
                 self._record_death(assignment, status)
         for job in list(self._scheduler.jobs.values()):
             job.worker_lost(worker.id)
@@ -88,7 +88,7 @@ class Health:
             assignment = self._scheduler.assignments.get(worker)
             if not worker.ready:
                 self._check_start(worker, now)
-            elif assignment and assignment.run.stage.closed:
+            elif assignment and assignment.planned.stage.closed:
                 assignment.orphaned_at = assignment.orphaned_at or now
                 if now - assignment.orphaned_at >= _ORPHAN_SECONDS:
                     self._kill(worker)
@@ -157,7 +157,7 @@ class Health:
 
 
 def _describe_silence(assignment: Assignment, silence: float) -> str:
-    last = assignment.run.stage.node
+    last = assignment.planned.stage.node
     suspects = " or ".join(node.label for node in users_operators(last) or [last])
     text = f"{suspects} has kept its worker from answering for {silence:.0f} s"
     if stack := users_stack(assignment.worker.stderr_tail):

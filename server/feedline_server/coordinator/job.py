@@ -19,7 +19,7 @@ from feedline_server.coordinator.pools import Pool
 from feedline_server.memory.blocks import Block
 from feedline_server.planner.caches import Caches
 from feedline_server.planner.scope import Scope
-from feedline_server.planner.stage import Run, Stage
+from feedline_server.planner.stage import PlannedTask, Stage
 from feedline_server.planner.stream import Stream
 
 NO_CLIENT = 0  # the client of a job that has no trainer
@@ -80,15 +80,15 @@ class Job:
         self.crashes, self.call_limits = CrashLog(), CallLimits.of(options)
         self.leak_replays = 0  # how often its cursors were replayed because their worker leaked
 
-    def next_run(self, idle: Container[int], room: int) -> Run | None:
+    def next_task(self, idle: Container[int], room: int) -> PlannedTask | None:
         """Return the most urgent task that can start on an `idle` worker. A delivery may take `room` bytes."""
-        self.scope.unfinished = self.starved = False
+        self.scope.needs_another_pull = self.starved = False
         if self.running >= self.most_running:
             return None
         for stage in self.stages_by_urgency():
-            if not stage.closed and (run := stage.next_run(idle)):
-                if stage.may_take_memory(run, room):
-                    return run
+            if not stage.closed and (planned := stage.next_task(idle)):
+                if stage.may_take_memory(planned, room):
+                    return planned
                 self.starved = True  # The other stages go on, as one may be filling a cache for another job.
         return None
 
@@ -99,26 +99,28 @@ class Job:
     def awaits_a_worker(self) -> bool:
         """Whether it has a task that only one worker, now busy, may run."""
         stages = self.scope.stages
-        return bool(stages) and any(run.worker is not None for stage in stages for run in stage.waiting)
+        return bool(stages) and any(
+            planned.worker is not None for stage in stages for planned in stage.waiting
+        )
 
     def needs(self, worker: int) -> bool:
         """Whether a cursor, or a function's state, is in that worker."""
-        return worker in self.scope.pinned_workers.values() or any(
+        return worker in self.scope.assigned_workers.values() or any(
             stage.needs(worker) for stage in self.scope.stages
         )
 
     def choose_worker(self, idle: Reversible[int]) -> int:
         """Return the worker that became idle last, but spare those with a cursor, whose tasks no other can run."""
-        if not self.scope.stages and not self.scope.pinned_workers:
+        if not self.scope.stages and not self.scope.assigned_workers:
             return next(reversed(idle))
-        pinned_workers = {run.worker for stage in self.scope.stages for run in stage.waiting}
-        pinned_workers.update(self.scope.pinned_workers.values())
+        assigned_workers = {planned.worker for stage in self.scope.stages for planned in stage.waiting}
+        assigned_workers.update(self.scope.assigned_workers.values())
         for worker in reversed(idle):
-            if worker not in pinned_workers:
+            if worker not in assigned_workers:
                 return worker
         return next(reversed(idle))
 
-    def finish(self, run: Run, done: Done, allowance: int) -> None:
+    def finish(self, planned: PlannedTask, done: Done, allowance: int) -> None:
         self.used_seconds += done.seconds
         for scope in self.beneficiaries():
             scope.meter.add(done.readings)
@@ -127,7 +129,7 @@ class Job:
             self.scope.tuner.record_threads(node, self._nodes[node].short_label, threads)
         self.crashes.record_success()
         self.scope.skipped += done.skipped
-        run.stage.finish(run, done)
+        planned.stage.finish(planned, done)
 
     def beneficiaries(self) -> list[Scope]:
         """Return the scopes in whose statistics this job's work counts."""
@@ -138,8 +140,8 @@ class Job:
         for stage in reversed(self.scope.stages.copy()):
             if not stage.closed:
                 stage.worker_lost(worker)
-        self.scope.pinned_workers = {
-            node: home for node, home in self.scope.pinned_workers.items() if home != worker
+        self.scope.assigned_workers = {
+            node: home for node, home in self.scope.assigned_workers.items() if home != worker
         }
 
     def flush(self) -> None:

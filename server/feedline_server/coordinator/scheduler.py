@@ -18,7 +18,7 @@ from feedline_server.coordinator.payloads import PayloadStore
 from feedline_server.coordinator.pools import Pool, Pools, Worker
 from feedline_server.memory.blocks import Block, State
 from feedline_server.memory.budget import Memory
-from feedline_server.planner.stage import Run
+from feedline_server.planner.stage import PlannedTask
 
 log = logging.getLogger("feedline")
 
@@ -68,7 +68,8 @@ class Turns:
         """Return the next job that has an idle worker. A job on Ray needs none of this machine's cores."""
         best = None
         for pool, queue in self._queues.items():
-            if pool.idle and (cores_free or pool.store) and (best is None or queue[0] < best):
+            may_start = cores_free or pool.store  # A pool on Ray has a store, and needs no local core.
+            if pool.idle and may_start and (best is None or queue[0] < best):
                 best = queue[0]
         return best[2] if best else None
 
@@ -110,7 +111,7 @@ class Scheduler:
         self.wake(job)
 
     def wake(self, job: Job) -> None:
-        """Send what the job has to say, and queue it for a turn."""
+        """Send the job's pending messages, and queue it for a turn."""
         self._flush(job)
         if not job.over:
             self._turns.join(job)
@@ -159,15 +160,15 @@ class Scheduler:
                 self.wake(other)
         postponed = []
         while job := self._turns.first(self._running < self.pools.size):
-            if run := self._next_run(job):
-                self._start(job, run)
+            if planned := self._next_task(job):
+                self._start(job, planned)
                 continue
             self._turns.leave(job)
             if job.starved and not job.over:
                 self._starved.add(job)
-            if not job.over and (job.scope.unfinished or job.awaits_a_worker):
+            if not job.over and (job.scope.needs_another_pull or job.awaits_a_worker):
                 postponed.append(job)
-                if job.scope.unfinished:
+                if job.scope.needs_another_pull:
                     self.emit(Wake())
         if self._running < self.pools.size:
             self.pools.grow(self._turns.waiting_pools())
@@ -177,15 +178,15 @@ class Scheduler:
             self.emit(Wake())
 
     def finish(self, worker: Worker, outcome: Done | Abandoned) -> None:
-        job, run = self._unassign(worker, outcome)
+        job, planned = self._unassign(worker, outcome)
         self.totals.tasks += isinstance(outcome, Done)
         if not worker.being_killed:
             worker.pool.idle[worker.id] = worker
         store = worker.pool.store
         if store and isinstance(outcome, Done) and outcome.segment is not None:
-            run.segment = store.add(outcome.segment, outcome.size)
-        if isinstance(outcome, Abandoned) or run.stage.closed:
-            self._put_back(run)
+            planned.segment = store.add(outcome.segment, outcome.size)
+        if isinstance(outcome, Abandoned) or planned.stage.closed:
+            self._put_back(planned)
             if isinstance(outcome, Abandoned) and outcome.fault:
                 self.fail(job, outcome.fault)
             elif store and isinstance(outcome, Abandoned) and outcome.lost:
@@ -194,22 +195,22 @@ class Scheduler:
                 self.fail(job, Evicted(lost=True))
                 self.payloads.caches.drop_lost(store, set(outcome.lost))
         else:
-            if run.block:
-                run.block.move(State.READY)
-            job.finish(run, outcome, self.memory.lease_allowance(len(self._job_counts) or 1))
+            if planned.block:
+                planned.block.move(State.READY)
+            job.finish(planned, outcome, self.memory.lease_allowance(len(self._job_counts) or 1))
         self.memory_freed()  # A task that waits for memory may now be the oldest.
         self.wake_soon(job)
 
     def take_back(self, worker: Worker) -> None:
-        """Have the task of a worker that has died run again, with each call announced."""
-        _, run = self._unassign(worker, None)
-        run.stage.record_crash(run)
-        self._put_back(run)
+        """Queue a dead worker's task again. It will report each call first, to identify one that crashes."""
+        _, planned = self._unassign(worker, None)
+        planned.stage.record_crash(planned)
+        self._put_back(planned)
         self.memory_freed()
 
-    def _next_run(self, job: Job) -> Run | None:
+    def _next_task(self, job: Job) -> PlannedTask | None:
         try:
-            run = job.next_run(job.pool.idle, self.memory.room)
+            planned = job.next_task(job.pool.idle, self.memory.room)
         except PipelineError as error:
             self.fail(job, refusal(error))
             return None
@@ -218,7 +219,7 @@ class Scheduler:
             self.fail(job, Refused("DaemonError", f"the daemon cannot run this pipeline: {error!r}"))
             return None
         self._flush(job)
-        return None if job.over else run
+        return None if job.over else planned
 
     def _flush(self, job: Job) -> None:
         if job.scope.skipped:
@@ -232,33 +233,33 @@ class Scheduler:
         if job.client != NO_CLIENT:
             self.totals.skipped_elements += len(job.scope.skipped)
 
-    def _start(self, job: Job, run: Run) -> None:
-        assert run.refs is not None
-        idle, stage = job.pool.idle, run.stage
-        worker = idle.pop(job.choose_worker(idle) if run.worker is None else run.worker)
-        assignment = Assignment(worker, job, run, stage.must_announce_calls(run), self.now, self.now)
+    def _start(self, job: Job, planned: PlannedTask) -> None:
+        assert planned.refs is not None
+        idle, stage = job.pool.idle, planned.stage
+        worker = idle.pop(job.choose_worker(idle) if planned.worker is None else planned.worker)
+        assignment = Assignment(worker, job, planned, stage.must_announce_calls(planned), self.now, self.now)
         self.assignments[worker], worker.stderr_tail = assignment, ""
         self._running += not job.pool.store
         job.running += 1
         self._turns.note_served(job)
-        stage.start(run, worker.id)
+        stage.start(planned, worker.id)
         if job.id not in worker.jobs:
             new = {each: self.payloads.by_id[each] for each in job.payloads - worker.payloads}
             worker.jobs.add(job.id)
             worker.payloads |= job.payloads
             self.emit(Send(worker.routing_id, Load(job.id, job.skeleton, new, job.context)))
-        limits = _OVERRUN * stage.task_seconds, max(2 * stage.task_bytes, run.nbytes)
+        limits = _OVERRUN * stage.task_seconds, max(2 * stage.task_bytes, planned.nbytes)
         task = Task(
             job.id,
             stage.action,
             stage.node.id,
-            run.refs,
+            planned.refs,
             *limits,
-            run.position,
+            planned.position,
             stage.pass_,
-            run.cursor,
-            run.skip,
-            stage.parts_of(run),
+            planned.cursor,
+            planned.skip,
+            stage.parts_of(planned),
             assignment.offer(self.memory),
             job.scope.tuner.threads,
         )
@@ -266,7 +267,7 @@ class Scheduler:
             task.announces_calls, task.given_up_calls = True, job.crashes.given_up_calls
         self.emit(Send(worker.routing_id, task))
 
-    def _unassign(self, worker: Worker, outcome: Done | Abandoned | None) -> tuple[Job, Run]:
+    def _unassign(self, worker: Worker, outcome: Done | Abandoned | None) -> tuple[Job, PlannedTask]:
         assignment = self.assignments.pop(worker)
         self._running -= not worker.pool.store
         assignment.job.running -= 1
@@ -275,14 +276,14 @@ class Scheduler:
             clients = {job.client for job in self.jobs.values() if job.scope in served}
             for client in clients & self.timelines.keys():
                 self.timelines[client].record(assignment, self.now, outcome)
-        return assignment.job, assignment.run
+        return assignment.job, assignment.planned
 
-    def _put_back(self, run: Run) -> None:
-        if run.block:
-            self.free(run.block)
-        run.block = run.segment = None
-        if not run.stage.closed:
-            run.stage.put_back(run)
+    def _put_back(self, planned: PlannedTask) -> None:
+        if planned.block:
+            self.free(planned.block)
+        planned.block = planned.segment = None
+        if not planned.stage.closed:
+            planned.stage.put_back(planned)
 
     def _stop(self, job: Job) -> None:
         self._count_skips(job)

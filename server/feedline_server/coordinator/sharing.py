@@ -14,7 +14,7 @@ from feedline_server.coordinator.scheduler import Scheduler
 from feedline_server.memory.blocks import Block
 from feedline_server.planner.scope import Scope
 from feedline_server.planner.shared_rows import SharedRows, SharedStream
-from feedline_server.planner.stage import Run
+from feedline_server.planner.stage import PlannedTask
 from feedline_server.planner.stream import Stream
 
 _JOINING_SECONDS = 30.0  # for which a window keeps its start, for readers that are yet to come
@@ -39,14 +39,14 @@ class SharedJob(Job):
 
         self.scope.wake = wake
 
-    def next_run(self, idle: Container[int], room: int) -> Run | None:
-        run = super().next_run(idle, room)
-        if self.scope.unfinished:  # Only a reader's pull moves the last stream on.
+    def next_task(self, idle: Container[int], room: int) -> PlannedTask | None:
+        planned = super().next_task(idle, room)
+        if self.scope.needs_another_pull:  # Only a reader's pull moves the last stream on.
             self.rows.wake_readers()
-        return run
+        return planned
 
-    def finish(self, run: Run, done: Done, allowance: int) -> None:
-        super().finish(run, done, allowance)
+    def finish(self, planned: PlannedTask, done: Done, allowance: int) -> None:
+        super().finish(planned, done, allowance)
         self.rows.wake_readers()
 
     def beneficiaries(self) -> list[Scope]:

@@ -21,7 +21,7 @@ from feedline_server.coordinator.scheduler import Scheduler
 from feedline_server.memory.blocks import Block, State
 from feedline_server.planner.lowering import lower
 from feedline_server.planner.output import OutputStage
-from feedline_server.planner.stage import Run, Stage
+from feedline_server.planner.stage import PlannedTask, Stage
 
 _SLACK_SHARE = 0.2  # of a step, for which `slack_period` holds refills back
 _MOST_LISTED_SKIPS = 10_000
@@ -77,10 +77,10 @@ class TrainerJob(Job):
             )
         self._send(fault)
 
-    def finish(self, run: Run, done: m.Done, allowance: int) -> None:
-        super().finish(run, done, allowance)
-        if run.stage is self.output:
-            self._deliver(run, allowance)
+    def finish(self, planned: PlannedTask, done: m.Done, allowance: int) -> None:
+        super().finish(planned, done, allowance)
+        if planned.stage is self.output:
+            self._deliver(planned, allowance)
 
     def note_released(self, block: Block) -> None:
         """A release may overtake the credit for its delivery, as it comes on the other socket."""
@@ -119,7 +119,7 @@ class TrainerJob(Job):
 
     def stop(self) -> list[Block]:
         self.over = True
-        blocks = [run.block for run in self.output.runs if run.block and run.done]
+        blocks = [planned.block for planned in self.output.tasks if planned.block and planned.done]
         self.output.close()
         self.flush()
         if self.successor:
@@ -190,13 +190,13 @@ class TrainerJob(Job):
             not self.request.next_epoch_delay and not self.over and self.output.source.ended
         )
 
-    def _deliver(self, latest: Run, allowance: int) -> None:
-        for run in self.output.send_finished(latest):
-            assert run.done
-            if run.block:
-                run.block.move(State.LEASED)
-                run.block.delivery = self.id, self.taken + len(self.output.sent) - 1
-            done, block = run.done, run.block.id if run.block else None
+    def _deliver(self, latest: PlannedTask, allowance: int) -> None:
+        for planned in self.output.send_finished(latest):
+            assert planned.done
+            if planned.block:
+                planned.block.move(State.LEASED)
+                planned.block.delivery = self.id, self.taken + len(self.output.sent) - 1
+            done, block = planned.done, planned.block.id if planned.block else None
             events = self._take_progress_events()
             self._send(m.Delivery(done.tables, done.inline, block, done.size, allowance, events))
             self.delivered += done.produced

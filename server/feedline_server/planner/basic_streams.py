@@ -108,7 +108,7 @@ class PickStream(Stream):
                 kept = refs[rows]
                 self._given += len(kept)
             else:
-                self._scope.unfinished = True
+                self._scope.needs_another_pull = True
         self._check_end()
         return kept
 

@@ -14,13 +14,13 @@ from feedline_protocol.hashing import Pass
 from feedline_protocol.messages import Action, Done
 from feedline_protocol.refs import Refs, join
 from feedline_server.planner.scope import Scope
-from feedline_server.planner.stage import Run
+from feedline_server.planner.stage import PlannedTask
 from feedline_server.planner.storing import StoringStage, rows_of
 from feedline_server.planner.stream import Backlog, Stream
 
 
 class ExpandingStage(StoringStage):
-    """A task that stops among one input's rows leaves a cursor on its worker, and a run that continues it.
+    """A task that stops among one input's rows leaves a cursor on its worker, and a task that continues it.
 
     If that worker dies, another starts the input again and skips the rows that are already stored.
     """
@@ -37,43 +37,53 @@ class ExpandingStage(StoringStage):
     def made_nodes(self) -> list[Node]:
         return [self.node, *self.node.input.fused()]
 
-    def new_run(self, refs: Refs, position: int) -> Run:
-        return Run(self, refs, position, self.scope.pinned_workers.get(self.node.id), self.scope.new_cursor())
+    def new_task(self, refs: Refs, position: int) -> PlannedTask:
+        return PlannedTask(
+            self, refs, position, self.scope.assigned_workers.get(self.node.id), self.scope.new_cursor()
+        )
 
-    def parts_of(self, run: Run) -> tuple[Any, ...]:
-        assert run.refs is not None
+    def parts_of(self, planned: PlannedTask) -> tuple[Any, ...]:
+        assert planned.refs is not None
         parts = self._state.parts if self._state else {}
-        numbers = range(run.position, min(len(parts), run.position + len(run.refs)))
-        return tuple((n - run.position, parts[n].held, parts[n].start, parts[n].stop) for n in numbers)
+        numbers = range(planned.position, min(len(parts), planned.position + len(planned.refs)))
+        return tuple((n - planned.position, parts[n].held, parts[n].start, parts[n].stop) for n in numbers)
 
-    def pop_finished(self) -> Run | None:
-        run = super().pop_finished()
-        if run and run.done and run.done.counts is not None and (state := self._state):
-            state.report_counts(self.scope.progress_events, run.position, run.done.counts, self._rows_given)
-            self._rows_given += run.done.produced
-        return run
+    def pop_finished(self) -> PlannedTask | None:
+        planned = super().pop_finished()
+        if planned and planned.done and planned.done.counts is not None and (state := self._state):
+            state.report_counts(
+                self.scope.progress_events, planned.position, planned.done.counts, self._rows_given
+            )
+            self._rows_given += planned.done.produced
+        return planned
 
-    def start(self, run: Run, worker: int) -> None:
-        super().start(run, worker)
-        self._open_cursors[run.cursor] = worker
+    def start(self, planned: PlannedTask, worker: int) -> None:
+        super().start(planned, worker)
+        self._open_cursors[planned.cursor] = worker
         if self._sequential:
             self.pin_to(worker)
 
-    def unfinished(self, run: Run, done: Done) -> list[Run]:
+    def unfinished(self, planned: PlannedTask, done: Done) -> list[PlannedTask]:
         if not done.cursor_open:
-            del self._open_cursors[run.cursor]
-            return super().unfinished(run, done)
-        assert run.refs is not None and done.counts is not None
+            del self._open_cursors[planned.cursor]
+            return super().unfinished(planned, done)
+        assert planned.refs is not None and done.counts is not None
         at = done.consumed
-        continued = Run(self, run.refs[at : at + 1], run.position + at, self._open_cursors[run.cursor])
-        continued.cursor, continued.skip = run.cursor, run.skip + int(done.counts[-1])
-        rest = [self.new_run(run.refs[at + 1 :], run.position + at + 1)] if at + 1 < len(run.refs) else []
+        continued = PlannedTask(
+            self, planned.refs[at : at + 1], planned.position + at, self._open_cursors[planned.cursor]
+        )
+        continued.cursor, continued.skip = planned.cursor, planned.skip + int(done.counts[-1])
+        rest = (
+            [self.new_task(planned.refs[at + 1 :], planned.position + at + 1)]
+            if at + 1 < len(planned.refs)
+            else []
+        )
         return [continued, *rest]
 
     def worker_lost(self, worker: int) -> None:
-        for run in self.waiting:
-            if run.worker == worker:
-                run.worker = None
+        for planned in self.waiting:
+            if planned.worker == worker:
+                planned.worker = None
 
     def close(self) -> None:
         self.scope.abandoned_cursors += self._open_cursors.items()
@@ -105,29 +115,29 @@ class InterleaveStage(ExpandingStage):
         self._block_length, self._cycle_length = node.block_length, node.cycle_length
 
     def may_grow(self) -> bool:
-        return all(run.skip for run in self.waiting) and self._is_near(self.position)
+        return all(planned.skip for planned in self.waiting) and self._is_near(self.position)
 
-    def may_resume(self, run: Run) -> bool:
-        if not run.skip:
-            return self._is_near(run.position)
-        inner = self.inners[run.position]
-        return run.position < self.opened and len(inner.rows) <= max(self._block_length, inner.last_count)
+    def may_resume(self, planned: PlannedTask) -> bool:
+        if not planned.skip:
+            return self._is_near(planned.position)
+        inner = self.inners[planned.position]
+        return planned.position < self.opened and len(inner.rows) <= max(self._block_length, inner.last_count)
 
     def _is_near(self, position: int) -> bool:
         return position < max(self.opened, self._cycle_length) + self.depth * self.sizer.length
 
-    def finish(self, run: Run, done: Done) -> None:
-        super().finish(run, done)
-        self.remove(run)
-        rows, start = rows_of(run), 0
+    def finish(self, planned: PlannedTask, done: Done) -> None:
+        super().finish(planned, done)
+        self.remove(planned)
+        rows, start = rows_of(planned), 0
         assert done.counts is not None
         for number, count in enumerate(done.counts.tolist()):
-            inner = self.inners[run.position + number]
+            inner = self.inners[planned.position + number]
             inner.rows.add(rows[start : start + count])
             inner.whole, inner.last_count = number < done.consumed, count
             start, inner.made = start + count, inner.made + count
             if inner.whole and isinstance(self._state, InterleaveResumeState):
-                self._state.report_length(self.scope.progress_events, run.position + number, inner.made)
+                self._state.report_length(self.scope.progress_events, planned.position + number, inner.made)
 
 
 class InterleavedStream(Stream):
@@ -153,7 +163,7 @@ class InterleavedStream(Stream):
             if stuck and self._unordered:
                 self._next_slot()
         else:
-            self._scope.unfinished = True
+            self._scope.needs_another_pull = True
         refs = self._ready.take(limit)
         self.ended = self._is_over() and not self._ready
         return refs

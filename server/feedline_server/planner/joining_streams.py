@@ -56,7 +56,7 @@ class ChainStream(Stream):
         if self.inputs[0].ended:
             self.inputs.pop().close()
             self._open_next()
-            self._scope.unfinished = True
+            self._scope.needs_another_pull = True
         return refs
 
     def _open_next(self) -> None:
@@ -123,7 +123,7 @@ class _ChoiceStream(Stream):
             self._exhausted.add(blocked)
             if self._ends_with(self._exhausted):
                 self.close()
-        self._scope.unfinished |= served > 0 or found_empty
+        self._scope.needs_another_pull |= served > 0 or found_empty
         return refs
 
 

@@ -78,7 +78,7 @@ class ShuffleStream(Stream):
                 self._ready.add(self._buffer[lead])
                 self._buffer, self._drained = (self._buffer[slots], False) if len(slots) else (None, True)
         elif len(self._arrived) == goal:
-            self._scope.unfinished = True
+            self._scope.needs_another_pull = True
 
     def _exchange(self) -> None:
         arrivals = self._arrived.take(len(self._arrived))
@@ -144,7 +144,7 @@ class ReorderingStream(Stream):
         if not self._source.ended:
             count = count - count % length if length else 0
         self._spans, self._stop = self._arrived.take(count), self._stop + count
-        self._scope.unfinished |= len(self._arrived) == goal  # A long span takes several turns.
+        self._scope.needs_another_pull |= len(self._arrived) == goal  # A long span takes several turns.
 
     def close(self) -> None:
         super().close()
@@ -177,7 +177,7 @@ class GroupedByValueStream(Stream):
                 groups += grouper.offer(handle, measure)
                 if grouper.stopped:
                     break
-            self._scope.unfinished = True
+            self._scope.needs_another_pull = True
         if grouper.stopped or self._source.ended:
             self.inputs.pop().close()
             groups += grouper.finish()
@@ -203,7 +203,7 @@ class WindowStream(Stream):
         node = self._node
         if self._gap and (passed := self._source.pull(min(self._gap, STRIDE))) is not None:
             self._gap -= len(passed)
-            self._scope.unfinished = True
+            self._scope.needs_another_pull = True
         if not self._gap:
             self._held.fill(self._source, min((limit - 1) * node.shift, STRIDE) + node.span)
         whole_only = node.drop_remainder or not self._source.ended

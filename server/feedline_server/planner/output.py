@@ -9,7 +9,7 @@ from feedline_engine.plan import Node
 from feedline_engine.unordered import delivers_as_finished
 from feedline_protocol.messages import Action
 from feedline_server.planner.scope import Scope
-from feedline_server.planner.stage import Run, Stage
+from feedline_server.planner.stage import PlannedTask, Stage
 from feedline_server.planner.stream import Stream
 
 # A reader of a split must not claim elements that another could use sooner.
@@ -23,12 +23,12 @@ class OutputStage(Stage):
 
     def __init__(self, scope: Scope, plan: Node, source: Stream) -> None:
         super().__init__(scope, plan, source)
-        self.sent: deque[Run] = deque()  # Sent to the trainer, and not yet taken.
+        self.sent: deque[PlannedTask] = deque()  # Sent to the trainer, and not yet taken.
         self.bound = prefetch_bound(plan)
-        #: The previous epoch's stage, while the trainer has yet to take its results. The two share one window.
+        #: The previous epoch's stage, until the trainer has taken its results. The two share one read-ahead limit.
         self.before: OutputStage | None = None
         self.speculative = False  # True while this is a next-epoch prefetch that no trainer has asked for.
-        self.paused_until = 0.0  # `slack_period` holds new runs back until this time.
+        self.paused_until = 0.0  # `slack_period` holds new tasks back until this time.
         self.in_hand = 0  # The number of elements in the delivery that the trainer took last.
         self.trainer_waits = False
         self._taken = 0
@@ -39,21 +39,21 @@ class OutputStage(Stage):
     def depth(self) -> int:
         return self.scope.tuner.depth
 
-    def is_awaited(self, run: Run) -> bool:
-        """Whether the trainer can get nothing until this run is done. Such a run always has memory."""
-        return not self.sent and run is self.runs[0] and not self.speculative
+    def is_awaited(self, planned: PlannedTask) -> bool:
+        """Whether the trainer can get nothing until this task is done. Such a task always has memory."""
+        return not self.sent and planned is self.tasks[0] and not self.speculative
 
-    def may_take_memory(self, run: Run, room: int) -> bool:
-        return run.nbytes <= room or self.is_awaited(run)
+    def may_take_memory(self, planned: PlannedTask, room: int) -> bool:
+        return planned.nbytes <= room or self.is_awaited(planned)
 
     def may_grow(self) -> bool:
         if self.waiting or (self.sent and self.scope.clock() < self.paused_until):
             return False
         if self.bound is not None:
-            return self.most_begun() > self.position and self.has_window(len(self.runs), stalled=True)
-        outstanding = len(self.runs) + len(self.sent)
+            return self.most_begun() > self.position and self.has_window(len(self.tasks), stalled=True)
+        outstanding = len(self.tasks) + len(self.sent)
         if self.before:
-            outstanding += len(self.before.runs) + len(self.before.sent)
+            outstanding += len(self.before.tasks) + len(self.before.sent)
         if self.splits:
             return outstanding < _SPLIT_TASKS
         if self.has_window(outstanding, stalled=not self.sent and not self.before):
@@ -69,13 +69,13 @@ class OutputStage(Stage):
         return reached + (self.bound or 0)
 
     def ready_elements(self) -> int:
-        return super().ready_elements() + sum(run.done.produced for run in self.sent if run.done)
+        return super().ready_elements() + sum(planned.done.produced for planned in self.sent if planned.done)
 
     def prefetch_elements(self) -> int:
-        return self.depth * self.run_length() if self.bound is None else self.bound
+        return self.depth * self.task_length() if self.bound is None else self.bound
 
-    def run_length(self) -> int:
-        length, tuner = super().run_length(), self.scope.tuner
+    def task_length(self) -> int:
+        length, tuner = super().task_length(), self.scope.tuner
         if self.bound is not None:
             share = self.bound // (self.most_running + 1)
             return max(1, min(length, self.most_begun() - self.position, share))
@@ -85,15 +85,15 @@ class OutputStage(Stage):
             return length
         return min(length, max(most, self.sizer.min_inputs if tuner.pace.wait_share() > 0.01 else 1))
 
-    def send_finished(self, latest: Run) -> Iterator[Run]:
-        while self.runs and (self.runs[0].done or (self._unordered and latest in self.runs)):
-            run = self.runs[0] if self.runs[0].done else latest
-            self.runs.remove(run)
-            self.sent.append(run)
-            yield run
+    def send_finished(self, latest: PlannedTask) -> Iterator[PlannedTask]:
+        while self.tasks and (self.tasks[0].done or (self._unordered and latest in self.tasks)):
+            planned = self.tasks[0] if self.tasks[0].done else latest
+            self.tasks.remove(planned)
+            self.sent.append(planned)
+            yield planned
 
     def take(self) -> None:
-        run = self.sent.popleft()
-        assert run.done
-        self.held_bytes -= run.nbytes
-        self.in_hand, self._taken = run.done.produced, self._taken + run.done.produced
+        planned = self.sent.popleft()
+        assert planned.done
+        self.held_bytes -= planned.nbytes
+        self.in_hand, self._taken = planned.done.produced, self._taken + planned.done.produced

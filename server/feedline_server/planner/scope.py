@@ -36,9 +36,9 @@ class Scope:
     #: The open stages that store rows, in the order in which they were made: upstream first.
     stages: list[Stage] = field(default_factory=list)
     #: The worker that holds the state of each sequential operator.
-    pinned_workers: dict[int, int] = field(default_factory=dict)
+    assigned_workers: dict[int, int] = field(default_factory=dict)
     #: A stream sets this if it made progress but has nothing to give yet, so that it is pulled again.
-    unfinished: bool = False
+    needs_another_pull: bool = False
     #: The length of each chunk store that this job has finished.
     written: dict[int, int] = field(default_factory=dict)
     #: The job passes these on: cursors to close, with their workers, and dropped elements, with whether to warn.

@@ -112,8 +112,8 @@ class SharedRows:
         return slowest < position and sum(part.stop > slowest for part in latest) == _PARTS_IN_STEP
 
     def _extend(self, limit: int) -> None:
-        scope, unfinished = self.scope, self.scope.unfinished
-        scope.unfinished = False
+        scope, unfinished = self.scope, self.scope.needs_another_pull
+        scope.needs_another_pull = False
         refs = self.source.pull(limit)
         if refs is not None:
             self._parts.append(_Part(self._end, self._end + len(refs), refs, self._weight))
@@ -129,9 +129,9 @@ class SharedRows:
         if self._history:
             self._history[0].extend(progress_events)
             self._history[1].extend(skipped)
-        if refs is not None or self.ended or scope.unfinished:
+        if refs is not None or self.ended or scope.needs_another_pull:
             self.wake_readers()
-        scope.unfinished |= unfinished
+        scope.needs_another_pull |= unfinished
         self._wake_stages()
 
     def _trim(self) -> None:

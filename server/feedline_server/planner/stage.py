@@ -1,4 +1,4 @@
-"""A stage cuts a stream of references into runs, each of which is one task, and keeps the results in order."""
+"""A stage cuts a stream of references into tasks, and keeps the results in order."""
 
 from bisect import insort
 from collections import deque
@@ -18,7 +18,7 @@ from feedline_server.memory.blocks import Block
 from feedline_server.memory.heap import Segment
 from feedline_server.planner.stream import Nothing, Stream
 
-_DIVISIONS = 16  # A run whose results are too large is cut into this many.
+_DIVISIONS = 16  # A task whose results are too large is cut into this many.
 
 
 class JobScope(Protocol):
@@ -26,8 +26,8 @@ class JobScope(Protocol):
 
     workers: int
     tuner: Tuner
-    pinned_workers: dict[int, int]
-    unfinished: bool
+    assigned_workers: dict[int, int]
+    needs_another_pull: bool
     made_bytes: int
 
     @property
@@ -35,7 +35,7 @@ class JobScope(Protocol):
 
 
 @dataclass(eq=False)
-class Run:
+class PlannedTask:
     """The coordinator's record of one task, from when it is cut until its results are taken."""
 
     stage: "Stage"
@@ -54,7 +54,7 @@ class Run:
 
 
 class Stage:
-    """Pulls runs from its source while its window of unfinished and untaken runs has room."""
+    """Cuts its source into tasks, until those that are unfinished or untaken reach its read-ahead limit."""
 
     action: Action
     pass_ = Pass(0, 0)
@@ -67,8 +67,8 @@ class Stage:
         self.scope, self.node, self.source = scope, node, source
         self.tuning = scope.tuner.stage((node.id, self.action), first_shown(node).short_label)
         self.sizer = self.tuning.sizer
-        self.runs: deque[Run] = deque()
-        self.waiting: list[Run] = []  # Those of `runs` that need a worker.
+        self.tasks: deque[PlannedTask] = deque()
+        self.waiting: list[PlannedTask] = []  # Those of `tasks` that need a worker.
         self.running = 0
         self.held_bytes = 0
         self.position = 0
@@ -85,7 +85,7 @@ class Stage:
 
     @property
     def exhausted(self) -> bool:
-        return self.source.ended and not self.runs
+        return self.source.ended and not self.tasks
 
     @property
     def task_bytes(self) -> int:
@@ -102,135 +102,137 @@ class Stage:
     @property
     def pinned(self) -> bool:
         """Whether it has work that only one worker may do."""
-        return self.node.id in self.scope.pinned_workers or any(
-            run.worker is not None for run in self.waiting
+        return self.node.id in self.scope.assigned_workers or any(
+            planned.worker is not None for planned in self.waiting
         )
 
-    def next_run(self, idle: Container[int]) -> Run | None:
-        """Return the run that should start next, if one of the `idle` workers may take it."""
+    def next_task(self, idle: Container[int]) -> PlannedTask | None:
+        """Return the task that should start next, if one of the `idle` workers may take it."""
         if self.running >= min(self.most_running, self.tuning.workers):
             return None
-        for run in self.waiting:
-            if (run.worker is None or run.worker in idle) and self.may_resume(run):
-                return self._sized(run)
+        for planned in self.waiting:
+            if (planned.worker is None or planned.worker in idle) and self.may_resume(planned):
+                return self._sized(planned)
         if self.source.ended or not self.may_grow():
             return None
-        if (refs := self.source.pull(self.run_length())) is None:
+        if (refs := self.source.pull(self.task_length())) is None:
             if self.source.ended:  # The later stages must be pulled again to see the end.
-                self.scope.unfinished = True
-                self._announce()
+                self.scope.needs_another_pull = True
+                self._notify_readers()
             return None
-        run = self.enqueue(refs)
-        return self._sized(run) if run.worker is None or run.worker in idle else None
+        planned = self.enqueue(refs)
+        return self._sized(planned) if planned.worker is None or planned.worker in idle else None
 
-    def may_take_memory(self, run: Run, room: int) -> bool:
+    def may_take_memory(self, planned: PlannedTask, room: int) -> bool:
         return True
 
-    def enqueue(self, refs: Refs) -> Run:
-        run = self.new_run(refs, self.position)
+    def enqueue(self, refs: Refs) -> PlannedTask:
+        planned = self.new_task(refs, self.position)
         self.position += len(refs)
-        self.runs.append(run)
-        self.waiting.append(run)
-        return run
+        self.tasks.append(planned)
+        self.waiting.append(planned)
+        return planned
 
-    def new_run(self, refs: Refs, position: int) -> Run:
-        return Run(self, refs, position)
+    def new_task(self, refs: Refs, position: int) -> PlannedTask:
+        return PlannedTask(self, refs, position)
 
     def may_grow(self) -> bool:
-        stalled = bool(self.runs) and not self.runs[0].done
-        return not self.waiting and self.has_window(len(self.runs), stalled)
+        stalled = bool(self.tasks) and not self.tasks[0].done
+        return not self.waiting and self.has_window(len(self.tasks), stalled)
 
     def has_window(self, outstanding: int, stalled: bool) -> bool:
-        """Whether another run may start. A stage that is `stalled` on its oldest run gets a deeper window."""
+        """Whether another task may start. A stage that is `stalled` on its oldest task may read further ahead."""
         if outstanding and self.held_bytes + self.sizer.bytes_each > self.scope.read_ahead_bytes():
             return False
         return outstanding < (max(self.scope.tuner.stalled_depth, self.depth) if stalled else self.depth)
 
-    def run_length(self) -> int:
+    def task_length(self) -> int:
         left = self.source.remaining()
         # Near the end, leave something for every worker.
         length = self.sizer.length
         return min(length, max(length // 4, -(-left // self.most_running))) if left else length
 
-    def start(self, run: Run, worker: int) -> None:
-        self.waiting.remove(run)
+    def start(self, planned: PlannedTask, worker: int) -> None:
+        self.waiting.remove(planned)
         self.running += 1
-        self.held_bytes += run.nbytes
+        self.held_bytes += planned.nbytes
 
-    def put_back(self, run: Run) -> None:
-        """Queue a run again, because its worker died or had no memory."""
-        self._stop(run)
-        self._wait(run)
+    def put_back(self, planned: PlannedTask) -> None:
+        """Queue a task again, because its worker died or had no memory."""
+        self._stop(planned)
+        self._wait(planned)
 
-    def divide(self, run: Run) -> None:
-        """Keep only the start of a run whose results are too large together."""
-        assert run.refs is not None
-        length = -(-len(run.refs) // _DIVISIONS)
-        for start in reversed(range(length, len(run.refs), length)):
-            self._insert_after(run, self.new_run(run.refs[start : start + length], run.position + start))
-        run.refs, run.least_bytes = run.refs[:length], 0
+    def divide(self, planned: PlannedTask) -> None:
+        """Keep only the start of a task whose results are too large together."""
+        assert planned.refs is not None
+        length = -(-len(planned.refs) // _DIVISIONS)
+        for start in reversed(range(length, len(planned.refs), length)):
+            self._insert_after(
+                planned, self.new_task(planned.refs[start : start + length], planned.position + start)
+            )
+        planned.refs, planned.least_bytes = planned.refs[:length], 0
 
-    def finish(self, run: Run, done: Done) -> None:
-        assert run.refs is not None
-        self._stop(run)
+    def finish(self, planned: PlannedTask, done: Done) -> None:
+        assert planned.refs is not None
+        self._stop(planned)
         if inputs := done.consumed + done.cursor_open:
             self.sizer.record(
                 inputs, done.seconds, done.size, self.task_seconds, self.task_bytes, done.min_inputs
             )
-        run.done, run.nbytes = done, done.size
+        planned.done, planned.nbytes = done, done.size
         self.tuning.busy_seconds += done.seconds
         self.scope.made_bytes += done.size
-        self.held_bytes += run.nbytes
-        for later in reversed(self.unfinished(run, done)):
-            self._insert_after(run, later)
-        run.kept = None if done.kept is None else run.refs[done.kept]
-        run.refs = None
-        self._announce()
+        self.held_bytes += planned.nbytes
+        for later in reversed(self.unfinished(planned, done)):
+            self._insert_after(planned, later)
+        planned.kept = None if done.kept is None else planned.refs[done.kept]
+        planned.refs = None
+        self._notify_readers()
 
-    def unfinished(self, run: Run, done: Done) -> list[Run]:
-        """Return the runs for the work that a task left undone."""
-        assert run.refs is not None
+    def unfinished(self, planned: PlannedTask, done: Done) -> list[PlannedTask]:
+        """Return the tasks for the work that a task left undone."""
+        assert planned.refs is not None
         at = done.consumed
-        return [self.new_run(run.refs[at:], run.position + at)] if at < len(run.refs) else []
+        return [self.new_task(planned.refs[at:], planned.position + at)] if at < len(planned.refs) else []
 
-    def _insert_after(self, run: Run, later: Run) -> None:
-        later.announces_calls = run.announces_calls
-        self.runs.insert(self.runs.index(run) + 1, later)
+    def _insert_after(self, planned: PlannedTask, later: PlannedTask) -> None:
+        later.announces_calls = planned.announces_calls
+        self.tasks.insert(self.tasks.index(planned) + 1, later)
         self._wait(later)
 
-    def _wait(self, run: Run) -> None:
-        insort(self.waiting, run, key=lambda other: other.position)
+    def _wait(self, planned: PlannedTask) -> None:
+        insort(self.waiting, planned, key=lambda other: other.position)
 
-    def _announce(self) -> None:
+    def _notify_readers(self) -> None:
         if self.on_progress:
             self.on_progress()
 
-    def parts_of(self, run: Run) -> tuple[Any, ...]:
+    def parts_of(self, planned: PlannedTask) -> tuple[Any, ...]:
         """Return the task's `parts`: the outputs that a resume still wants from each begun input."""
         return ()
 
     def needs(self, worker: int) -> bool:
-        return any(run.worker == worker for run in self.waiting)
+        return any(planned.worker == worker for planned in self.waiting)
 
-    def record_crash(self, run: Run) -> None:
-        run.announces_calls = True
+    def record_crash(self, planned: PlannedTask) -> None:
+        planned.announces_calls = True
 
-    def must_announce_calls(self, run: Run) -> bool:
-        return run.announces_calls
+    def must_announce_calls(self, planned: PlannedTask) -> bool:
+        return planned.announces_calls
 
     def worker_lost(self, worker: int) -> None:
-        """Called after the run that the worker had, if any, is put back."""
+        """Called after the task that the worker had, if any, is put back."""
 
     def close(self) -> None:
         self.closed = True
-        self.runs.clear()
+        self.tasks.clear()
         self.waiting.clear()
         self.source.close()
         self.source = Nothing()  # This frees the rows that the source held.
 
-    def _stop(self, run: Run) -> None:
+    def _stop(self, planned: PlannedTask) -> None:
         self.running -= 1
-        self.held_bytes -= run.nbytes
+        self.held_bytes -= planned.nbytes
 
     def stats(self) -> dict[str, Any]:
         return {
@@ -244,16 +246,18 @@ class Stage:
         }
 
     def ready_elements(self) -> int:
-        return sum(run.done.produced for run in self.runs if run.done)
+        return sum(planned.done.produced for planned in self.tasks if planned.done)
 
-    def may_resume(self, run: Run) -> bool:
-        return run is self.runs[0] or self.has_window(self.runs.index(run), stalled=not self.runs[0].done)
+    def may_resume(self, planned: PlannedTask) -> bool:
+        return planned is self.tasks[0] or self.has_window(
+            self.tasks.index(planned), stalled=not self.tasks[0].done
+        )
 
-    def _sized(self, run: Run) -> Run:
-        assert run.refs is not None
+    def _sized(self, planned: PlannedTask) -> PlannedTask:
+        assert planned.refs is not None
         length = self.sizer.length
-        if len(run.refs) > 2 * length:  # It was cut when elements seemed cheaper.
-            self._insert_after(run, self.new_run(run.refs[length:], run.position + length))
-            run.refs = run.refs[:length]
-        run.nbytes = max(run.least_bytes, int(len(run.refs) * self.sizer.bytes_each))
-        return run
+        if len(planned.refs) > 2 * length:  # It was cut when elements seemed cheaper.
+            self._insert_after(planned, self.new_task(planned.refs[length:], planned.position + length))
+            planned.refs = planned.refs[:length]
+        planned.nbytes = max(planned.least_bytes, int(len(planned.refs) * self.sizer.bytes_each))
+        return planned

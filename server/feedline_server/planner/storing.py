@@ -16,7 +16,7 @@ from feedline_protocol.shm.segments import address_of
 from feedline_server.autotune.estimates import TASK_BYTES
 from feedline_server.planner.caches import CachedRows
 from feedline_server.planner.scope import Scope
-from feedline_server.planner.stage import Run, Stage
+from feedline_server.planner.stage import PlannedTask, Stage
 from feedline_server.planner.stream import Backlog, Stream
 
 
@@ -31,34 +31,34 @@ class StoringStage(Stage):
         super().__init__(scope, node, source)
         self.unordered = node.id in scope.unordered_nodes
         scope.stages.append(self)
-        scope.unfinished = True  # The stage may open while the scheduler is going through the others.
+        scope.needs_another_pull = True  # The stage may open while the scheduler is going through the others.
 
-    def finish(self, run: Run, done: Done) -> None:
+    def finish(self, planned: PlannedTask, done: Done) -> None:
         wrote = done.kept is None and done.produced > 0
         # Rows that are only stored may be a cache's, which should not keep spare room for good.
         self.takes_offers = wrote and self.action in (Action.EXPAND, Action.MEASURE)
         if not wrote:
-            run.segment = None
-        super().finish(run, done)
+            planned.segment = None
+        super().finish(planned, done)
 
-    def pop_finished(self) -> Run | None:
-        for run in self.runs:
-            if run.done:
-                self.remove(run)
-                return run
+    def pop_finished(self) -> PlannedTask | None:
+        for planned in self.tasks:
+            if planned.done:
+                self.remove(planned)
+                return planned
             if not self.unordered:
                 break
         return None
 
-    def remove(self, run: Run) -> None:
-        self.runs.remove(run)
-        self.held_bytes -= run.nbytes
+    def remove(self, planned: PlannedTask) -> None:
+        self.tasks.remove(planned)
+        self.held_bytes -= planned.nbytes
 
     def pin_to(self, worker: int) -> None:
         """Keep the stage's tasks on one worker, which holds its function's state."""
-        self.scope.pinned_workers[self.node.id] = worker
-        for run in self.waiting:
-            run.worker = worker
+        self.scope.assigned_workers[self.node.id] = worker
+        for planned in self.waiting:
+            planned.worker = worker
 
     def close(self) -> None:
         if not self.closed:
@@ -76,29 +76,31 @@ class MeasuringStage(StoringStage):
         self.unordered &= node.accepts_any_order  # These rows are the node's input.
         self._resume_state = node.resume_state
 
-    def pop_finished(self) -> Run | None:
-        run = super().pop_finished()
-        if run and run.done and self._resume_state:
-            self._resume_state.report_measures(self.scope.progress_events, run.position, run.done.measures)
-        return run
+    def pop_finished(self) -> PlannedTask | None:
+        planned = super().pop_finished()
+        if planned and planned.done and self._resume_state:
+            self._resume_state.report_measures(
+                self.scope.progress_events, planned.position, planned.done.measures
+            )
+        return planned
 
     def made_nodes(self) -> list[Node]:
         return list(self.node.inputs[-1].fused())
 
 
-def rows_of(*runs: Run) -> Stored:
-    """Return the rows of one run that kept input rows, or of any number of runs that wrote segments."""
+def rows_of(*runs: PlannedTask) -> Stored:
+    """Return the rows of one task that kept input rows, or of any number of tasks that wrote segments."""
     if isinstance(kept := runs[0].kept, Stored):
         return kept
     addresses, bounds, segments = [], [0], []
     measures: list[Any] = []
-    for run in runs:
-        assert run.done
-        if segment := run.segment:
+    for planned in runs:
+        assert planned.done
+        if segment := planned.segment:
             addresses.append(address_of(segment.heap.file, segment.offset))
-            bounds.append(bounds[-1] + run.done.produced)
+            bounds.append(bounds[-1] + planned.done.produced)
             segments.append(segment)
-            measures += run.done.measures
+            measures += planned.done.measures
     return Stored(
         np.array(addresses, np.int64),
         np.zeros(len(segments), np.int64),
@@ -116,18 +118,20 @@ class StoredStream(Stream):
         self.stage, self._rows = stage, Backlog()
 
     def pull(self, limit: int) -> Refs | None:
-        written: list[Run] = []  # Their references are made together, since each numpy call is costly.
+        written: list[
+            PlannedTask
+        ] = []  # Their references are made together, since each numpy call is costly.
         missing = limit - len(self._rows)
-        while missing > 0 and (run := self.stage.pop_finished()):
-            assert run.done
-            missing -= run.done.produced
-            if run.kept is None:
-                written.append(run)
+        while missing > 0 and (planned := self.stage.pop_finished()):
+            assert planned.done
+            missing -= planned.done.produced
+            if planned.kept is None:
+                written.append(planned)
                 continue
             if written:
                 self._rows.add(rows_of(*written))
                 written.clear()
-            self._rows.add(run.kept)
+            self._rows.add(planned.kept)
         if written:
             self._rows.add(rows_of(*written))
         refs = self._rows.take(limit)
@@ -150,9 +154,9 @@ class SpreadStage(StoringStage):
     def may_grow(self) -> bool:
         return self.position < self._most_batches() * self._size and super().may_grow()
 
-    def run_length(self) -> int:
+    def task_length(self) -> int:
         allowed = self._most_batches() * self._size - self.position
-        return max(1, min(super().run_length(), allowed, -(-self._size // self.most_running)))
+        return max(1, min(super().task_length(), allowed, -(-self._size // self.most_running)))
 
 
 class CursorStage(StoringStage):
@@ -165,41 +169,41 @@ class CursorStage(StoringStage):
         self._made = self._given = 0  # The rows made since the last restart, and the rows given in all.
         self._crashed = False
 
-    def new_run(self, refs: Refs, position: int) -> Run:
-        return Run(self, refs, position, self.scope.pinned_workers.get(self.node.id))
+    def new_task(self, refs: Refs, position: int) -> PlannedTask:
+        return PlannedTask(self, refs, position, self.scope.assigned_workers.get(self.node.id))
 
-    def run_length(self) -> int:
-        # No run lies across the end of the replay.
+    def task_length(self) -> int:
+        # No task lies across the end of the replay.
         return min(self.sizer.length, self._given - self._made or self.sizer.length)
 
-    def start(self, run: Run, worker: int) -> None:
-        super().start(run, worker)
+    def start(self, planned: PlannedTask, worker: int) -> None:
+        super().start(planned, worker)
         self.pin_to(worker)
 
-    def finish(self, run: Run, done: Done) -> None:
-        super().finish(run, done)
+    def finish(self, planned: PlannedTask, done: Done) -> None:
+        super().finish(planned, done)
         self._made += done.consumed
         if self._made <= self._given:
-            self.remove(run)
+            self.remove(planned)
         self._given = max(self._given, self._made)
 
-    def put_back(self, run: Run) -> None:
-        """The run stays unfinished until `worker_lost` drops it."""
-        self._stop(run)
+    def put_back(self, planned: PlannedTask) -> None:
+        """The task stays unfinished until `worker_lost` drops it."""
+        self._stop(planned)
 
-    def record_crash(self, run: Run) -> None:
+    def record_crash(self, planned: PlannedTask) -> None:
         self._crashed = True
 
-    def must_announce_calls(self, run: Run) -> bool:
+    def must_announce_calls(self, planned: PlannedTask) -> bool:
         return self._crashed
 
     def worker_lost(self, worker: int) -> None:
-        if self.scope.pinned_workers.get(self.node.id) != worker:
+        if self.scope.assigned_workers.get(self.node.id) != worker:
             return
-        if self.source.ended and all(run.done for run in self.runs) and self._made == self._given:
+        if self.source.ended and all(planned.done for planned in self.tasks) and self._made == self._given:
             return
-        while self.runs and not self.runs[-1].done:
-            self.runs.pop()
+        while self.tasks and not self.tasks[-1].done:
+            self.tasks.pop()
         self.waiting.clear()
         self.source.close()
         self.source, self._made = self._open_source(), 0
@@ -216,23 +220,23 @@ class ChunkWritingStage(StoringStage):
         super().__init__(scope, node, source)
         self.position = start
         self.unordered = False  # Rows are stored by position.
-        self._last_run: Run | None = None
+        self._last_task: PlannedTask | None = None
 
     def made_nodes(self) -> list[Node]:
         return list(self.node.input.fused())
 
     @property
     def exhausted(self) -> bool:
-        return super().exhausted and self._last_run is not None
+        return super().exhausted and self._last_task is not None
 
-    def next_run(self, idle: Container[int]) -> Run | None:
-        if self.source.ended and self._last_run is None and all(run.done for run in self.runs):
-            self._last_run = self.enqueue(Positions(self.node.id, range(0), Pass(0, 0)))
-        return super().next_run(idle)
+    def next_task(self, idle: Container[int]) -> PlannedTask | None:
+        if self.source.ended and self._last_task is None and all(planned.done for planned in self.tasks):
+            self._last_task = self.enqueue(Positions(self.node.id, range(0), Pass(0, 0)))
+        return super().next_task(idle)
 
-    def finish(self, run: Run, done: Done) -> None:
-        super().finish(run, done)
-        if run is self._last_run and done.measures[0]:
+    def finish(self, planned: PlannedTask, done: Done) -> None:
+        super().finish(planned, done)
+        if planned is self._last_task and done.measures[0]:
             self.scope.written[self.node.id] = self.position
 
 
@@ -264,9 +268,9 @@ class CacheStream(Stream):
 
     def _collect(self) -> None:
         assert self._filler
-        while run := self._filler.pop_finished():
-            assert run.done
-            self._cache.append(run.segment, run.done.produced)
+        while planned := self._filler.pop_finished():
+            assert planned.done
+            self._cache.append(planned.segment, planned.done.produced)
             self._filler.scope.wake()
         self._cache.whole = self._filler.exhausted
 
