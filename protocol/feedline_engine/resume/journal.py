@@ -77,21 +77,14 @@ class Journal:
         return progress(self._plan, position, self._root_visit()) if distribution_of(self._plan) else None
 
     def _walk(self, position: int, restoring: bool = False) -> Node:
-        held = 0
-
-        def counting(node: Node, wanted: IndexSet, visit: Visit) -> Node:
-            nonlocal held
-            held += len(wanted.held)
-            return trace(node, wanted, visit)
-
-        root = Visit(self._root, (), self._pass, restoring, counting)
-        with nullcontext() if restoring else signals_deferred():  # A walk changes the states in visit.
+        root = self._root_visit(restoring)
+        with nullcontext() if restoring else signals_deferred():  # A walk changes the states in place.
             rest = root.resume(self._plan, IndexSet.onward(position))
-        self._held = held
+        self._held = sum(root.held_counts)
         return rest
 
-    def _root_visit(self) -> Visit:
-        return Visit(self._root, (), self._pass, False, trace)
+    def _root_visit(self, restoring: bool = False) -> Visit:
+        return Visit(self._root, (), self._pass, restoring, trace, [])
 
 
 def _weight(event: Any) -> int:

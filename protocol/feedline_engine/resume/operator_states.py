@@ -72,18 +72,21 @@ class Visit:
     pass_: Pass
     restoring: bool  # Whether the states were just loaded, so that nothing has run yet.
     trace: Callable[[Node, IndexSet, Visit], Node]
+    held_counts: list[int]  # The whole walk adds to this how many elements each operator is asked to hold.
 
     def into(self, step: int = 0, salted: bool = False) -> Visit:
         """Step to an input, or to a repeat's pass. With `salted`, the step is hashed into its Pass."""
         pass_ = self.pass_.within(step) if salted else self.pass_
-        return Visit(self.state.into(step), (*self.address, step), pass_, self.restoring, self.trace)
+        address = (*self.address, step)
+        return Visit(self.state.into(step), address, pass_, self.restoring, self.trace, self.held_counts)
 
     def resume(self, node: Node, wanted: IndexSet) -> Node:
         return self.trace(node, wanted, self)
 
     def with_input(self, node: Node, wanted: IndexSet, **changes: Any) -> Node:
         """Return the node with changed fields, over an input that gives only the `wanted` elements."""
-        return replace(node, inputs=(self.into().resume(node.input, wanted),), **changes)
+        # Going through `resume` would add a stack frame for each operator, too many for the deepest plans.
+        return replace(node, inputs=(self.trace(node.input, wanted, self.into()),), **changes)
 
     def total(self, node: Node) -> int | None:
         """Return the node's length, if known. Only an indexed node's cardinality is sure: a file may end early."""

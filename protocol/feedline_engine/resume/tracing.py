@@ -46,6 +46,7 @@ def _rule_for(node: Node) -> Callable[[Any, IndexSet, Visit], Node] | None:
 
 def trace(node: Node, wanted: IndexSet, visit: Visit) -> Node:
     """Return a plan of the wanted elements. `wanted` may ask for nothing that an earlier walk did not."""
+    visit.held_counts.append(len(wanted.held))
     if is_located(node):
         return picked(node, wanted)
     if is_transparent(node):
