@@ -150,8 +150,11 @@ def test_a_kill_changes_nothing(victim, host, gate):
     dataset = staged(20).batch(20).map(lambda batch: batch + pause(13)).concatenate(staged().batch(20))
     with dataset.iterator(0) as iterator:
         actor = gate.wait_for_holder()
-        os.kill(pid := actor if victim == "actor" else status()["ray"][0]["driver"], signal.SIGKILL)
-        wait_until(lambda: is_gone(pid))
+        # Earlier tests had other environments, whose pools each have a driver too.
+        victims = [actor] if victim == "actor" else [pool["driver"] for pool in status()["ray"]]
+        for pid in victims:
+            os.kill(pid, signal.SIGKILL)
+        wait_until(lambda: all(map(is_gone, victims)))
         gate.open()
         seen = outcomes(iterator)
     wait_until(lambda: is_gone(actor))
