@@ -12,7 +12,7 @@ from feedline.compile.rewrites import IGNORED_REWRITES, REWRITES, Rewriter
 from feedline.compile.sharing import ShareHandle
 from feedline.dataset.base import has_certain_spec
 from feedline.dataset.batching import BatchMethods
-from feedline.devices.copiers import name_of
+from feedline.devices.names import name_of
 from feedline.io.files import PathName
 from feedline.options import Options
 from feedline_engine.operators.caching import Cache, LocalCache, WriteChunks

@@ -6,7 +6,7 @@ from functools import partial
 from itertools import islice
 from typing import Any
 
-from feedline.devices import copiers
+from feedline.devices import names
 from feedline.devices.copiers import Copier, place_in_jax, place_in_torch
 from feedline.feed import Feed
 from feedline_engine.operators.tuning import destination_of
@@ -22,9 +22,9 @@ def device_wrapper(plan: Node) -> Callable[[Feed], Feed]:
 
 
 def _copier(name: str) -> Copier:
-    if copiers.is_jax(name):
-        return Copier(partial(place_in_jax, copiers.jax_target(name)))
-    if (device := copiers.torch_device(name)).type != "cuda":
+    if names.is_jax(name):
+        return Copier(partial(place_in_jax, names.jax_target(name)))
+    if (device := names.torch_device(name)).type != "cuda":
         return Copier(partial(place_in_torch, device))
     from feedline.devices.cuda import CudaCopier
 

@@ -43,7 +43,7 @@ def cuda(daemon, monkeypatch):
         monkeypatch.setattr(torch.cuda, name, MagicMock())
     monkeypatch.setattr(torch.cuda, "cudart", lambda: cuda)
     monkeypatch.setattr(torch.Tensor, "to", copy)
-    monkeypatch.setattr("feedline.devices.copiers.torch_device", lambda name: torch.device("cuda", 0))
+    monkeypatch.setattr("feedline.devices.names.torch_device", lambda name: torch.device("cuda", 0))
     yield cuda
     monkeypatch.setattr(leases, "IDLE_SECONDS", 0)
     wait_until(lambda: not cuda.pinned)
