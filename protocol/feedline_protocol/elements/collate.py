@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feedline_protocol.elements import tensors
+from feedline_protocol.elements.copying import copy_rows
 from feedline_protocol.elements.structure import (
     EXACT_IN_FLOAT,
     ListValue,
@@ -168,9 +169,7 @@ class _Column:
             self._rest += values
             return
         arrays = [tensors.to_array(value)[0] for value in values] if self._tensor_dtype else values
-        rows = self._batch[self._placed : self._placed + len(arrays)]
-        # One call copies all rows, since each copy pushes the interpreter out of the CPU's cache.
-        np.concatenate(arrays, out=rows.reshape(-1, *rows.shape[2:]))
+        copy_rows(arrays, self._batch[self._placed : self._placed + len(arrays)])
         self._placed += len(arrays)
 
     def values(self) -> list[Any]:
