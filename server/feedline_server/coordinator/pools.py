@@ -118,11 +118,13 @@ class Pools:
             if not pool.store and all(other.environment for other in self.pools):
                 self.warm_up(pool.launch)
 
-    def grow(self, waiting: Iterable[Pool]) -> None:
-        """Double each pool whose jobs find no worker idle. This is called while cores are free."""
+    def grow(self, waiting: Iterable[Pool], free_cores: int) -> None:
+        """Double the pools whose jobs find no worker idle, until enough are starting to fill the free cores."""
         for pool in waiting:
             is_small = not pool.store and pool.wanted < self.size
             if is_small and not pool.idle and all(worker.ready for worker in pool.workers.values()):
+                if sum(not (each.ready or each.pool.store) for each in self.workers.values()) >= free_cores:
+                    return
                 self.want(pool, 2 * pool.wanted)
 
     def want(self, pool: Pool, workers: int) -> None:

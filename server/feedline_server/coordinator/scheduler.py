@@ -43,7 +43,7 @@ class Turns:
     def __init__(self) -> None:
         self._queues: dict[Pool, list[_Place]] = {}  # each sorted, and never empty
         self._places: dict[Job, _Place] = {}
-        self._served = 0.0  # the used seconds of the job that was served last
+        self._served = 0.0  # the most seconds that a job had used when it was served
 
     def join(self, job: Job) -> None:
         """Queue a job, or move it to the place that its use of workers now gives it."""
@@ -74,7 +74,8 @@ class Turns:
         return best[2] if best else None
 
     def note_served(self, job: Job) -> None:
-        self._served = job.used_seconds
+        # If this could fall, each of many new jobs would start behind the last, and the first would starve.
+        self._served = max(self._served, job.used_seconds)
         self.join(job)
 
     def waiting_pools(self) -> Iterable[Pool]:
@@ -171,7 +172,7 @@ class Scheduler:
                 if job.scope.needs_another_pull:
                     self.emit(Wake())
         if self._running < self.pools.size:
-            self.pools.grow(self._turns.waiting_pools())
+            self.pools.grow(self._turns.waiting_pools(), self.pools.size - self._running)
         for job in postponed:
             self._turns.join(job)
         if self._to_wake:
