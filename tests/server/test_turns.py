@@ -47,3 +47,14 @@ def test_many_waiting_pools_start_no_more_workers_than_there_are_free_cores():
     for _ in range(2):
         pools.grow(waiting, free_cores=3)
     assert len(pools.workers) == 23
+
+
+def test_a_trainer_that_replaces_one_of_many_starts_with_a_share_of_the_cores():
+    pools = Pools(8, count(1).__next__, lambda command: None)
+    running = [Pool(LAUNCH, environment=object(), users=1) for _ in range(4)]
+    pools.pools += running
+    sizes = []
+    for pool in running:
+        pools.release(pool)
+        sizes.append(len(pools.workers))
+    assert sizes == [2, 3, 4, 8]

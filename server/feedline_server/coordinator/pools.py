@@ -84,9 +84,16 @@ class Pools:
         self._cluster, self._most_actors = Cluster(address) if address else None, most_actors
 
     def warm_up(self, launch: Launch) -> None:
-        if not self._cluster:
-            self.pools.append(Pool(launch, wanted=self.size))
-            self._fill(self.pools[-1])
+        """Have fresh workers ready for the next trainer."""
+        if self._cluster:
+            return
+        if not (warm := next((pool for pool in self.pools if pool.environment is None), None)):
+            self.pools.append(warm := Pool(launch))
+        self.want(warm, self._first_size())
+
+    def _first_size(self) -> int:
+        """Many trainers at once start with a share of the cores each, since only so many tasks can run."""
+        return -(-self.size // sum(not pool.store for pool in self.pools))
 
     def size_of(self, pool: Pool) -> int:
         return min(pool.cpus if pool.store else self.size, pool.wanted)
@@ -115,7 +122,7 @@ class Pools:
         pool.users -= 1
         if not pool.users:
             self._dissolve(pool)
-            if not pool.store and all(other.environment for other in self.pools):
+            if not pool.store:
                 self.warm_up(pool.launch)
 
     def grow(self, waiting: Iterable[Pool], free_cores: int) -> None:
@@ -192,8 +199,7 @@ class Pools:
         if pool not in self.pools:
             self.pools.append(pool)
         pool.environment = environment
-        # Many trainers at once start with a share of the cores each, since only so many tasks can run.
-        pool.wanted = max(pool.wanted, -(-self.size // sum(not other.store for other in self.pools)))
+        pool.wanted = max(pool.wanted, self._first_size())
         for worker in pool.idle.values():
             self._adopt(worker)
         return pool
