@@ -47,7 +47,7 @@ bench: $(VENV)/.feedline-torch $(VENV)/.feedline-demo
 	$(if $(ARGS),,@"$(BIN)/python" benchmarks/scale.py)
 
 bench-readers: $(VENV)/.feedline-dev
-	@for format in parquet tar tfrecord; do "$(BIN)/python" benchmarks/readers/$$format.py || exit; done
+	@for format in parquet tar tfrecord many_files; do "$(BIN)/python" benchmarks/readers/$$format.py || exit; done
 
 soak: $(VENV)/.feedline-demo
 	@"$(BIN)/python" benchmarks/soak.py $(ARGS)

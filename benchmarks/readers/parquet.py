@@ -16,6 +16,8 @@ sys.path.insert(0, str(Path(__file__).parent.parent))
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.dataset as arrow_dataset
 import pyarrow.parquet as pq
 
 import feedline as fl
@@ -46,13 +48,29 @@ def daemon(folder: Path, name: str) -> Iterator[int]:
         fl.connect(address).stop()
 
 
-def arrow_batches(path: Path, columns: list[str], size: int) -> Iterable[Any]:
-    return pq.ParquetFile(path).iter_batches(size, columns=columns)
+def other_columns(rows: int) -> dict[str, pa.Array]:
+    """A column of each kind that is more than plain numbers."""
+    rng = np.random.default_rng(1)
+    gaps, bounds = rng.random(rows) < 0.1, np.append(0, rng.integers(20, size=rows)).cumsum()
+    words = pa.array([f"word{n}" for n in range(5000)])
+    return {
+        "nullable": pa.array(rng.random(rows), mask=gaps),
+        "nullable text": words.take(pa.array(rng.integers(len(words), size=rows), mask=gaps)),
+        "decimal": pa.array(rng.random(rows).round(4) * 100).cast(pa.decimal128(9, 2)),
+        "ragged": pa.ListArray.from_arrays(bounds, rng.integers(1 << 20, size=bounds[-1])),
+        "lists of text": pa.ListArray.from_arrays(
+            bounds // 4, words.take(rng.integers(5000, size=bounds[-1] // 4))
+        ),
+    }
 
 
-def numpy_batches(path: Path, columns: list[str], size: int) -> Iterable[Any]:
-    """What a trainer needs, and what Feedline gives."""
-    for batch in arrow_batches(path, columns, size):
+def numpy_batches(path: Path, columns: list[str], size: int, filter: Any) -> Iterable[Any]:
+    """What a trainer needs, and what Feedline gives. Only pyarrow's datasets can filter."""
+    if filter is None:
+        batches = pq.ParquetFile(path).iter_batches(size, columns=columns)
+    else:
+        batches = arrow_dataset.dataset(path).to_batches(columns=columns, filter=filter, batch_size=size)
+    for batch in batches:
         yield {name: array.to_numpy(False) for name, array in zip(columns, batch.columns, strict=True)}
 
 
@@ -66,25 +84,34 @@ def measure(epoch: Callable[[], Iterable[Any]], seconds: float, pid: int) -> tup
 
 
 def compare_rates(folder: Path, table: pa.Table, args: argparse.Namespace) -> None:
+    """Each kind of column is read beside the 22 numeric ones, or with `--alone` beside the label only."""
+    numbers, others = table.column_names[: 1 if args.alone else -1], other_columns(ROWS)
+    for name, column in others.items():
+        table = table.append_column(name, column)
     pq.write_table(table, path := folder / "clicks.parquet", row_group_size=GROUP)
+    cases: dict[str, tuple[list[str], dict[str, Any]]] = {
+        "numbers": ([], {}),
+        "text": (["query"], {}),
+        **{name: ([name], {}) for name in others},
+        "nullable, filled": (["nullable"], {"fill_nulls": 0}),
+        "filter": ([], {"filter": pc.field("dense0") > 0}),
+    }
     with daemon(folder, "rates") as pid:
-        for label, columns in {"numbers": table.column_names[:-1], "with text": table.column_names}.items():
-            entrants = {
-                "feedline": fl.read_parquet(path, columns).batch(args.batch).__iter__,
-                "iter_batches": partial(arrow_batches, path, columns, args.batch),
-                "iter_batches to numpy": partial(numpy_batches, path, columns, args.batch),
-            }
-            rounds = [
-                [measure(epoch, seconds, pid) for epoch in entrants.values()]
-                for seconds in [0, *[args.seconds] * args.rounds]
-            ][1:]  # the first warms up
-            for number, name in enumerate(entrants):
-                rate, cpu = np.median([each[number] for each in rounds], axis=0)
-                ratio = median(each[0][0] / each[number][0] for each in rounds)
-                print(
-                    f"{label:10} {name:22} {rate:12,.0f} rows/s {cpu:6.2f} CPU µs/row"
-                    + f"   feedline is {ratio:.2f}x" * bool(number)
-                )
+        for label, (more, options) in cases.items():
+            rows = fl.read_parquet(path, columns := numbers + more, **options)
+            ours = rows.ragged_batch(args.batch) if label == "ragged" else rows.batch(args.batch)
+            entrants = ours.__iter__, partial(numpy_batches, path, columns, args.batch, options.get("filter"))
+            rounds = np.array(
+                [
+                    [measure(epoch, seconds, pid) for epoch in entrants]
+                    for seconds in [0, *[args.seconds] * args.rounds]
+                ]
+            )[1:]  # the first warms up
+            (rate, cpu), (peer, peer_cpu) = np.median(rounds, axis=0)
+            print(
+                f"{label:17}{rate:12,.0f} rows/s ({cpu:.2f} CPU µs a row), pyarrow{peer:12,.0f} ({peer_cpu:.2f}): "
+                f"{median(rounds[:, 0, 0] / rounds[:, 1, 0]):.2f}x (target 0.9)"
+            )
 
 
 def compare_memory(folder: Path, table: pa.Table, batch: int) -> None:
@@ -106,6 +133,7 @@ def main() -> None:
     parser.add_argument("--batch", type=int, default=1024)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--seconds", type=float, default=0.4)
+    parser.add_argument("--alone", action="store_true", help="leave out the numeric columns")
     args, table = parser.parse_args(), click_log(ROWS)
     with tempfile.TemporaryDirectory(prefix="feedline-") as folder:
         compare_rates(Path(folder), table, args)

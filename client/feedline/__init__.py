@@ -10,9 +10,9 @@ from feedline.debug import enable_debug_mode
 from feedline.iteration.iterator import Iterator
 from feedline.options import Options
 from feedline.readers.examples import parse_example, parse_sequence_example
-from feedline.readers.image_folder import read_image_folder
+from feedline.readers.folders import read_files, read_image_folder
 from feedline.readers.npy import read_npy
-from feedline.readers.tables import read_csv, read_jsonl, read_parquet
+from feedline.readers.tables import read_arrow, read_csv, read_jsonl, read_parquet
 from feedline.readers.text import read_text
 from feedline.readers.tf_datasets import FixedLengthRecordDataset, TextLineDataset, TFRecordDataset
 from feedline.readers.tfrecord import read_tfrecord
@@ -62,7 +62,9 @@ __all__ = [
     "ops",
     "parse_example",
     "parse_sequence_example",
+    "read_arrow",
     "read_csv",
+    "read_files",
     "read_image_folder",
     "read_jsonl",
     "read_npy",

@@ -21,6 +21,7 @@ from feedline_protocol.elements.specs import DatasetSpec, TensorSpec
 from feedline_protocol.elements.structure import leaves
 from feedline_protocol.errors import PipelineError
 from feedline_protocol.hashing import MASK
+from feedline_protocol.sizes import parse_size
 
 LARGEST = (1 << 63) - 1
 # The functions of these modules are factories: a user must call one to get the function for `map`.
@@ -143,6 +144,13 @@ def weights(values: Any, what: str, count: int | None = None) -> NDArray[np.floa
     if not (np.isfinite(array.sum()) and (array >= 0).all() and array.any()):
         raise PipelineError(f"{what} must be finite, not negative and not all 0. They are {values!r:.200}.")
     return array
+
+
+def size(value: Any, what: str) -> int:
+    """Return a number of bytes, which may be given as text."""
+    if isinstance(value, str) and (value := parse_size(text := value)) is None:
+        raise PipelineError(f"{what} must be a size such as '50GB', not {text!r:.80}.")
+    return integer(int(value) if isinstance(value, float) and value.is_integer() else value, what, 1)
 
 
 def folder(path: Any, where: str) -> str:

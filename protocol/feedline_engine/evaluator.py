@@ -22,15 +22,16 @@ from feedline_protocol.elements.columns import (
     Columns,
     Values,
     concatenate,
-    holds_strings,
-    in_batches,
+    is_plain,
     rough_bytes,
     scatter,
 )
+from feedline_protocol.elements.lazy import pick
 from feedline_protocol.elements.strings import Strings
 from feedline_protocol.elements.structure import fill, rough_size
 from feedline_protocol.failure import ELEMENT_ERRORS, Failure, first_failure
 from feedline_protocol.hashing import Hashes, Indices, Pass, mix_all
+from feedline_protocol.indices import places
 from feedline_protocol.refs import (
     Applied,
     Grouped,
@@ -42,7 +43,6 @@ from feedline_protocol.refs import (
     Stored,
     Zipped,
     as_indices,
-    places,
 )
 
 # A slice this long hides Python's overhead, while what it makes stays in the processor's cache.
@@ -336,10 +336,10 @@ class Evaluator:
     def _group(self, refs: Grouped, allocate: Allocate, copy: bool) -> Values:
         node = self._node(refs.node, Grouping)
         if node.stacks and len(refs) == 1:
-            return self._stack_as_made(node, refs, allocate)
+            return self._stack_as_made(node, refs, allocate, copy)
         return self._group_all(node, refs, allocate, copy)
 
-    def _stack_as_made(self, node: Grouping, refs: Grouped, allocate: Allocate) -> Values:
+    def _stack_as_made(self, node: Grouping, refs: Grouped, allocate: Allocate, copy: bool) -> Values:
         """Make one batch, copying each slice of members into it while the slice is still in the CPU's cache."""
         stacker = Stacker(len(refs.members), allocate)
         columns: list[Values] = []  # Slices stay as columns for as long as all of them are.
@@ -357,7 +357,11 @@ class Evaluator:
             made += len(part)
         if columns:
             if isinstance(whole := concatenate(columns, allocate), Columns):
-                return in_batches(whole, 1) if holds_strings(whole) else [whole.arrays]
+                whole = _owned(whole, refs) if copy and len(columns) == 1 else whole
+                if is_plain(whole):
+                    return [whole.arrays]
+                if batch := node.combine_columns(whole, np.array([0, len(whole)]), allocate):
+                    return batch
             stacker.add(whole)
         try:
             return [stacker.result()]
@@ -369,16 +373,16 @@ class Evaluator:
         direct = node.stacks and type(refs.members) in (Records, Stored)  # Their columns become the batches.
         writable = copy if node.passes_members else node.keeps_members
         members = self.values(refs.members, allocate if direct else np.empty, writable)
+        if copy and not writable and isinstance(members, Columns):
+            members = _owned(members, refs)
         spans = list(pairwise(refs.bounds.tolist()))
         if node.stacks and isinstance(members, list):
             types = self._types(members)
             # Text that goes straight to a trainer need never be in an array here.
             column = Strings.of(members) if types == {str} and not copy else stack_scalars(members, types)
             members = members if column is None else Columns(len(members), column)
-        if node.stacks and isinstance(members, Columns):
-            if len({stop - start for start, stop in spans}) > 1:
-                return [members.between(*span) for span in spans]
-            return in_batches(members, len(spans))
+        if isinstance(members, Columns) and (batches := node.combine_columns(members, refs.bounds, allocate)):
+            return batches
         members = self.items(refs.members, members) if node.wants_items else list(members)
         if not runtime.watch and (groups := node.combine_all(members, refs.bounds, allocate)):
             return groups
@@ -394,6 +398,13 @@ class Evaluator:
             if not first_failure(untraced):
                 return untraced
         return combine(self.items(refs, spans))
+
+
+def _owned(members: Columns, refs: Grouped) -> Columns:
+    """Copy columns that may be views of stored rows, since their batches go to a function that may write to them."""
+    if type(refs.members) is Records:
+        return members
+    return Columns(len(members), pick(members.arrays, np.arange(len(members))))
 
 
 def scatter_traces(parts: list[tuple[Any, Indices]]) -> Trace:

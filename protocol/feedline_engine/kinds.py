@@ -110,6 +110,10 @@ class Grouping(Parallel):
     def combine(self, members: list[Any], number: int, allocate: Allocate) -> Any:
         raise NotImplementedError
 
+    def combine_columns(self, members: Columns, bounds: Indices, allocate: Allocate) -> Columns | None:
+        """Return the results of `combine` for many groups without making their rows, if there is a way."""
+        return None
+
     def combine_all(self, members: list[Any], bounds: Indices, allocate: Allocate) -> list[Any] | None:
         """Return the results of `combine` for many groups at once, if there is a way."""
         return None

@@ -16,7 +16,7 @@ from feedline_protocol.errors import DaemonError, FeedlineError, ProtocolError
 from feedline_protocol.messages import MESSAGES, Message, Refused
 from feedline_protocol.refs import KINDS, Refs
 
-VERSION = 3
+VERSION = 4
 MAX_MESSAGE = 1 << 28  # bytes
 MAX_SOCKET_PATH = 107
 _DATA_SUFFIX = ".z"

@@ -25,6 +25,7 @@ SCRIPTS = ("__main__", "__mp_main__")
 _UNSHARED_MARSHAL = 2  # Later versions of marshal write bytes that depend on reference counts.
 _MAX_SEARCHED = 1000  # The search for an unpicklable part looks at this many in each container.
 _COMPARED_AT_ONCE = 1 << 20  # bytes
+_SMALL_PICKLE = 1 << 12  # bytes
 _MEMOISED = type(lru_cache(len))
 
 # Classes of scripts and notebooks are pickled by value. These sets record which way each has gone.
@@ -75,14 +76,35 @@ def fill_class(kind: type, filling: tuple[Callable[[type, Any], Any], Any]) -> N
         fill(kind, state)
 
 
-def dumps(value: Any, in_band: Callable[[pickle.PickleBuffer], bool] | None = None) -> bytes:
-    """Pickle `value`. Buffers for which `in_band` is false stay out of the result."""
-    file = io.BytesIO()
+def _pickler(file: io.BytesIO, in_band: Callable[[pickle.PickleBuffer], bool] | None = None) -> Any:
     if getattr(script := sys.modules.get(SCRIPTS[1]), "__name__", None) == SCRIPTS[1]:
         cloudpickle.register_pickle_by_value(script)
     # Protocol 5 would bring read-only arrays back read-only.
-    _Pickler(file, protocol=5 if in_band else 4, buffer_callback=in_band).dump(value)
+    return _Pickler(file, protocol=5 if in_band else 4, buffer_callback=in_band)
+
+
+def dumps(value: Any, in_band: Callable[[pickle.PickleBuffer], bool] | None = None) -> bytes:
+    """Pickle `value`. Buffers for which `in_band` is false stay out of the result."""
+    _pickler(file := io.BytesIO(), in_band).dump(value)
     return file.getvalue()
+
+
+def dumps_each(values: list[Any]) -> Iterator[bytes | Exception]:
+    """Yield each value's pickle, or the error of pickling it. Making a pickler costs more than a small value does."""
+    pickler = _pickler(file := io.BytesIO())
+    for value in values:
+        try:
+            pickler.dump(value)
+        except Exception as error:
+            yield error
+            pickler = _pickler(file := io.BytesIO())
+            continue
+        yield file.getvalue()
+        if file.tell() > _SMALL_PICKLE:  # Its memo has grown, and would be slow to clear.
+            pickler = _pickler(file := io.BytesIO())
+        else:
+            pickler.clear_memo()
+            file.truncate(file.seek(0))
 
 
 def same_bytes(one: Any, other: Any) -> bool:
@@ -99,7 +121,7 @@ def path_to_unpicklable(value: Any) -> str:
     path, seen = "", {id(value): value}
     while True:
         for step, part in islice(_parts(value), _MAX_SEARCHED):
-            if id(part) not in seen and not _can_pickle(part):
+            if id(part) not in seen and not can_pickle(part):
                 if step[:1] == "." and not path[:1].isidentifier():  # No variable holds it: use its class.
                     path = "" if type(value).__module__.startswith("feedline") else type(value).__name__
                 value = seen[id(part)] = part
@@ -109,7 +131,7 @@ def path_to_unpicklable(value: Any) -> str:
             return path if path[:1].isidentifier() else ""
 
 
-def _can_pickle(value: Any) -> bool:
+def can_pickle(value: Any) -> bool:
     try:
         dumps(value, lambda _: False)
     except Exception:

@@ -8,13 +8,13 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import Field, dataclass, fields
 from functools import cache
-from itertools import pairwise
 from typing import Any, ClassVar, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from feedline_protocol.hashing import Hashes, Indices, Pass
+from feedline_protocol.indices import places, runs
 
 Chosen: TypeAlias = Indices | slice  # A slice must have no step.
 
@@ -62,23 +62,6 @@ def as_indices(positions: range | Indices) -> Indices:
     if isinstance(positions, range):
         return np.arange(positions.start, positions.stop, dtype=np.int64)
     return positions
-
-
-def runs(starts: Indices, sizes: Indices) -> tuple[Indices, Indices]:
-    """Return the indices of the given runs, concatenated, and the bounds between the runs."""
-    bounds = np.zeros(len(sizes) + 1, np.int64)
-    np.cumsum(sizes, out=bounds[1:])
-    return np.repeat(starts - bounds[:-1], sizes) + np.arange(bounds[-1]), bounds
-
-
-def places(labels: Indices) -> list[tuple[int, Indices]]:
-    """Return each label that occurs, with the indices at which it does."""
-    if not len(labels):
-        return []
-    order = labels.argsort(kind="stable")
-    ordered = labels[order]
-    edges = [0, *(np.flatnonzero(ordered[1:] != ordered[:-1]) + 1).tolist(), len(labels)]
-    return [(int(ordered[start]), order[start:stop]) for start, stop in pairwise(edges)]
 
 
 def _joined_bounds(bounds: list[Indices]) -> Indices:

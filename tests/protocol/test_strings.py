@@ -8,7 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import feedline as fl
-from feedline_protocol.elements.columns import Columns, concatenate, in_batches, pile, take
+from feedline_protocol.elements.column_batches import stacked
+from feedline_protocol.elements.columns import Columns, concatenate, pile, take
 from feedline_protocol.elements.padding import pad, pad_vectors
 from feedline_protocol.shm.segments import SegmentReader, lay_out_segment
 from support.compare import exact, in_debug_mode, on_daemon
@@ -45,7 +46,8 @@ def test_rows_survive_joining_picking_batching_and_storing(runs, stretch, data):
     chosen = data.draw(st.lists(st.integers(0, len(rows) - 1), min_size=1, max_size=10)) * 2
     picked, expected = take(joined, np.array(chosen)), [rows[row] for row in chosen]
     assert list(picked) == list(through_the_heap(picked)) == expected
-    for batches in (in_batches(picked, 2), through_the_heap(in_batches(picked, 2))):
+    halves = stacked(picked, np.arange(3) * len(chosen) // 2, ())
+    for batches in (halves, through_the_heap(halves)):
         assert [(batch.dtype, batch.tolist()) for batch in batches] == [
             (object, expected[: len(chosen) // 2])
         ] * 2

@@ -126,3 +126,13 @@ def test_a_filler_whose_deliveries_wait_for_memory_still_fills_for_others(start_
         kept = next(stalled)
         assert sum(len(batch) for batch in cached.batch(100)) == 20_000
         assert not kept.any()
+
+
+@pytest.mark.parametrize("size", [10, 4000])
+def test_a_function_that_writes_to_its_batch_leaves_the_cache_alone(daemon, size):
+    def add_one(batch):
+        batch += 1
+        return batch
+
+    dataset = fl.Dataset.from_tensor_slices(np.zeros((4000, 2))).cache().batch(size).map(add_one)
+    assert [sum(batch.sum() for batch in dataset) for _ in range(4)] == [8000] * 4

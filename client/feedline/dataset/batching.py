@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from feedline import checks
+from feedline.compile.null_columns import null_columns
 from feedline.dataset.base import has_certain_spec
 from feedline.dataset.sources import SourceMethods
 from feedline.debug import runs_in_place
@@ -56,7 +57,9 @@ class BatchMethods(SourceMethods):
         fields = _batch_fields("batch", batch_size, drop_remainder)
         fields |= checks.parallelism(num_parallel_calls, deterministic, "batch")
         if collate_fn is None:
-            return self._then(Batch, f"batch({batch_size})", name, **fields)
+            return self._then(
+                Batch, f"batch({batch_size})", name, null_columns=null_columns(self._plan), **fields
+            )
         payload = Payload(checks.function(collate_fn, "batch's collate_fn"))
         title = f"batch({batch_size}, {checks.function_name(collate_fn)})"
         return self._then(CustomBatch, title, name, payload=payload, **fields)
@@ -185,7 +188,9 @@ class BatchMethods(SourceMethods):
             >>> Dataset.from_sequence([[1, 2, 3], [4]]).padded_batch(2, padding_values=-1).peek()[0].tolist()
             [[1, 2, 3], [4, -1, -1]]
         """
-        fields = _batch_fields("padded_batch", batch_size, drop_remainder)
+        fields = _batch_fields("padded_batch", batch_size, drop_remainder) | {
+            "null_columns": null_columns(self._plan)
+        }
         payload = Payload((padded_shapes, padding_values))
         return self._then(PaddedBatch, f"padded_batch({batch_size})", name, payload=payload, **fields)
 
@@ -208,7 +213,9 @@ class BatchMethods(SourceMethods):
             >>> print(Dataset.from_sequence([[1, 2, 3], [4]]).ragged_batch(2).peek()[0].row_splits)
             [0 3 4]
         """
-        fields = _batch_fields("ragged_batch", batch_size, drop_remainder)
+        fields = _batch_fields("ragged_batch", batch_size, drop_remainder) | {
+            "null_columns": null_columns(self._plan)
+        }
         dtype = checks.dtype(row_splits_dtype, "row_splits_dtype").name
         if dtype not in ("int32", "int64"):
             raise PipelineError(f"row_splits_dtype must be int32 or int64, not {dtype}.")

@@ -4,7 +4,6 @@ import bz2
 import gzip
 import io
 import lzma
-import os
 import zlib
 from collections.abc import Callable
 from typing import Any, BinaryIO, cast
@@ -33,7 +32,7 @@ _INPUT_BYTES = 1 << 14
 def chosen_compression(path: str, stated: str | None) -> str:
     """Return the compression that the user stated, or else the one that the path's suffix implies."""
     if stated is None:
-        return _BY_SUFFIX.get(os.path.splitext(path)[1].lower(), NONE)
+        return _BY_SUFFIX.get(path[path.rfind(".") :].lower(), NONE)
     names = [NONE, *dict.fromkeys(_BY_SUFFIX.values())]
     if (name := str(stated).lower() or NONE) not in names:
         raise PipelineError(f"the compression must be one of {', '.join(names)}, not {stated!r:.80}.")
@@ -47,7 +46,10 @@ def decompressed(raw: BinaryIO, compression: str) -> io.BufferedIOBase:
     if compression == "zstd":
         from backports import zstd
 
-        return cast(io.BufferedIOBase, zstd.ZstdFile(raw))
+        widest: dict[int, int] = {
+            zstd.DecompressionParameter.window_log_max: 31
+        }  # as `zstd --long=31` writes
+        return cast(io.BufferedIOBase, zstd.ZstdFile(raw, options=widest))
     return io.BufferedReader(_Members(raw, _DECOMPRESSORS[compression]), 1 << 16)
 
 

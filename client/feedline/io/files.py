@@ -5,11 +5,13 @@ import io
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
-from typing import Annotated, BinaryIO, TypeAlias
+from dataclasses import dataclass, field, fields, replace
+from operator import attrgetter
+from typing import Annotated, Any, BinaryIO, TypeAlias
 
 from feedline.io.compression import NONE, decompressed
-from feedline.io.stores import Store
+from feedline.io.ranges import RangeReader
+from feedline.io.stores import Store, Version
 from feedline_protocol.errors import PipelineError
 
 #: Marks the arguments that a pipeline file resolves against its own folder.
@@ -22,8 +24,11 @@ BLOCK_BYTES = 1 << 20
 # Spark, Hadoop, macOS, Windows and Synology's disks leave these beside the data.
 _NOT_DATA = (
     *("_SUCCESS", "_metadata", "_common_metadata", "_temporary"),
+    *("_delta_log", "_change_data", "_spark_metadata", "_symlink_format_manifest"),
     *("__MACOSX", "Thumbs.db", "desktop.ini", "@eaDir"),
 )
+_LFS_POINTER = b"version https://git-lfs.github.com/spec/"
+_LONGEST_POINTER = 1024
 
 Stamp: TypeAlias = tuple[int | str, ...]
 
@@ -42,14 +47,25 @@ class File:
     query: str = ""
     #: If set, `blocks` converts the content from this encoding to UTF-8.
     encoding: str | None = None
+    #: A remote file's first bytes, where they have been fetched already.
+    head: bytes = field(default=b"", repr=False, compare=False)
 
     @classmethod
     def at(cls, path: str) -> "File":
-        try:
-            status = os.stat(path)
-        except OSError as error:
-            raise PipelineError(f"cannot read {path}: {error.strerror}.") from None
-        return cls(path, status.st_size, status.st_mtime_ns)
+        return cls.of(path, size_and_time(path))
+
+    @classmethod
+    def of(cls, path: str, found: tuple[int, int] | str, compression: str = NONE) -> "File":
+        """Make a local file from what `size_and_time` returned."""
+        if isinstance(found, str):
+            raise PipelineError(f"cannot read {path}: {found}.")
+        return cls(path, *found, compression)
+
+    def __getstate__(self) -> tuple[Any, ...]:
+        return _fields_of(self)
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        File.__init__(self, *state)
 
     @property
     def remote(self) -> bool:
@@ -83,15 +99,48 @@ class File:
         """Return the file as it is now. A remote one stays as it was listed."""
         if self.remote:
             return self
-        now = File.at(self.path)
+        return self.as_found(size_and_time(self.path))
+
+    def as_found(self, found: tuple[int, int] | str) -> "File":
+        """Return a local file as `size_and_time` has just found it."""
+        if found == (self.size, self.version):
+            return self
+        now = File.of(self.path, found)
         return replace(self, size=now.size, version=now.version)
 
-    def open_raw(self) -> BinaryIO:
-        """Open the stored bytes, which are always seekable."""
-        if self.location:
-            from feedline.io.ranges import RangeReader
+    def with_head(self, count: int) -> "File":
+        """Fetch a remote file's first bytes, so that reading them again, here or in a worker, fetches nothing."""
+        if not self.remote or len(self.head) >= min(count, self.size):
+            return self
+        with self.open_raw(until=count) as raw:
+            head = raw.read(count)
+            assert self.location
+            if (downloads := self.location[0].downloads).whole_files and not downloads.enabled:
+                head += raw.read()  # It has been sent anyway.
+            return replace(self, head=head)
 
-            return io.BufferedReader(RangeReader(*self.location, self.size, self.version))
+    def open_raw(self, until: int | None = None) -> BinaryIO:
+        """Open the stored bytes, which are always seekable.
+
+        A remote file is fetched ahead, but not past `until`. With 0, only what is read is fetched.
+        """
+        file = self._open_remote(until) if self.location else self._open_local()
+        try:
+            if self.size < _LONGEST_POINTER:
+                refuse_pointer(file.read(self.size))
+                file.seek(0)
+        except BaseException:
+            file.close()
+            raise
+        return file
+
+    def _open_remote(self, until: int | None) -> BinaryIO:
+        assert self.location
+        end = self.size if until is None else min(until, self.size)
+        raw = RangeReader(*self.location, Version(self.size, self.version), self.stamp, self.head, end)
+        return io.BufferedReader(raw, io.DEFAULT_BUFFER_SIZE if end else 1)
+
+    def _open_local(self) -> BinaryIO:
         file = open(self.path, "rb")  # noqa: SIM115
         status = os.fstat(file.fileno())
         if (status.st_size, status.st_mtime_ns) != (self.size, self.version):
@@ -102,9 +151,9 @@ class File:
         return file
 
     @contextmanager
-    def open(self) -> Iterator[io.BufferedIOBase]:
-        """Open the content, decompressed."""
-        with self.open_raw() as raw:
+    def open(self, until: int | None = None) -> Iterator[io.BufferedIOBase]:
+        """Open the content, decompressed. `until` is as for `open_raw`."""
+        with self.open_raw(until) as raw:
             assert isinstance(raw, io.BufferedIOBase)
             yield decompressed(raw, self.compression) if self.compressed and self.size else raw
 
@@ -129,12 +178,32 @@ class File:
                 yield b"".join(parts)
 
 
+# The dataclass's own methods for pickling take three times as long, which shows with 100,000 files.
+_fields_of = attrgetter(*(each.name for each in fields(File)))
+
+
+def size_and_time(path: str) -> tuple[int, int] | str:
+    """Return a local file's size and modification time, or the reason why it has none."""
+    try:
+        status = os.stat(path)
+    except OSError as error:
+        return str(error.strerror)
+    return status.st_size, status.st_mtime_ns
+
+
+def refuse_pointer(data: bytes) -> bytes:
+    """Return a file's bytes, unless they only stand for its content."""
+    if len(data) < _LONGEST_POINTER and data.startswith(_LFS_POINTER):
+        raise ValueError("the file is a Git LFS pointer, and not its content. Run `git lfs pull`.")
+    return data
+
+
 def is_url(path: str) -> bool:
     return "://" in path and not path.startswith(("/", "file://"))
 
 
 def is_hidden(name: str) -> bool:
-    return name.startswith(".") or name in _NOT_DATA
+    return name.startswith((".", "_started_", "_committed_")) or name in _NOT_DATA
 
 
 def _as_utf8(blocks: Iterator[bytes], encoding: str) -> Iterator[bytes]:

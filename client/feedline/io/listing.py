@@ -1,22 +1,69 @@
-"""Turns the paths, globs, folders and URLs that a reader is given into a list of files."""
+"""Lists what a path, a glob, a folder or a URL stands for."""
 
 import glob
 import os
 import re
-from collections.abc import Iterator, Mapping
-from dataclasses import replace
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from itertools import compress
+from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
 import numpy as np
 
-from feedline.io.compression import NONE, chosen_compression
-from feedline.io.files import File, PathNames, is_hidden, is_url
-from feedline.io.remote import find_remote
-from feedline.io.stores import public
+from feedline.io.braces import expand_braces
+from feedline.io.files import File, is_hidden, is_url
+from feedline.io.remote import entries_in, find_remote, readable
+from feedline.io.stores import Access, Store
 from feedline_protocol.errors import PipelineError
 
-_SHARD_NUMBER = re.compile(r"-\d+-of-\d+$")
+
+@dataclass(frozen=True, slots=True)
+class Listing:
+    """The visible files that one pattern stands for, sorted."""
+
+    #: The folder that was named, or the last one before any wildcard. A URL's has no credentials.
+    root: str
+    #: Each file's path below the root, as it would be on disk.
+    names: list[str]
+    #: The last part of the pattern, or "*" for a folder.
+    wanted: str
+    is_folder: bool
+    remote: list[File] | None = None
+    #: For a URL, its store and the root's path there.
+    location: tuple[Store, str] | None = None
+
+    @property
+    def paths(self) -> list[str]:
+        prefix = os.path.join(self.root, "")
+        return [prefix + name for name in self.names]
+
+    @property
+    def is_file(self) -> bool:
+        return self.names == [self.wanted]
+
+    def only(self, kept: list[bool]) -> "Listing":
+        remote = self.remote and list(compress(self.remote, kept))
+        return replace(self, names=list(compress(self.names, kept)), remote=remote)
+
+    def read(self, name: str) -> bytes:
+        """Return a small file in the root."""
+        if self.location:
+            return bytes(self.location[0].request("cat_file", f"{self.location[1]}/{name}"))
+        return Path(self.root, name).read_bytes()
+
+    def entries(self, below: str = "") -> list[tuple[str, bool]]:
+        """Return the names in the root or in a folder relative to it, hidden ones too, and whether each is a folder."""
+        if self.location:
+            store, root = self.location
+            while below.startswith(".."):
+                root, below = root.rpartition("/")[0], below[3:]
+            return entries_in(store, f"{root}/{below}".rstrip("/"))
+        with suppress(OSError), os.scandir(os.path.join(self.root, below)) as entries:
+            return [(entry.name, entry.is_dir()) for entry in entries]
+        return []
 
 
 def names_in(given: Any, reader: str) -> list[str]:
@@ -28,6 +75,20 @@ def names_in(given: Any, reader: str) -> list[str]:
     if not np.iterable(given):
         raise PipelineError(f"{reader} takes paths, not {given!r:.80}.")
     return [name for part in given for name in names_in(part, reader)]
+
+
+def patterns_in(given: Any, reader: str) -> list[str]:
+    """Like `names_in`, with braces expanded unless they are part of a name that exists."""
+    names = [name if is_url(name) else local_path(name) for name in names_in(given, reader)]
+    return [
+        pattern
+        for name in names
+        for pattern in (expand_braces(name, reader) if "{" in name and not _exists(name) else [name])
+    ]
+
+
+def _exists(pattern: str) -> bool:
+    return not is_url(pattern) and bool(local_matches(pattern))
 
 
 def local_path(name: str) -> str:
@@ -54,51 +115,45 @@ def local_matches(pattern: str, recursive: bool = True) -> list[str]:
     )
 
 
-def find_files(
-    paths: PathNames,
-    reader: str,
-    compression: str | None = None,
-    storage_options: Mapping[str, Any] | None = None,
-    suffixes: tuple[str, ...] = (),
-) -> list[File]:
-    """Return the files for the function named `reader`, or raise a PipelineError if there are none.
-
-    A list keeps its order. The files of a glob or a folder are sorted, and hidden ones are left out.
-    If some of a folder's files have one of `suffixes`, perhaps before a compression's, only those count.
-    """
-    found: list[File] = []
-    for text in names_in(paths, reader):
-        if is_url(text):
-            files = find_remote(text, storage_options)
-        else:
-            files = _find_local(text := os.path.abspath(local_path(text)))
-        if not files:
-            raise PipelineError(f"{reader} found no file at {public(text)}. Check the path or the pattern.")
-        typed = [file for file in files if _has_suffix(file.path, suffixes)]
-        found += typed if typed and (os.path.isdir(text) or not glob.has_magic(text)) else files
-    if not found:
-        raise PipelineError(f"{reader} was given an empty list of files.")
-    return [replace(file, compression=chosen_compression(file.path, compression)) for file in found]
+def list_matches(pattern: str, access: Access) -> Listing:
+    return _list_remote(pattern, access) if is_url(pattern) else _list_local(os.path.abspath(pattern))
 
 
-def _has_suffix(path: str, suffixes: tuple[str, ...]) -> bool:
-    name = os.path.basename(path).lower()
-    bare = name if chosen_compression(name, None) == NONE else os.path.splitext(name)[0]
-    return name.endswith(suffixes) or _SHARD_NUMBER.sub("", bare).endswith(suffixes)
-
-
-def _find_local(pattern: str) -> list[File]:
+def _list_local(pattern: str) -> Listing:
     found: set[str] = set()
     for match in local_matches(pattern):
         found.update(files_under(match) if os.path.isdir(match) else [match])
-    return list(map(File.at, sorted(found)))
+    root = pattern
+    while not os.path.isdir(root):
+        root = os.path.dirname(root)
+    start = len(os.path.join(root, ""))
+    wanted = "*" if root == pattern else os.path.basename(pattern)
+    return Listing(root, [path[start:] for path in sorted(found)], wanted, root == pattern)
+
+
+def _list_remote(url: str, access: Access) -> Listing:
+    store, files = find_remote(url, access)
+    paths = [file.location[1] for file in files if file.location]
+    parts = (store.path.partition("?")[0] if store.is_web else store.path).rstrip("/").split("/")
+    prefix = "/".join([*parts, ""]).lstrip("/")
+    is_folder = paths != [store.path] and all(path.lstrip("/").startswith(prefix) for path in paths)
+    if paths == [store.path] or is_folder:
+        fixed = len(parts) - (not is_folder)
+    else:
+        fixed = next((at for at, part in enumerate(parts) if glob.has_magic(part)), len(parts) - 1)
+    root = "/".join(parts[:fixed])
+    start = len(readable(store, root).lstrip("/"))
+    names = [readable(store, path).lstrip("/")[start:].lstrip("/") for path in paths]
+    wanted = "*" if is_folder else readable(store, parts[-1])
+    return Listing(store.name(root), names, wanted, is_folder, files, (store, root))
 
 
 def files_under(folder: str, ancestors: tuple[str, ...] = ()) -> Iterator[str]:
     """Yield the visible files at any depth. Links are followed, unless they lead to one of `ancestors`."""
     if (real := os.path.realpath(folder)) not in ancestors:
+        prefix = os.path.join(folder, "")
         for name, is_folder in visible_entries(folder):
-            path = os.path.join(folder, name)
+            path = prefix + name
             yield from files_under(path, (*ancestors, real)) if is_folder else [path]
 
 

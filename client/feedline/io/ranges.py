@@ -1,70 +1,121 @@
-"""Reads a remote file by range requests. It imports fsspec, so it is loaded only when a URL is opened."""
+"""Reads a remote file by range requests.
+
+fsspec's read-ahead caches have one block size, which is too small for a scan or too large for a footer, and cannot
+be told where to stop.
+"""
 
 import io
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+from typing import Any
 
-from fsspec.spec import AbstractBufferedFile
-
-from feedline.io.stores import RemoteError, Store, content_tag
+from feedline.io.downloads import BLOCK_BYTES
+from feedline.io.stores import RemoteError, Store, Version
 
 _LEAST_BYTES = 1 << 16  # a smaller request is no quicker
 _QUICK_GROWTH_BYTES = 1 << 21
 _MOST_AHEAD_BYTES = 1 << 23
-_BACKGROUND_AFTER_BYTES = 1 << 25  # more than a split of a file, whose reader would stop short
+_BACKGROUND_AFTER_BYTES = 1 << 22
 
 
-class RangeReader(AbstractBufferedFile):  # type: ignore[misc]
-    """A seekable file on fsspec's read-ahead cache, whose requests grow while reading goes on in order.
+class RangeReader(io.RawIOBase):
+    """A seekable file whose requests grow while reading goes on in order, but do not reach past `until`."""
 
-    fsspec's caches have one block size, which is either too small for a scan or too large for a footer.
-    """
-
-    def __init__(self, store: Store, path: str, size: int, version: int | str) -> None:
-        self._store, self._path, self._version = store, path, version
-        self._checked = False
-        self._run_start = self._run_end = 0  # the bytes that have been fetched in order
-        self._whole = b""  # the file, if its server ignores ranges
+    def __init__(
+        self, store: Store, path: str, version: Version, stamp: object, head: bytes, until: int
+    ) -> None:
+        self._store, self._path, self._version, self._stamp = store, path, version, stamp
+        self._size, self._until, self._position = version.size, until, 0
+        self._head, self._head_is_checked = head, store.downloads.enabled
+        self._start, self._data = 0, b""  # the bytes that were fetched last
+        self._run_start = 0  # where reading in order began
         self._pool = ThreadPoolExecutor(1)
-        self._prefetched: Future[bytes] | None = None  # the bytes from `_run_end` on
-        # A BufferedReader asks for the last block of a long read separately, so that much is always added.
-        super().__init__(
-            None, store.name(path), "rb", io.DEFAULT_BUFFER_SIZE, cache_type="readahead", size=size
-        )
+        self._prefetched: Future[tuple[int, bytes]] | None = None  # the bytes that follow
 
-    def _fetch_range(self, start: int, end: int) -> bytes:
-        """Return at least that range. The cache keeps all that is returned."""
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        if (position := offset + (0, self._position, self._size)[whence]) < 0:
+            raise OSError(f"cannot seek to byte {position}")
+        self._position = position
+        return position
+
+    def readinto(self, buffer: Any) -> int:
+        at = self._position
+        if at >= self._size or not len(buffer):
+            return 0
+        if not self._start <= at < self._start + len(self._data):
+            self._start, self._data = (
+                self._from_head() if at < len(self._head) else self._next(at, len(buffer))
+            )
+        part = memoryview(self._data)[at - self._start :][: len(buffer)]
+        buffer[: len(part)] = part
+        self._position += len(part)
+        return len(part)
+
+    def _from_head(self) -> tuple[int, bytes]:
+        if not self._head_is_checked:
+            self._store.check(self._path, self._version)
+        self._head_is_checked, self._prefetched = True, None
+        return 0, self._head
+
+    def _next(self, start: int, wanted: int) -> tuple[int, bytes]:
         prefetched, self._prefetched = self._prefetched, None
-        if start != self._run_end:
+        if start != self._start + len(self._data):
             self._run_start, prefetched = start, None
         run = start - self._run_start
         ahead = max(_LEAST_BYTES, min(run, _QUICK_GROWTH_BYTES), min(run // 4, _MOST_AHEAD_BYTES))
-        data = prefetched.result() if prefetched else b""
-        if start + len(data) < end:
-            data += self._request(start + len(data), max(end, start + ahead))
-        self._run_end = start + len(data)
-        if run >= _BACKGROUND_AFTER_BYTES and self._run_end < self.size:
-            self._prefetched = self._pool.submit(self._request, self._run_end, self._run_end + ahead)
-        return data
+        if start < self._until:
+            # A BufferedReader asks for the last block of a long read separately.
+            end = max(start + wanted, min(start + max(ahead, wanted + io.DEFAULT_BUFFER_SIZE), self._until))
+        else:  # The last record may be long, so these requests grow too.
+            end = start + max(
+                wanted, min(ahead, start - max(self._until, self._run_start)) if self._until else 0
+            )
+        first, data = prefetched.result() if prefetched else self._fetch(start, min(end, self._size))
+        if run >= _BACKGROUND_AFTER_BYTES and (end := first + len(data)) < self._until:
+            self._prefetched = self._pool.submit(self._fetch, end, min(end + ahead, self._until))
+        return first, data
 
-    def _request(self, start: int, end: int) -> bytes:
-        if not self._checked:
-            now = self._store.request("info", self._path)
-            if now.get("size") != self.size or content_tag(now) not in ("", self._version):
-                raise self._changed()
-            self._checked = True
-        end = min(end, self.size)
-        data: bytes = self._whole or self._store.request("cat_file", self._path, start=start, end=end)
-        if len(data) == self.size:
-            self._whole = data
-            return data[start:end]
-        if len(data) != end - start:
-            raise self._changed()
-        return data
+    def _fetch(self, start: int, end: int) -> tuple[int, bytes]:
+        """Return some bytes that include the one at `start`, and where they begin."""
+        if (downloads := self._store.downloads).enabled:
+            first = start - start % BLOCK_BYTES
+            last = min(first + BLOCK_BYTES, self._size)
+            block = downloads.block(
+                self._stamp, first // BLOCK_BYTES, last - first, partial(self._exactly, first, last)
+            )
+            if block is not None:
+                return first, block
+        return self._request(start, end)
 
-    def _changed(self) -> RemoteError:
-        return RemoteError(f"{self.path} has changed since it was listed. Make the dataset again.")
+    def _exactly(self, start: int, end: int) -> bytes:
+        parts = []
+        while start < end:
+            first, data = self._request(start, end)
+            parts.append(data[start - first : end - first])
+            start += len(parts[-1])
+        return b"".join(parts)
+
+    def _request(self, start: int, end: int) -> tuple[int, bytes]:
+        data = self._store.read(self._path, self._version, start, end)
+        if len(data) == self._size > end - start:
+            self._store.downloads.note_whole_files()
+            if self._store.downloads.enabled:
+                self._store.downloads.keep_file(self._stamp, data)
+            return 0, data
+        if not 0 < len(data) <= end - start:
+            raise RemoteError(
+                f"{self._store.name(self._path)} gave {len(data):,} bytes for a range of {end - start:,}. "
+                "If it has changed since it was listed, make the dataset again."
+            )
+        return start, data
 
     def close(self) -> None:
         self._pool.shutdown(wait=False, cancel_futures=True)
-        self._whole, self._prefetched = b"", None
+        self._data, self._prefetched = b"", None
         super().close()

@@ -8,18 +8,23 @@ import glob
 import hashlib
 import re
 from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from fnmatch import fnmatchcase
-from typing import Any, NamedTuple
+from functools import partial
+from typing import NamedTuple
+from urllib.parse import unquote
 
+from feedline.io.compression import NONE
 from feedline.io.files import File, is_hidden
 from feedline.io.stores import (
+    Access,
     Entry,
     RemoteError,
     RemoteFileNotFound,
     Store,
     content_tag,
-    first_of,
     public,
+    version_of,
     without_login,
 )
 from feedline_protocol.errors import PipelineError
@@ -90,24 +95,46 @@ def address_of(name: str) -> str:
 
 
 _FLAT_STORES = ("s3", "s3a", "gs", "gcs")  # these list a whole tree at once
-_TIMES = ("LastModified", "Last-Modified", "last_modified", "mtime", "updated", "modify", "created")
+_LOOKUPS_AT_ONCE = 16
 
 
-def find_remote(url: str, storage_options: Mapping[str, Any] | None) -> list[File]:
+def find_remote(url: str, access: Access) -> tuple[Store, list[File]]:
     """Return the files at a URL, which may be a folder or a glob, sorted and without hidden ones."""
     url = address_of(url)
-    store = Store(url, storage_options)
+    store = Store(url, access)
     try:
         entries = {entry["name"]: entry for entry in _entries(store, url)}
-        named = set(store.path.split("/"))
-        return [
-            _file(store, entry)
+        named = set(readable(store, store.path).split("/"))
+        visible = [
+            entry
             for path, entry in sorted(entries.items())
             if not path.endswith(("/", "_$folder$"))  # empty objects that stand for folders
-            and not any(is_hidden(part) and part not in named for part in path.split("/"))
+            and not any(is_hidden(part) and part not in named for part in readable(store, path).split("/"))
         ]
+        if sum(entry.get("size") is None for entry in visible) < 2:
+            return store, [_file(store, entry) for entry in visible]
+        with ThreadPoolExecutor(_LOOKUPS_AT_ONCE) as pool:
+            return store, list(pool.map(partial(_file, store), visible))
     except RemoteError as error:
         raise PipelineError(str(error)) from None
+
+
+def readable(store: Store, path: str) -> str:
+    """Return a path as it would be on disk: without a URL's query and escapes."""
+    return (
+        unquote(path.partition("?")[0], errors="surrogateescape") if store.scheme.startswith("http") else path
+    )
+
+
+def entries_in(store: Store, folder: str) -> list[tuple[str, bool]]:
+    """Return the names in a folder, and whether each is a folder. One that does not exist has none."""
+    try:
+        entries = _listing(store, folder)
+    except RemoteError as error:
+        raise PipelineError(str(error)) from None
+    return [
+        (readable(store, e["name"]).rstrip("/").rpartition("/")[2], e["type"] == "directory") for e in entries
+    ]
 
 
 def _entries(store: Store, url: str) -> Iterator[Entry]:
@@ -141,7 +168,9 @@ def _matching(store: Store, folder: str, parts: list[str]) -> Iterator[Entry]:
         return
     for entry in _listing(store, folder):
         path = entry["name"].rstrip("/")
-        if not fnmatchcase(path.rpartition("/")[2], parts[0]):
+        if not fnmatchcase(
+            readable(store, path).rpartition("/")[2], unquote(parts[0]) if store.is_web else parts[0]
+        ):
             continue
         if entry["type"] == "directory":
             yield from _matching(store, path, parts[1:]) if parts[1:] else _under(store, path)
@@ -176,5 +205,10 @@ def _file(store: Store, entry: Entry) -> File:
     tag, query = content_tag(entry), path.partition("?")[2] * store.scheme.startswith("http")
     digest = hashlib.blake2b(query.encode(), digest_size=8).hexdigest() if query and not tag else ""
     store.copy_if_in_memory(path)
-    version = tag or first_of(entry, _TIMES)
-    return File(store.name(path), int(entry["size"]), version, location=(store, path), query=digest)
+    if entry.get("contentEncoding") == "gzip":
+        raise PipelineError(
+            f"{store.name(path)} is stored with Content-Encoding: gzip, so Google's store cannot send parts of it. "
+            "Upload it without `-Z`, under a name that ends in .gz."
+        )
+    compression = "gzip" if entry.get("Content-Encoding") in ("gzip", "x-gzip") else NONE
+    return File(store.name(path), int(entry["size"]), version_of(entry), compression, (store, path), digest)

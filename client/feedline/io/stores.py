@@ -3,15 +3,21 @@
 import errno
 import random
 import re
+import sys
+import time
 from collections.abc import Iterator, Mapping
-from typing import Any, TypeAlias
+from contextlib import suppress
+from datetime import datetime
+from typing import Any, NamedTuple, TypeAlias, cast
 from urllib.parse import unquote
 
 from feedline.checks import require
+from feedline.io.downloads import Downloads
 from feedline_protocol.errors import PipelineError
 
 ATTEMPTS = 7
 FIRST_PAUSE = 0.1  # seconds; each later one is twice as long
+LONGEST_PAUSE = 600  # seconds that a server may ask for with Retry-After
 
 _S3 = ("s3", "s3a")
 _TRANSIENT_STATUSES = (408, 429, 500, 502, 503, 504)
@@ -21,6 +27,7 @@ _TRANSIENT_CLASSES = re.compile("Connection|Timeout|IncompleteRead|ClientPayload
 _PERMANENT_CLASSES = re.compile("SSL|Certificate")
 _LOGIN = re.compile(r"(?<=://)[^/\s]*:[^/\s]*@|(?:(?<=http://)|(?<=https://))[^/\s]*@")
 _QUERY = re.compile(r"(https?://[^\s?]*)\?[^\s'\"]*")
+_TIMES = ("LastModified", "Last-Modified", "last_modified", "mtime", "updated", "modify", "created")
 _HARMLESS_OPTIONS = re.compile("endpoint|region|host")
 
 Entry: TypeAlias = dict[str, Any]  # what fsspec says of a file or a folder
@@ -34,10 +41,25 @@ class RemoteFileNotFound(RemoteError, FileNotFoundError):
     """The store answered that it has no such file."""
 
 
+class Access(NamedTuple):
+    """How a reader reaches its URLs."""
+
+    options: Mapping[str, Any] | None
+    downloads: Downloads
+
+
+class Version(NamedTuple):
+    """A file as it was listed."""
+
+    size: int
+    tag: int | str  # its ETag or checksum, or else its time
+
+
 class Store:
     """The file system that a URL names. Only this object holds the credentials."""
 
-    def __init__(self, url: str, options: Mapping[str, Any] | None) -> None:
+    def __init__(self, url: str, access: Access) -> None:
+        options, self.downloads = access
         if options is not None and not isinstance(options, Mapping):
             raise PipelineError(f"storage_options must be a dict, not a {type(options).__name__}.")
         self._url, self._options = url, dict(options or {})
@@ -56,8 +78,17 @@ class Store:
     def scheme(self) -> str:
         return self._url.partition("://")[0].rpartition("::")[2]
 
+    @property
+    def is_web(self) -> bool:
+        return self._url.startswith(("http://", "https://"))
+
     def connect(self) -> Any:
-        if self._system is None:
+        if self._system is None and self.is_web:
+            require("http", "aiohttp")
+            from feedline.io.web import WebFileSystem
+
+            self._system, self.path = WebFileSystem(**self._options), self._url
+        elif self._system is None:
             from fsspec.core import url_to_fs
 
             options = self._options
@@ -82,7 +113,7 @@ class Store:
             self._held[path] = self.request("cat_file", path)
 
     def url(self, path: str) -> str:
-        if path.startswith(("http://", "https://")) and "::" not in self._url:
+        if self.is_web:
             return path
         # In a chain such as zip://*.txt::s3://bucket/a.zip, the path belongs to the first URL.
         first, link, rest = re.sub(r"^(\w+::)+", "", self._url).partition("::")
@@ -92,6 +123,28 @@ class Store:
         if stem and first.endswith(stem):
             return first.removesuffix(stem) + path + link + rest
         return f"{self.scheme}://{path.lstrip('/')}{link}{rest}"
+
+    def read(self, path: str, listed: Version, start: int, end: int) -> bytes:
+        """Return a range, or the whole file from a server that ignores ranges. Raise if the file has changed."""
+        try:
+            if self.is_web:
+                data, entry = self.request("read_range", path, start=start, end=end)
+            else:
+                data, entry = self.request("cat_file", path, start=start, end=end), None
+        except RemoteFileNotFound:
+            raise
+        except RemoteError as error:
+            if "InvalidRange" in str(error):  # S3's answer, once a file has shrunk
+                self.check(path, listed)
+            raise
+        self.check(path, listed, entry)
+        return cast(bytes, data)
+
+    def check(self, path: str, listed: Version, entry: Entry | None = None) -> None:
+        """Raise if a file has changed. After a read, this shows that its bytes are those of the listed file."""
+        now = entry or self.request("info", path)
+        if now.get("size") not in (None, listed.size) or _differs(now, str(listed.tag)):
+            raise RemoteError(f"{self.name(path)} has changed since it was listed. Make the dataset again.")
 
     def request(self, method: str, path: str | None = None, **arguments: Any) -> Any:
         """Call a method of the file system, by default on the URL's own path."""
@@ -106,7 +159,7 @@ class Store:
             for attempt in Retrying(retry=retry, stop=stop, wait=_pause, reraise=True):
                 with attempt:
                     system = self.connect()
-                    if method != "cat_file":
+                    if method not in ("cat_file", "read_range"):
                         system.invalidate_cache()
                     return getattr(system, method)(self.path if path is None else path, **arguments)
         except ImportError:
@@ -126,19 +179,50 @@ class Store:
             return RemoteFileNotFound(f"{where} does not exist.")
         shown = causes[-1] if isinstance(error, FileNotFoundError) else error
         reason = f"{type(shown).__name__}: {shown}"
-        for secret in sorted(_secrets([self._options, _passwords(self._url)]), key=len, reverse=True):
+        configured = getattr(sys.modules.get("fsspec.config"), "conf", {})
+        for secret in sorted(
+            _secrets([self._options, configured, _passwords(self._url)]), key=len, reverse=True
+        ):
             reason = reason.replace(secret, "***")
         advice = (
             f"Gave up after {ATTEMPTS} attempts: check the network and the store."
             if transient
             else "Check the URL, the credentials and storage_options."
         )
+        if (asked := _retry_after(error)) > LONGEST_PAUSE:
+            advice = f"The server asks for a pause of {asked:,.0f} s, over the limit of {LONGEST_PAUSE}. Try later."
         return RemoteError(f"cannot read {where} ({public(reason)}). {advice}")
 
 
 def content_tag(entry: Entry) -> str:
     """Return a file's ETag or checksum, or "" if its store gives none."""
     return first_of(entry, ("ETag", "etag", "md5Hash", "Content-MD5", "sha", "blob_id"))
+
+
+def version_of(entry: Entry) -> str:
+    return content_tag(entry) or first_of(entry, _TIMES)
+
+
+def _differs(now: Entry, listed: str) -> bool:
+    """Compare tags, or else times. A listing and a look at one file may write the same time in different ways."""
+    if tag := content_tag(now):
+        return (
+            bool(listed)
+            and listed != first_of(now, _TIMES)
+            and tag.removeprefix('W/"') != listed.removeprefix('W/"')
+        )
+    before, after = _moment(listed), _moment(first_of(now, _TIMES))
+    return before is not None and after is not None and abs(before - after) > 1e-5
+
+
+def _moment(text: str) -> float | None:
+    from email.utils import parsedate_to_datetime  # It is slow to import.
+
+    for parse in (float, datetime.fromisoformat, parsedate_to_datetime):
+        with suppress(ValueError, OverflowError):
+            found: Any = parse(text)
+            return float(found.timestamp() if isinstance(found, datetime) else found)
+    return None
 
 
 def first_of(entry: Entry, keys: tuple[str, ...]) -> str:
@@ -199,12 +283,26 @@ def _has_class(causes: list[BaseException], names: re.Pattern[str]) -> bool:
 
 def _pause(state: Any) -> float:
     # tenacity's own jitter draws from the global generator, which a user's function may have seeded.
-    return float(FIRST_PAUSE * 2 ** (state.attempt_number - 1) * random.SystemRandom().uniform(0.5, 1))
+    own = FIRST_PAUSE * 2 ** (state.attempt_number - 1) * random.SystemRandom().uniform(0.5, 1)
+    return float(own + _retry_after(state.outcome.exception()))
+
+
+def _retry_after(error: BaseException) -> float:
+    """Return the seconds for which the server has asked to be left alone."""
+    for cause in _causes(error):
+        response = getattr(cause, "response", None)
+        if isinstance(response, Mapping):
+            headers = response.get("ResponseMetadata", {}).get("HTTPHeaders")
+        else:
+            headers = getattr(cause, "headers", None) or getattr(response, "headers", None)
+        if isinstance(headers, Mapping) and (asked := str(headers.get("retry-after", "")).strip()):
+            return float(asked) if asked.isdecimal() else max(0, (_moment(asked) or 0) - time.time())
+    return 0
 
 
 def _is_transient(error: BaseException) -> bool:
     causes = list(_causes(error))
-    if _has_class(causes, _PERMANENT_CLASSES):
+    if _has_class(causes, _PERMANENT_CLASSES) or _retry_after(error) > LONGEST_PAUSE:
         return False
     return _has_class(causes, _TRANSIENT_CLASSES) or any(
         _status(cause) in _TRANSIENT_STATUSES or getattr(cause, "errno", None) in _TRANSIENT_ERRNOS

@@ -5,8 +5,10 @@ import json
 import os
 import tempfile
 import zipfile
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
+from types import MappingProxyType
 from typing import NamedTuple
 
 import numpy as np
@@ -15,12 +17,16 @@ from feedline.io.files import File
 from feedline_engine.process.machine import cache_folder
 from feedline_protocol.hashing import Indices
 
-_VERSION = 3
+_VERSION = 4
 
 
 class Index(NamedTuple):
     spans: Indices  # a row of (position, length) for each record
-    faults: dict[int, str]  # messages for the bad records that the scan found, by position
+    faults: Mapping[int, str] = MappingProxyType(
+        {}
+    )  # messages for the bad records that the scan found, by position
+    #: For each link in an archive, by its position, the position and length of the bytes that it stands for.
+    links: Mapping[int, list[int]] = MappingProxyType({})
 
 
 def stamp(file: File) -> str:
@@ -36,17 +42,17 @@ def load(file: File, reader: str) -> Index | None:
         np.load(_path(file, reader)) as saved,
     ):
         if saved["stamp"].item().decode() == stamp(file):
-            return Index(saved["spans"], dict(json.loads(saved["faults"].item())))
+            return Index(saved["spans"], *map(dict, json.loads(saved["notes"].item())))
     return None
 
 
 def save(file: File, reader: str, index: Index) -> Index:
     with suppress(OSError):  # without a cache folder, the file is only scanned more often
-        path, faults = _path(file, reader), json.dumps(list(index.faults.items()))
+        path, notes = _path(file, reader), json.dumps([list(index.faults.items()), list(index.links.items())])
         path.parent.mkdir(exist_ok=True)
         with tempfile.TemporaryDirectory(dir=path.parent) as folder:
             draft = Path(folder, path.name)
-            np.savez(draft, stamp=stamp(file).encode(), spans=index.spans, faults=faults.encode())
+            np.savez(draft, stamp=stamp(file).encode(), spans=index.spans, notes=notes.encode())
             draft.replace(path)
     return index
 

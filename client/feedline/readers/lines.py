@@ -1,21 +1,31 @@
 """The base class for files of lines. It cuts a file into byte ranges, so that one file feeds all workers."""
 
 import codecs
-from collections.abc import Iterator
-from typing import Any, ClassVar
+import io
+from collections.abc import Callable, Iterator
+from itertools import chain
+from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
 
 from feedline.io.files import BLOCK_BYTES, File
 from feedline.readers.records import SpannedRecords
+from feedline.readers.text_starts import (
+    CHECKED_BYTES,
+    SEARCHED_BYTES,
+    ends_lines_with_returns,
+    problem_with,
+    with_line_feeds,
+)
 from feedline_protocol.elements.columns import Values
 from feedline_protocol.hashing import Indices
 
 LONGEST_LINE = 1 << 28
 _REMOTE_PARTS_AS_ONE = 16  # a request costs more than reading a megabyte
 _COUNTED_UP_TO = 1 << 26  # bytes of a file that are worth reading to number a line in a message
-_CHECKED_BYTES = 1 << 12
-UTF16_PROBLEM = "starts with the byte order mark of UTF-16. Set encoding='utf-16'."
+
+#: Changes a file's blocks so that LF ends each record. It keeps their total length, and so all positions.
+Rewrite: TypeAlias = Callable[[Iterator[bytes]], Iterator[bytes]]
 
 
 class Lines(SpannedRecords):
@@ -28,10 +38,12 @@ class Lines(SpannedRecords):
     shuffle_buffer = 100_000
     #: Whether a UTF-8 byte order mark is left out of the first line.
     drops_mark: bool = True
-    refuses_utf16: ClassVar[bool] = True
+    #: Whether a file's first bytes are looked at, to refuse it or to rewrite it.
+    checks_start: ClassVar[bool] = True
 
     def __init__(self, files: list[File], split_bytes: int = BLOCK_BYTES) -> None:
         self._split_bytes = split_bytes
+        self._rewrites: dict[File, Rewrite | None] = {}
         super().__init__(files)
 
     def decode_lines(self, data: bytes, file: File, first: int) -> tuple[Indices, Values]:
@@ -89,14 +101,50 @@ class Lines(SpannedRecords):
             if data:
                 yield data, first
 
+    def rewrite_for(self, start: bytes) -> Rewrite | None:
+        """Return what makes lines of a file that starts with these bytes, if it needs that. One worker reads it."""
+        return with_line_feeds if ends_lines_with_returns(start) else None
+
+    def decode_stored(self, data: bytes, file: File, position: int) -> Any:
+        if not data.endswith(b"\n") and self.checks_start and (rewrite := self._rewrite_of(file)):
+            data = self.rewritten_span(data, rewrite)
+        return self.decode_span(data, file, position)
+
+    def _rewrite_of(self, file: File) -> Rewrite | None:
+        if file not in self._rewrites:
+            with file.open_raw() as raw:
+                self._rewrites[file] = self.rewrite_for(first_bytes(raw))
+        return self._rewrites[file]
+
+    def rewritten_span(self, data: bytes, rewrite: Rewrite) -> bytes:
+        return b"".join(rewrite(iter([data])))
+
+    def blocks(self, file: File) -> Iterator[bytes]:
+        """Yield a file's content as lines, in blocks. Raise a ValueError if it is not text."""
+        blocks = file.blocks()
+        if self.checks_start and (first := next(blocks, None)) is not None:
+            blocks = chain([first], blocks)
+            if rewrite := self._checked(first_bytes(io.BytesIO(first)), file):
+                blocks = rewrite(blocks)
+        yield from blocks
+
+    def _checked(self, start: bytes, file: File) -> Rewrite | None:
+        if problem := problem_with(start, file):
+            raise ValueError(f"the file {problem}")
+        return self.rewrite_for(start)
+
     def _range(self, file: File, part: int) -> Iterator[tuple[bytes, int]]:
         start = part * self._part_bytes(file)
         stop = start + self._part_bytes(file)
-        with file.open_raw() as raw:
-            if self.refuses_utf16 and is_utf16(raw.read(_CHECKED_BYTES)):
-                if start:
-                    return  # the file fails once, in its first part
-                raise ValueError(f"the file {UTF16_PROBLEM}")
+        if self.checks_start:
+            if file.remote and not start:
+                file = file.with_head(CHECKED_BYTES)
+            with file.open_raw(until=0) as raw:
+                first_line = first_bytes(raw)
+            if problem_with(first_line, file) or self.rewrite_for(first_line):
+                yield from () if start else self._stream(file)  # The first part stands for the whole file.
+                return
+        with file.open_raw(until=stop) as raw:
             raw.seek(max(0, start - 1))
             if start:
                 raw.readline(stop - start + 1)
@@ -112,9 +160,7 @@ class Lines(SpannedRecords):
     def _stream(self, file: File) -> Iterator[tuple[bytes, int]]:
         unfinished: list[bytes] = []
         first = 0
-        for number, block in enumerate(file.blocks()):
-            if not number and self.refuses_utf16 and is_utf16(block):
-                raise ValueError(f"the file {UTF16_PROBLEM}")
+        for block in self.blocks(file):
             if end := block.rfind(b"\n") + 1:
                 data, unfinished = b"".join([*unfinished, block[:end]]), []
                 yield data, first
@@ -131,22 +177,21 @@ class Lines(SpannedRecords):
         if not file.plain or position > _COUNTED_UP_TO:
             return place
         try:
+            ending = b"\r" if self.checks_start and self._rewrite_of(file) is with_line_feeds else b"\n"
             with file.open_raw() as raw:
                 before = sum(
-                    raw.read(min(BLOCK_BYTES, position - at)).count(b"\n")
+                    raw.read(min(BLOCK_BYTES, position - at)).count(ending)
                     for at in range(0, position, BLOCK_BYTES)
                 )
-        except OSError:
+        except (OSError, ValueError):
             return place
         return f"{file.path}, line {before + 1} (byte {position})"
 
 
-def is_utf16(start: bytes) -> bool:
-    """Whether a file starts with UTF-16's byte order mark. Without a zero byte, it is more likely a bad line.
-
-    The codec's own error is not enough: after the first line, such a file decodes as UTF-8 with NULs in it.
-    """
-    return start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) and b"\0" in start[:_CHECKED_BYTES]
+def first_bytes(stream: Any) -> bytes:
+    """Read enough of a file's start to judge it."""
+    start: bytes = stream.read(CHECKED_BYTES)
+    return start if b"\n" in start else start + stream.read(SEARCHED_BYTES - CHECKED_BYTES)
 
 
 def line_starts(data: bytes) -> Indices:

@@ -8,7 +8,8 @@ import zipfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from typing import IO, Any
+from functools import partial
+from typing import IO, Any, cast
 
 import numpy as np
 from numpy.lib import format as npy
@@ -16,8 +17,10 @@ from numpy.typing import NDArray
 
 from feedline.dataset import Dataset
 from feedline.fingerprint import file_samples
-from feedline.io.files import BLOCK_BYTES, File, PathNames
-from feedline.io.listing import find_files
+from feedline.io.files import BLOCK_BYTES, File, PathName, PathNames
+from feedline.readers import data_names, index_cache
+from feedline.readers.finding import find_files, remote_access
+from feedline.readers.in_workers import map_files
 from feedline.readers.records import FileRecords
 from feedline_engine.source import Source
 from feedline_protocol.elements.collate import Allocate
@@ -25,12 +28,14 @@ from feedline_protocol.elements.columns import Columns
 from feedline_protocol.elements.specs import TensorSpec
 from feedline_protocol.errors import PipelineError
 from feedline_protocol.hashing import Indices
-from feedline_protocol.refs import places
+from feedline_protocol.indices import places
 
 LARGEST_READ = 1 << 30  # bytes of a row, or of a whole array in Fortran order
 _SHUFFLED_BYTES = 1 << 28
 _MOST_SHUFFLED = 100_000  # rows
 _FAILED_AT_ONCE = 1024
+_HEADER_GUESS = 1 << 12  # bytes of a compressed file that hold its header
+_WORTH_REMEMBERING = 1 << 22  # bytes
 _MOST_MAPS = 128  # each holds a file descriptor
 LONGEST_HEADER = 1 << 16
 _ZIP_HEADER = struct.Struct(
@@ -49,10 +54,16 @@ class StoredArray:
     #: Where its header is in the file, or None if it is compressed in an archive.
     start: int | None = 0
     member: str | None = None
+    #: Where its bytes end in an archive.
+    end: int | None = None
 
     @property
     def row_bytes(self) -> int:
         return math.prod(self.shape[1:]) * self.dtype.itemsize
+
+    @property
+    def stored_bytes(self) -> int:
+        return self.header_bytes + math.prod(self.shape) * self.dtype.itemsize
 
     @property
     def row_spec(self) -> TensorSpec:
@@ -87,16 +98,21 @@ def shared_spec(files: list[File], layouts: list[Arrays]) -> Any:
 
 def read_layout(file: File, columns: Sequence[str] | None) -> Arrays:
     try:
-        with file.open() as stream:
+        with file.open(until=_HEADER_GUESS if file.compressed else 0) as stream:
             start = stream.read(len(npy.MAGIC_PREFIX))
             if start.startswith(b"PK") and not file.compressed:
                 layout = _archive(stream, columns)
+                if file.plain and all(stored.start is not None for stored in layout.values()):
+                    _verify(file, stream, layout)
             elif start != npy.MAGIC_PREFIX:
                 raise ValueError(f"it starts with {start!r}, which is not how a .npy or .npz file starts")
             elif columns is not None:
                 raise ValueError("columns= chooses arrays of a .npz file, and this is a .npy file")
             else:
                 layout = {None: _header(stream, None if file.compressed else file.size, "its array")}
+                if not file.compressed:
+                    stream.seek(layout[None].stored_bytes)
+                    _refuse_second_array(stream)
     except Exception as error:  # numpy, zipfile and the decompressors each have errors of their own
         raise PipelineError(f"read_npy cannot read {file.path}: {str(error).rstrip('.')}.") from None
     if len({stored.shape[:1] for stored in layout.values()}) > 1 or not all(s.shape for s in layout.values()):
@@ -106,6 +122,28 @@ def read_layout(file: File, columns: Sequence[str] | None) -> Arrays:
             f"read_npy needs arrays with one number of rows, but {file.path} has the shapes {shapes}. {advice}"
         )
     return layout
+
+
+def _refuse_second_array(stream: Any) -> None:
+    """Read on after an array. A decompressor also verifies its checksum here."""
+    if stream.read(len(npy.MAGIC_PREFIX)) == npy.MAGIC_PREFIX:
+        raise ValueError(
+            "it holds a second array after its first. Save each in a file of its own, or use np.savez"
+        )
+
+
+def _verify(file: File, stream: Any, layout: Arrays) -> None:
+    """Check the checksums of arrays that will be mapped. For a large file, the index cache remembers the result."""
+    check, large = f"checksums of {list(layout)}", file.size > _WORTH_REMEMBERING
+    if large and index_cache.load(file, check):
+        return
+    with zipfile.ZipFile(stream) as archive:
+        for stored in layout.values():
+            with archive.open(str(stored.member)) as content:
+                while content.read(BLOCK_BYTES):
+                    pass
+    if large:
+        index_cache.save(file, check, index_cache.Index(np.empty((0, 2), np.int64)))
 
 
 def _archive(stream: Any, columns: Sequence[str] | None) -> Arrays:
@@ -121,14 +159,13 @@ def _archive(stream: Any, columns: Sequence[str] | None) -> Arrays:
                 if content.read(len(npy.MAGIC_PREFIX)) != npy.MAGIC_PREFIX:
                     raise ValueError(f"its member {member.filename} is not a .npy file")
                 stored = _header(content, member.file_size, f"its array {name!r}")
-            start = None
-            if member.compress_type == zipfile.ZIP_STORED:
-                stream.seek(member.header_offset)
-                _, name_bytes, extra_bytes = _ZIP_HEADER.unpack(stream.read(_ZIP_HEADER.size))
-                start = member.header_offset + _ZIP_HEADER.size + name_bytes + extra_bytes
-                if start + member.file_size > stream.seek(0, io.SEEK_END):
-                    raise ValueError(f"its member {member.filename} reaches past its end. Copy it again")
-            layout[name] = replace(stored, start=start, member=member.filename)
+            stream.seek(member.header_offset)
+            _, name_bytes, extra_bytes = _ZIP_HEADER.unpack(stream.read(_ZIP_HEADER.size))
+            start = member.header_offset + _ZIP_HEADER.size + name_bytes + extra_bytes
+            end, mapped = start + member.compress_size, member.compress_type == zipfile.ZIP_STORED
+            if mapped and start + member.file_size > stream.seek(0, io.SEEK_END):
+                raise ValueError(f"its member {member.filename} reaches past its end. Copy it again")
+            layout[name] = replace(stored, start=start if mapped else None, member=member.filename, end=end)
     return layout
 
 
@@ -213,7 +250,7 @@ def _lost_rows(first: int, count: int, error: Exception) -> Iterator[tuple[Indic
 
 def _opened(stack: ExitStack, file: File, stored: StoredArray) -> Any:
     # Each array has its own handle, so that each is read straight through.
-    stream: Any = stack.enter_context(file.open())
+    stream: Any = stack.enter_context(file.open(until=stored.end))
     if stored.member is not None:
         stream = stack.enter_context(stack.enter_context(zipfile.ZipFile(stream)).open(stored.member))
     return stream
@@ -239,7 +276,7 @@ def _read(stream: Any, stored: StoredArray, rows: int, last: bool) -> NDArray[An
     if len(data := stream.read(size)) < size:
         raise EOFError(f"the file ends before the last of its {stored.shape[0]:,} rows. Copy it again.")
     if last:
-        stream.read(1)  # a decompressor verifies its checksum at the end
+        _refuse_second_array(stream)
     return np.ndarray((rows, *stored.shape[1:]), stored.dtype, data, order="F" if stored.fortran else "C")
 
 
@@ -321,12 +358,21 @@ def _gather(
         out[rows] = np.ndarray(stored.shape, stored.dtype, mapped, offset, order=order)[wanted]
 
 
+def _layout_or_problem(columns: Sequence[str] | None, file: File) -> Arrays | str:
+    try:
+        return read_layout(file, columns)
+    except PipelineError as error:
+        return str(error)
+
+
 def read_npy(
     path: PathNames,
     columns: Sequence[str] | None = None,
     *,
     compression: str | None = None,
     storage_options: Mapping[str, Any] | None = None,
+    cache_dir: PathName | None = None,
+    cache_size: int | str | None = None,
     name: str | None = None,
 ) -> Dataset:
     """Read each row of .npy files, or of .npz files a dict with a row of each array.
@@ -339,6 +385,8 @@ def read_npy(
         columns: The arrays of a .npz file to read, which must have one length. The default is all.
         compression: `"gzip"`, `"zstd"`, `"bz2"`, `"xz"`, `"zlib"` or `"none"`. The default goes by the suffix.
         storage_options: Arguments for a URL's fsspec file system.
+        cache_dir: A local folder that keeps what is fetched from URLs, for later epochs and other ranks.
+        cache_size: The most that it holds, such as `"50GB"`. The default is half of the disk's free space.
         name: The operator's name in errors and statistics.
 
     Examples:
@@ -348,8 +396,13 @@ def read_npy(
     """
     if columns is not None and not (columns := [columns] if isinstance(columns, str) else list(columns)):
         raise PipelineError("read_npy's columns is empty. Name some arrays, or leave it out for all.")
-    files = find_files(path, "read_npy", compression, storage_options, (".npy", ".npz"))
-    layouts = [read_layout(file, columns) for file in files]
+    files = find_files(
+        path, "read_npy", compression, remote_access(storage_options, cache_dir, cache_size), data_names.NPY
+    )
+    found = map_files(partial(_layout_or_problem, columns), files, waits=files[0].remote)
+    if problem := next((each for each in found if isinstance(each, str)), None):
+        raise PipelineError(problem)
+    layouts = cast(list[Arrays], found)
     packed = any(stored.start is None for layout in layouts for stored in layout.values())
     streamed = packed or not all(file.plain for file in files)
     source = NpyStreams(files, columns, layouts) if streamed else NpyRows(files, layouts)

@@ -6,25 +6,42 @@ from bisect import bisect_right
 from collections import deque
 from collections.abc import Iterable, Iterator
 from copy import copy
-from itertools import accumulate
+from itertools import accumulate, islice
+from operator import is_
 from typing import Any, ClassVar, Self
 
 import numpy as np
 
 from feedline.fingerprint import file_samples
-from feedline.io.files import File
+from feedline.io.files import File, size_and_time
 from feedline.readers import index_cache
+from feedline.readers.in_workers import map_files
 from feedline.stored_names import stored_class_name
 from feedline_engine.source import MapAll, Source, SplitSource
 from feedline_protocol.elements.columns import Values
 from feedline_protocol.hashing import Indices
-from feedline_protocol.refs import places
+from feedline_protocol.indices import places
 
 _POSITION_BITS = 42  # a record's number has its position in these low bits, and its file's number above
 _POSITION_MASK = (1 << _POSITION_BITS) - 1
+_NO_SPANS = np.empty((0, 2), np.int64)
 _GAP = 1 << 12  # bytes between records that are cheaper to read than to skip
 _MOST_AT_ONCE = 1 << 23
-_DERIVED = ("shuffle_buffer", "drops_mark")  # attributes that follow from the files and other settings
+_DERIVED = (
+    "shuffle_buffer",
+    "drops_mark",
+    "inferred",
+)  # attributes that follow from the files and other settings
+_MOST_INDEXED_ALONE = (
+    256  # files; the trainer loads and saves their indexes, and workers do it for the others
+)
+_GROUP_BYTES, _LEAST_FILE_BYTES = 1 << 24, 1 << 15  # of the files that one task indexes
+_WORTH_SAVING = 1 << 18  # A smaller file is scanned as quickly as its index is loaded.
+
+
+def record_numbers(files: int | Indices, positions: Indices) -> Indices:
+    """Return the numbers of the records at `positions` in the files with these numbers."""
+    return (files << _POSITION_BITS) + positions
 
 
 class FileRecords(SplitSource):
@@ -65,16 +82,28 @@ class FileRecords(SplitSource):
             name: value for name, value in vars(self).items() if name != "files" and not name.startswith("_")
         }
 
+    def set_if_given(self, **settings: Any) -> None:
+        """Set those that are not None, so that a setting which a release adds changes no stored fingerprint."""
+        for name, value in settings.items():
+            if value is None:
+                vars(self).pop(name, None)
+            else:
+                setattr(self, name, value)
+
     def current(self) -> Self:
-        files = [file.current() for file in self.files]
-        if files == self.files:
+        files = self._current_files()
+        if all(map(is_, files, self.files)):
             return self
         changed = copy(self)
         changed._use(files)
         return changed
 
+    def _current_files(self) -> list[File]:
+        found = iter(map_files(size_and_time, [file.path for file in self.files if not file.location]))
+        return [file if file.location else file.as_found(next(found)) for file in self.files]
+
     def __fingerprint__(self) -> Any:
-        stamps = [(*file.stamp, file.compression) for file in map(File.current, self.files)]
+        stamps = [(*file.stamp, file.compression) for file in self._current_files()]
         return stored_class_name(self), stamps, self.settings()
 
     def __sampled_fingerprint__(self) -> Any:
@@ -89,7 +118,7 @@ class FileRecords(SplitSource):
     def read_split(self, split: int) -> Iterator[tuple[Indices, Values]]:
         number = bisect_right(self._first_splits, split) - 1
         for positions, values in self.read_part(self.files[number], split - self._first_splits[number]):
-            yield (number << _POSITION_BITS) + np.asarray(positions, np.int64), values
+            yield record_numbers(number, np.asarray(positions, np.int64)), values
 
     def describe(self, number: int) -> str:
         return self.describe_at(self.files[number >> _POSITION_BITS], number & _POSITION_MASK)
@@ -120,16 +149,58 @@ class SpannedRecords(FileRecords):
         return all(file.plain for file in self.files)
 
     def indexed(self, map_all: MapAll) -> Source:
-        reader = f"{type(self).__name__} {sorted(self.settings().items())}"
-        spans = {file: index.spans for file in self.files if (index := index_cache.load(file, reader))}
-        missing = [file for file in dict.fromkeys(self.files) if file not in spans]
-        parts = [(file, part) for file in missing for part in range(self.part_count(file))]
-        scanned = iter(map_all(self.find_spans, parts))
+        counts = np.diff(self._first_splits)
+        alone = np.maximum(counts, 1) * _MOST_INDEXED_ALONE >= np.maximum(counts, 1).sum()
+        spans = self._index_by_parts(np.flatnonzero(alone).tolist(), map_all)
+        rest = np.flatnonzero(~alone)
+        weights = np.cumsum([max(self.files[number].size, _LEAST_FILE_BYTES) for number in rest.tolist()])
+        groups = [(rest[chosen],) for _, chosen in places(weights // _GROUP_BYTES)]
+        joined = np.concatenate([_NO_SPANS, *spans, *map_all(self._index_whole, groups)])
+        if spans and groups:
+            joined = joined[np.argsort(joined[:, 0] >> _POSITION_BITS, kind="stable")]
+        return _Indexed(self, joined)
+
+    def _index_by_parts(self, numbers: list[int], map_all: MapAll) -> list[Indices]:
+        """Index files that are few or large, with a task for each part."""
+        files = [self.files[number] for number in numbers]
+        spans = {file: index.spans for file in files if (index := index_cache.load(file, self._index_name()))}
+        missing = [file for file in dict.fromkeys(files) if file not in spans]
+        scanned = iter(
+            map_all(self._scan, [(f, part) for f in missing for part in range(self.part_count(f))])
+        )
         for file in missing:
-            found = [np.empty((0, 2), np.int64), *(next(scanned) for _ in range(self.part_count(file)))]
-            spans[file] = np.concatenate(found, dtype=np.int64)
-            index_cache.save(file, reader, index_cache.Index(spans[file], {}))
-        return _Indexed(self, [spans[file] for file in self.files])
+            spans[file] = np.concatenate([_NO_SPANS, *islice(scanned, self.part_count(file))])
+            index_cache.save(file, self._index_name(), index_cache.Index(spans[file]))
+        return [_numbered(number, spans[file]) for number, file in zip(numbers, files, strict=True)]
+
+    def _index_whole(self, numbers: Indices) -> Indices:
+        found, name = [], self._index_name()
+        for number in numbers.tolist():
+            file = self.files[number]
+            if not (index := index_cache.load(file, name) if file.size >= _WORTH_SAVING else None):
+                parts = [self._scan(file, part) for part in range(self.part_count(file))]
+                index = index_cache.Index(np.concatenate([_NO_SPANS, *parts]))
+                if file.size >= _WORTH_SAVING:
+                    index_cache.save(file, name, index)
+            found.append(_numbered(number, index.spans))
+        return np.concatenate(found)
+
+    def _index_name(self) -> str:
+        return f"{type(self).__name__} {sorted(self.settings().items())}"
+
+    def _scan(self, file: File, part: int) -> Indices:
+        try:
+            return self.find_spans(file, part).astype(np.int64, copy=False)
+        except ValueError:  # Reading the part raises it again, in its place.
+            return np.array([[0, ~part]])
+
+    def decode_stored(self, data: bytes, file: File, position: int) -> Any:
+        """Like `decode_span`, for bytes straight from the file. Override it if `read_part` converts them first."""
+        return self.decode_span(data, file, position)
+
+
+def _numbered(number: int, spans: Indices) -> Indices:
+    return np.stack([record_numbers(number, spans[:, 0]), spans[:, 1]], axis=1)
 
 
 class _Indexed(Source):
@@ -137,10 +208,8 @@ class _Indexed(Source):
 
     frozen = True
 
-    def __init__(self, records: SpannedRecords, spans: list[Indices]) -> None:
-        self._records = records
-        self._spans = np.concatenate(spans)
-        self._spans[:, 0] += np.repeat(np.arange(len(spans)) << _POSITION_BITS, list(map(len, spans)))
+    def __init__(self, records: SpannedRecords, spans: Indices) -> None:
+        self._records, self._spans = records, spans
 
     def __len__(self) -> int:
         return len(self._spans)
@@ -157,7 +226,7 @@ class _Indexed(Source):
     def read(self, indices: Indices) -> list[Any]:
         numbers, lengths = self._spans.take(indices, axis=0).T
         values: list[Any] = [None] * len(indices)
-        decode = self._records.decode_span
+        decode = self._records.decode_stored
         for number, rows in places(numbers >> _POSITION_BITS):
             file, starts = self._records.files[number], numbers[rows] & _POSITION_MASK
             if (least := int(lengths[rows].min())) < 0:

@@ -3,6 +3,7 @@
 `tarfile` took 7 times as long to scan a shard, and 2.7 times as long to read a sample.
 """
 
+import posixpath
 import zlib
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -24,6 +25,7 @@ class Member(NamedTuple):
     start: int  # of its data
     size: int
     end: int  # with the padding
+    target: str = ""  # the member that a link names, from the archive's top
 
 
 class BrokenArchive(ValueError):
@@ -54,8 +56,8 @@ def members(read: Callable[[int], bytes], skip: Callable[[int], bool]) -> Iterat
             padded = size + -size % BLOCK
             if len(data := read(padded)) < padded:
                 raise BrokenArchive(f"the archive is cut short in the header at byte {at}")
-            if flag == ord("L"):
-                stated[b"path"] = data[:size].partition(b"\0")[0]
+            if flag in b"LK":
+                stated[b"path" if flag == ord("L") else b"linkpath"] = data[:size].partition(b"\0")[0]
             elif flag in b"xX":
                 stated.update(_pax_records(data[:size], at))
             at = start + padded
@@ -63,6 +65,7 @@ def members(read: Callable[[int], bytes], skip: Callable[[int], bool]) -> Iterat
         name, kind = header[:100].partition(b"\0")[0], _KINDS.get(flag, OTHER)
         if header[345] and header[257:263] == b"ustar\0":
             name = header[345:500].partition(b"\0")[0] + b"/" + name
+        target = stated.get(b"linkpath", header[157:257].partition(b"\0")[0]) if kind == LINK else b""
         if stated:
             name = stated.get(b"GNU.sparse.name") or stated.get(b"path", name)
             size = _decimal(stated[b"size"], at) if b"size" in stated else size
@@ -73,7 +76,9 @@ def members(read: Callable[[int], bytes], skip: Callable[[int], bool]) -> Iterat
         size = 0 if flag in _WITHOUT_DATA else size
         at = start + size + -size % BLOCK
         text = name.decode("utf-8", "surrogateescape")
-        yield Member(kind, text, position, start, size, at)
+        if flag == ord("2"):  # A symbolic link counts from its own folder.
+            target = posixpath.join(posixpath.dirname(name), target)
+        yield Member(kind, text, position, start, size, at, target.decode("utf-8", "surrogateescape"))
         if not skip(at - start):
             raise BrokenArchive(
                 f"the archive is cut short in {text!r:.200}, of {size:,} bytes from byte {start}"

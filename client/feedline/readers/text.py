@@ -1,7 +1,6 @@
 """`read_text`, and the decoding and first checks that it shares with `read_csv` and `read_jsonl`."""
 
 import codecs
-import re
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -10,26 +9,15 @@ from typing import Any
 import numpy as np
 
 from feedline.dataset import Dataset
-from feedline.io.files import BLOCK_BYTES, File, PathNames
-from feedline.io.listing import find_files
-from feedline.readers.lines import UTF16_PROBLEM, Lines, is_utf16, line_starts
+from feedline.io.files import BLOCK_BYTES, File, PathName, PathNames
+from feedline.readers.finding import find_files, remote_access
+from feedline.readers.lines import Lines, line_starts
+from feedline.readers.text_starts import CHECKED_BYTES, problem_with
 from feedline_protocol.elements.columns import Columns, Values
 from feedline_protocol.elements.specs import TensorSpec
 from feedline_protocol.elements.strings import Strings
 from feedline_protocol.errors import PipelineError
 from feedline_protocol.hashing import Indices
-
-_SAMPLE_BYTES = 1 << 16
-_COMPRESSED = "is compressed with {0}, but its name does not say so. Set compression='{0}'."
-_NOT_TEXT = {
-    rb"\x1f\x8b\x08": _COMPRESSED.format("gzip"),
-    rb"\x28\xb5\x2f\xfd": _COMPRESSED.format("zstd"),
-    rb"BZh[1-9]1AY&SY": _COMPRESSED.format("bz2"),
-    rb"\xfd7zXZ\x00": _COMPRESSED.format("xz"),
-    rb"PK\x03\x04": "is a zip archive or a spreadsheet. Unpack it, or save it as CSV.",
-    rb"\xd0\xcf\x11\xe0\xa1\xb1": "is an Office document. Save it as CSV or text.",
-    rb"PAR1\x15": "is a Parquet file. Use read_parquet.",
-}
 
 
 class EncodedLines(Lines):
@@ -96,17 +84,22 @@ def read_text(
     *,
     compression: str | None = None,
     storage_options: Mapping[str, Any] | None = None,
+    cache_dir: PathName | None = None,
+    cache_size: int | str | None = None,
     name: str | None = None,
 ) -> Dataset:
     """Read each line of text files, as a `str` without its line ending.
 
-    A line ends at LF or CRLF and nowhere else. Blank lines are kept, and a byte order mark is dropped.
+    A line ends at LF or CRLF, or at CR in a file that has only those. Blank lines are kept, and a
+    byte order mark is dropped.
 
     Args:
         path: A file, glob, folder or URL, or a list of them.
         encoding: The name of a Python codec. A line that does not decode fails alone.
         compression: `"gzip"`, `"zstd"`, `"bz2"`, `"xz"`, `"zlib"` or `"none"`. The default goes by the suffix.
         storage_options: Arguments for a URL's fsspec file system.
+        cache_dir: A local folder that keeps what is fetched from URLs, for later epochs and other ranks.
+        cache_size: The most that it holds, such as `"50GB"`. The default is half of the disk's free space.
         name: The operator's name in errors and statistics.
 
     Examples:
@@ -116,7 +109,7 @@ def read_text(
         ['one', 'two']
     """
     codec = codec_name(encoding, "read_text")
-    files = find_files(path, "read_text", compression, storage_options)
+    files = find_files(path, "read_text", compression, remote_access(storage_options, cache_dir, cache_size))
     if TextLines.can_scan(codec):
         refuse_misleading_start(files[0])
     return Dataset.from_source(TextLines(files, codec), name=name or "read_text")
@@ -133,14 +126,10 @@ def codec_name(encoding: str, reader: str) -> str:
 def refuse_misleading_start(file: File) -> None:
     """Refuse a file whose lines would be misread, with no error or with one that hides the cause."""
     start = b""
-    with suppress(Exception), file.open() as stream:  # reading the file reports damage in its place
-        start = stream.read1(_SAMPLE_BYTES)
-    for magic, problem in _NOT_TEXT.items():
-        if re.match(magic, start):
-            raise PipelineError(f"{file.path} {problem}")
-    if is_utf16(start):
-        raise PipelineError(f"{file.path} {UTF16_PROBLEM}")
-    if b"\n" not in start and start.rstrip(b"\r").count(b"\r"):
-        raise PipelineError(
-            f"the lines of {file.path} end in CR alone. Save it with LF or CRLF line endings."
-        )
+    with (
+        suppress(Exception),
+        file.open(until=CHECKED_BYTES) as stream,
+    ):  # reading the file reports damage in its place
+        start = stream.read(CHECKED_BYTES)
+    if problem := problem_with(start, file):
+        raise PipelineError(f"{file.path} {problem}")

@@ -10,8 +10,10 @@ import numpy as np
 from feedline import checks
 from feedline.dataset import Dataset
 from feedline.io.compression import chosen_compression
-from feedline.io.files import BLOCK_BYTES, File, PathNames
-from feedline.io.listing import names_in
+from feedline.io.files import BLOCK_BYTES, File, PathName, PathNames
+from feedline.io.listing import patterns_in
+from feedline.io.stores import Access
+from feedline.readers.finding import remote_access
 from feedline.readers.lines import Lines, line_starts
 from feedline.readers.records import FileRecords, SpannedRecords
 from feedline.readers.tfrecord import TFRecords
@@ -28,7 +30,7 @@ class ByteLines(Lines):
     """Lines as tf.data reads them: bytes, with every CR deleted."""
 
     drops_mark = False
-    refuses_utf16 = False
+    checks_start = False
 
     def decode_lines(self, data: bytes, file: File, first: int) -> tuple[Indices, list[Any]]:
         lines = data.replace(b"\r", b"").split(b"\n")
@@ -134,18 +136,28 @@ def TFRecordDataset(
     name: str | None = None,
     *,
     storage_options: Mapping[str, Any] | None = None,
+    cache_dir: PathName | None = None,
+    cache_size: int | str | None = None,
 ) -> Dataset:
     """Read each record of TFRecord files as `bytes`, as tf.data does. Needs the `tfrecord` extra.
 
     Args:
-        filenames: A name, a list or array of names, or a Dataset of them. A name is never a pattern or a folder.
+        filenames: A name, a list or array of names, or a Dataset of them. Braces work, but not globs or folders.
         compression_type: `"GZIP"`, `"ZLIB"`, `"ZSTD"`, `"BZ2"` or `"XZ"`. The suffix is ignored.
         buffer_size: Accepted, and has no effect.
         num_parallel_reads: How many files give a record in turn. This sets only the order.
         name: The operator's name in errors and statistics.
         storage_options: Arguments for a URL's fsspec file system.
+        cache_dir: A local folder that keeps what is fetched from URLs, for later epochs and other ranks.
+        cache_size: The most that it holds, such as `"50GB"`. The default is half of the disk's free space.
     """
-    reader = _Reader("TFRecordDataset", TFRecords, compression_type, storage_options, name)
+    reader = _Reader(
+        "TFRecordDataset",
+        TFRecords,
+        compression_type,
+        remote_access(storage_options, cache_dir, cache_size),
+        name,
+    )
     return reader.dataset(filenames, buffer_size, num_parallel_reads)
 
 
@@ -157,20 +169,30 @@ def TextLineDataset(
     name: str | None = None,
     *,
     storage_options: Mapping[str, Any] | None = None,
+    cache_dir: PathName | None = None,
+    cache_size: int | str | None = None,
 ) -> Dataset:
     """Read each line of files as `bytes`, as tf.data does.
 
     A line ends at LF, and every CR is deleted. A byte order mark and invalid UTF-8 are kept.
 
     Args:
-        filenames: A name, a list or array of names, or a Dataset of them. A name is never a pattern or a folder.
+        filenames: A name, a list or array of names, or a Dataset of them. Braces work, but not globs or folders.
         compression_type: `"GZIP"`, `"ZLIB"`, `"ZSTD"`, `"BZ2"` or `"XZ"`. The suffix is ignored.
         buffer_size: Accepted, and has no effect.
         num_parallel_reads: How many files give a record in turn. This sets only the order.
         name: The operator's name in errors and statistics.
         storage_options: Arguments for a URL's fsspec file system.
+        cache_dir: A local folder that keeps what is fetched from URLs, for later epochs and other ranks.
+        cache_size: The most that it holds, such as `"50GB"`. The default is half of the disk's free space.
     """
-    reader = _Reader("TextLineDataset", ByteLines, compression_type, storage_options, name)
+    reader = _Reader(
+        "TextLineDataset",
+        ByteLines,
+        compression_type,
+        remote_access(storage_options, cache_dir, cache_size),
+        name,
+    )
     return reader.dataset(filenames, buffer_size, num_parallel_reads)
 
 
@@ -185,13 +207,15 @@ def FixedLengthRecordDataset(
     name: str | None = None,
     *,
     storage_options: Mapping[str, Any] | None = None,
+    cache_dir: PathName | None = None,
+    cache_size: int | str | None = None,
 ) -> Dataset:
     """Read records of one length as `bytes`, as tf.data does.
 
     Bytes that are left over are one failure, after the file's whole records.
 
     Args:
-        filenames: A name, a list or array of names, or a Dataset of them. A name is never a pattern or a folder.
+        filenames: A name, a list or array of names, or a Dataset of them. Braces work, but not globs or folders.
         record_bytes: The length of a record.
         header_bytes: The bytes to drop from the start of each file, after decompression.
         footer_bytes: The bytes to drop from its end.
@@ -200,6 +224,8 @@ def FixedLengthRecordDataset(
         num_parallel_reads: How many files give a record in turn. This sets only the order.
         name: The operator's name in errors and statistics.
         storage_options: Arguments for a URL's fsspec file system.
+        cache_dir: A local folder that keeps what is fetched from URLs, for later epochs and other ranks.
+        cache_size: The most that it holds, such as `"50GB"`. The default is half of the disk's free space.
     """
     source = partial(
         FixedLengthRecords,
@@ -207,7 +233,13 @@ def FixedLengthRecordDataset(
         header=checks.integer(header_bytes or 0, "header_bytes", 0),
         footer=checks.integer(footer_bytes or 0, "footer_bytes", 0),
     )
-    reader = _Reader("FixedLengthRecordDataset", source, compression_type, storage_options, name)
+    reader = _Reader(
+        "FixedLengthRecordDataset",
+        source,
+        compression_type,
+        remote_access(storage_options, cache_dir, cache_size),
+        name,
+    )
     return reader.dataset(filenames, buffer_size, num_parallel_reads)
 
 
@@ -218,7 +250,7 @@ class _Reader:
     title: str
     source: Callable[[list[File]], FileRecords]
     compression: str | None
-    storage_options: Mapping[str, Any] | None
+    access: Access
     name: str | None
     #: The files that it will be called for, if known, so that a change in them changes the fingerprint.
     files: tuple[File, ...] = ()
@@ -234,8 +266,8 @@ class _Reader:
             raise PipelineError(f"num_parallel_reads must be at least 1, or AUTOTUNE, not {cycle}.")
         reader, name = self, self.title if self.name is None else self.name
         if not isinstance(filenames, Dataset):
-            names = names_in(filenames, self.title)
-            files = [named_file(each, self.title, compression, self.storage_options) for each in names]
+            names = patterns_in(filenames, self.title)
+            files = [named_file(each, self.title, compression, self.access) for each in names]
             if not files:
                 return Dataset.from_tensor_slices(objects([]), name=name)
             if cycle == 1 or len(files) == 1:

@@ -5,6 +5,7 @@ import os
 import struct
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from functools import cache, lru_cache
 from typing import Any
 
@@ -13,8 +14,11 @@ import numpy as np
 from feedline import checks
 from feedline.checks import require
 from feedline.dataset import Dataset
-from feedline.io.files import BLOCK_BYTES, File, PathNames
-from feedline.io.listing import find_files
+from feedline.io.compression import NONE
+from feedline.io.files import BLOCK_BYTES, File, PathName, PathNames
+from feedline.readers import data_names
+from feedline.readers.finding import find_files, remote_access
+from feedline.readers.in_workers import map_files
 from feedline.readers.records import SpannedRecords
 from feedline_protocol.elements.specs import TensorSpec
 from feedline_protocol.hashing import Indices
@@ -23,7 +27,7 @@ HEADER = 12
 FRAME = 16  # bytes of a record that are not its data
 LONGEST_RECORD = 1 << 30
 _SPLIT_BYTES = 1 << 22
-_SUFFIXES = (".tfrecord", ".tfrecords", ".tfrec")
+_MAGIC_NUMBERS = {b"\x1f\x8b\x08": "gzip", **{b"\x78%c" % level: "zlib" for level in b"\x01\x5e\x9c\xda"}}
 _BUFFER_BYTES = 1 << 15
 _WALKED_AT_ONCE = 1 << 17
 _SKIPPED_FROM = 1 << 13  # bytes of data that are cheaper to seek past than to read
@@ -159,9 +163,9 @@ class TFRecords(SpannedRecords):
     a valid header would be quicker, but would be misled by records that hold TFRecord files.
     """
 
-    def __init__(self, files: list[File], split_bytes: int = _SPLIT_BYTES) -> None:
+    def __init__(self, files: list[File], split_bytes: int = _SPLIT_BYTES, detects: bool = False) -> None:
         crc32c()  # a missing extra is reported here, not by a worker
-        self._split_bytes = split_bytes
+        self._split_bytes, self._detects = split_bytes, detects
         self._firsts: dict[tuple[File, int], int] = {}  # where each part's first record starts, once known
         super().__init__(files)
 
@@ -185,6 +189,9 @@ class TFRecords(SpannedRecords):
         return position
 
     def read_part(self, file: File, part: int) -> Iterator[tuple[Indices, list[Any]]]:
+        if file.remote and self._detects:
+            file = file.with_head(_BUFFER_BYTES)
+            file = replace(file, compression=_compression_of(file))
         size = checks.LARGEST if file.compressed else file.size
         position, stop = (self._first(file, part), self._stop(file, part)) if file.plain else (0, size)
         run_bytes = min(BLOCK_BYTES, self._split_bytes)
@@ -225,11 +232,25 @@ class TFRecords(SpannedRecords):
         return TensorSpec((), object)
 
 
+def _compression_of(file: File) -> str:
+    """TensorFlow compresses a file without changing its name, so the first bytes decide unless they are a header."""
+    if not file.compressed:
+        with suppress(OSError, ValueError), file.open_raw(until=0) as raw:
+            start = raw.read(HEADER)
+            with suppress(BrokenFrame):
+                length_in(start)
+                return NONE
+            return next((name for magic, name in _MAGIC_NUMBERS.items() if start.startswith(magic)), NONE)
+    return file.compression
+
+
 def read_tfrecord(
     path: PathNames,
     *,
     compression: str | None = None,
     storage_options: Mapping[str, Any] | None = None,
+    cache_dir: PathName | None = None,
+    cache_size: int | str | None = None,
     name: str | None = None,
 ) -> Dataset:
     """Read each record of TFRecord files, as `bytes`. Needs the `tfrecord` extra, and no TensorFlow.
@@ -238,9 +259,21 @@ def read_tfrecord(
 
     Args:
         path: A file, glob, folder or URL, or a list of them.
-        compression: `"gzip"`, `"zstd"`, `"bz2"`, `"xz"`, `"zlib"` or `"none"`. The default goes by the suffix.
+        compression: `"gzip"`, `"zstd"`, `"bz2"`, `"xz"`, `"zlib"` or `"none"`. By default the file shows which.
         storage_options: Arguments for a URL's fsspec file system.
+        cache_dir: A local folder that keeps what is fetched from URLs, for later epochs and other ranks.
+        cache_size: The most that it holds, such as `"50GB"`. The default is half of the disk's free space.
         name: The operator's name in errors and statistics.
     """
-    files = find_files(path, "read_tfrecord", compression, storage_options, _SUFFIXES)
-    return Dataset.from_source(TFRecords(files), name=name or "read_tfrecord")
+    crc32c()
+    files = find_files(
+        path,
+        "read_tfrecord",
+        compression,
+        remote_access(storage_options, cache_dir, cache_size),
+        data_names.TFRECORD,
+    )
+    if compression is None:  # The worker that reads a remote file looks at it, to save a request.
+        kinds = iter(map_files(_compression_of, [file for file in files if not file.remote]))
+        files = [file if file.remote else replace(file, compression=next(kinds)) for file in files]
+    return Dataset.from_source(TFRecords(files, detects=compression is None), name=name or "read_tfrecord")

@@ -1,37 +1,38 @@
 """Reads WebDataset shards: tar archives in which the files that share a name make one sample.
 
 Any later member could belong to a sample, so all of a shard's headers are scanned before its first sample
-is given. The result is kept in the index cache.
+is given. A remote shard is copied to a temporary file for that. The result is kept in the index cache.
 """
 
 import io
 import os
-import re
+import tempfile
 from array import array
-from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from functools import lru_cache, partial
-from itertools import chain, product
-from math import prod
+from itertools import chain
+from posixpath import normpath
 from typing import Any
 
 import numpy as np
 
 from feedline.dataset import Dataset
-from feedline.io.files import BLOCK_BYTES, File, PathNames
-from feedline.io.listing import find_files, local_path, names_in
-from feedline.io.stores import RemoteError, public
-from feedline.readers import index_cache, tar
+from feedline.io.compression import NONE
+from feedline.io.files import BLOCK_BYTES, File, PathName, PathNames
+from feedline.io.stores import RemoteError
+from feedline.readers import data_names, index_cache, tar
+from feedline.readers.finding import find_files, remote_access
 from feedline.readers.index_cache import Index
 from feedline.readers.records import SpannedRecords
+from feedline_engine.process.machine import cache_folder
 from feedline_protocol.errors import PipelineError
 from feedline_protocol.hashing import Indices
 
 LARGEST_SAMPLE = 1 << 30
 KEY = "__key__"
-MOST_SHARDS = 1_000_000  # that one brace pattern may name
-_BRACES = re.compile(r"\{(\d{1,18}\.\.\d{1,18}|[^{},]*(?:,[^{},]*)+)\}")
-_LOOKUPS_AT_ONCE = 16
+_MOST_LINKS = 8  # from a link to its file
 _WORTH_A_REQUEST = 1 << 23  # bytes of a remote file that are quicker to skip than to read
 
 
@@ -63,7 +64,12 @@ class _IndexBuilder:
         self._spans = array("q")
         self._faults: dict[int, str] = {}
         self._rows: dict[str, int] = {}  # where each key's position is in the spans
-        self._links: dict[str, str] = {}  # by key
+        self._contents: dict[
+            str, list[int] | str
+        ] = {}  # by name: a file's position and size, or a link's target
+        self._links: list[
+            tuple[str, tar.Member, list[int] | str]
+        ] = []  # each with its sample's key, and its content
         self._key: str | None = None  # of the sample to which the next member may belong
         self._extensions: set[str] = set()
         self._end = 0
@@ -72,11 +78,17 @@ class _IndexBuilder:
         self._end = member.position
         if member.kind == tar.END:
             self._key = None
-        elif named := key_and_extension(member):
+            return
+        content: list[int] | str = [member.start, member.size]
+        if member.kind == tar.LINK:
+            # A hard link means the last member of that name so far, and a symbolic one may point forwards.
+            content = self._contents.get(target := normpath(member.target), target)
+        if member.kind in (tar.FILE, tar.LINK):
+            self._contents[normpath(member.name)] = content
+        if named := key_and_extension(member):
+            self._add_file(member, *named)
             if member.kind == tar.LINK:
-                self._links[named[0]] = member.name
-            else:
-                self._add_file(member, *named)
+                self._links.append((named[0], member, content))
 
     def _add_file(self, member: tar.Member, key: str, extension: str) -> None:
         if key != self._key:
@@ -120,11 +132,19 @@ class _IndexBuilder:
             self._faults[self._end] = lost
 
     def result(self) -> Index:
-        for key, name in self._links.items():
-            if key in self._rows:
-                advice = "Write the shard with `tar --dereference --hard-dereference`."
-                self._fail(key, f"has the link {name!r:.200}. {advice}")
-        return Index(np.array(self._spans, np.int64).reshape(-1, 2), self._faults)
+        links = {}
+        for key, member, content in self._links:
+            for _ in range(_MOST_LINKS):
+                content = self._contents.get(content, content) if isinstance(content, str) else content
+            if isinstance(content, str) or content[1] > LARGEST_SAMPLE:
+                self._fail(
+                    key,
+                    f"has the link {member.name!r:.200}, and its file {member.target!r:.200} is not in the shard "
+                    "or is too large. Write the shard with `tar --dereference`.",
+                )
+            else:
+                links[member.position] = content
+        return Index(np.array(self._spans, np.int64).reshape(-1, 2), self._faults, links)
 
 
 def _scan(file: File) -> Index:
@@ -143,43 +163,93 @@ def _scan(file: File) -> Index:
     return builder.result()
 
 
+def _saved_index(file: File) -> Index | None:
+    if file.remote and not file.version:  # nothing would show that it is stale
+        return None
+    return index_cache.load(file, f"tar {LARGEST_SAMPLE}")
+
+
+def _new_index(file: File, copy: File) -> Index:
+    return index_cache.save(file, f"tar {LARGEST_SAMPLE}", _scan(copy))
+
+
 def shard_index(file: File) -> Index:
-    """Return the samples' spans, in which a bad sample has the length 0."""
-    if file.remote and not file.version:  # nothing would show that a saved index is stale
-        return _scan(file)
+    """Return the spans of a local shard's samples, in which a bad sample has the length 0."""
     return _cached_index(file, index_cache.stamp(file))
 
 
 @lru_cache(32)
 def _cached_index(file: File, stamp: str) -> Index:
-    reader = f"tar {LARGEST_SAMPLE}"
-    return index_cache.load(file, reader) or index_cache.save(file, reader, _scan(file))
+    return _saved_index(file) or _new_index(file, file)
+
+
+@contextmanager
+def _local_copy(blocks: Iterable[bytes], compression: str = NONE) -> Iterator[File]:
+    """Write a file that has no name, and so goes with its process. `/tmp` may be memory, so it is not there."""
+    folder = None
+    with suppress(OSError):
+        folder = cache_folder()
+    with tempfile.TemporaryFile(dir=folder) as copy:
+        copy.writelines(blocks)
+        copy.flush()
+        yield replace(File.at(f"/proc/self/fd/{copy.fileno()}"), compression=compression)
+
+
+def _readable(stack: ExitStack, file: File) -> tuple[File, Index]:
+    """Return a shard's index, and the shard or a copy of it. A remote one is fetched once either way."""
+    if not file.remote:
+        index = shard_index(file)
+    elif (saved := _saved_index(file)) is not None:
+        index = saved
+    else:
+        copy = stack.enter_context(_local_copy(replace(file, compression=NONE).blocks(), file.compression))
+        file, index = copy, _new_index(file, copy)
+    if index.links and not file.plain:  # A link's bytes may be anywhere.
+        file = stack.enter_context(_local_copy(_up_to(file, index)))
+    return file, index
+
+
+def _up_to(file: File, index: Index) -> Iterator[bytes]:
+    """Yield the content that the index refers to. Damage may follow it."""
+    left = max(int(index.spans.sum(axis=1).max()), *map(sum, index.links.values()))
+    with suppress(EOFError):
+        for block in file.blocks():
+            yield block
+            if (left := left - len(block)) <= 0:
+                return
 
 
 class TarSamples(SpannedRecords):
     shuffle_buffer = 2_000  # samples are often photographs
+    #: New names of fields, each with the extensions that may stand for it.
+    rename: Mapping[str, tuple[str, ...]] | None = None
 
     def find_spans(self, file: File, part: int) -> Indices:
         return shard_index(file).spans
 
     def read_part(self, file: File, part: int) -> Iterator[tuple[Indices, list[Any]]]:
-        found = shard_index(file)
         positions: list[int] = []
         samples: list[Any] = []
-        at = 0
-        with file.open() as stream:
+        at = held = 0
+        with ExitStack() as stack:
+            file, index = _readable(stack, file)
+            stream = stack.enter_context(file.open())
             try:
-                for position, length in found.spans.tolist():
+                for position, length in index.spans.tolist():
                     if length:
                         skip(file, stream, position - at)
-                        samples.append(_sample(stream.read(length)))
-                        at = position + length
+                        sample = _sample(stream.read(length), file, position, index)
+                        at, held = (
+                            position + length,
+                            held + length + sum(map(len, sample.values())) * bool(index.links),
+                        )
+                        samples.append(self._renamed_or_error(sample))
                     else:
-                        samples.append(ValueError(found.faults[position]))
+                        samples.append(ValueError(index.faults[position]))
                     positions.append(position)
-                    if position + length - positions[0] >= BLOCK_BYTES:
+                    if held >= BLOCK_BYTES:
                         yield np.array(positions), samples
-                        positions, samples = [], []
+                        positions, samples, held = [], [], 0
             except Exception:
                 if samples:
                     yield np.array(positions), samples
@@ -192,16 +262,38 @@ class TarSamples(SpannedRecords):
             raise ValueError(
                 shard_index(file).faults.get(position, "the shard has been cut since it was indexed.")
             )
-        return _sample(data)
+        if isinstance(sample := self._renamed_or_error(_sample(data, file, position)), ValueError):
+            raise sample
+        return sample
+
+    def _renamed_or_error(self, sample: dict[str, Any]) -> dict[str, Any] | ValueError:
+        if not self.rename:
+            return sample
+        # All the extensions named are dropped, so that samples of either format have the same fields.
+        named = set(chain.from_iterable(self.rename.values())) - {KEY}
+        renamed = {name: value for name, value in sample.items() if name not in named}
+        for name, extensions in self.rename.items():
+            if (extension := next((each for each in extensions if each in sample), None)) is None:
+                return ValueError(
+                    f"the sample {sample[KEY]!r:.200} has no {' or '.join(extensions)} for {name!r}, only "
+                    f"{list(sample)[1:]!r:.200}. Add its extension to rename=, or use ignore_errors()."
+                )
+            renamed[name] = sample[extension]
+        return renamed
 
 
-def _sample(data: bytes) -> dict[str, Any]:
+def _sample(data: bytes, file: File, position: int, index: Index | None = None) -> dict[str, Any]:
     stream = io.BytesIO(data)
     sample: dict[str, Any] = {KEY: ""}
     for member in tar.members(stream.read, lambda count: stream.seek(count, io.SEEK_CUR) <= len(data)):
-        if member.kind == tar.FILE and (named := key_and_extension(member)):
+        if named := key_and_extension(member):
             sample[KEY] = named[0]
-            sample[named[1]] = data[member.start : member.start + member.size]
+            if member.kind == tar.LINK:
+                start, size = (index or shard_index(file)).links[position + member.position]
+                with file.open_raw() as raw:
+                    sample[named[1]] = os.pread(raw.fileno(), size, start)
+            else:
+                sample[named[1]] = data[member.start : member.start + member.size]
         if member.end == len(data):
             return sample
     raise ValueError("the shard has changed since it was indexed.")
@@ -210,8 +302,11 @@ def _sample(data: bytes) -> dict[str, Any]:
 def read_webdataset(
     path: PathNames,
     *,
+    rename: Mapping[str, str] | None = None,
     compression: str | None = None,
     storage_options: Mapping[str, Any] | None = None,
+    cache_dir: PathName | None = None,
+    cache_size: int | str | None = None,
     name: str | None = None,
 ) -> Dataset:
     """Read each sample of tar shards, as a dict of `__key__` and each extension's bytes.
@@ -220,43 +315,36 @@ def read_webdataset(
 
     Args:
         path: A file, glob, folder or URL, or a list of them. It may have `{000..127}` or `{train,val}` in it.
+        rename: New names for fields, such as `{"image": "jpg;png"}`. Each takes the first extension that a sample has.
         compression: `"gzip"`, `"zstd"`, `"bz2"`, `"xz"`, `"zlib"` or `"none"`. The default goes by the suffix.
         storage_options: Arguments for a URL's fsspec file system.
+        cache_dir: A local folder that keeps what is fetched from URLs, for later epochs and other ranks.
+        cache_size: The most that it holds, such as `"50GB"`. The default is half of the disk's free space.
         name: The operator's name in errors and statistics.
     """
-
-    def find(paths: Any) -> list[File]:
-        return find_files(paths, "read_webdataset", compression, storage_options, (".tar", ".tgz"))
-
-    patterns = [pattern for item in names_in(path, "read_webdataset") for pattern in _expand_braces(item)]
-    with ThreadPoolExecutor(_LOOKUPS_AT_ONCE) as pool:  # each URL costs a request
-        files = list(chain(*pool.map(find, patterns))) if len(patterns) > 1 else find(patterns)
-    return Dataset.from_source(TarSamples(files), name=name or "read_webdataset")
-
-
-def _expand_braces(path: str) -> list[str]:
-    if os.path.exists(local_path(path)):
-        return [path]
-    texts = _BRACES.split(path)
-    choices = [_choices(text) if at % 2 else [text] for at, text in enumerate(texts)]
-    if not 0 < (count := prod(map(len, choices))) <= MOST_SHARDS:
-        raise PipelineError(
-            f"read_webdataset: the braces in {public(path)} name {count:,} shards. "
-            f"Write a range as {{first..last}}, with at most {MOST_SHARDS:,} in all."
+    source = TarSamples(
+        find_files(
+            path,
+            "read_webdataset",
+            compression,
+            remote_access(storage_options, cache_dir, cache_size),
+            data_names.TAR,
         )
-    # A range's first number says how many digits they all have.
-    widths = [
-        len(text.partition("..")[0]) if isinstance(c, range) else 0
-        for text, c in zip(texts, choices, strict=True)
-    ]
-    return [
-        "".join(str(part).zfill(width) for part, width in zip(parts, widths, strict=True))
-        for parts in product(*choices)
-    ]
+    )
+    source.set_if_given(rename=_checked_rename(rename))
+    return Dataset.from_source(source, name=name or "read_webdataset")
 
 
-def _choices(inside: str) -> Sequence[int | str]:
-    if "," in inside:
-        return inside.split(",")
-    first, last = inside.split("..")
-    return range(int(first), int(last) + 1)
+def _checked_rename(given: Any) -> dict[str, tuple[str, ...]] | None:
+    if given is None:
+        return None
+    if not isinstance(given, Mapping) or not all(
+        isinstance(text, str) and text for text in chain(*given.items())
+    ):
+        raise PipelineError(
+            f"read_webdataset's rename must be like {{'image': 'jpg;png'}}, not {given!r:.200}."
+        )
+    return {
+        name: tuple(each.strip().lstrip(".").lower() for each in text.split(";"))
+        for name, text in given.items()
+    } or None

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from feedline.sources.memory import Factory, Items
-from feedline_engine.functions.context import Context
+from feedline_engine.functions.context import FSSPEC_SETTINGS, Context, changed_settings
 from feedline_engine.functions.reach import Reach
 from feedline_engine.operators.tuning import options_of
 from feedline_engine.plan import Node, Payload
@@ -55,9 +55,9 @@ class Uploader:
     def upload_context(self, plan: Node) -> tuple[int, Context] | None:
         """Upload what the functions of an uploaded plan see of this process. Return None if it has none."""
         nodes = [node for node in plan.walk() if node.payload and node.runs_user_code]
-        if not nodes:
+        if not nodes and FSSPEC_SETTINGS not in changed_settings():  # Readers of URLs need those too.
             return None
-        items = [node for node in plan.walk() if node.payload and isinstance(node.user, Items)]
+        items = [node for node in plan.walk() if nodes and node.payload and isinstance(node.user, Items)]
         reaches = []
         for node in nodes + items:
             assert node.payload
@@ -65,8 +65,7 @@ class Uploader:
             upload.reach = upload.reach or Reach([node.user])
             reaches.append(upload.reach)
         context = Context.take(reaches, hidden=options_of(plan).get("worker_env", {}))
-        assert nodes[-1].payload
-        if context.variables:
+        if context.variables and nodes and nodes[-1].payload:
             payload = self._contexts.setdefault(nodes[-1].payload, Payload(None))
         else:  # Most pipelines have one of a few such contexts, which need not be sent for each.
             payload = self._bare_contexts.setdefault(repr(context), Payload(None))

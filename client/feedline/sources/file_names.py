@@ -7,9 +7,10 @@ from typing import Any
 
 from feedline.fingerprint import file_samples
 from feedline.io import remote
+from feedline.io.downloads import Downloads
 from feedline.io.files import File, is_url
-from feedline.io.listing import find_files, local_matches, local_path, names_in
-from feedline.io.stores import public
+from feedline.io.listing import local_matches, local_path, patterns_in
+from feedline.io.stores import Access, public
 from feedline.sources.memory import Slices
 from feedline_engine.process.modules import stamp
 from feedline_protocol.elements.collate import objects
@@ -56,16 +57,22 @@ def _address(match: str | File) -> str:
     return match.address if isinstance(match, File) else match
 
 
-def named_file(name: str, reader: str, compression: str, storage_options: Mapping[str, Any] | None) -> File:
+def _remote_files(url: str, reader: str, access: Access) -> list[File]:
+    if not (files := remote.find_remote(url, access)[1]):
+        raise PipelineError(f"{reader} found no file at {public(url)}. Check the path or the pattern.")
+    return files
+
+
+def named_file(name: str, reader: str, compression: str, access: Access) -> File:
     """Return exactly that file. The name is not a pattern, and its suffix implies no compression."""
     advice = "For a folder or a pattern, pass Dataset.list_files(pattern)."
     if is_url(name):
-        file, *others = find_files(name, reader, compression, storage_options)
+        file, *others = _remote_files(name, reader, access)
         if others:
             raise PipelineError(
                 f"{reader} takes names of files, but {public(name)} stands for several. {advice}"
             )
-        return file
+        return replace(file, compression=compression)
     path = os.path.abspath(local_path(name))
     if not os.path.isfile(path):
         raise PipelineError(f"{reader} found no file named {path}. {advice}")
@@ -75,13 +82,13 @@ def named_file(name: str, reader: str, compression: str, storage_options: Mappin
 def matching_names(patterns: Any, storage_options: Mapping[str, Any] | None) -> list[str | File]:
     """Return the matches of all patterns, sorted together. As in tf.data, a local folder is one match."""
     names: list[str | File] = []
-    for pattern in names_in(patterns, "list_files"):
+    for pattern in patterns_in(patterns, "list_files"):
         if is_url(pattern):
-            names += find_files(pattern, "list_files", None, storage_options)
-        elif found := local_matches(path := local_path(pattern)):
+            names += _remote_files(pattern, "list_files", Access(storage_options, Downloads()))
+        elif found := local_matches(pattern):
             names += found
         else:
-            raise PipelineError(f"list_files found no file at {os.path.abspath(path)}. Check the pattern.")
+            raise PipelineError(f"list_files found no file at {os.path.abspath(pattern)}. Check the pattern.")
     if not names:
         raise PipelineError("list_files was given an empty list of patterns.")
     return sorted(names, key=_address)

@@ -3,13 +3,18 @@
 import importlib
 import sys
 from collections.abc import Callable, Container, Iterable
+from copy import copy
 from dataclasses import dataclass
+from functools import cache
 from operator import attrgetter, methodcaller
 from typing import Any, NamedTuple
 
 from feedline_engine.functions.ranks import RANK_FUNCTIONS, RANK_VARIABLE, Ranks
 from feedline_engine.functions.reach import Place, Reach
 from feedline_engine.functions.variables import Value, install
+from feedline_protocol import pickling
+
+FSSPEC_SETTINGS = "fsspec's configuration"
 
 
 class _Setting(NamedTuple):
@@ -29,6 +34,22 @@ def _accessors(module: str, getter: str, setter: str, default: Any) -> _Setting:
 
 def _set_decimal(decimal: Any, value: tuple[int, str]) -> None:
     decimal.getcontext().prec, decimal.getcontext().rounding = value
+
+
+def _fsspec_settings(config: Any) -> dict[str, Any]:
+    return {name: copy(options) for name, options in config.conf.items() if pickling.can_pickle(options)}
+
+
+@cache
+def _own_fsspec_settings(config: Any) -> dict[str, Any]:
+    """Return what this process had from its own machine, before any trainer's settings were added."""
+    return dict(config.conf)
+
+
+def _set_fsspec(config: Any, value: dict[str, Any]) -> None:
+    own = _own_fsspec_settings(config)
+    config.conf.clear()
+    config.conf.update(own | value)
 
 
 # These names are part of cache keys, so they must not change.
@@ -55,6 +76,7 @@ _SETTINGS = {
     "Pillow's pixel limit": _attribute("PIL.Image", "MAX_IMAGE_PIXELS", 1024**3 // 4 // 3),
     "Pillow's text chunk limit": _attribute("PIL.PngImagePlugin", "MAX_TEXT_CHUNK", 1024**2),
     "torchvision's image backend": _accessors("torchvision", "get_image_backend", "set_image_backend", "PIL"),
+    FSSPEC_SETTINGS: _Setting("fsspec.config", {}, _fsspec_settings, _set_fsspec),
     "csv's field size limit": _accessors("csv", "field_size_limit", "field_size_limit", 128 * 1024),
     "decimal's precision": _Setting(
         "decimal",
@@ -74,6 +96,7 @@ _SETTINGS = {
 _LIMITS = (
     "numpy's floating-point errors",
     "csv's field size limit",
+    FSSPEC_SETTINGS,
     "Pillow's pixel limit",
     "Pillow's text chunk limit",
 )

@@ -2,16 +2,25 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from dataclasses import field
 from itertools import cycle, islice
 from typing import Any
 
 import numpy as np
 
 from feedline_engine.kinds import Grouping
-from feedline_engine.plan import INFINITE, operator
+from feedline_engine.plan import INFINITE, NO_EFFECT, operator
 from feedline_engine.runtime import Item, Runtime
 from feedline_engine.spec_inference import InferredSpec, try_each
+from feedline_protocol.elements import column_batches
 from feedline_protocol.elements.collate import Allocate, as_array, stack
+from feedline_protocol.elements.columns import Columns
+from feedline_protocol.elements.nulls import (
+    NullColumns,
+    with_empty_lists,
+    with_object_specs,
+    with_steady_dtypes,
+)
 from feedline_protocol.elements.padding import (
     LabelPadding,
     for_each_leaf,
@@ -25,7 +34,8 @@ from feedline_protocol.elements.specs import TensorSpec, common_spec, same_layou
 from feedline_protocol.elements.structure import as_numbers, map_fields, map_leaves
 from feedline_protocol.errors import PipelineError
 from feedline_protocol.hashing import Indices, Pass
-from feedline_protocol.refs import Grouped, Refs, runs
+from feedline_protocol.indices import runs
+from feedline_protocol.refs import Grouped, Refs
 
 _LARGEST_TRIAL = 1 << 12  # Spec inference tries no larger batch, since batch(10**9) is a way to say "all".
 
@@ -34,16 +44,28 @@ _LARGEST_TRIAL = 1 << 12  # Spec inference tries no larger batch, since batch(10
 class Batch(Grouping):
     size: int
     drop_remainder: bool = False
+    #: The columns with nulls, where the rows come from a table as they were read.
+    null_columns: NullColumns = field(default=(), metadata=NO_EFFECT)
 
     accepts_any_order = True
     keeps_members = False
 
     @property
     def stacks(self) -> bool:
-        return type(self).combine is Batch.combine
+        return type(self).combine is Batch.combine and not self.null_columns
 
     def combine(self, members: list[Any], number: int, allocate: Allocate) -> Any:
-        return stack(members, allocate)
+        return with_steady_dtypes(stack(members, allocate), self.null_columns)
+
+    def combine_columns(self, members: Columns, bounds: Indices, allocate: Allocate) -> Columns | None:
+        # The rows' way gives the error, or handles what columns cannot.
+        with suppress(ArithmeticError, TypeError, ValueError):
+            return self.from_columns(members, bounds, allocate)
+        return None
+
+    def from_columns(self, members: Columns, bounds: Indices, allocate: Allocate) -> Columns | None:
+        plain = type(self).combine is Batch.combine
+        return column_batches.stacked(members, bounds, self.null_columns) if plain else None
 
     def iterate(self, runtime: Runtime, pass_: Pass) -> Iterator[Item]:
         items = self.input.iterate(runtime, pass_)
@@ -71,7 +93,7 @@ class Batch(Grouping):
     def infer_spec(self, inputs: list[InferredSpec]) -> InferredSpec:
         size = self.size if self.is_always_full(inputs[0]) else None
         examples = trial_batches(self, inputs[0], self.trial_sizes(size is not None))
-        return InferredSpec(self.spec(inputs[0], size), examples)
+        return InferredSpec(with_object_specs(self.spec(inputs[0], size), self.null_columns), examples)
 
     def trial_sizes(self, always_full: bool) -> list[int]:
         if always_full:
@@ -97,7 +119,13 @@ class PaddedBatch(Batch):
     """The payload is the padded shapes and the padding values."""
 
     def combine(self, members: list[Any], number: int, allocate: Allocate) -> Any:
-        return pad(members, allocate, *self.user)
+        batch = pad(with_empty_lists(members, self.null_columns), allocate, *self.user)
+        return with_steady_dtypes(batch, self.null_columns)
+
+    def from_columns(self, members: Columns, bounds: Indices, allocate: Allocate) -> Columns | None:
+        if type(members.arrays) is not dict:
+            return None
+        return column_batches.padded(members, bounds, self.null_columns, allocate, *self.user)
 
     def combine_all(self, members: list[Any], bounds: Indices, allocate: Allocate) -> list[Any] | None:
         return pad_vectors(members, bounds, allocate, *self.user)
@@ -113,7 +141,13 @@ class RaggedBatch(Batch):
     keeps_members = True
 
     def combine(self, members: list[Any], number: int, allocate: Allocate) -> Any:
-        return make_ragged(members, self.splits_dtype)
+        batch = make_ragged(with_empty_lists(members, self.null_columns), self.splits_dtype)
+        return with_steady_dtypes(batch, self.null_columns)
+
+    def from_columns(self, members: Columns, bounds: Indices, allocate: Allocate) -> Columns | None:
+        if type(members.arrays) is not dict:
+            return None
+        return column_batches.ragged(members, bounds, self.null_columns, self.splits_dtype)
 
     def spec(self, input: InferredSpec, size: int | None) -> Any:
         return batched_spec(input.sequence_spec(), size)
@@ -130,6 +164,9 @@ class Lists(Batch):
 
     def process(self, runtime: Runtime, first: Item, members: list[Any], number: int, alloc: Allocate) -> Any:
         return members
+
+    def from_columns(self, members: Columns, bounds: Indices, allocate: Allocate) -> None:
+        return None
 
     def infer_spec(self, inputs: list[InferredSpec]) -> InferredSpec:
         return inputs[0]

@@ -25,7 +25,8 @@ from feedline_protocol.elements.structure import (
     zip_leaves,
 )
 from feedline_protocol.hashing import Indices, Pass
-from feedline_protocol.refs import Grouped, Refs, runs
+from feedline_protocol.indices import runs
+from feedline_protocol.refs import Grouped, Refs
 
 _READ_IN_ORDER = (Elementwise, Batch, PassThrough, Repeat)
 

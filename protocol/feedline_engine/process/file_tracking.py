@@ -16,6 +16,7 @@ import numpy as np
 
 from feedline_engine.process.modules import is_users_file, stamp
 from feedline_protocol.elements.columns import Columns
+from feedline_protocol.elements.lazy import LazyColumn
 from feedline_protocol.elements.strings import Strings
 from feedline_protocol.messages import Stamps
 
@@ -127,6 +128,8 @@ def _parts_of(value: Any) -> Any:
         return value.values()
     if isinstance(value, Columns):
         return (value.arrays,)
+    if isinstance(value, LazyColumn):
+        return value.items()
     if isinstance(value, Strings):
         return value.array().flat
     return getattr(value, "__dict__", {}).values() if hasattr(value, "__dataclass_fields__") else ()

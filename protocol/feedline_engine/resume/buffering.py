@@ -14,7 +14,7 @@ from feedline_engine.order.resume_states import GrouperResumeState, ShuffleResum
 from feedline_engine.plan import Node
 from feedline_engine.resume.operator_states import StateMismatch, Visit
 from feedline_protocol.hashing import Indices, mix_all
-from feedline_protocol.refs import runs
+from feedline_protocol.indices import runs
 
 _LEAST_SCAN = 4096
 

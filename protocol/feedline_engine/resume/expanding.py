@@ -11,7 +11,7 @@ from feedline_engine.order.resume_states import ExpansionResumeState, Interleave
 from feedline_engine.plan import Node
 from feedline_engine.resume.operator_states import OperatorState, StateMismatch, Visit, held_between
 from feedline_protocol.hashing import Indices
-from feedline_protocol.refs import places
+from feedline_protocol.indices import places
 
 
 def expand(node: Expanding, wanted: IndexSet, visit: Visit) -> Node:

@@ -13,7 +13,7 @@ from feedline_engine.order.resume_states import MeasureResumeState, TurnResumeSt
 from feedline_engine.plan import Node
 from feedline_engine.resume.operator_states import StateMismatch, Visit, held_between
 from feedline_protocol.hashing import Indices
-from feedline_protocol.refs import places
+from feedline_protocol.indices import places
 
 _TURNS_AT_ONCE = 1 << 18
 _ENDLESS = np.iinfo(np.int64).max

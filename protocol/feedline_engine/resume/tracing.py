@@ -22,7 +22,7 @@ from feedline_engine.order.resume_states import RankResumeState, RepeatResumeSta
 from feedline_engine.plan import Node
 from feedline_engine.resume import buffering, expanding, joining
 from feedline_engine.resume.operator_states import OperatorState, Visit
-from feedline_protocol.refs import runs
+from feedline_protocol.indices import runs
 
 _LOOK_BACK = 32  # After `distribute`, `ignore_errors` looks this far back for a substitute.
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from functools import partial
+from types import NoneType
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -32,6 +33,11 @@ _PYTHON_DTYPES = {bool: np.bool_, int: np.int64, float: np.float64, complex: np.
 
 def objects(values: list[Any]) -> NDArray[np.object_]:
     return np.fromiter(values, object, len(values))
+
+
+def as_object_array(array: NDArray[Any]) -> NDArray[np.object_]:
+    """Return a vector of numbers as Python's own. Times stay numpy's, since a cast would make integers of some."""
+    return objects(list(array)) if array.dtype.kind in "mM" else array.astype(object, copy=False)
 
 
 def as_array(leaf: Any) -> NDArray[Any]:
@@ -80,6 +86,13 @@ def stack_leaves(allocate: Allocate, values: list[Any], path: str) -> Any:
         return scalars
     if list in kinds or ListValue in kinds:
         return _stack_lists(allocate, values, path)
+    if (
+        len(kinds) == 2
+        and NoneType in kinds
+        and issubclass(other := next(iter(kinds - {NoneType})), np.generic)
+    ):
+        as_they_are = not issubclass(other, np.integer | np.floating | np.bool_) or other is np.timedelta64
+        return objects([value if as_they_are or value is None else value.item() for value in values])
     if kinds == {int}:
         return np.array(values, np.uint64) if min(values) >= 0 and max(values) < 1 << 64 else objects(values)
     if not any(issubclass(kind, NUMERIC) for kind in kinds) and not tensors.is_any_tensor(values[0]):

@@ -1,10 +1,10 @@
 """Holds many elements as one array per leaf, so that no Python object is made for a row until it is needed."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain, pairwise, repeat
+from itertools import chain, pairwise
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -12,13 +12,20 @@ from numpy.typing import NDArray
 
 from feedline_protocol.elements import tensors
 from feedline_protocol.elements.collate import Allocate
+from feedline_protocol.elements.lazy import (
+    LazyColumn,
+    Lists,
+    Nullable,
+    Objects,
+    PythonNumbers,
+    column_bytes,
+    pick,
+    rows_of,
+)
 from feedline_protocol.elements.strings import Strings, as_objects
 from feedline_protocol.elements.structure import (
-    is_nested,
     leaves,
     map_leaves,
-    parts_of,
-    rebuild,
     rough_size,
     zip_fields,
     zip_leaves,
@@ -46,17 +53,13 @@ class Columns:
     """
 
     length: int
-    arrays: Any  # The built-in readers put `Strings` in place of object arrays.
+    arrays: Any  # The built-in readers also put `Strings` and lazy columns here.
 
     def __len__(self) -> int:
         return self.length
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(_rows(self.arrays, self.length))
-
-    def between(self, start: int, stop: int) -> Any:
-        """Return the rows from `start` up to `stop` as one batch."""
-        return map_leaves(lambda array: as_objects(array[start:stop]), self.arrays)
+        return iter(rows_of(self.arrays, self.length))
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,23 +77,13 @@ Values: TypeAlias = list[Any] | Columns
 
 def rough_bytes(values: Values) -> int:
     if isinstance(values, Columns):
-        return sum(_column_bytes(array) for array in leaves(values.arrays))
+        return column_bytes(values.arrays)
     return len(values) * rough_size(values[-1]) if values else 0
 
 
-def _column_bytes(array: Any) -> int:
-    text = isinstance(array, np.ndarray) and array.dtype.kind == "O" and array.size
-    return int(array.size * rough_size(array.flat[0]) if text else array.nbytes)
-
-
-def holds_strings(columns: Columns) -> bool:
-    return Strings in map(type, leaves(columns.arrays))
-
-
-def in_batches(columns: Columns, count: int) -> Columns:
-    """Cut columns into `count` batches of one size."""
-    shape = (count, len(columns) // count)
-    return Columns(count, map_leaves(lambda array: array.reshape(shape + array.shape[1:]), columns.arrays))
+def is_plain(columns: Columns) -> bool:
+    """Whether every leaf is an array or a tensor, so that the columns are also their own batch."""
+    return not any(isinstance(leaf, Strings | LazyColumn) for leaf in leaves(columns.arrays))
 
 
 def stacks_back(leaf: Any) -> bool:
@@ -105,7 +98,8 @@ def stacks_back(leaf: Any) -> bool:
 def as_columns(values: Values) -> Columns | None:
     """Return the same elements as columns, if all are alike and made of small numpy values."""
     if isinstance(values, Columns):
-        return Columns(len(values), map_leaves(as_objects, values.arrays))
+        lazy = any(isinstance(leaf, LazyColumn) for leaf in leaves(values.arrays))
+        return None if lazy else Columns(len(values), map_leaves(as_objects, values.arrays))
     if len(values) < 2 or rough_size(values[0]) > _WORTH_STACKING or len(set(map(type, values))) > 1:
         return None
     try:
@@ -154,11 +148,13 @@ def scatter(parts: list[Values], places: list[Indices]) -> Values:
 
 def take(values: Values, rows: Indices) -> Values:
     if isinstance(values, Columns):
-        return Columns(len(rows), map_leaves(lambda array: array[rows], values.arrays))
+        return Columns(len(rows), pick(values.arrays, rows))
     return [values[row] for row in rows.tolist()]
 
 
 def _join_alike(join: Callable[[list[Any]], Any], arrays: list[Any], path: str) -> Any:
+    if any(isinstance(array, LazyColumn) for array in arrays):
+        return _join_lazy(arrays)
     if Strings in map(type, arrays):
         if len({type(each) is Strings and (each.encoding, each.shape[1:]) for each in arrays}) == 1:
             return Strings.joined(arrays)
@@ -166,6 +162,25 @@ def _join_alike(join: Callable[[list[Any]], Any], arrays: list[Any], path: str) 
     if any(type(array) is not np.ndarray or array.dtype != arrays[0].dtype for array in arrays):
         raise ValueError(path)
     return join(arrays)
+
+
+def _join_lazy(parts: list[Any]) -> LazyColumn:
+    """Join runs of a column. Where they are held in different ways, its rows become objects."""
+    kinds = set(map(type, parts))
+    with suppress(ValueError):
+        if Nullable in kinds:
+            parts = [p if type(p) is Nullable else Nullable(p, np.ones(len(p), bool)) for p in parts]
+            return Nullable(_join_values(parts), np.concatenate([part.valid for part in parts]))
+        if kinds == {PythonNumbers}:
+            return PythonNumbers(_join_values(parts))
+        if kinds == {Lists} and len({part.form for part in parts}) == 1:
+            sizes = np.concatenate([[0], *(np.diff(part.bounds) for part in parts)])
+            return Lists(parts[0].form, _join_values(parts), sizes.cumsum())
+    return Objects([row for part in parts for row in rows_of(part, len(part))])
+
+
+def _join_values(parts: list[Any]) -> Any:
+    return zip_leaves(partial(_join_alike, partial(_concatenate, np.empty)), [part.values for part in parts])
 
 
 def _pile(arrays: list[NDArray[Any]]) -> Any:
@@ -178,21 +193,3 @@ def _pile(arrays: list[NDArray[Any]]) -> Any:
 def _concatenate(allocate: Allocate, arrays: list[NDArray[Any]]) -> NDArray[Any]:
     shape = (sum(map(len, arrays)), *arrays[0].shape[1:])
     return np.concatenate(arrays, out=allocate(shape, arrays[0].dtype))
-
-
-def join_rows(like: Any, parts: list[Iterable[Any]], count: int) -> Iterable[Any]:
-    """Yield containers of the kind of `like`, each with the next value of every part."""
-    rows: Iterable[Any] = zip(*parts, strict=False) if parts else repeat((), count)
-    if type(like) is tuple:
-        return rows
-    if isinstance(like, Mapping):
-        return map(dict, map(zip, repeat(tuple(like)), rows))
-    return map(rebuild, repeat(like), rows)
-
-
-def _rows(arrays: Any, count: int) -> Iterable[Any]:
-    if is_nested(arrays):
-        return join_rows(arrays, [_rows(part, count) for part in parts_of(arrays)], count)
-    if type(arrays) is Strings:
-        return arrays.items() if len(arrays.shape) == 1 else arrays.array()
-    return arrays  # type: ignore[no-any-return]

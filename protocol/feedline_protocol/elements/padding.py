@@ -34,6 +34,14 @@ class LabelPadding:
     """A padding value that means IGNORED for labels that are numbers, and the default padding for others."""
 
 
+def padding_for(dtype: np.dtype[Any], value: Any) -> tuple[np.dtype[Any], Any]:
+    """Return the dtype and the padding value of a batch whose rows have `dtype`."""
+    if value is not LabelPadding:
+        return dtype, value
+    signed = label_dtype(dtype)
+    return (dtype, None) if signed is None else (signed, IGNORED)
+
+
 def with_label_padding(fields: Mapping[Any, Any], values: Any) -> Any:
     """Return a dict's padding values. If it has `input_ids`, the pad token must not fill its labels or masks."""
     if "input_ids" not in fields:
@@ -136,6 +144,10 @@ def pad(
 
 def _pad_leaf(open_size: int | None, allocate: Allocate, rows: _Leaves, shape: Any, value: Any) -> Any:
     short = _join_short(rows.leaves)
+    if not short or not len(short.values):
+        stated = 0 if shape is None else np.size(shape)
+        rows = _Leaves(_with_empty_rows(rows.leaves, stated), rows.path)
+        short = _join_short(rows.leaves)
     arrays = rows.leaves if short else [_rectangular(as_array(leaf), value) for leaf in rows.leaves]
     longest = (int(short.lengths.max()),) if short else _longest(arrays, rows.path)
     wanted = padded_dims(shape, len(longest), open_size)
@@ -146,10 +158,7 @@ def _pad_leaf(open_size: int | None, allocate: Allocate, rows: _Leaves, shape: A
         raise ValueError(
             f"element{rows.path} reaches shape {longest}, beyond the padded shape {dims}. Cut it first."
         )
-    dtype = shared_dtype([short.values] if short else arrays)
-    if value is LabelPadding:
-        signed = label_dtype(dtype)
-        dtype, value = (dtype, None) if signed is None else (signed, IGNORED)
+    dtype, value = padding_for(shared_dtype([short.values] if short else arrays), value)
     batch = allocate((len(arrays), *dims), dtype)
     if value is None:
         batch[...] = _default_padding(arrays, dtype)
@@ -166,6 +175,29 @@ def _pad_leaf(open_size: int | None, allocate: Allocate, rows: _Leaves, shape: A
         for row, array in enumerate(arrays):
             batch[row][tuple(slice(size) for size in array.shape)] = array
     return like_inputs(batch, rows.leaves)
+
+
+def _with_empty_rows(leaves: list[Any], rank: int = 0) -> list[Any]:
+    """Give each None and each empty list the inner dimensions of the other rows, or else `rank` in all."""
+    empty = [leaf is None or (type(leaf) is np.ndarray and leaf.shape[:1] == (0,)) for leaf in leaves]
+    if not any(empty):
+        return leaves
+    known = [leaf for leaf in leaves if leaf is not None]
+    if all(empty):
+        like = max(
+            known, key=lambda leaf: (leaf.ndim, leaf.shape), default=np.empty((0,) * min(rank, 1), np.int64)
+        )
+        inner = like.shape[1:] + (0,) * (rank - like.ndim)
+    else:
+        like = leaves[empty.index(False)]
+        inner = np.shape(like)[1:] if type(like) is np.ndarray else ()
+    if type(like) is not np.ndarray or not like.ndim:
+        return leaves
+    filler = np.empty((0, *inner), like.dtype)
+    return [
+        filler if lacks and (leaf is None or leaf.ndim != filler.ndim or leaf.shape[1:2] == (0,)) else leaf
+        for leaf, lacks in zip(leaves, empty, strict=True)
+    ]
 
 
 def _rectangular(array: NDArray[Any], value: Any) -> NDArray[Any]:
@@ -245,6 +277,7 @@ def _default_padding(arrays: list[NDArray[Any]], dtype: np.dtype[Any]) -> Any:
 
 def make_ragged(elements: list[Any], splits_dtype: str) -> Any:
     def join(leaves: list[Any], path: str) -> Any:
+        leaves = _with_empty_rows(leaves)
         arrays = list(map(as_array, leaves))
         if not any(array.ndim for array in arrays):
             return stack(leaves)

@@ -1,7 +1,8 @@
 """A column of `str` or `bytes` that stays in its buffers until a row is needed as a Python object."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from decimal import Decimal
 from itertools import accumulate, pairwise
 from typing import Any, Literal, TypeAlias
 
@@ -12,8 +13,9 @@ from feedline_protocol.elements.collate import objects
 from feedline_protocol.hashing import Indices
 
 #: These are also kinds of column in a block. "terminated" is UTF-8 with a NUL after each row, and nowhere else.
-Encoding: TypeAlias = Literal["terminated", "str", "bytes"]
-ENCODINGS = ("terminated", "str", "bytes")
+#: "decimal" is the same, for rows that are each a `Decimal`.
+Encoding: TypeAlias = Literal["terminated", "decimal", "str", "bytes"]
+ENCODINGS = ("terminated", "decimal", "str", "bytes")
 
 _FEW_ROWS = 8
 _LONG_TEXT = 100  # From this many bytes a row, slicing is faster than splitting at the NULs.
@@ -68,6 +70,9 @@ class Strings:
     def nbytes(self) -> int:
         return int((self.stops - self.starts).sum())
 
+    def __len__(self) -> int:
+        return len(self.starts)
+
     def __getitem__(self, rows: Indices | slice) -> "Strings":
         return Strings(self.encoding, self.buffers, self.starts[rows], self.stops[rows])
 
@@ -83,6 +88,8 @@ class Strings:
     def runs(self) -> list[memoryview]:
         """Return the rows' bytes in order, with one view for each run of adjacent rows."""
         starts, stops = self.starts.ravel(), self.stops.ravel()
+        if not len(starts):
+            return []
         breaks = np.ones(len(starts) + 1, bool)
         np.not_equal(starts[1:], stops[:-1], out=breaks[1:-1])
         return self._views(starts[breaks[:-1]], stops[breaks[1:]])
@@ -91,7 +98,9 @@ class Strings:
         return objects(self.items()).reshape(self.shape)
 
     def items(self) -> list[Any]:
-        """Return each `str` or `bytes`, in C order."""
+        """Return each `str`, `bytes` or `Decimal`, in C order."""
+        if self.encoding == "decimal":
+            return list(map(Decimal, replace(self, encoding="terminated").items()))
         count, nbytes = self.starts.size, self.nbytes
         _keep_freed_pages(nbytes)
         if count < _FEW_ROWS or nbytes >= _LONG_ROW * count:

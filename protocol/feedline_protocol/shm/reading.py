@@ -13,7 +13,15 @@ from numpy.typing import NDArray
 
 from feedline_protocol.elements import tensors
 from feedline_protocol.elements.collate import objects
-from feedline_protocol.elements.columns import join_rows
+from feedline_protocol.elements.lazy import (
+    Lists,
+    Nullable,
+    Objects,
+    PythonNumbers,
+    inner_rows,
+    join_rows,
+    with_nulls,
+)
 from feedline_protocol.elements.ragged import Ragged
 from feedline_protocol.elements.strings import ENCODINGS, Strings
 from feedline_protocol.elements.structure import rebuild
@@ -52,6 +60,16 @@ def read_column(
         case "python", values:
             array = _view(values, buffer)
             return (array if rows is None else array[rows]).tolist()  # type: ignore[no-any-return]
+        case "optional", valid, values:
+            flags = _view(valid, buffer)
+            return with_nulls(
+                read_column(values, buffer, count, rows, copy), flags if rows is None else flags[rows]
+            )
+        case "lists", *_:
+            wanted = rows if rows is not None else np.arange(count) if copy else slice(0, count)
+            return read_stacked(column, buffer, count, wanted).items()  # type: ignore[no-any-return]
+        case "objects", values:
+            return read_column(values, buffer, count, rows, copy)
         case "texts", shapes, items:
             return _read_texts(shapes, items, buffer, range(count) if rows is None else rows.tolist())
         case "splits", (values, splits):
@@ -79,10 +97,20 @@ def read_stacked(column: Column, buffer: Buffer, count: int, rows: Indices | sli
             return tensors.from_array(read_stacked(values, buffer, count, rows), name)
         case kind, _, _ if kind in ENCODINGS:
             return _strings(column, buffer)[rows]
+        case "optional", valid, values:
+            return Nullable(*(read_stacked(part, buffer, count, rows) for part in (values, valid)))
+        case "lists", form, bounds, values:
+            edges = _view(bounds, buffer)
+            inner, chosen = inner_rows(edges, rows)
+            return Lists(form, read_stacked(values, buffer, int(edges[-1]), inner), chosen)
+        case "python", values:
+            return PythonNumbers(read_stacked(values, buffer, count, rows))
     indices = np.arange(*rows.indices(count)) if isinstance(rows, slice) else rows
-    read = list(read_column(column, buffer, count, indices))
+    read = list(read_column(column, buffer, count, indices, copy=not isinstance(rows, slice)))
     if failure := first_failure(read):
         raise failure.error()
+    if column[0] == "objects" or not read:
+        return Objects(read)
     return np.array(read) if isinstance(read[0], np.ndarray | np.void) else objects(read)
 
 

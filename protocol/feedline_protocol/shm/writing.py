@@ -6,6 +6,7 @@ A column is a tuple of plain values that says where its buffers are, so that it 
 import pickle
 from collections.abc import Callable, Sequence
 from math import prod
+from types import NoneType
 from typing import Any, TypeAlias
 from weakref import WeakSet
 
@@ -16,6 +17,7 @@ from feedline_protocol import pickling
 from feedline_protocol.elements import tensors
 from feedline_protocol.elements.collate import ALIGNMENT, LARGE
 from feedline_protocol.elements.columns import Columns, Pile, Values
+from feedline_protocol.elements.lazy import LazyColumn, Lists, Nullable, Objects, PythonNumbers
 from feedline_protocol.elements.ragged import Ragged
 from feedline_protocol.elements.strings import Strings
 from feedline_protocol.elements.structure import is_nested, parts_of, rebuild
@@ -105,10 +107,27 @@ def write_column(values: Values, sink: BufferLayout) -> Column:
     if kind is Ragged:
         halves = [value.values for value in values], [value.row_splits for value in values]
         return "splits", tuple(write_column(half, sink) for half in halves)
+    if len(kinds) == 2 and NoneType in kinds and (optional := _write_optional(values, kinds, sink)):
+        return optional
     if _one_structure(kind, values):
         parts = zip(*map(parts_of, values), strict=True)
         return "nest", _template(first), tuple(write_column(list(part), sink) for part in parts)
     return _write_pickles(values, sink)
+
+
+def _write_optional(values: list[Any], kinds: set[type], sink: BufferLayout) -> Column | None:
+    """Lay out numbers, text or arrays among which are Nones, with a placeholder for each of those."""
+    (kind,) = kinds - {NoneType}
+    known = [value for value in values if value is not None]
+    if kind in (bool, int, float, str, bytes):
+        placeholder = kind()
+    elif (kind is np.ndarray or issubclass(kind, np.number | np.bool_)) and _one_plain_dtype(known):
+        placeholder = known[0][:0] if known[0].ndim else known[0]
+    else:
+        return None
+    valid = np.array([value is not None for value in values])
+    filled = [placeholder if value is None else value for value in values]
+    return "optional", _dense(valid, sink), write_column(filled, sink)
 
 
 def _one_plain_dtype(values: list[Any]) -> bool:
@@ -150,13 +169,28 @@ def _write_stacked(arrays: Any, sink: BufferLayout) -> Column:
         bounds = arrays.bounds()
         items = arrays.encoding, _joined(arrays.runs(), int(bounds[-1]), sink), _dense(bounds, sink)
         return items if len(arrays.shape) == 1 else ("texts", (arrays.shape[1:],) * arrays.shape[0], items)
+    if isinstance(arrays, LazyColumn):
+        return _write_lazy(arrays, sink)
     if tensors.is_tensor(arrays):
         array, name = tensors.to_array(arrays)
         return "tensor", name, _dense(array, sink)
     if arrays.dtype.kind in _PLAIN_KINDS:
         return _dense(arrays, sink)
+    if not len(arrays):  # The items of lists that are all empty.
+        return _write_lazy(Objects([]), sink)
     rows = arrays.tolist() if arrays.dtype.kind == "O" and arrays.ndim == 1 else list(arrays)
     return write_column(rows, sink)
+
+
+def _write_lazy(column: LazyColumn, sink: BufferLayout) -> Column:
+    match column:
+        case Nullable(values, valid):
+            return "optional", _dense(valid, sink), _write_stacked(values, sink)
+        case Lists(form, values, bounds):
+            return "lists", form, _dense(bounds, sink), _write_stacked(values, sink)
+        case PythonNumbers(values):
+            return "python", _dense(values, sink)
+    return "objects", write_column(column.items(), sink) if len(column) else _dense(np.empty(0), sink)
 
 
 def _write_arrays(arrays: Sequence[NDArray[Any]], sink: BufferLayout) -> Column:
@@ -184,27 +218,30 @@ def _joined(strings: Sequence[bytes | memoryview], nbytes: int, sink: BufferLayo
     return "dense", "|u1", (nbytes,), sink.put_joined(strings, nbytes)
 
 
-def _loadable_pickle(value: Any) -> bytes:
-    """Pickle a value. The first of each type is also unpickled, while an error can still name its element."""
-    data = pickling.dumps(value)
-    if type(value) not in _known_to_load:
+def _problem_loading(kind: type, data: bytes) -> Exception | None:
+    """Unpickle the first value of each type, while an error can still name its element."""
+    if kind not in _known_to_load:
         try:
             pickle.loads(data)
         except Exception as error:
-            raise pickle.PicklingError(
-                f"{type(value).__name__!r} object can be pickled but not unpickled ({error!r})"
-            ) from error
-        _known_to_load.add(type(value))
-    return data
+            problem = pickle.PicklingError(
+                f"{kind.__name__!r} object can be pickled but not unpickled ({error!r})"
+            )
+            problem.__cause__ = error
+            return problem
+        _known_to_load.add(kind)
+    return None
 
 
 def _write_pickles(values: list[Any], sink: BufferLayout) -> Column:
     pickles, errors = [], {}
-    for row, value in enumerate(values):
-        try:
-            pickles.append(_loadable_pickle(value))
-        except Exception as error:
-            errors[row] = error
+    for row, data in enumerate(pickling.dumps_each(values)):
+        if isinstance(data, Exception):
+            errors[row] = data
+        elif problem := _problem_loading(type(values[row]), data):
+            errors[row] = problem
+        else:
+            pickles.append(data)
     if errors:
         raise UnpicklableRows(errors)
     return _write_strings("pickle", pickles, sink)

@@ -7,7 +7,8 @@ from typing import Annotated
 import typer
 
 from feedline_protocol import __version__
-from feedline_server.cli.terminal import count, parse_size, say, say_json, stdout_to_stderr
+from feedline_protocol.sizes import parse_size
+from feedline_server.cli.terminal import count, say, say_json, stdout_to_stderr
 
 app = typer.Typer(
     help="Feedline loads training data in worker processes and hands it over in shared memory.",

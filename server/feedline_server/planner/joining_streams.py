@@ -6,7 +6,8 @@ import numpy as np
 
 from feedline_engine.operators.joining import FIRST_TURN, Choose, TakingTurns, Zip
 from feedline_protocol.hashing import Indices, Pass
-from feedline_protocol.refs import Merged, Refs, Stored, Zipped, places
+from feedline_protocol.indices import places
+from feedline_protocol.refs import Merged, Refs, Stored, Zipped
 from feedline_server.planner.scope import Scope
 from feedline_server.planner.stream import Backlog, OneForOne, Stream
 

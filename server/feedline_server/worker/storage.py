@@ -11,9 +11,10 @@ from feedline_engine.evaluator import Trace, scatter_traces
 from feedline_protocol.elements.collate import Allocate
 from feedline_protocol.elements.columns import Values, concatenate, scatter
 from feedline_protocol.errors import DaemonError
+from feedline_protocol.indices import places
 from feedline_protocol.messages import Abandoned, FetchFile, File, Message, PickledPayload, Refused, Reserve
 from feedline_protocol.payloads import map_parts
-from feedline_protocol.refs import Stored, places
+from feedline_protocol.refs import Stored
 from feedline_protocol.shm.mapping import POPULATED, Mapping, write_at
 from feedline_protocol.shm.segments import SPILL_HEAP, SegmentReader, place_of
 from feedline_protocol.shm.writing import Buffer, BufferLayout

@@ -9,6 +9,8 @@ import threading
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from PIL import Image
 from test_webdataset import archive, keys_and_errors, pairs
@@ -94,10 +96,11 @@ def test_transient_faults_are_retried_and_a_refusal_is_not(bucket):
     dataset = fl.read_text("s3://data/text/*.txt", storage_options=bucket.options)
     bucket.faults += ["SlowDown", "InternalError", "cut"]
     assert (list(dataset), bucket.faults) == (["one", "two"], [])
-    bucket.faults += ["AccessDenied"] * 2
+    bucket.faults += ["AccessDenied"] * 9
     with pytest.raises(fl.ElementError, match=r"s3://data/text/a\.txt.*AccessDenied.*credentials") as caught:
         list(dataset)
-    assert len(bucket.faults) == 1 and "fake-" not in str(caught.value)
+    # The next epoch, which starts early, may have met one too.
+    assert len(bucket.faults) >= 7 and "fake-" not in str(caught.value)
 
 
 def test_a_listing_is_never_stale_and_a_changed_file_is_noticed(bucket):
@@ -111,6 +114,30 @@ def test_a_listing_is_never_stale_and_a_changed_file_is_noticed(bucket):
     for url in ("s3://data/none", "s3://nobucket/*.txt"):
         with pytest.raises(fl.PipelineError, match="found no file"):
             fl.read_text(url, storage_options=bucket.options)
+
+
+@pytest.mark.parametrize("new", [b"new\n" * 500_000, b"short"], ids=["as long", "shorter"])
+def test_a_file_that_is_replaced_during_a_read_is_an_error(bucket, debug, new):
+    bucket.put("moving/a.txt", b"old\n" * 500_000)
+    lines = iter(fl.read_text("s3://data/moving", storage_options=bucket.options))
+    assert next(lines) == "old"
+    bucket.put("moving/a.txt", new)
+    seen = set()
+    with pytest.raises(fl.ElementError, match="has changed"):
+        seen.update(lines)
+    assert seen == {"old"}
+
+
+def test_a_partitioned_table_and_its_cache(bucket, tmp_path):
+    for year in (1, 2):
+        pq.write_table(pa.table({"n": [year]}), out := io.BytesIO())
+        bucket.put(f"table/year={year}/a.parquet", out.getvalue())
+    dataset = fl.read_parquet("s3://data/table", storage_options=bucket.options, cache_dir=tmp_path)
+    bucket.requests.clear()
+    assert (list(dataset), bucket.requests) == ([{"n": 1, "year": 1}, {"n": 2, "year": 2}], [])
+    bucket.put("table/_delta_log/0.json", b"")
+    with pytest.raises(fl.PipelineError, match="a Delta table"):
+        fl.read_parquet("s3://data/table/year=1", storage_options=bucket.options)
 
 
 def test_shards_stream(bucket):

@@ -1,7 +1,12 @@
 """What all file readers share: finding files, compression, encodings and web servers."""
 
 import bz2
+import gzip
 import lzma
+import os
+import random
+import subprocess
+import tarfile
 import threading
 import zlib
 from functools import partial
@@ -9,10 +14,12 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import fsspec
 import pytest
+from backports import zstd
 
 import feedline as fl
-from feedline.io.listing import find_files
-from feedline.readers import lines
+from feedline.io.braces import expand_braces
+from feedline.readers import in_workers, lines
+from feedline.readers.finding import find_files
 from feedline.sources.file_names import FileNames
 
 
@@ -51,6 +58,95 @@ def test_backups_and_sidecars_in_a_folder_are_not_data(debug, tmp_path):
     assert list(fl.read_jsonl(folder)) == [{"n": 0}, {"n": 2}]
 
 
+ROW = b'{"n": 1}\n'
+
+
+@pytest.mark.parametrize(
+    "other", ["b.json", "b.json.gz", "part-00001", "b.parquet", "b.jsonl.part", "sub/b.txt"]
+)
+def test_a_file_that_may_be_data_is_named(tmp_path, other):
+    with pytest.raises(fl.PipelineError, match=f"found {tmp_path}/{other} beside .jsonl"):
+        fl.read_jsonl(write(tmp_path, {"a.jsonl.gz": gzip.compress(ROW), other: ROW}))
+
+
+@pytest.mark.parametrize("pattern", ["", "*", "**"])
+@pytest.mark.parametrize("name", ["a.jsonl", "a.json", "part-0"])
+def test_documents_and_leftovers_are_not_data(debug, tmp_path, pattern, name):
+    others = [
+        "README.md",
+        "readme.txt",
+        "LICENSE",
+        "dataset_info.json",
+        "SHA256SUMS",
+        f"{name}.bak",
+        "index.html",
+    ]
+    write(tmp_path, {name: ROW} | dict.fromkeys(others, b"words"))
+    assert list(fl.read_jsonl(tmp_path / pattern)) == [{"n": 1}]
+    assert list(fl.read_text(tmp_path / pattern)) == ['{"n": 1}']
+    assert list(fl.read_text([tmp_path / "README.md", tmp_path / "LICEN*"])) == ["words"] * 2
+
+
+def test_other_formats_and_descriptions_beside_the_data_are_left(debug, tmp_path):
+    others = ["a.parquet", "a_stats.json", "make.py", "images/1.jpg"]
+    assert list(fl.read_jsonl(write(tmp_path, {"a.jsonl": ROW} | dict.fromkeys(others, b"?")))) == [{"n": 1}]
+
+
+READERS = [
+    *(fl.read_text, fl.read_csv, fl.read_jsonl, fl.read_parquet, fl.read_arrow),
+    *(fl.read_npy, fl.read_tfrecord, fl.read_webdataset, fl.read_files),
+]
+
+
+@pytest.mark.parametrize("read", READERS)
+@pytest.mark.parametrize("shuffled", [False, True])
+def test_a_git_lfs_pointer_is_named(debug, tmp_path, read, shuffled):
+    write(tmp_path, {"a": b"version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 9\n"})
+    with pytest.raises(fl.FeedlineError, match="git lfs pull"):
+        next(iter(read(tmp_path).shuffle() if shuffled else read(tmp_path)))
+
+
+@pytest.mark.parametrize("read", [*READERS, fl.read_image_folder, fl.Dataset.list_files, fl.TextLineDataset])
+def test_every_reader_expands_braces(tmp_path, read):
+    with pytest.raises(fl.PipelineError, match=f"{tmp_path}/s-08"):
+        read(tmp_path / "s-{08..10}")
+
+
+def test_braces_keep_their_order_unless_they_are_part_of_a_name(debug, tmp_path):
+    write(tmp_path, {"9": b"nine", "10": b"ten", "{a,b}/x": b"x"})
+    assert list(fl.read_text([tmp_path / "{9..10}", tmp_path / "{a,b}/*"])) == ["nine", "ten", "x"]
+
+
+def test_random_braces_equal_a_shells():
+    rng = random.Random(0)
+    tokens = ["a", "-", "{1..3}", "{08..10}", "{x,yy}", "{,z}", "{q}"]
+    patterns = ["p" + "".join(rng.choices(tokens, k=4)) for _ in range(100)]
+    said = subprocess.check_output(["bash", "-c", "".join(f"echo {each};" for each in patterns)], text=True)
+    assert [" ".join(expand_braces(each, "test")) for each in patterns] == said.splitlines()
+
+
+@pytest.mark.parametrize("format", [tarfile.GNU_FORMAT, tarfile.PAX_FORMAT])
+def test_a_tar_is_never_read_as_text(debug, tmp_path, format):
+    with tarfile.open(write(tmp_path, {"a.txt": b"one"}) / "b.tgz", "w:gz", format=format) as tar:
+        tar.add(tmp_path / "a.txt")
+    kept, (lost,) = kept_and_lost(fl.read_text(tmp_path))
+    assert kept == ["one"] and "b.tgz" in lost and "is a tar archive" in lost
+
+
+def test_zstd_with_a_long_window(debug, tmp_path):
+    packer = zstd.ZstdCompressor(options={zstd.CompressionParameter.window_log: 31})
+    assert list(fl.read_text(write(tmp_path, {"a.zst": packer.compress(b"one") + packer.flush()}))) == ["one"]
+
+
+def test_many_files_are_looked_at_and_indexed_in_the_workers(daemon, tmp_path, monkeypatch):
+    write(tmp_path, {f"{n:03}": b"%d\n" % n * (1 + 200_000 * (n == 7)) for n in range(600)})
+    for name in ("_WORTH_WORKERS", "_LONG_ENOUGH_TO_TELL", "_TASK_SECONDS"):
+        monkeypatch.setattr(in_workers, name, 0)
+    assert set(in_workers.map_files(lambda _: os.getpid(), range(600))[100:]).isdisjoint([os.getpid()])
+    dataset = fl.read_text(tmp_path)
+    assert (len(dataset), list(dataset.skip(200_007))) == (200_600, list(map(str, range(7, 600))))
+
+
 def test_a_glob_below_brackets_and_an_escaped_file_url(debug, tmp_path):
     folder = write(tmp_path / "set [1]", {"a/a.txt": b"one", "__MACOSX/a.txt": b"junk"})
     for path in (folder / "*/*.txt", folder.as_uri()):
@@ -83,13 +179,6 @@ def test_a_bad_line_in_utf16_costs_no_other(debug, tmp_path):
     write(tmp_path, {"a": "\ufeffone\n\ud800x\ntwo".encode("utf-16-le", "surrogatepass")})
     kept, lost = kept_and_lost(fl.read_text(tmp_path, "utf-16-le"))
     assert (kept, len(lost)) == (["one", "two"], 1)
-
-
-def test_a_title_with_as_many_commas_as_the_table(debug, tmp_path):
-    write(tmp_path, {"a": b"Sales, 2024\nname,n\nx,1\n", "b": b"name, n\nx,NA\ny,1\n"})
-    with pytest.raises(fl.PipelineError, match="skip_rows=1"):
-        fl.read_csv(tmp_path / "a")
-    assert len(fl.read_csv(tmp_path / "b")) == 2
 
 
 def test_a_cache_of_listed_files_follows_them(debug, tmp_path):

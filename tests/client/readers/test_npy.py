@@ -100,6 +100,8 @@ def test_columns_choose_among_unlike_arrays(debug, tmp_path):
         (b"", "not how a .npy"),
         (saved(np.save, CUBE)[:-1], "needs 480 bytes, but has 479"),
         (saved(np.save, np.array([{}])), "pickled"),
+        (saved(np.save, CUBE) * 2, "a second array"),
+        (saved(np.savez, x=np.full(9000, 7, np.uint8)).replace(b"\7\7PK", b"\7\6PK"), "Bad CRC"),
         (saved(np.save, 3), "first axis"),
         (saved(np.save, CUBE[:, 0]), "rows of one kind"),
         (b"\x93NUMPY\x02\x00\xff\xff\xff\xff", "over the limit"),
@@ -122,6 +124,11 @@ def test_rows_lost_from_a_cut_stream_fail_in_their_places(mode, tmp_path):
     assert len(results) == len(dataset) == 20
     assert "a.npy.gz, row 9" in results[9][1]
     assert results[10:] == list(map(exact, CUBE))
+
+
+def test_a_second_array_in_a_compressed_file_is_an_error(debug, tmp_path):
+    (tmp_path / "a.npy.gz").write_bytes(gzip.compress(saved(np.save, CUBE) * 2))
+    assert "a second array" in outcomes(iter(fl.read_npy(tmp_path)))[-1][1]
 
 
 def test_a_changed_file_changes_the_fingerprint_and_is_not_read(mode, tmp_path):

@@ -13,7 +13,8 @@ from fsspec.implementations.memory import MemoryFileSystem
 
 import feedline as fl
 from feedline.io import stores
-from feedline.io.remote import find_remote
+from feedline.readers.finding import find_files
+from support.compare import outcomes
 
 TESTS = Path(__file__).parents[2]
 
@@ -57,7 +58,7 @@ def test_files_folders_and_globs(store):
     }.items():
         url = f"watched://data/{pattern}"
         assert list(fl.read_text(url)) == expected
-        assert [file.path for file in find_remote(url, None)] == [f"watched://data/{n}" for n in expected]
+        assert [file.path for file in find_files(url, "test")] == [f"watched://data/{n}" for n in expected]
     with pytest.raises(fl.PipelineError, match="found no file at watched://none"):
         fl.read_text("watched://user:hunter2@none")
     with pytest.raises(fl.PipelineError, match="nosuchscheme"):
@@ -66,7 +67,7 @@ def test_files_folders_and_globs(store):
 
 def test_reading_ahead_grows_and_a_small_range_stays_small(store):
     store.pipe("/a", data := random.Random(0).randbytes(1 << 20) * 60)
-    (file,) = find_remote("watched://a", None)
+    (file,) = find_files("watched://a", "test")
     with file.open_raw() as stream:
         assert isinstance(stream, io.BufferedReader)
         assert b"".join(iter(lambda: stream.read(5000), b"")) == data
@@ -96,7 +97,7 @@ def test_only_transient_faults_are_retried_and_no_credential_shows(store):
 
 def test_a_retry_leaves_the_global_generator_alone(store):
     store.pipe("/a", b"one")
-    (file,) = find_remote("watched://a", None)
+    (file,) = find_files("watched://a", "test")
     store.faults.append(TimeoutError())
     before = random.getstate()
     assert (list(file.blocks()), random.getstate()) == ([b"one"], before)
@@ -137,3 +138,26 @@ def test_s3():
     ]
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert result.returncode == 0 and "skipped" not in result.stdout, result.stdout + result.stderr
+
+
+def test_a_file_that_is_replaced_during_a_read_is_an_error(store, monkeypatch):
+    store.pipe("/a", b"old\n" * 100_000)
+    dataset, fetch = fl.read_text("watched://a"), Watched.cat_file
+
+    def replacing(self, path, start=None, end=None):
+        if start:
+            self.pipe("/a", b"new\n" * 100_000)
+        return fetch(self, path, start, end)
+
+    monkeypatch.setattr(Watched, "cat_file", replacing)
+    *lines, (_, error) = outcomes(iter(dataset))
+    assert set(lines) <= {("str", "old")} and "has changed" in error
+
+
+def test_fsspecs_own_cache_in_a_chain(mode, tmp_path):
+    (tmp_path / "a.txt").write_text("one\ntwo")
+    options = {"simplecache": {"cache_storage": str(tmp_path / "cache")}}
+    assert list(fl.read_text(f"simplecache::file://{tmp_path}/a.txt", storage_options=options)) == [
+        "one",
+        "two",
+    ]

@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import feedline as fl
-from feedline.io.listing import find_files
+from feedline.readers.finding import find_files
 from feedline.readers.text import TextLines
 from support.compare import in_debug_mode, on_daemon, outcomes
 
@@ -32,7 +32,7 @@ def split_every(size, path):
 
 
 @pytest.mark.parametrize("mark", ["", "\ufeff"])
-@pytest.mark.parametrize("ending", ["\n", "\r\n"])
+@pytest.mark.parametrize("ending", ["\n", "\r\n", "\r"])
 @pytest.mark.parametrize("ended", [True, False])
 def test_files_as_people_save_them(mode, tmp_path, mark, ending, ended):
     path = write(tmp_path / "a.txt", mark + ending.join(LINES) + ending * ended)
@@ -44,7 +44,12 @@ def test_every_split_size_and_the_index_equal_a_plain_parse(debug, tmp_path):
     @settings(max_examples=150)
     @given(st.text("a\n\r€", max_size=30), st.booleans(), st.integers(1, 12))
     def check(text, marked, size):
-        expected = text.replace("\r\n", "\n").removesuffix("\n").split("\n") if text else []
+        lines = (
+            text.replace("\r", "\n")
+            if "\n" not in text and "\r" in "\ufeff" * marked + text.rstrip("\r")
+            else text
+        )
+        expected = lines.replace("\r\n", "\n").removesuffix("\n").split("\n") if text else []
         dataset = split_every(size, write(tmp_path / "a.txt", "\ufeff" * marked + text))
         assert list(dataset) == expected
         assert list(dataset.shard(2, 1)) == expected[1::2]
@@ -83,8 +88,6 @@ def test_other_encodings_work_or_are_named(mode, tmp_path):
     assert list(fl.read_text(write(tmp_path / "old.txt", b"gr\xf6\xdfe"), "cp1252")) == ["größe"]
     with pytest.raises(fl.PipelineError, match="encoding='utf-16'"):
         fl.read_text(wide)
-    with pytest.raises(fl.PipelineError, match="CR alone"):
-        fl.read_text(write(tmp_path / "mac.txt", "a\rb\r"))
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from test_tfrecord import found, framed, whole_index, write
 
 import feedline as fl
 from feedline.io import files
-from feedline.io.listing import find_files
+from feedline.readers.finding import find_files
 from feedline.readers.tf_datasets import ByteLines, FixedLengthRecords
 from support.compare import outcomes
 

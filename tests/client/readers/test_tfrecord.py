@@ -4,6 +4,7 @@ import bz2
 import gzip
 import lzma
 import random
+import shutil
 import struct
 import subprocess
 import sys
@@ -14,7 +15,7 @@ import pytest
 from backports import zstd
 
 import feedline as fl
-from feedline.io.listing import find_files
+from feedline.readers.finding import find_files
 from feedline.readers.tfrecord import TFRecords
 from support.compare import outcomes
 from support.tfrecords import checked, framed
@@ -101,6 +102,18 @@ def test_damaged_files_equal_a_plain_parse_with_and_without_the_index(debug, tmp
 def test_compressed_files(mode, tmp_path, suffix, module):
     data = module.compress(framed(*RECORDS))
     assert list(fl.read_tfrecord(write(tmp_path / f"a.{suffix}", data))) == RECORDS
+
+
+@pytest.mark.parametrize("module", [gzip, zlib])
+def test_compression_is_told_by_the_content(debug, tmp_path, module):
+    (tmp_path / "a.tfrecord").write_bytes(module.compress(framed(b"abc")))
+    # This length's bytes are gzip's magic number.
+    (tmp_path / "b.tfrecord").write_bytes(framed(long := bytes(0x088B1F)))
+    assert list(fl.read_tfrecord(tmp_path)) == [b"abc", long]
+    assert list(fl.read_tfrecord(f"zip://*::{shutil.make_archive(tmp_path, 'zip', tmp_path)}")) == [
+        b"abc",
+        long,
+    ]
 
 
 def test_a_cut_archive_gives_its_good_records_and_later_files(mode, tmp_path):

@@ -15,13 +15,13 @@ FORMATS = [tarfile.USTAR_FORMAT, tarfile.GNU_FORMAT, tarfile.PAX_FORMAT]
 
 
 def archive(members, format=tarfile.PAX_FORMAT):
-    """A member is a name with its bytes, or with a tar type."""
+    """A member is a name with its bytes, or with a tar type and perhaps a link's target."""
     out = io.BytesIO()
     with tarfile.open(fileobj=out, mode="w", format=format) as tar:
         for name, content in members:
             info = tarfile.TarInfo(name)
             if isinstance(content, tuple):
-                info.type, info.linkname, content = content[0], "0.txt", b""
+                info.type, info.linkname, content = content[0], content[-1] if content[1:] else "gone", b""
             info.size = len(content)
             tar.addfile(info, io.BytesIO(content))
     return out.getvalue()
@@ -71,8 +71,6 @@ def test_shards_as_people_make_them(mode, tmp_path, format, name):
         ("./README", b"no extension"),
         ("./v1.2/._a.seg.png", b"fork"),
         ("./v1.2/a.seg.png", b""),
-        ("latest.txt", (tarfile.SYMTYPE,)),
-        ("same.txt", (tarfile.LNKTYPE,)),
         (f"{deep}.txt", b"y" * 513),
     ]
     data = archive(members, format)
@@ -81,6 +79,42 @@ def test_shards_as_people_make_them(mode, tmp_path, format, name):
     dataset = fl.read_webdataset([write(tmp_path / name, data), write(tmp_path / f"b{name}", data)])
     assert list(dataset) == expected * 2
     assert sorted(dataset.shuffle(), key=repr) == sorted(expected * 2, key=repr)
+
+
+@pytest.mark.parametrize("format", FORMATS[1:])
+@pytest.mark.parametrize("name", ["a.tar", "a.tar.gz"])
+def test_a_link_gives_the_bytes_of_its_file(mode, tmp_path, format, name):
+    long = "d" * 150 + "/blob"
+    members = [
+        ("s/a.txt", (tarfile.SYMTYPE, "../c.txt")),
+        (long, b"same"),
+        ("b.txt", (tarfile.LNKTYPE, long)),
+        ("c.txt", b"later"),
+        ("c.cls", (tarfile.LNKTYPE, "./b.txt")),
+    ]
+    dataset = fl.read_webdataset(write(tmp_path / name, archive(members, format)))
+    expected = [
+        {"__key__": "s/a", "txt": b"later"},
+        {"__key__": "b", "txt": b"same"},
+        {"__key__": "c", "txt": b"later", "cls": b"same"},
+    ]
+    assert (list(dataset), list(dataset.shard(2, 0))) == (expected, expected[::2])
+
+
+def test_rename_serves_shards_of_mixed_formats(mode, tmp_path):
+    members = [("0.jpg", b"j"), ("0.cls", b"0"), ("1.PNG", b"p"), ("1.cls", b"1"), ("2.gif", b"g")]
+    path = write(tmp_path / "a.tar", archive(members))
+    dataset = fl.read_webdataset(path, rename={"image": "jpg;png"})
+    (batch,) = dataset.take(2).batch(2)
+    assert {name: column.tolist() for name, column in batch.items()} == {
+        "__key__": ["0", "1"],
+        "cls": [b"0", b"1"],
+        "image": [b"j", b"p"],
+    }
+    assert "'2' has no jpg or png for 'image'" in keys_and_errors(dataset)[2]
+    assert dataset.fingerprint() != fl.read_webdataset(path).fingerprint()
+    with pytest.raises(fl.PipelineError, match="rename must be like"):
+        fl.read_webdataset(path, rename=["jpg"])
 
 
 def test_plain_shards_have_a_length_and_follow_their_files(mode, tmp_path):
@@ -99,7 +133,7 @@ def test_braces_folders_and_pipeline_files(debug, tmp_path):
     assert keys_and_errors(fl.read_webdataset(tmp_path / "s-{10,08}.tar")) == ["10", "8"]
     for pattern, message in (
         ("08..11", "no file at .*s-11"),
-        ("3..1", "0 shards"),
+        ("3..1", "0 files"),
         ("0..9999999999", "at most"),
     ):
         with pytest.raises(fl.PipelineError, match=message):
@@ -112,7 +146,7 @@ def test_braces_folders_and_pipeline_files(debug, tmp_path):
     [
         (("1.json", b""), 1, "lie apart"),
         (("2.TXT", b""), 2, "'txt' twice"),
-        (("1.json", (tarfile.LNKTYPE,)), 1, "the link"),
+        (("2.json", (tarfile.LNKTYPE,)), 2, "the link"),
     ],
 )
 def test_a_sample_never_comes_as_halves(mode, tmp_path, name, last, key, problem):

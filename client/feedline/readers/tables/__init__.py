@@ -1,5 +1,5 @@
-"""Tables: CSV, JSON Lines and Parquet. Each row is a dict."""
+"""Tables: CSV, JSON Lines, Parquet and Arrow. Each row is a dict."""
 
-from feedline.readers.tables.readers import read_csv, read_jsonl, read_parquet
+from feedline.readers.tables.readers import read_arrow, read_csv, read_jsonl, read_parquet
 
-__all__ = ["read_csv", "read_jsonl", "read_parquet"]
+__all__ = ["read_arrow", "read_csv", "read_jsonl", "read_parquet"]

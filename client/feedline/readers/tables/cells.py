@@ -10,11 +10,15 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from feedline.readers.tables.arrow_values import column_of
 from feedline.readers.tables.rows import EXACT_IN_FLOAT, MISSING
 from feedline_protocol.elements.collate import objects
+from feedline_protocol.elements.lazy import Nullable, Objects
 
 TEXT = "str"
 UNSEEN = "unseen"  # the kind of a column whose sample has only empty cells
+UNKNOWN_MARK = ""  # the decimal mark of a column in which 1.250 could be either number
+_SPACES = " \xa0\u202f"
 _TRUTHS = {
     spelling(str(truth)): np.bool_(truth)
     for truth in (True, False)
@@ -26,7 +30,8 @@ _REAL = re.compile(
     r"(?!\+?[0-9]+\Z|-[0-9]+\Z)[-+]?(?:(?:(?:0|[1-9][0-9]*)(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][-+]?[0-9]+)?)"
 )
 _NOT_FINITE = re.compile(r"[-+]?(?:nan|inf|infinity)", re.IGNORECASE | re.ASCII)
-_SWAP_MARKS = str.maketrans(",.", ".,")
+_MARKED = re.compile(rf"[-+]?[0-9]+([.,'{_SPACES}][0-9]+)+")
+_SWAP_MARKS, _NO_MARKS = str.maketrans(",.", ".,"), str.maketrans(".", ",")
 
 
 @dataclass(frozen=True)
@@ -35,7 +40,7 @@ class Cells:
 
     name: str
     kind: str = UNSEEN  # or TEXT, or a numpy dtype's name
-    #: Whether the user gave the kind. A value of another kind then fails its row.
+    #: Whether the user gave the kind. A number of another kind then fails its row too.
     stated: bool = False
     nulls: tuple[str, ...] | None = None
     decimal: str = "."
@@ -48,10 +53,24 @@ class Cells:
         word = text.strip(" \t")
         if not word or (self.nulls is None and self.kind != UNSEEN and word in MISSING):
             return None
-        if self.decimal != ".":
-            word = word.translate(_SWAP_MARKS)
+        word = self.without_marks(word)
         if self.stated:
             return self._as_stated(word, text)
+        value = self._by_its_look(word, text)
+        if self.kind != UNSEEN and (type(value) is str or (type(value) is np.bool_) != (self.kind == "bool")):
+            marks = "set thousands= or decimal=, " * bool(_MARKED.fullmatch(text.strip()))
+            raise ValueError(
+                f"the column {self.name!r} holds {text!r:.80} among {'truths' if self.kind == 'bool' else 'numbers'}. "
+                f"Add it to null_values=, {marks}drop such rows with ignore_errors(), or read the column as text with "
+                f"column_types={{{self.name!r}: str}}."
+            )
+        return value
+
+    def without_marks(self, word: str) -> str:
+        """Return a number as Python writes it."""
+        return word if self.decimal == "." else word.translate(_SWAP_MARKS if self.decimal else _NO_MARKS)
+
+    def _by_its_look(self, word: str, text: str) -> Any:
         if _WHOLE.fullmatch(word):
             number = int(word)
             if self.kind == "float64" and abs(number) <= EXACT_IN_FLOAT:
@@ -73,25 +92,31 @@ class Cells:
         )
 
     def column(self, texts: Any) -> Any:
-        """Convert an Arrow array of strings to a column for `table_of`."""
-        if not (self.nulls and pc.any(pc.is_in(texts, pa.array(self.nulls))).as_py()):
-            if self.kind == TEXT:
-                return texts.to_numpy(zero_copy_only=False, writable=True)
-            if (numbers := self._plain_numbers(texts)) is not None:
-                return numbers
+        """Convert an Arrow array of strings to a leaf of `Columns`."""
+        nulls = (
+            (self.nulls or ()) if self.kind == TEXT else MISSING if self.nulls is None else (*self.nulls, "")
+        )
+        gaps = pc.is_in(texts, pa.array(nulls, pa.string()))
+        if self.kind == TEXT:
+            return column_of(pc.if_else(gaps, None, texts) if gaps.true_count else texts)
+        if (
+            numbers := self._plain_numbers(pc.if_else(gaps, "0", texts) if gaps.true_count else texts)
+        ) is not None:
+            return Nullable(numbers, ~gaps.to_numpy(zero_copy_only=False)) if gaps.true_count else numbers
         distinct = texts.dictionary_encode()
         values = list(map(self.value, distinct.dictionary.to_pylist()))
         kinds, places = set(map(type, values)), distinct.indices.to_numpy()
-        if kinds <= {str, type(None)}:
-            return objects(values)[places]
-        if len(kinds) == 1 and int not in kinds:
+        if len(kinds) == 1 and issubclass(kinds.pop(), np.generic):
             return np.array(values)[places]
-        return objects(values)[places].tolist()
+        return Objects(objects(values)[places].tolist())
 
     def _plain_numbers(self, texts: Any) -> Any:
         """Convert with Arrow, if all of the texts are numbers on which it agrees with `value`."""
-        if self.kind in (UNSEEN, "bool", "float16") or self.decimal != ".":
+        if self.kind in (UNSEEN, "bool", "float16") or self.decimal == UNKNOWN_MARK:
             return None
+        if self.decimal == "," and pc.match_substring(texts, ".").true_count:
+            return None
+        texts = texts if self.decimal == "." else pc.replace_substring(texts, ",", ".")
         dtype = np.dtype(self.kind)
         try:
             numbers = texts.cast(pa.float64() if dtype.kind == "f" else pa.from_numpy_dtype(dtype))
@@ -109,15 +134,6 @@ class Cells:
                 return kind if not self.nulls else self._kind_by_value(texts)
         return self._kind_by_value(texts)
 
-    def first_non_number(self, texts: Any) -> str | None:
-        """Return the first value that makes text of a sample of mostly numbers. Codes such as 007 do not count."""
-        shaped = pc.match_substring_regex(texts, r"^\s*[-+]?[0-9]*[.,]?[0-9]+(?:[eE][-+]?[0-9]+)?\s*$")
-        if 2 * shaped.true_count <= len(texts):
-            return None
-        odd = (text for text in texts.unique().to_pylist() if type(self.value(text)) is str)
-        words = (text for text in odd if text.strip(" \t") not in MISSING)
-        return next((text for text in words if not text.strip().lstrip("+-").isdecimal()), None)
-
     def _kind_by_value(self, texts: Any) -> str:
         kinds, words = set[type](), False
         for text in texts.unique().to_pylist():
@@ -133,6 +149,24 @@ class Cells:
         if np.bool_ in kinds:
             return "bool" if len(kinds) == 1 else TEXT
         return "float64" if np.float64 in kinds else "int64"
+
+
+@dataclass(frozen=True)
+class GroupedCells(Cells):
+    """The cells of a column whose numbers may have a mark between groups of digits."""
+
+    thousands: str = ","
+
+    def without_marks(self, word: str) -> str:
+        if grouped := re.match(rf"{grouped_digits(self.thousands)}(?![0-9])", word):
+            word = re.sub("[^-0-9]", "", grouped[0]) + word[grouped.end() :]
+        return super().without_marks(word)
+
+
+def grouped_digits(mark: str) -> str:
+    """Return a pattern for 1,250,000, and for 12,50,000 as India writes it."""
+    marks, inner = _SPACES if mark == " " else mark, "2,3" if mark == "," else "3"
+    return f"-?[1-9][0-9]{{0,2}}([{marks}][0-9]{{{inner}}})*[{marks}][0-9]{{3}}"
 
 
 def _has_code(numbers: Any) -> bool:

@@ -1,7 +1,7 @@
 """Reads CSV files. Arrow parses runs of rows at once, and a run with a bad row is parsed row by row."""
 
 import codecs
-import warnings
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -10,26 +10,34 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.csv as arrow_csv
 
 from feedline.io.files import BLOCK_BYTES, File, Stamp
-from feedline.readers.tables.cells import TEXT, Cells
+from feedline.readers.lines import Rewrite
+from feedline.readers.tables.cells import Cells
 from feedline.readers.tables.dialect import has_lone_return
-from feedline.readers.tables.header import Header, Layout
-from feedline.readers.tables.rows import require_columns, start_of, table_of
+from feedline.readers.tables.header import SEPARATOR_LINE, Header, Layout
+from feedline.readers.tables.inference import refined
+from feedline.readers.tables.rows import for_sampling, require_columns, start_of
+from feedline.readers.tables.sniffing import has_stray_quotes, sniffed_delimiter, with_spaces
 from feedline.readers.text import EncodedLines
-from feedline_protocol.elements.columns import Values
+from feedline_protocol.elements.columns import Columns, Values
 from feedline_protocol.errors import PipelineError
 from feedline_protocol.hashing import Indices
 
 LONGEST_ROW = 1 << 26
 _HEADER_BYTES = BLOCK_BYTES - 1
 _SAMPLE_BYTES = 1 << 22
+_SNIFFED_BYTES = 1 << 16
 _FILES_SAMPLED = 8
+_QUOTED = re.compile(rb'"[^"]*(?:"|\Z)')
 
 
 class Csv(EncodedLines):
     """A row belongs to the part in which it starts. A quoted field may carry it into later parts."""
+
+    thousands: str | None = None
 
     def __init__(
         self,
@@ -38,25 +46,62 @@ class Csv(EncodedLines):
         columns: tuple[str, ...] | None = None,
         kinds: Mapping[str, str] | None = None,
         nulls: tuple[str, ...] | None = None,
-        decimal: str = ".",
+        decimal: str | None = None,
+        thousands: str | None = None,
         encoding: str = "utf-8",
         split_bytes: int = BLOCK_BYTES,
+        placed: bool = False,
+        sniffs_quote: bool = False,
     ) -> None:
-        self.layout = layout
+        """`placed` says that `skip_rows` leads to the header, and `sniffs_quote` that the quote is only the default."""
+        self.layout = self._layout = layout
+        self._placed, self._sniffs_quote = placed, sniffs_quote
         super().__init__(files, encoding, split_bytes)
         self.columns = columns
         self.cells: tuple[Cells, ...] = ()
-        self._infer_columns(kinds or {}, Cells("", nulls=nulls, decimal=decimal))
+        self.set_if_given(thousands=thousands)
+        starts = self._starts()
+        if first := next(((file, data) for file, data in starts if data.strip()), None):
+            self._sniff(*first)
+        samples = self._infer_columns(starts, kinds or {}, Cells("", nulls=nulls, decimal=decimal or "."))
+        # States hold `layout` and `cells`, which say where the rows are. These two say what their values are.
+        semicolons = self.layout.dialect.delimiter == ";"
+        self._cells = refined(self.cells, samples, decimal, thousands, semicolons)
+        if (self._layout, self._cells) != (self.layout, self.cells):
+            self.inferred = self._layout.dialect.spaces, self._cells
 
-    def _infer_columns(self, kinds: Mapping[str, str], model: Cells) -> None:
-        """Choose each column's type once, from a sample, so that all workers read a cell alike."""
-        filled = [file for file in self.files if file.size]
-        spread = np.linspace(0, len(filled) - 1, min(len(filled), _FILES_SAMPLED)).astype(int)
+    def _starts(self) -> list[tuple[File, bytes]]:
+        """Return some files, spread over all, with their first lines."""
+        filled = [number for number, file in enumerate(self.files) if file.size]
+        spread = [
+            filled[at] for at in np.linspace(0, len(filled) - 1, min(len(filled), _FILES_SAMPLED)).astype(int)
+        ]
+        size = _SAMPLE_BYTES // max(1, len(spread))
+        for number in spread:
+            self.files[number] = for_sampling(self.files[number], size)
+        return [(self.files[number], start_of(self.blocks(self.files[number]), size)[0]) for number in spread]
+
+    def _sniff(self, file: File, data: bytes) -> None:
+        dialect, table = self.layout.dialect, data[self.layout.start(data) :]
+        head = table[: table.find(b"\n", _SNIFFED_BYTES) + 1 or None]
+        if not self.layout.stated:
+            delimiter = sniffed_delimiter(
+                data if SEPARATOR_LINE.match(data) else head, dialect.delimiter, dialect.quote, file.path
+            )
+            dialect = replace(dialect, delimiter=delimiter)
+        if self._sniffs_quote and has_stray_quotes(table, dialect):
+            dialect = replace(dialect, quote=None)
+        self.layout = replace(self.layout, dialect=dialect)
+        self._layout = replace(self.layout, dialect=with_spaces(head, dialect))
+
+    def _infer_columns(
+        self, starts: list[tuple[File, bytes]], kinds: Mapping[str, str], model: Cells
+    ) -> list[Any]:
+        """Choose each column's type once, so that all workers read a cell alike. Return each column's sample."""
         samples: list[list[Any]] = []
-        for file in (filled[number] for number in spread):
-            data, _ = start_of(file, _SAMPLE_BYTES // len(spread))
+        for file, data in starts:
             try:
-                if (header := self.layout.header(data, self.text, file.path)) is None:
+                if (header := self._layout.header(data, self.text, file.path, self._placed)) is None:
                     continue
                 if not self.cells:
                     require_columns([*(self.columns or ()), *kinds], header.places, file.path)
@@ -69,12 +114,21 @@ class Csv(EncodedLines):
             samples.append(self._sample(data[header.end :], header))
         if not samples:
             self.cells = tuple(replace(model, name=name) for name in self.columns or ())
+        joined = [
+            pa.concat_arrays([pa.array([], pa.string()), *texts])
+            for _, *texts in zip(self.cells, *samples, strict=True)
+        ]
         self.cells = tuple(
             replace(cells, kind=kinds[cells.name], stated=True)
             if cells.name in kinds
-            else _inferred(cells, pa.concat_arrays([pa.array([], pa.string()), *texts]))
-            for cells, *texts in zip(self.cells, *samples, strict=True)
+            else replace(cells, kind=cells.kind_of(sample))
+            for cells, sample in zip(self.cells, joined, strict=True)
         )
+        return joined
+
+    def rewrite_for(self, start: bytes) -> Rewrite | None:
+        # Excel for Mac ends rows with CR, and the lines inside a cell with LF.
+        return super().rewrite_for(_QUOTED.sub(b"", start) if b"\r" in start else start)
 
     def _sample(self, data: bytes, header: Header) -> list[Any]:
         """Return the chosen columns of the good rows in `data`, as Arrow strings."""
@@ -114,11 +168,11 @@ class Csv(EncodedLines):
     def header(self, file: File) -> Header | None:
         """Return the file's header, or None if it has no rows. Raise if it does not fit the first file's."""
         if file.stamp not in self._headers:
-            data, whole = start_of(file, _HEADER_BYTES)
-            if header := self.layout.header(data, self.text, file.path):
+            data, whole = start_of(self.blocks(file), _HEADER_BYTES)
+            if header := self._layout.header(data, self.text, file.path, self._placed):
                 self._check_names(header, file)
             elif not whole:
-                list(islice(file.blocks(), 2))  # raises if damage is the cause
+                list(islice(self.blocks(file), 2))  # raises if damage is the cause
                 raise ValueError(
                     f"there is no header in the first {BLOCK_BYTES:,} bytes. Is this a CSV file?"
                 )
@@ -141,7 +195,7 @@ class Csv(EncodedLines):
         while at not in known:
             step = False, True
             for data, _ in self._lines(file, at - 1):
-                ends_inside = self.layout.dialect.ends_inside(data)
+                ends_inside = self._layout.dialect.ends_inside(data)
                 step = ends_inside[step[0]], ends_inside[step[1]]
             if step[0] == step[1]:
                 known[at] = step[0]
@@ -154,6 +208,8 @@ class Csv(EncodedLines):
 
     def whole_lines(self, file: File, part: int) -> Iterator[tuple[bytes, int]]:
         """Yield a part's content in runs of whole rows, each with its position."""
+        if file.stamp not in self._headers:
+            file = for_sampling(file, _HEADER_BYTES)
         try:
             if self.header(file) is None:
                 return
@@ -161,7 +217,7 @@ class Csv(EncodedLines):
             if part:
                 return  # a bad header fails its file once, in the first part
             raise
-        dialect, inside = self.layout.dialect, self._starts_inside(file, part)
+        dialect, inside = self._layout.dialect, self._starts_inside(file, part)
         open_row: list[bytes] = []  # a row of this part, whose quote is open
         open_at = 0
         for current in range(part, self.part_count(file)):
@@ -194,10 +250,10 @@ class Csv(EncodedLines):
             yield b"".join(open_row), open_at
 
     def record_starts(self, data: bytes) -> Indices:
-        return self.layout.dialect.row_starts(data)
+        return self._layout.dialect.row_starts(data)
 
     def holds_record(self, data: bytes, starts: Indices) -> Any:
-        return self.layout.dialect.filled(data, starts)
+        return self._layout.dialect.filled(data, starts)
 
     def decode_lines(self, data: bytes, file: File, first: int) -> tuple[Indices, Values]:
         header = self.header(file)
@@ -205,37 +261,54 @@ class Csv(EncodedLines):
         offsets, texts = self._parse_with_arrow(data, header)
         if texts:
             with suppress(ValueError):
-                columns = {c.name: c.column(text) for c, text in zip(self.cells, texts, strict=True)}
-                return first + offsets, table_of(columns, len(offsets))
+                columns = {c.name: c.column(text) for c, text in zip(self._cells, texts, strict=True)}
+                return first + offsets, Columns(len(offsets), columns)
         return super().decode_lines(data, file, first)
 
     def decode_span(self, data: bytes, file: File, position: int) -> dict[str, Any]:
         header = self._headers.get(file.stamp) or self.header(file)
         assert header
         fields, places = self._fields(data, header), header.places
-        return {cells.name: cells.value(fields[places[cells.name]]) for cells in self.cells}
+        return {cells.name: cells.value(fields[places[cells.name]]) for cells in self._cells}
 
     def _fields(self, row: bytes, header: Header) -> list[str]:
-        fields = self.layout.dialect.fields(text := self.text(row))
+        fields = self._layout.dialect.fields(text := self.text(row))
         if len(fields) != header.width:
             raise ValueError(
                 f"the row has {len(fields)} fields, but the table has {header.width} columns: "
                 f"{text.rstrip()!r:.120}. Mend it, or drop such rows with ignore_errors()."
             )
+        lines = text.rstrip("\r\n").split("\n") if self._may_merge_rows else ()
+        if len(lines) > 1 < header.width and all(
+            line.count("\t") == header.width - 1 for line in lines if line.strip()
+        ):
+            raise ValueError(
+                f"a quote joins {len(lines):,} lines that are each a whole row, from {lines[0]!r:.120}. Set "
+                """quote=None if quotes are ordinary characters in this file, and otherwise quote='"'."""
+            )
         return fields
+
+    @property
+    def _may_merge_rows(self) -> bool:
+        """Most files of tabs do no quoting, so two quotes may enclose rows by chance."""
+        return self._sniffs_quote and self.layout.dialect.delimiter == "\t"
 
     def _parse_with_arrow(self, data: bytes, header: Header) -> tuple[Indices, list[Any] | None]:
         """Return where the rows start, and the chosen columns as Arrow strings.
 
         The columns are None unless Arrow is sure to read what `_fields` would.
         """
-        starts, well_quoted = self.layout.dialect.scan(data)
-        if not (filled := self.layout.dialect.filled(data, starts)).all():
+        starts, well_quoted = self._layout.dialect.scan(data)
+        if not (filled := self._layout.dialect.filled(data, starts)).all():
             keep = np.repeat(filled, np.diff(starts, append=len(data)))
             data, starts = np.frombuffer(data, np.uint8)[keep].tobytes(), starts[filled]
         if not data or not well_quoted or data.startswith(codecs.BOM_UTF8) or has_lone_return(data):
             return starts, None
-        dialect, wanted = self.layout.dialect, [str(header.places[cells.name]) for cells in self.cells]
+        if self._may_merge_rows and data.count(b"\t") != len(starts) * (header.width - 1):
+            return starts, None
+        if self._layout.dialect.spaces and (quote := self._layout.dialect.quote) and quote.encode() in data:
+            return starts, None
+        dialect, wanted = self._layout.dialect, [str(header.places[cells.name]) for cells in self.cells]
         try:
             data = data if data.isascii() else self.text(data).encode()
             table = arrow_csv.read_csv(
@@ -256,17 +329,5 @@ class Csv(EncodedLines):
             return starts, None
         if table.num_rows != len(starts):
             return starts, None
-        return starts, [
-            each.chunk(0) if each.num_chunks == 1 else each.combine_chunks() for each in table.columns
-        ]
-
-
-def _inferred(cells: Cells, sample: Any) -> Cells:
-    kind = cells.kind_of(sample)
-    if kind == TEXT and (word := cells.first_non_number(sample)) is not None:
-        warnings.warn(
-            f"read_csv reads the column {cells.name!r} as text because of {word!r:.80}, although most of "
-            "it is numbers. Set column_types=, null_values= or decimal= to say what is meant.",
-            stacklevel=6,
-        )
-    return replace(cells, kind=kind)
+        texts = [each.chunk(0) if each.num_chunks == 1 else each.combine_chunks() for each in table.columns]
+        return starts, [pc.ascii_trim(each, dialect.spaces) for each in texts] if dialect.spaces else texts

@@ -8,7 +8,7 @@ outside quotes, whatever came before. That last kind lets a reader start in the 
 import re
 from dataclasses import dataclass
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -34,6 +34,8 @@ class Dialect:
 
     delimiter: str = ","
     quote: str | None = '"'
+    #: The characters that are dropped around a field.
+    spaces: ClassVar[str] = ""
 
     def _runs(self, data: bytes, inside: bool) -> _Runs:
         if not self.quote or self.quote.encode() not in data:
@@ -42,12 +44,16 @@ class Dialect:
         quotes = np.flatnonzero(codes == ord(self.quote))
         apart = np.diff(quotes) > 1
         starts, stops = quotes[np.append(True, apart)], quotes[np.append(apart, True)] + 1
-        before = codes[starts - 1]
-        opening = (before == ord(self.delimiter)) | (before == _LF) | (starts == 0)
+        before = self._neighbours(codes, starts - 1, -1)
+        opening = (before == ord(self.delimiter)) | (before == _LF)
         odd = ((stops - starts) & 1).astype(bool)
         flips = np.cumsum(odd & opening) + inside
         since_reset = flips - np.maximum.accumulate(flips * (odd & ~opening))
         return _Runs(stops, opening, np.append(inside, (since_reset & 1).astype(bool)))
+
+    def _neighbours(self, codes: Any, places: Indices, step: int) -> Any:
+        """Return the bytes at `places` beside quotes, with LF for what lies beyond the data."""
+        return np.where((places < 0) | (places >= len(codes)), _LF, codes[places.clip(0, len(codes) - 1)])
 
     def ends_inside(self, data: bytes) -> tuple[bool, bool]:
         """Whether `data` ends inside quotes if it starts outside them, and if it starts inside."""
@@ -70,7 +76,7 @@ class Dialect:
         if not len(runs.stops):
             return starts[: 0 if inside else None], not inside
         closing = runs.stops[(runs.inside[:-1] | runs.opening) & ~runs.inside[1:]]
-        after = np.frombuffer(data, np.uint8)[closing[closing < len(data)]]
+        after = self._neighbours(np.frombuffer(data, np.uint8), closing, 1)
         well_quoted = ((after == ord(self.delimiter)) | (after == _LF) | (after == _CR)).all()
         outside = ~runs.inside[np.searchsorted(runs.stops, starts, "right")]
         return starts[outside], bool(well_quoted and not runs.inside[-1])
@@ -86,11 +92,12 @@ class Dialect:
     def fields(self, row: str) -> list[str]:
         row, quote = row.rstrip("\r\n"), self.quote
         if not quote or quote not in row:
-            return row.split(self.delimiter)
-        found, at, pattern = [], 0, _field_pattern(quote, self.delimiter)
+            found = row.split(self.delimiter)
+            return [field.strip(" ") for field in found] if self.spaces else found
+        found, at, pattern = [], 0, _field_pattern(quote, self.delimiter, self.spaces)
         while match := pattern.match(row, at):
             quoted, bare, end = match.groups()
-            found.append(bare if quoted is None else quoted.replace(quote * 2, quote))
+            found.append(bare.strip(self.spaces) if quoted is None else quoted.replace(quote * 2, quote))
             if end is not None:
                 return found
             at = match.end()
@@ -102,11 +109,22 @@ class Dialect:
         )
 
 
+class SpacedDialect(Dialect):
+    """A dialect as people type it, with spaces around the fields."""
+
+    spaces = " "
+
+    def _neighbours(self, codes: Any, places: Indices, step: int) -> Any:
+        others = np.concatenate([[-1], np.flatnonzero(codes != ord(" ")), [len(codes)]])
+        nearest = others.searchsorted(places) if step > 0 else others.searchsorted(places, "right") - 1
+        return super()._neighbours(codes, others[nearest], step)
+
+
 @cache
-def _field_pattern(quote: str, delimiter: str) -> re.Pattern[str]:
-    quote, delimiter = re.escape(quote), re.escape(delimiter)
-    quoted = f"{quote}((?:[^{quote}]++|{quote}{quote})*+){quote}"
-    return re.compile(f"(?:{quoted}|(?!{quote})([^{delimiter}]*+))(?:{delimiter}|(\\Z))")
+def _field_pattern(quote: str, delimiter: str, spaces: str) -> re.Pattern[str]:
+    quote, delimiter, gap = re.escape(quote), re.escape(delimiter), spaces and f"[{spaces}]*+"
+    quoted = f"{quote}((?:[^{quote}]++|{quote}{quote})*+){quote}{gap}"
+    return re.compile(f"{gap}(?:{quoted}|(?!{quote})([^{delimiter}]*+))(?:{delimiter}|(\\Z))")
 
 
 def has_lone_return(data: bytes) -> bool:

@@ -1,18 +1,24 @@
-"""Reads the header of a CSV file, and refuses a file whose first rows show that it would be misread."""
+"""Finds the header of a CSV file below any title, and refuses a file whose first rows leave that in doubt."""
 
 import codecs
+import re
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import islice, pairwise
+from itertools import pairwise, takewhile
 from typing import NamedTuple
 
 from feedline.readers.tables.dialect import Dialect
 from feedline.readers.tables.rows import MISSING
 from feedline_protocol.errors import PipelineError
 
+#: Excel takes the delimiter from such a first line.
+SEPARATOR_LINE = re.compile(rb'(?:\xef\xbb\xbf)?"?(?i:sep)=([\t -~])"?[,;\t|]*\r*\n')
+
 _ROWS_CHECKED = 100
-_DELIMITERS = ",;\t|"
+_NUMBER = re.compile(r"[-+]?[0-9]*[.,]?[0-9]+([eE][-+]?[0-9]+)?")
+_DATE = re.compile(r"[0-9]+[-/.:][0-9][-+0-9/.: TZ]*")
+_YEAR = re.compile(r"(19|20)[0-9][0-9]")
 
 
 class Header(NamedTuple):
@@ -21,43 +27,47 @@ class Header(NamedTuple):
     end: int  # the position of the first row
 
 
-class _Row(NamedTuple):
+class Row(NamedTuple):
     text: str
-    fields: list[str]  # empty if its quotes are broken
+    fields: list[str]  # without spaces around them; empty if its quotes are broken
     start: int
     stop: int
+    after_blank: bool
 
 
 @dataclass(frozen=True)
 class Layout:
-    """The arguments of `read_csv` that say where the names and the fields are."""
+    """Where the names and the fields of a CSV file are."""
 
     dialect: Dialect
-    #: Whether the delimiter is the user's choice rather than the default.
+    #: Whether the delimiter is the user's choice.
     stated: bool = False
     skip_rows: int = 0
     names: tuple[str, ...] | None = None
 
-    def header(self, data: bytes, decode: Callable[[bytes], str], path: str) -> Header | None:
-        """Read the start of a file. One with no rows at all has no header."""
+    def start(self, data: bytes) -> int:
+        """Return the position after the lines that are skipped."""
         start = len(codecs.BOM_UTF8) * data.startswith(codecs.BOM_UTF8)
-        for _ in range(min(self.skip_rows, len(data))):
+        for _ in range(min(self.skip_rows or bool(SEPARATOR_LINE.match(data)), len(data))):
             start = data.find(b"\n", start) + 1 or len(data)
-        if not (rows := list(islice(self._rows(data, start), _ROWS_CHECKED))):
+        return start
+
+    def header(self, data: bytes, decode: Callable[[bytes], str], path: str, placed: bool) -> Header | None:
+        """Read the start of a file. One with no rows has no header. With `placed`, the user has said where it is."""
+        if not (rows := rows_in(data, start := self.start(data), self.dialect)):
             return None
-        self._check_delimiter(rows, path)
-        top = rows[0]
         if self.names:
             if all(len(row.fields) != len(self.names) for row in rows):
                 raise PipelineError(
-                    f"column_names has {len(self.names)} names, but {path} has rows such as {top.text!r:.200}."
+                    f"column_names has {len(self.names)} names, but {path} has rows such as {rows[0].text!r:.200}."
                 )
             return Header({name: n for n, name in enumerate(self.names)}, len(self.names), start)
+        top, *below = rows[0 if placed else _below_titles(rows) :]
         try:
             names = [name.strip() for name in self.dialect.fields(decode(data[top.start : top.stop]))]
         except ValueError as error:
             raise PipelineError(f"cannot read the header of {path}: {error}") from None
-        if (problem := _problem(names, rows[1:]) or _title_with_commas(rows)) is None:
+        if (problem := _problem(names, below) or _sign_of_data(top, below, placed)) is None:
             # pandas leaves its index unnamed. Other unnamed columns are empty here.
             places = {
                 name or "index": n
@@ -65,94 +75,142 @@ class Layout:
                 if name or (n == 0 and "index" not in names)
             }
             return Header(places, len(names), top.stop)
-        width = _usual_width(rows[1:])
-        likely = next((row for row in rows[1:] if len(row.fields) == width and all(row.fields[1:2])), None)
-        above = data.count(b"\n", 0, likely.start) if likely else ""
+        line = data.count(b"\n", 0, top.start)
         raise PipelineError(
-            f"the header of {path}, {top.text!r:.200}, {problem}. If it is a title, set skip_rows={above} "
-            "to pass the lines above the header. To name the columns yourself, set column_names=, and "
-            "count any header in skip_rows=. For another separator, set delimiter=."
+            f"the header of {path}, {top.text!r:.200} on line {line + 1}, {problem}. Set skip_rows= to the number "
+            "of lines above the real header. To name the columns yourself, set column_names=, and count any header "
+            "in skip_rows=. For another separator, or for one column, set delimiter=."
         )
 
-    def _rows(self, data: bytes, offset: int) -> Iterator[_Row]:
-        if not (data := data[offset:]):
-            return
-        starts = self.dialect.row_starts(data)
+
+def rows_in(data: bytes, offset: int, dialect: Dialect) -> list[Row]:
+    """Return the first rows from `offset` on that are not blank."""
+    rows: list[Row] = []
+    if data := data[offset:]:
+        starts, after_blank = dialect.row_starts(data), False
         spans = pairwise([*starts.tolist(), len(data)])
-        for (start, stop), filled in zip(spans, self.dialect.filled(data, starts), strict=True):
+        for (start, stop), filled in zip(spans, dialect.filled(data, starts), strict=True):
             if filled:
                 text = data[start:stop].decode(errors="replace").rstrip("\r\n")
                 try:
-                    fields = self.dialect.fields(text)
+                    fields = [field.strip() for field in dialect.fields(text)]
                 except ValueError:
                     fields = []
-                yield _Row(text, fields, offset + start, offset + stop)
-
-    def _check_delimiter(self, rows: list[_Row], path: str) -> None:
-        # `csv.Sniffer` cannot replace this. It finds no delimiter under a title or in ragged rows, and picks
-        # the comma in "Price, net;Qty, kg", so such files would be misread with no error.
-        used, top = self.dialect.delimiter, rows[0]
-        if len(top.fields) > 1 and not self.names and top.text.count(";") < len(top.fields):
-            return
-        if self.names and len(self.names) == _usual_width(rows):
-            return
-        for other in _DELIMITERS.replace(used, "") + " ":
-            widths = [_width(Dialect(other, self.dialect.quote), row.text) for row in rows]
-            width, count = Counter(widths).most_common(1)[0]
-            if other == " ":  # a column of phrases has spaces too, but seldom a number in each
-                sign = count == len(rows) > 1 and all(any(map(_is_number, r.text.split())) for r in rows[1:])
-            else:
-                sign = count > len(rows) / 2 or widths[0] == width
-            if width > 1 and sign and not (self.stated and (used == "," or len(top.fields) > 1)):
-                raise PipelineError(
-                    f"{path} seems to be separated by {other!r}, not {used!r}: it has the line "
-                    f"{rows[widths.index(width)].text!r:.200}. Set delimiter={other!r}"
-                    + ", and decimal=',' if its numbers are written like 1,5" * (other == ";")
-                    + ". If it is separated by commas, or is one column, set delimiter=','."
-                )
+                rows.append(Row(text, fields, offset + start, offset + stop, after_blank))
+                if len(rows) == _ROWS_CHECKED:
+                    break
+            after_blank = not filled
+    return rows
 
 
-def _problem(names: list[str], rows: list[_Row]) -> str | None:
-    alike = [row.fields for row in rows if len(row.fields) == len(names)]
-    width = _usual_width(rows)
-    if width and sum(len(row.fields) == width for row in rows) > len(alike):
-        return f"has {len(names)} fields where most rows have {width}"
-    for place, name in enumerate(names):
-        if place and not name and any(fields[place].strip() for fields in alike):
-            return f"gives column {place + 1} no name"
-    if repeated := [name for name, count in Counter(names).items() if name and count > 1]:
-        return f"has the name {repeated[0]!r} twice"
-    named = [name for name in names if name]
-    if all(map(_is_number, named)) and named != list(map(str, range(len(named)))):
-        return "holds only numbers"
-    return None
-
-
-def _title_with_commas(rows: list[_Row]) -> str | None:
-    """Detect a title with as many commas as the table: spaces follow them, then come names, then numbers."""
-    if len(rows) < 3 or ", " not in rows[0].text or ", " in rows[1].text:
-        return None
-    second = rows[1].fields
-    if not all(name.strip() and not _is_number(name) for name in second):
-        return None
-    below = zip(*(row.fields for row in rows[2:] if len(row.fields) == len(second)), strict=True)
-    for name, column in zip(second, below, strict=False):
-        if name not in MISSING and all(map(_is_number, column)):
-            return f"is followed by what looks like the header, {rows[1].text!r:.200}"
-    return None
-
-
-def _usual_width(rows: list[_Row]) -> int:
+def usual_width(rows: list[Row]) -> int:
     widths = Counter(len(row.fields) for row in rows if row.fields)
     return max(widths, key=lambda width: (widths[width], width), default=0)
 
 
-def _width(dialect: Dialect, row: str) -> int:
-    try:
-        return len(dialect.fields(row))
-    except ValueError:
-        return 0
+def is_number(text: str) -> bool:
+    return bool(_NUMBER.fullmatch(text))
 
 
-def _is_number(text: str) -> bool:
-    return text.lstrip("-").replace(".", "", 1).isdecimal()
+def _sort_of(text: str) -> str | None:
+    if text in MISSING:
+        return None
+    if text.lower() in ("true", "false"):
+        return "truth"
+    return "number" if is_number(text) else "date" if _DATE.fullmatch(text) else "word"
+
+
+def _typed_columns(rows: list[Row], width: int) -> dict[int, str]:
+    """Return the sort of each column whose cells are mostly not words."""
+    columns = zip(*(row.fields for row in rows if len(row.fields) == width), strict=True)
+    sorts = [Counter(filter(None, map(_sort_of, column))).most_common(1) for column in columns]
+    return {place: found[0][0] for place, found in enumerate(sorts) if found and found[0][0] != "word"}
+
+
+def _are_labels(names: list[str], typed: dict[int, str], below: list[Row]) -> bool:
+    """Whether names that are numbers are positions, as pandas writes them, or years above other figures."""
+    named, numbers = [name for name in names if name], [names[place] for place in typed]
+    if named == list(map(str, range(len(named)))) or (
+        len(numbers) > 2 and numbers == list(map(str, range(len(numbers))))
+    ):
+        return True
+    cells = [row.fields[place] for row in below if len(row.fields) == len(names) for place in typed]
+    return all(map(_YEAR.fullmatch, numbers)) and 2 * sum(map(bool, map(_YEAR.fullmatch, cells))) < len(cells)
+
+
+def _below_titles(rows: list[Row]) -> int:
+    """Return the header's place among the rows. A row is passed over only if a later one shows itself to be it."""
+    lower = rows[len(rows) // 2 :]
+    typed = _typed_columns(lower, width := usual_width(lower))
+
+    def heads_values(number: int) -> bool:
+        names = rows[number].fields
+        words = all(
+            _sort_of(names[place]) not in (sort, None) for place, sort in typed.items() if place or names[0]
+        )
+        return bool(typed) and (words or _are_labels(names, typed, rows[number + 1 :]))
+
+    def is_above_data(number: int) -> bool:
+        return (
+            len(rows[number].fields) != width
+            or not typed
+            or heads_values(number)
+            or _is_note(rows[number], width)
+        )
+
+    for number in takewhile(is_above_data, range(len(rows) - 1)):
+        row, above = rows[number], rows[:number]
+        if (
+            not above
+            or (width < 2 and not typed)
+            or len(row.fields) != width
+            or _problem(row.fields, rows[number + 1 :])
+        ):
+            continue
+        set_apart = row.after_blank and not rows[number + 1].after_blank
+        if all(_is_note(each, width) for each in above):
+            padded = len(above[-1].fields) == width or above[-1].text.startswith("#")
+            if heads_values(number) or (
+                not typed and (set_apart or padded or (width > 2 and ", " not in row.text))
+            ):
+                return number
+        elif heads_values(number) and (set_apart or (", " in above[-1].text and ", " not in row.text)):
+            return number
+    return 0
+
+
+def _is_note(row: Row, width: int) -> bool:
+    """Whether a row is unlike the table's. R's header, which is one name short, is not a note."""
+    filled = sum(map(bool, row.fields))
+    if len(row.fields) == width:
+        return filled == 1 and bool(row.fields[0]) and width > 1
+    return filled < max(2, width - 1) or row.text.startswith("#") or ", " in row.text or ": " in row.text
+
+
+def _problem(names: list[str], rows: list[Row]) -> str | None:
+    alike = [row.fields for row in rows if len(row.fields) == len(names)]
+    width = usual_width(rows)
+    if width and sum(len(row.fields) == width for row in rows) > len(alike):
+        return f"has {len(names)} fields where most rows have {width}"
+    for place, name in enumerate(names):
+        if place and not name and any(fields[place] for fields in alike):
+            return f"gives column {place + 1} no name"
+    if repeated := [name for name, count in Counter(names).items() if name and count > 1]:
+        return f"has the name {repeated[0]!r} twice"
+    return None
+
+
+def _sign_of_data(top: Row, below: list[Row], placed: bool) -> str | None:
+    names = top.fields
+    typed = _typed_columns(below or [top], len(names))
+    sorts = [_sort_of(names[place]) for place in typed]
+    if any(sorts) and all(sort in (None, usual) for sort, usual in zip(sorts, typed.values(), strict=True)):
+        whole = all(names[place].lstrip("-").isdecimal() for place in typed)
+        if not (placed and whole) and not _are_labels(names, typed, below):
+            return "looks like a row of data, since it has values such as those below it"
+    if not typed and not placed:
+        rows = [row.fields for row in below if len(row.fields) == len(names) and row.fields != names]
+        for place, name in enumerate(names):
+            if name and sum(fields[place] == name for fields in rows) > 1:
+                return f"looks like a row of data, since {name!r} is also a value in its column"
+    return None

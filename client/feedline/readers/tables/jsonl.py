@@ -1,4 +1,4 @@
-"""JSON Lines. Each line is parsed alone, so a row's types never depend on its neighbours."""
+"""JSON Lines and JSON arrays. Each line is parsed alone, so a row's types never depend on its neighbours."""
 
 import codecs
 import json
@@ -8,10 +8,13 @@ from typing import Any
 import numpy as np
 
 from feedline.io.files import BLOCK_BYTES, File
+from feedline.readers.lines import Rewrite
+from feedline.readers.tables import json_array
 from feedline.readers.tables.rows import (
     DEEPEST,
     EXACT_IN_FLOAT,
     as_value,
+    for_sampling,
     nearest,
     require_columns,
     start_of,
@@ -35,6 +38,16 @@ class JsonLines(EncodedLines):
     ) -> None:
         self.columns = columns
         super().__init__(files, encoding, split_bytes)
+
+    def rewrite_for(self, start: bytes) -> Rewrite | None:
+        return json_array.as_lines if json_array.is_array(start) else super().rewrite_for(start)
+
+    def rewritten_span(self, data: bytes, rewrite: Rewrite) -> bytes:
+        return (
+            json_array.as_line(data)
+            if rewrite is json_array.as_lines
+            else super().rewritten_span(data, rewrite)
+        )
 
     def holds_record(self, data: bytes, starts: Indices) -> Any:
         holds = np.frombuffer(data, np.uint8)[starts] > ord(" ")
@@ -66,14 +79,15 @@ class JsonLines(EncodedLines):
         return _with_arrays(row, 1) if "[" in text or text.count("{") > DEEPEST else row
 
     def check_start(self) -> None:
-        """Refuse a JSON document, and a column's name that looks like a typo."""
-        file = self.files[0]
-        data, whole = start_of(file, BLOCK_BYTES // 4)
+        """Refuse a JSON document that is one object, and a column's name that looks like a typo."""
+        file, size = self.files[0], BLOCK_BYTES // 4
+        self.files[0] = file = for_sampling(file, size)
+        data, whole = start_of(self.blocks(file), size)
         lines = data.removeprefix(codecs.BOM_UTF8).strip(_BLANK).split(b"\n")
-        if lines[0].strip() in (b"[", b"{") or lines[0].startswith(b"[{"):
+        if lines[0].strip() in (b"[", b"{"):
             raise PipelineError(
-                f"{file.path} starts with {lines[0][:20]!r}, like one JSON document. read_jsonl needs an "
-                "object on each line; `jq -c '.[]'` makes that of an array."
+                f"{file.path} starts with {lines[0].strip().decode()!r}, like one JSON document. read_jsonl needs an "
+                "object on each line, or one array of objects. `jq '.data'` takes the array from a key `data`."
             )
         if self.columns:
             known: dict[str, Any] = {}

@@ -1,281 +1,188 @@
 """Reads Parquet files. A split is a row group, which is streamed, so that its size does not matter."""
 
-import tempfile
 from collections import OrderedDict
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
-from dataclasses import replace
-from itertools import pairwise
-from typing import Any, BinaryIO, NamedTuple, cast
+from copy import copy
+from functools import partial
+from itertools import compress
+from typing import Any, BinaryIO
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-from pyarrow import types
 
-from feedline.io.compression import NONE
 from feedline.io.files import File, Stamp
+from feedline.readers.in_workers import map_files
 from feedline.readers.records import FileRecords
-from feedline.readers.tables.rows import (
-    DEEPEST,
-    as_value,
-    cells,
-    require_columns,
-    table_of,
-    too_deep,
-)
-from feedline_protocol.elements.collate import objects
-from feedline_protocol.elements.columns import Columns, Values
-from feedline_protocol.elements.strings import Strings
+from feedline.readers.tables.arrow_values import values_of
+from feedline.readers.tables.footers import footer_bytes, has_nanoseconds, parse_footer, read_footer, seekable
+from feedline.readers.tables.partitions import Partitions
+from feedline.readers.tables.schemas import Path, TableSchema
+from feedline_protocol.elements.columns import Values
+from feedline_protocol.elements.nulls import HAS_NULLS, NullColumns
 from feedline_protocol.hashing import Indices
 
-_SHORT_TEXT = 256  # bytes a row
-
-
-def values_of(batch: Any, names: tuple[str, ...]) -> Values:
-    """Convert a batch, with None for a column that it lacks. A row that cannot be converted fails alone."""
-    count, held = batch.num_rows, set(batch.schema.names)
-    try:
-        return table_of(
-            {name: _outer_column(batch[name] if name in held else pa.nulls(count)) for name in names}, count
-        )
-    except (ValueError, OverflowError, pa.ArrowException) as error:
-        if isinstance(error, MemoryError):
-            raise
-        if count == 1:
-            return [ValueError(f"the row holds text that is not UTF-8, or another bad value: {error}")]
-        return [*values_of(batch[: count // 2], names), *values_of(batch[count // 2 :], names)]
-
-
-def _outer_column(array: Any) -> Any:
-    """Like `column_of`, but numbers and text are not copied, so nothing else may use the array's buffers."""
-    kind = array.type
-    if array.null_count or not len(array):
-        return column_of(array)
-    if (types.is_integer(kind) or types.is_floating(kind)) and (data := array.buffers()[1]).is_mutable:
-        dtype = array.to_numpy().dtype  # that view cannot be written to
-        return np.frombuffer(data, dtype, len(array), array.offset * dtype.itemsize)
-    return _strings(array) if _is_text(kind) else column_of(array)
-
-
-def _strings(array: Any) -> Any:
-    _, offsets, held = array.buffers()
-    width = np.int32 if array.type in (pa.string(), pa.binary()) else np.int64
-    edges = np.frombuffer(offsets, width, array.offset + len(array) + 1)[array.offset :].astype(np.int64)
-    data, bounds = np.frombuffer(held or b"", np.uint8)[edges[0] : edges[-1]], edges - edges[0]
-    if array.type in (pa.binary(), pa.large_binary()):
-        return Strings.over("bytes", data, bounds)
-    if data.max(initial=0) > 127:
-        try:
-            array.validate(full=True)
-        except pa.ArrowInvalid:  # converting raises Python's clearer error
-            return column_of(array)
-    if len(data) > _SHORT_TEXT * len(array) or not data.min(initial=1):
-        return Strings.over("str", data, bounds)
-    # With a NUL after each, short rows are split in one go, which saves the trainer time.
-    bounds += np.arange(len(bounds))
-    terminated, is_text = np.zeros(bounds[-1], np.uint8), np.ones(bounds[-1], bool)
-    is_text[bounds[1:] - 1] = False
-    terminated[is_text] = data
-    return Strings.over("terminated", terminated, bounds)
-
-
-def column_of(array: Any) -> Any:
-    """Convert to the array that `batch` would make, or to a list if that array would depend on the batch."""
-    kind = array.type
-    if isinstance(kind, pa.FixedShapeTensorType) and not array.null_count and len(array):
-        return array.to_numpy_ndarray().copy()
-    if isinstance(kind, pa.BaseExtensionType) and not isinstance(kind, pa.FixedShapeTensorType):
-        return column_of(array.storage)
-    if types.is_dictionary(kind):
-        return column_of(array.dictionary_decode())
-    if _is_text(kind):
-        return array.to_numpy(zero_copy_only=False, writable=True)
-    if array.null_count == len(array):
-        return np.full(len(array), None)
-    if array.null_count:
-        return _with_nulls(array)
-    if _is_dense(kind):
-        return array.to_numpy(zero_copy_only=False, writable=True)
-    if types.is_struct(kind):
-        table = table_of(
-            dict(zip((f.name for f in kind), map(column_of, array.flatten()), strict=True)), len(array)
-        )
-        return table.arrays if isinstance(table, Columns) else table
-    if types.is_map(kind):
-        pairs = array.cast(pa.list_(pa.struct([kind.key_field, kind.item_field])))
-        return [dict(pair.values() for pair in row) for row in _lists(pairs)]
-    if _is_list(kind):
-        return _lists(array)
-    return objects(array.to_pylist())
-
-
-def _is_text(kind: Any) -> bool:
-    return kind in (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
-
-
-def _is_dense(kind: Any) -> bool:
-    return bool(types.is_primitive(kind) and not types.is_time(kind) and not types.is_null(kind))
-
-
-def _is_list(kind: Any) -> bool:
-    tests = "list", "large_list", "fixed_size_list", "list_view", "large_list_view"
-    return any(getattr(types, f"is_{test}")(kind) for test in tests)
-
-
-def _with_nulls(array: Any) -> list[Any]:
-    valid = array.drop_null()
-    found = iter(cells(column_of(valid), len(valid)))
-    return [next(found) if present else None for present in array.is_valid().to_pylist()]
-
-
-def _lists(array: Any) -> Any:
-    flat, lengths = array.flatten(), array.value_lengths().to_numpy()
-    spans = pairwise([0, *np.cumsum(lengths).tolist()])
-    inner, levels = flat.type, 1
-    while _is_list(inner):
-        inner, levels = inner.value_type, levels + 1
-    if not _is_dense(inner):
-        items = list(cells(column_of(flat), len(flat)))
-        return [as_value(items[start:stop]) for start, stop in spans]
-    empty = np.empty((0,) * levels, pa.array([], inner).to_numpy(zero_copy_only=False).dtype)
-    column = column_of(flat)
-    if type(column) is np.ndarray and column.dtype != object:
-        if lengths.min() == lengths.max():
-            return column.reshape(len(array), lengths[0], *column.shape[1:])
-        return [column[start:stop] if stop > start else empty for start, stop in spans]
-    items = list(column)
-    return [_array_if_regular(items[start:stop]) if stop > start else empty for start, stop in spans]
-
-
-def _array_if_regular(items: list[Any]) -> Any:
-    shapes = {getattr(item, "shape", None) for item in items}
-    return as_value(items) if len(shapes) > 1 or None in shapes else np.array(items)
-
-
-def depth_of(kind: Any) -> int:
-    depth, level = 0, [kind]
-    while level := [each.field(n).type for each in level for n in range(each.num_fields)]:
-        depth += 1
-    return depth
-
-
-_MAGIC = b"PAR1"
 _BATCH_BYTES = 1 << 22
 _MOST_ROWS = 1 << 16
 _TRIAL_ROWS = 64
-_BUFFER_BYTES = 1 << 18  # for each column
-_FOOTERS_AT_ONCE = 16
+_BUFFER_BYTES, _REMOTE_BUFFER_BYTES = 1 << 18, 1 << 22  # for each column
+_FETCHED_WHOLE = (
+    1 << 26
+)  # A remote row group of up to this many bytes is fetched in as few requests as can be.
 _FOOTERS_KEPT = 16  # more than the splits that a shuffle has open
+_FILES_SAMPLED = 8
+_LAST_MILLISECOND = (1 << 63) // 10**6  # that nanoseconds can count to
 
 _metadata: OrderedDict[Stamp, Any] = OrderedDict()
-
-
-class _Footer(NamedTuple):
-    names: tuple[str, ...]
-    first_rows: list[int]  # of each row group, and then the file's number of rows
 
 
 class Parquet(FileRecords):
     unit = "row"
     shuffle_buffer = 100_000
+    filter: Any = None
+    fill_nulls: Any = None
 
-    def __init__(self, files: list[File], columns: tuple[str, ...] | None = None) -> None:
+    def __init__(
+        self,
+        files: list[File],
+        columns: tuple[str, ...] | None = None,
+        partitions: Partitions | None = None,
+        filter: Any = None,
+        fill_nulls: Any = None,
+    ) -> None:
         self.columns = columns
-        self._first_rows: dict[Stamp, list[int] | None] = {}  # None for a file that cannot be read
-        self._names: tuple[str, ...] = ()
+        self.set_if_given(filter=filter, fill_nulls=fill_nulls)
+        self._fields, values = partitions or ([], [{}] * len(files))
+        if filter and self._fields:
+            files, values = self._in_matching_folders(files, values)
+        self._from_folders = {file.path: each for file, each in zip(files, values, strict=True) if each}
         super().__init__(files)
 
+    def _in_matching_folders(self, files: list[File], values: list[Any]) -> tuple[list[File], list[Any]]:
+        """Drop the files that the filter rules out by their folders. One stays in any case, for its columns."""
+        first = read_footer(None, [], (files[0], {}))
+        own = list(first.schema.schema) if first else []
+        added = [field for field in self._fields if field.name not in {each.name for each in own}]
+        known = [{field.name: each.get(field.name) for field in added} for each in values]
+        kept = self.filter.may_match(pa.schema([*own, *added]), known)
+        kept[0] |= not any(kept)
+        return list(compress(files, kept)), list(compress(values, kept))
+
     def _use(self, files: list[File]) -> None:
-        with ThreadPoolExecutor(_FOOTERS_AT_ONCE) as pool:
-            footers = list(pool.map(_read_footer, files))
-        self._first_rows = {
-            file.stamp: footer.first_rows if footer else None
-            for file, footer in zip(files, footers, strict=True)
-        }
-        known = dict.fromkeys(name for footer in footers if footer for name in footer.names)
-        if self.columns and known:
-            require_columns(self.columns, known, files[0].path)
-        self._names = self.columns or tuple(known)
+        entries = [(file, self._from_folders.get(file.path, {})) for file in files]
+        footers = map_files(partial(read_footer, self.filter, self._fields), entries, waits=files[0].remote)
+        int96 = {name for footer in footers if footer for name in footer.int96}
+        # Spark writes microseconds, and dates such as 9999-12-31 that nanoseconds cannot reach.
+        self._times = sorted(name for name in int96 if "." not in name and name in (self.columns or int96))
+        fine = self._times and any(has_nanoseconds(file, self._times) for file in files[:_FILES_SAMPLED])
+        self._int96_unit = "ns" if fine else "us"
+        if fine:
+            read = partial(read_footer, self.filter, self._fields, int96_unit="ns")
+            footers = map_files(read, entries, waits=files[0].remote)
+        schemas = [footer.schema for footer in footers if footer]
+        self._table = TableSchema(schemas, self.columns, self.fill_nulls, self._fields)
+        # Only the numbers are kept for each file, since they travel to every worker.
+        self._footers = {f.stamp: footer and footer[1:4] for f, footer in zip(files, footers, strict=True)}
+        if self.filter and schemas:
+            self.filter = copy(self.filter)
+            self.filter.bind(self._table)
+        used = [name for name in self._table.from_folders if name in self._table.names]
+        inferred = [used, self._table.casts, bool(int96) and not fine]
+        self.set_if_given(inferred=inferred if any(inferred) else None)
+        self._null_columns = self._find_null_columns(used, [values for _, values in entries])
         super()._use(files)
 
+    @property
+    def null_columns(self) -> NullColumns:
+        return self._null_columns
+
+    def _find_null_columns(self, from_folders: list[str], values: list[Any]) -> NullColumns:
+        lacking: dict[Path, str] = {
+            (name,): HAS_NULLS for name in from_folders if any(each.get(name) is None for each in values)
+        }
+        found = self._table.null_columns(lacking)
+        if not self.filter:
+            return found
+        known = [
+            {path[0]: None} if path[0] in self.filter.types and len(path) == 1 else {} for path, _ in found
+        ]
+        return tuple(compress(found, self.filter.may_match(pa.schema(self.filter.types.items()), known)))
+
     def part_count(self, file: File) -> int:
-        first_rows = self._first_rows[file.stamp]
-        return 1 if first_rows is None else len(first_rows) - 1
+        footer = self._footers[file.stamp]
+        return len(footer[2]) if footer else 1
 
     def length(self) -> int | None:
-        found = [self._first_rows[file.stamp] for file in self.files]
-        return None if None in found else sum(first_rows[-1] for first_rows in found if first_rows)
+        found = [self._footers[file.stamp] for file in self.files]
+        return None if self.filter or None in found else sum(footer[1][-1] for footer in found if footer)
 
     def read_part(self, file: File, part: int) -> Iterator[tuple[Indices, Values]]:
-        with _seekable(file) as raw:
-            reader = _open(raw, _metadata.pop(file.stamp, None))
-            _metadata[file.stamp] = reader.metadata
+        footer = self._footers[file.stamp]
+        with seekable(file) as raw:
+            metadata = _metadata.pop(file.stamp, None) or parse_footer(
+                footer_bytes(raw, footer and footer[0])
+            )
+            _metadata[file.stamp] = metadata
             if len(_metadata) > _FOOTERS_KEPT:
                 _metadata.popitem(last=False)
-            if (first_rows := self._first_rows[file.stamp]) is None:
+            if footer is None:
                 raise OSError(
                     "its footer could not be read when the dataset was made. Make the dataset again."
                 )
-            row, stop = first_rows[part : part + 2]
+            self._table.check_depth()
+            group = footer[2][part]
+            row, stop = footer[1][group : group + 2]
             try:
-                for batch in self._batches(reader, None if file.compressed else [part]):
-                    yield np.arange(row, row + batch.num_rows), values_of(batch, self._names)
-                    row += batch.num_rows
+                for batch in self._batches(file, raw, metadata, None if file.compressed else [group]):
+                    rows, count = np.arange(row, row + batch.num_rows), batch.num_rows
+                    if self.filter and len(kept := self.filter.rows(batch)) < count:
+                        rows, batch = rows[kept], batch.take(kept)
+                    if len(rows):
+                        yield rows, values_of(batch, self._table.arrays_of)
+                    row += count
             except (OSError, pa.ArrowException) as error:
-                raise OSError(f"rows {row} to {stop - 1}, in row group {part}, are lost: {error}") from error
+                raise OSError(f"rows {row} to {stop - 1}, in row group {group}, are lost: {error}") from error
 
-    def _batches(self, reader: Any, groups: list[int] | None) -> Iterator[Any]:
-        schema = reader.schema_arrow
-        names = [name for name in self._names if name in schema.names]
-        for name in names:
-            if depth_of(schema.field(name).type) >= DEEPEST:
-                raise too_deep(f"the column {name!r}")
+    def _batches(self, file: File, raw: BinaryIO, metadata: Any, groups: list[int] | None) -> Iterator[Any]:
+        remote = file.remote and groups is not None
+        open_file = partial(
+            pq.ParquetFile,
+            raw,
+            metadata=metadata,
+            buffer_size=_REMOTE_BUFFER_BYTES if remote else _BUFFER_BYTES,
+            pre_buffer=bool(
+                remote and groups and metadata.row_group(groups[0]).total_byte_size <= _FETCHED_WHOLE
+            ),
+            page_checksum_verification=True,
+        )
+        reader = open_file(coerce_int96_timestamp_unit=self._int96_unit)
+        held = set(reader.schema_arrow.names)
+        wanted = dict.fromkeys([*self._table.names, *(self.filter.types if self.filter else ())])
+        if self._int96_unit == "ns":
+            _refuse_far_dates(
+                open_file(coerce_int96_timestamp_unit="ms"), groups, held.intersection(self._times)
+            )
+        values = self._from_folders.get(file.path, {})
+        added = [field for field in self._fields if field.name in wanted and field.name not in held]
         # The footer's sizes are of encoded values, which may be far smaller, so the batches are measured.
-        for batch in reader.iter_batches(_TRIAL_ROWS, groups, names, use_threads=False):
+        for batch in reader.iter_batches(
+            _TRIAL_ROWS, groups, [n for n in wanted if n in held], use_threads=False
+        ):
             if count := batch.num_rows:
                 fitting = _BATCH_BYTES * count // max(1, batch.get_total_buffer_size())
                 reader.reader.set_batch_size(max(1, min(fitting, _MOST_ROWS)))
+                for field in added:
+                    batch = batch.append_column(
+                        field, pa.repeat(pa.scalar(values.get(field.name), field.type), count)
+                    )
                 yield batch
 
 
-def as_stored(file: File) -> File:
-    """Ignore a suffix such as .parquet.gz if it only names the compression inside the file."""
-    if file.compressed:
-        with suppress(OSError), file.open_raw() as raw:
-            if raw.read(len(_MAGIC)) == _MAGIC:
-                return replace(file, compression=NONE)
-    return file
-
-
-@contextmanager
-def _seekable(file: File) -> Iterator[BinaryIO]:
-    if not file.compressed:
-        with file.open_raw() as raw:
-            yield raw
-        return
-    with tempfile.TemporaryFile() as unpacked:
-        unpacked.writelines(file.blocks())
-        yield cast(BinaryIO, unpacked)
-
-
-def _open(raw: BinaryIO, footer: Any = None) -> Any:
-    try:
-        return pq.ParquetFile(
-            raw, metadata=footer, buffer_size=_BUFFER_BYTES, pre_buffer=False, page_checksum_verification=True
-        )
-    except pa.ArrowInvalid as error:
-        raise ValueError(f"this is not a Parquet file, or it is cut short: {error}") from None
-
-
-def _read_footer(file: File) -> _Footer | None:
-    try:
-        with _seekable(file) as raw:
-            reader = _open(raw)
-            footer = reader.metadata
-            counts = [footer.row_group(group).num_rows for group in range(footer.num_row_groups)]
-            counts = [sum(counts)] if file.compressed else counts  # one part, so that it is unpacked once
-            return _Footer(tuple(reader.schema_arrow.names), np.cumsum([0, *counts]).tolist())
-    except Exception:  # reading the file reports the error in its place
-        return None
+def _refuse_far_dates(reader: Any, groups: list[int] | None, columns: set[str]) -> None:
+    for batch in reader.iter_batches(_MOST_ROWS, groups, sorted(columns), use_threads=False):
+        for name in columns:
+            if (np.abs(batch[name].drop_null().cast(pa.int64()).to_numpy()) > _LAST_MILLISECOND).any():
+                raise OSError(
+                    f"the column {name!r} has both nanoseconds and a date outside the years 1677 to 2262, and no "
+                    "dtype holds both. Leave it out with columns="
+                )

@@ -1,31 +1,20 @@
 """What the table readers share: sampling a file, choosing columns, and making rows of them."""
 
-from collections.abc import Collection, Iterable
+import io
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from difflib import get_close_matches
 from typing import Any
 
 import numpy as np
 
-from feedline.io.files import File
-from feedline_protocol.elements.columns import Columns, Values, join_rows
+from feedline.io.files import BLOCK_BYTES, File
 from feedline_protocol.elements.structure import ListValue
 from feedline_protocol.errors import PipelineError
 
 DEEPEST = 64  # levels of lists and dicts in a row
 EXACT_IN_FLOAT = 1 << 53
 MISSING = frozenset(["", "NA", "N/A", "n/a", "#N/A", "null", "NULL", "None", "\\N"])
-
-
-def table_of(columns: dict[str, Any], count: int) -> Values:
-    """Join columns, each a list of the rows' values or an array as `batch` would make it."""
-    if not any(type(column) is list for column in columns.values()):
-        return Columns(count, columns)
-    return list(join_rows(columns, [cells(column, count) for column in columns.values()], count))
-
-
-def cells(column: Any, count: int) -> Iterable[Any]:
-    return column if type(column) is list else Columns(count, column)
 
 
 def as_value(items: list[Any]) -> list[Any]:
@@ -58,11 +47,18 @@ def too_deep(what: str) -> ValueError:
     return ValueError(f"{what} is nested more than {DEEPEST} levels deep, which is the limit")
 
 
-def start_of(file: File, size: int) -> tuple[bytes, bool]:
+def for_sampling(file: File, size: int) -> File:
+    """Fetch what `start_of` will read of a remote file, so that an epoch does not fetch it again."""
+    with suppress(OSError, ValueError):  # Reading reports it later.
+        return file.with_head((size // BLOCK_BYTES + 1) * BLOCK_BYTES + io.DEFAULT_BUFFER_SIZE)
+    return file
+
+
+def start_of(blocks: Iterator[bytes], size: int) -> tuple[bytes, bool]:
     """Return about `size` bytes of whole lines, and whether that is all. Reading reports any damage later."""
     data = b""
     with suppress(Exception):
-        for block in file.blocks():
+        for block in blocks:
             if len(data := data + block) > size:
                 break
         else:

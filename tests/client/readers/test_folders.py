@@ -1,14 +1,16 @@
-"""read_image_folder: which files it finds, their order and labels, and its errors."""
+"""read_image_folder and read_files: which files they find, their order and labels, and their errors."""
 
 import os
 import pickle
+import shutil
 
 import numpy as np
 import pytest
 from PIL import Image
 
 import feedline as fl
-from feedline.readers.image_folder import LabelledFiles
+from feedline.readers.whole_files import LabelledFiles
+from support.web import Site
 
 
 def write(root, *names):
@@ -100,3 +102,53 @@ def test_paths_travel_outside_the_pickle():
     files = LabelledFiles([f"/data/train/a/{n}.jpg" for n in range(10_000)], [0] * 10_000)
     assert len(pickle.dumps(files, 5, buffer_callback=[].append)) < 1000
     assert files.describe(9_999) == "/data/train/a/9999.jpg"
+
+
+@pytest.mark.parametrize("name", ["2.heic", "IMG_2", "2.jpg.gz"])
+def test_a_file_that_may_be_an_image_is_named(tmp_path, name):
+    with pytest.raises(fl.PipelineError, match=f"{tmp_path}/b/{name} beside .jpg"):
+        fl.read_image_folder(write(tmp_path, "a/1.jpg", "a/1.xml", f"b/{name}"))
+
+
+@pytest.mark.parametrize("read", [fl.read_image_folder, fl.read_files])
+def test_a_folder_has_the_same_classes_and_labels_at_a_url(debug, tmp_path, read):
+    top = write(
+        tmp_path / "top",
+        "hot dog/1.jpg",
+        "hot dog/é.jpg",
+        "hot dog/z.jpg",
+        "hot/1.jpg",
+        "éclair/1.jpg",
+        "z&y/1.jpg",
+    )
+    (top / "empty").mkdir()
+
+    def labelled(dataset):
+        return dataset.class_names, [tuple(row.values())[1:] if type(row) is dict else row for row in dataset]
+
+    with Site(tmp_path) as site:
+        for url in (f"{site.url}/top", f"zip://top::{shutil.make_archive(top, 'zip', tmp_path, 'top')}"):
+            assert labelled(read(url)) == labelled(read(top))
+    assert labelled(read(f"zip://t*::{top}.zip"))[0] == (
+        read(top).class_names if read is fl.read_image_folder else ["top"]
+    )
+
+
+def test_read_files_labels_the_files_of_class_folders(mode, tmp_path):
+    write(tmp_path, "dog/deep/1.wav", "cat/2.wav", "cat/README.md", "labels.csv")
+    for path in (tmp_path, tmp_path / "**/*.wav"):
+        dataset = fl.read_files(path)
+        assert (dataset.class_names, len(dataset)) == (["cat", "dog"], 2)
+        assert list(dataset) == [
+            {"path": str(tmp_path / name), "bytes": name.encode(), "label": label}
+            for label, name in enumerate(["cat/2.wav", "dog/deep/1.wav"])
+        ]
+    assert [row["label"] for row in fl.read_files(tmp_path, ["cow", "dog"])] == [1]
+
+
+def test_read_files_gives_no_labels_to_files_outside_class_folders(debug, tmp_path):
+    write(tmp_path, "a.wav", "more/b.wav")
+    assert [list(row.values())[1:] for row in fl.read_files(tmp_path)] == [[b"a.wav"], [b"more/b.wav"]]
+    assert list(fl.read_files(tmp_path / "a.wav")) == [{"path": str(tmp_path / "a.wav"), "bytes": b"a.wav"}]
+    with pytest.raises(fl.PipelineError, match=r"a\.wav is in no class folder"):
+        fl.read_files(tmp_path, ["more"])
