@@ -31,7 +31,8 @@ def main() -> None:
             for number in range(count):
                 Path(folder, f"{number:06}.{suffix}").write_bytes(data)
             began, cpu = time.perf_counter(), time.process_time()
-            assert len(dataset := read(folder)) == 10 * count
+            dataset = read(folder)
+            assert len(dataset) == 10 * count
             seconds, cpu = time.perf_counter() - began, time.process_time() - cpu
             next(iter(dataset.shuffle(seed=0).batch(8)))
             print(

@@ -23,7 +23,9 @@ _LOOKUPS_AT_ONCE = 16
 
 
 def remote_access(
-    storage_options: Mapping[str, Any] | None, cache_dir: PathName | None, cache_size: int | str | None
+    storage_options: Mapping[str, Any] | None,
+    cache_dir: PathName | None = None,
+    cache_size: int | str | None = None,
 ) -> Access:
     """Check the three arguments that say how a reader reaches URLs."""
     if cache_dir is None and cache_size is not None:

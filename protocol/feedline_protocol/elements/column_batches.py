@@ -67,13 +67,12 @@ def _stacked(bounds: Indices, leaf: Any) -> Any:
     if type(leaf) is _Batched:
         return leaf.batches
     sizes = np.diff(bounds)
-    if not isinstance(leaf, LazyColumn):
-        if (sizes == sizes[0]).all():
-            return leaf.reshape((len(sizes), int(sizes[0]), *leaf.shape[1:]))
-        return Objects([as_objects(leaf[start:stop]) for start, stop in pairwise(bounds.tolist())])
+    if not isinstance(leaf, LazyColumn) and (sizes == sizes[0]).all():
+        return leaf.reshape((len(sizes), int(sizes[0]), *leaf.shape[1:]))
     if batches_as_objects(leaf):
         return Lists("objects", leaf, bounds)
-    return Objects([_stack_lazy(leaf[start:stop]) for start, stop in pairwise(bounds.tolist())])
+    batch = _stack_lazy if isinstance(leaf, LazyColumn) else as_objects
+    return Objects([batch(leaf[start:stop]) for start, stop in pairwise(bounds.tolist())])
 
 
 def _stack_lazy(leaf: Any) -> Any:

@@ -67,7 +67,11 @@ def read_column(
             )
         case "lists", *_:
             wanted = rows if rows is not None else np.arange(count) if copy else slice(0, count)
-            return read_stacked(column, buffer, count, wanted).items()  # type: ignore[no-any-return]
+            lists = read_stacked(column, buffer, count, wanted)
+            if lists.form != "objects":
+                return lists.items()  # type: ignore[no-any-return]
+            # These are batches. Made one at a time, their objects die before the collector has to look at them.
+            return (lists[row : row + 1].items()[0] for row in range(len(lists)))
         case "objects", values:
             return read_column(values, buffer, count, rows, copy)
         case "texts", shapes, items:

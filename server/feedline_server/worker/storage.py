@@ -66,7 +66,10 @@ class Storage:
     def write_if_suited(self, segment: BufferLayout, offered: File) -> bool:
         """Use the room that came with a task, unless it is too small or far too large."""
         if suits := segment.size <= offered.size <= _LOOSEST_OFFER * size_class(segment.size):
-            _write_segment(segment, self._heap_descriptor(offered.file), offered.offset)
+            if offered.file == SPILL_HEAP:  # A full disk must be an error, and not a signal.
+                _write_segment(segment, self._heap_descriptor(offered.file), offered.offset)
+            else:  # Such room mostly has its pages already, so a copy is quicker than a system call.
+                segment.copy_to(self._heap_from(offered.file, offered.offset))
         return suits
 
     def payload_parts(self, payload_id: int, payload: PickledPayload) -> list[Buffer]:
@@ -99,12 +102,14 @@ class Storage:
 
     def _segment(self, address: int) -> SegmentReader:
         if address not in self._segments:
-            file, offset = place_of(address)
-            # A heap grows by whole segments, so one that starts within a mapping ends within it.
-            if offset >= len(self._heaps.get(file, ())):
-                self._heaps[file] = self._map_heap(file)
-            self._segments[address] = SegmentReader(self._heaps[file][offset:])
+            self._segments[address] = SegmentReader(self._heap_from(*place_of(address)))
         return self._segments[address]
+
+    def _heap_from(self, file: int, offset: int) -> Buffer:
+        # A heap grows by whole segments, so one that starts within a mapping ends within it.
+        if offset >= len(self._heaps.get(file, ())):
+            self._heaps[file] = self._map_heap(file)
+        return self._heaps[file][offset:]
 
     def _map_heap(self, file: int) -> Buffer:
         descriptor = self._heap_descriptor(file)

@@ -74,6 +74,6 @@ def with_spaces(data: bytes, dialect: Dialect) -> Dialect:
     width, delimiter = usual_width(rows), re.escape(dialect.delimiter)
     text = "\n".join(row.text for row in rows if len(row.fields) == width)
     if dialect.quote:
-        text = re.sub("{0}[^{0}]*{0}".format(re.escape(dialect.quote)), "x", text)
+        text = re.sub("{0}[^{0}]*{0}".format(re.escape(dialect.quote)), " x", text)
     tight = re.search(f"{delimiter}[^ \n{delimiter}]", text)
     return spaced if dialect.delimiter + " " in text and not tight else dialect
