@@ -60,7 +60,7 @@ class Listing:
             store, root = self.location
             while below.startswith(".."):
                 root, below = root.rpartition("/")[0], below[3:]
-            return entries_in(store, f"{root}/{below}".rstrip("/"))
+            return entries_in(store, f"{root}/{below}".rstrip("/") if root else below)
         with suppress(OSError), os.scandir(os.path.join(self.root, below)) as entries:
             return [(entry.name, entry.is_dir()) for entry in entries]
         return []

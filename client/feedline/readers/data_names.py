@@ -31,23 +31,27 @@ TAR = Format(_suffixes("tar tgz"), _suffixes("zip"))
 TFRECORD = Format(_suffixes("tfrecord tfrecords tfrec"))
 IMAGES = Format(_suffixes("avif bmp gif jfif jp2 jpeg jpg pbm pgm png pnm ppm tif tiff webp"))
 
+_SOUNDS, _FILMS = _suffixes("wav flac mp3 ogg opus m4a"), _suffixes("mp4 mov avi mkv webm")
+
 #: A file with any other suffix, or with none, may be data for any reader.
 _KNOWN = _TABLES.union(
     *(each.own for each in (NPY, TAR, TFRECORD, IMAGES)),
     _suffixes("txt json xml yaml yml toml ini cfg md rst htm html pdf doc docx log out err lock zip aae xmp"),
     _suffixes("py ipynb sh pbtxt idx index db pkl pickle pt pth safetensors mat h5 hdf5 model vocab caption"),
-    _suffixes("wav flac mp3 ogg opus m4a mp4 mov avi mkv webm"),
+    _SOUNDS | _FILMS,
 )
 _DOCUMENT = re.compile(
-    r"((?i:readme|licen[cs]e)([-_]\w+)?|COPYING|NOTICE|CHANGELOG|CITATION)(?i:\.(md|txt|rst|html|pdf|cff))?"
+    r"((?i:readme|licen[cs]e)|(README|LICEN[CS]E)[-_]\w+|COPYING|NOTICE|CHANGELOG|CITATION)"
+    r"(?i:\.(md|txt|rst|html|pdf|cff))?|(?i:readme[-_]\w+\.(md|rst))"
     r"|dataset_(info|infos|dict)\.json|(?i:(md5|sha\d+)sums?|checksums?)(\.txt)?|cache-[0-9a-f]{16}\w*\.arrow"
 )
 _LEFTOVER = re.compile(
-    r".*(~|\.(bak|orig|swp|tmp|crc|md5|sha\d+|sig|asc))|index\.html(\?.*)?|~\$.*", re.DOTALL
+    r".*(~|\.(bak|orig|swp|tmp|crc|md5|sha\d+|sig|asc)|:Zone\.Identifier)|index\.html(\?.*)?|~\$.*", re.DOTALL
 )
 # Beside files of a reader's own format, these describe them.
 _DESCRIPTION = re.compile(
     r"(.*[-_.])?(config|features|index|info|manifest|meta|metadata|schema|state|statistics|stats|summary)\.json"
+    r"|(?i:(.*[-_. ])?(codebook|description|dictionary)\.txt)"
 )
 _SHARD_NUMBER = re.compile(r"-\d+-of-\d+$")
 
@@ -62,6 +66,14 @@ def stem_and_suffix(path: str) -> tuple[str, str]:
         bare = _SHARD_NUMBER.sub("", os.path.splitext(bare)[0])
     stem, suffix = os.path.splitext(bare)
     return stem, suffix.lower()
+
+
+def kind_of(path: str) -> frozenset[str]:
+    """Return the suffixes of a file's kind, which for pictures, sounds, films and arrays has several."""
+    suffix = stem_and_suffix(path)[1]
+    return next(
+        (each for each in (IMAGES.own, _SOUNDS, _FILMS, NPY.own) if suffix in each), frozenset([suffix])
+    )
 
 
 def data_in(listing: Listing, format: Format, reader: str) -> Listing:

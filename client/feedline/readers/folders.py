@@ -19,7 +19,7 @@ from feedline.io.listing import (
     visible_entries,
 )
 from feedline.io.stores import Access, public
-from feedline.readers.data_names import IMAGES, own_files, stem_and_suffix
+from feedline.readers.data_names import IMAGES, kind_of, own_files
 from feedline.readers.finding import find_listings, remote_access
 from feedline.readers.whole_files import NO_LABEL, whole_files
 from feedline_protocol.errors import PipelineError
@@ -102,9 +102,14 @@ def read_files(
     _are_urls(_FILES, patterns_in(path, _FILES))
     listings = find_listings(path, _FILES, remote_access(storage_options, cache_dir, cache_size))
     names = [each for listing in listings for each in listing.names]
-    inside = {stem_and_suffix(each)[1] for each in names if "/" in each}
-    # A file of another kind beside the class folders, such as a table of labels, only describes them.
-    stray = next((each for each in names if "/" not in each and stem_and_suffix(each)[1] in inside), None)
+    inside = Counter(kind_of(each) for each in names if "/" in each)
+    beside = {each: kind_of(each) for each in names if "/" not in each}
+    data = {
+        kind for kind, count in Counter(beside.values()).items() if kind in inside or count > inside.total()
+    }
+    # A file of another kind beside the class folders, such as a table of labels, only describes them,
+    # unless its kind outnumbers their files.
+    stray = next((each for each, kind in beside.items() if kind in data), None)
     if class_names is None and (stray or not inside):
         files = [file for listing in listings for file in listing.remote or listing.paths]
         return whole_files(files, [NO_LABEL] * len(files), True, name or _FILES)

@@ -88,7 +88,9 @@ class RemotePlaces(Source):
         }
         self.stores = list(numbers)
         self._paths = _packed([os.fsencode(path) for _, path in locations])
-        self._versions = _packed([f"{file.version}\0{file.query}".encode() for file in files])
+        self._versions = _packed(
+            [f"{file.version}\0{file.query}\0{file.compression}".encode() for file in files]
+        )
         self._store_numbers = np.array([numbers[store] for store, _ in locations], np.int32)
         self._sizes = np.array([file.size for file in files], np.int64)
         self._labels = np.array(labels, np.int64)
@@ -136,9 +138,11 @@ class Fetch:
         store = self._stores[number]
         if not store.downloads.enabled:
             return refuse_pointer(store.request("cat_file", path)), label
-        tag, query = version.decode().split("\0")
-        with File(store.name(path), size, tag, location=(store, path), query=query).open_raw() as raw:
-            return raw.read(size), label
+        tag, query, compression = version.decode().split("\0")
+        # The compression is only ever a web server's Content-Encoding, which `cat_file` undoes too.
+        file = File(store.name(path), size, tag, compression, (store, path), query)
+        with file.open() if file.compressed else file.open_raw() as stream:
+            return stream.read(-1 if file.compressed else size), label
 
     def __fingerprint__(self) -> Any:
         return stored_class_name(self)  # RemotePlaces says what is read, and credentials must not count

@@ -83,3 +83,14 @@ def test_a_file_that_is_cut_or_of_another_kind_is_named(tmp_path, write):
         path.write_bytes(data)
         with pytest.raises(fl.PipelineError, match=r"cannot read .*a\.arrow"):
             fl.read_arrow(path)
+
+
+def test_views_of_text_are_shuffled_and_filled(debug, tmp_path):
+    words = [f"a word that is too long to be inline, {n}" for n in range(40)]
+    text, lists = (
+        pa.array([None, *words[1:]], pa.string_view()),
+        pa.array([[w] for w in words], pa.list_(pa.string_view())),
+    )
+    write_stream(pa.table({"n": range(40), "text": text, "list": lists}), tmp_path / "a.arrow", 20)
+    (batch,) = fl.read_arrow(tmp_path, fill_nulls={"text": words[0]}).shuffle(seed=0).batch(40)
+    assert list(batch["text"]) == [each for (each,) in batch["list"]] == [words[n] for n in batch["n"]]

@@ -355,3 +355,15 @@ def test_a_pipeline_file(debug, tmp_path):
     write(tmp_path / "a.csv", "a;b\n1;2\n")
     text = "pipeline:\n  - read_csv: {path: a.csv, delimiter: ';', columns: [b], column_types: {b: str}}\n"
     assert plain(fl.from_yaml(write(tmp_path / "p.yaml", text))) == [{"b": "2"}]
+
+
+def test_ip_addresses_are_not_numbers_with_thousands_marks(debug, tmp_path):
+    addresses = ["192.168.100.101", "192.168.100.102", "10.0.0.1"]
+    assert [
+        row["ip"] for row in fl.read_csv(write(tmp_path / "a.csv", "\n".join(["ip", *addresses])))
+    ] == addresses
+
+
+def test_a_scale_of_whole_numbers_above_fractions_is_a_header(debug, tmp_path):
+    path = write(tmp_path / "a.csv", "id,400,410,420\n" + "a,0.5,1.0,2.5\n" * 2)
+    assert list(fl.read_csv(path)) == [{"id": "a", "400": 0.5, "410": 1.0, "420": 2.5}] * 2

@@ -152,3 +152,29 @@ def test_read_files_gives_no_labels_to_files_outside_class_folders(debug, tmp_pa
     assert list(fl.read_files(tmp_path / "a.wav")) == [{"path": str(tmp_path / "a.wav"), "bytes": b"a.wav"}]
     with pytest.raises(fl.PipelineError, match=r"a\.wav is in no class folder"):
         fl.read_files(tmp_path, ["more"])
+
+
+@pytest.mark.parametrize(
+    "names", [("a.bin", "b.bin", "meta/labels.csv"), ("a.wav", "more/b.flac", "more/c.flac")]
+)
+def test_data_beside_a_sub_folder_is_not_left_out(debug, tmp_path, names):
+    rows = list(fl.read_files(write(tmp_path, *names)))
+    assert rows == [{"path": str(tmp_path / name), "bytes": name.encode()} for name in names]
+
+
+def test_names_that_only_start_like_a_document_are_data(debug, tmp_path):
+    write(tmp_path, "license_plate_1.txt", "readme_1.txt", "LICENSE-MIT", "README_zh.md")
+    assert [row["bytes"] for row in fl.read_files(tmp_path)] == [b"license_plate_1.txt", b"readme_1.txt"]
+
+
+def test_download_marks_and_descriptions_are_not_data(debug, tmp_path):
+    write(tmp_path, "a/1.jpg", "a/1.jpg:Zone.Identifier", "table/a.csv", "table/data_description.txt")
+    assert contents(fl.read_image_folder(tmp_path)) == [("a/1.jpg", 0)]
+    assert list(fl.read_csv(tmp_path / "table")) == []
+
+
+def test_a_content_encoding_is_undone_with_a_cache_too(debug, tmp_path):
+    with Site(write(tmp_path / "site", "a.wav")) as site:
+        site.always_gzip = True
+        rows = fl.read_files(f"{site.url}/a.wav", cache_dir=tmp_path / "cache")
+        assert [row["bytes"] for row in rows] == [b"a.wav"]

@@ -18,6 +18,7 @@ from pyarrow import feather
 import feedline as fl
 from feedline.readers.finding import find_files
 from feedline.readers.tables import parquet
+from feedline.readers.tables.filters import RowFilter
 from feedline_protocol.elements.collate import stack
 from feedline_protocol.elements.structure import ListValue
 from support.compare import exact, in_debug_mode, on_daemon, outcomes, plain
@@ -312,3 +313,26 @@ def test_a_file_that_is_compressed_as_a_whole(mode, tmp_path, name, compression)
     path.write_bytes(path.read_bytes()[:-20])
     with pytest.raises(fl.ElementError, match=name):
         list(fl.read_parquet(path, compression=compression).iterator(0))
+
+
+X, INNER = pc.field("x"), pc.field("nest", "y")
+
+
+@pytest.mark.parametrize(
+    "test", [X != 1, X.is_nan(), ~(X < 2), X.is_nan() & INNER.is_nan(), INNER != 1, X > 1, INNER > 1], ids=str
+)
+def test_a_filter_sees_the_nans_that_statistics_leave_out(debug, tmp_path, test):
+    values = [1, np.nan, 1, 1, 2, 3]
+    table = pa.table({"n": range(6), "x": np.float32(values), "nest": [{"y": each} for each in values]})
+    pq.write_table(table, tmp_path / "a.parquet", row_group_size=2)
+    assert [row["n"] for row in fl.read_parquet(tmp_path, filter=test)] == table.filter(test)["n"].to_pylist()
+
+
+def test_a_filter_that_no_nan_passes_skips_row_groups_of_floats(tmp_path):
+    pq.write_table(pa.table({"x": np.arange(6, dtype="f4")}), tmp_path / "a.parquet", row_group_size=2)
+    assert parquet.Parquet(find_files(tmp_path, "test"), filter=RowFilter(X > 3)).split_count() == 1
+
+
+def test_a_filter_reads_views_of_text(debug, tmp_path):
+    pq.write_table(pa.table({"x": pa.array(["a", None, "b"], pa.string_view())}), tmp_path / "a.parquet")
+    assert list(fl.read_parquet(tmp_path, filter=X == "b")) == [{"x": "b"}]

@@ -17,7 +17,7 @@ from feedline.io.files import File, Stamp
 from feedline.io.listing import Listing
 from feedline.readers.in_workers import map_files
 from feedline.readers.records import FileRecords, record_numbers
-from feedline.readers.tables.arrow_values import is_dense, is_list, stored_type, values_of
+from feedline.readers.tables.arrow_values import is_dense, is_list, stored_type, taken, values_of
 from feedline.readers.tables.schemas import FileSchema, Path, TableSchema, leaves_of
 from feedline_engine.source import MapAll, Source
 from feedline_protocol.elements.columns import Values
@@ -199,14 +199,14 @@ class _ArrowRows(Source):
             for at, within in places(np.searchsorted(firsts, rows, "right") - 1):
                 wanted, batch = rows[within] - firsts[at], batches[at]
                 parts += (
-                    [batch.take(wanted)]
+                    [taken(batch, wanted)]
                     if len(wanted) > _FEW_ROWS
                     else [batch.slice(n, 1) for n in wanted.tolist()]
                 )
                 order.append(chosen[within])
             pieces.append(pa.record_batch(self._table.arrays_of(_joined(parts))))
-        # `take` also copies the rows out of the map, so that a function may write to them.
-        batch = _joined(pieces).take(np.argsort(np.concatenate(order)))
+        # This also copies the rows out of the map, so that a function may write to them.
+        batch = taken(_joined(pieces), np.argsort(np.concatenate(order)))
         values = values_of(batch, lambda part: dict(zip(part.schema.names, part.columns, strict=True)))
         if isinstance(values, list) and (
             error := next((v for v in values if isinstance(v, Exception)), None)

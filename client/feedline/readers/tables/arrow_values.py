@@ -56,6 +56,21 @@ def numpy_dtype(kind: Any) -> np.dtype[Any]:
     return empty.dtype
 
 
+def taken(batch: Any, rows: Any) -> Any:
+    """Return a copy of some of a batch's rows. pyarrow's `take` fails on views of text, which Polars writes."""
+
+    def of(array: Any) -> Any:
+        try:
+            return array.take(rows)
+        except pa.ArrowNotImplementedError:
+            return pa.concat_arrays([array[:0], *(array.slice(row, 1) for row in rows.tolist())])
+
+    try:
+        return batch.take(rows)
+    except pa.ArrowNotImplementedError:
+        return pa.record_batch(list(map(of, batch.columns)), schema=batch.schema)
+
+
 def values_of(batch: Any, arrays_of: Callable[[Any], dict[str, Any]]) -> Values:
     """Convert the arrays that `arrays_of` takes from a batch. A row that cannot be converted fails alone.
 

@@ -4,6 +4,7 @@ import pickle
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import reduce
+from itertools import combinations
 from operator import and_
 from typing import Any
 
@@ -14,15 +15,18 @@ import pyarrow.dataset as arrow_dataset
 import pyarrow.fs
 import pyarrow.parquet as pq
 
-from feedline.readers.tables.schemas import TableSchema, typed_column
+from feedline.readers.tables.schemas import Path, TableSchema, leaves_of, typed_column, without_views
 from feedline_protocol.errors import PipelineError
 from feedline_protocol.hashing import Indices
 
 _ROW = "__row__"
+_MOST_FLOATS = 6  # With more of them in a filter, too many cases would have to be tried to skip a row group.
 _UNBOUND = (pa.ArrowInvalid, pa.ArrowNotImplementedError, pa.ArrowTypeError)
 
 
 class RowFilter:
+    _last_floats: tuple[Any, list[Path]] | None = None
+
     def __init__(self, given: Any) -> None:
         try:
             self._expression = given if isinstance(given, pc.Expression) else pq.filters_to_expression(given)
@@ -44,19 +48,23 @@ class RowFilter:
         return (repr(self),)  # Unlike its pickle, this is the same in other versions of pyarrow.
 
     def bind(self, table: TableSchema) -> None:
-        """Find the columns that the expression reads. pyarrow does not say, so each is taken away in turn."""
         kinds = {}
         for name in table.all_names:
             with suppress(PipelineError):  # A column with no one type can only be left alone.
-                kinds[name] = table.common_type(name)
+                kinds[name] = without_views(table.common_type(name))
         if problem := self._problem(kinds):
             raise PipelineError(f"read_parquet cannot apply the filter {self!r:.200}: {problem:.400}")
+        self.types = self._read_of(kinds)
+
+    def _read_of(self, kinds: dict[str, Any]) -> dict[str, Any]:
+        """Find the columns that the expression reads. pyarrow does not say, so each is taken away in turn."""
         text = repr(self)
         likely = {name: kind for name, kind in kinds.items() if name in text}
-        self.types = kinds if self._problem(likely) else likely
-        for name in list(self.types):
-            if not self._problem(rest := {n: kind for n, kind in self.types.items() if n != name}):
-                self.types = rest
+        read = kinds if self._problem(likely) else likely
+        for name in list(read):
+            if not self._problem(rest := {n: kind for n, kind in read.items() if n != name}):
+                read = rest
+        return read
 
     def _problem(self, kinds: Mapping[str, Any]) -> str | None:
         try:
@@ -87,12 +95,26 @@ class RowFilter:
 
     def row_groups(self, footer: bytes, schema: Any, known: Mapping[str, Any]) -> list[int] | None:
         """Return the row groups whose statistics allow a match, or None if they cannot tell."""
+
+        def kept(nans: tuple[Path, ...]) -> set[int]:
+            given = reduce(and_, (pc.field(*path) == np.nan for path in nans), _guarantee(known))
+            file = arrow_dataset.ParquetFileFormat().make_fragment(pa.py_buffer(footer), None, given)
+            return {group.id for group in file.subset(self._expression, schema).row_groups}
+
         with suppress(*_UNBOUND):
-            file = arrow_dataset.ParquetFileFormat().make_fragment(
-                pa.py_buffer(footer), None, _guarantee(known)
-            )
-            return [group.id for group in file.subset(self._expression, schema).row_groups]
+            # Statistics leave out NaN, so any float may be one, whatever they say.
+            if len(floats := self._floats(schema)) <= _MOST_FLOATS:
+                cases = (each for count in range(len(floats) + 1) for each in combinations(floats, count))
+                return sorted(set[int]().union(*map(kept, cases)))
         return None
+
+    def _floats(self, schema: Any) -> list[Path]:
+        """Return the floats that the expression may read. Files in a row nearly always share the answer."""
+        if (last := self._last_floats) is None or not last[0].equals(schema):
+            read = self._read_of({field.name: field.type for field in schema})
+            leaves = (leaf for name, kind in read.items() for leaf in leaves_of(name, kind))
+            last = self._last_floats = schema, [path for path, kind in leaves if pa.types.is_floating(kind)]
+        return last[1]
 
 
 def _guarantee(values: Mapping[str, Any]) -> Any:

@@ -128,13 +128,17 @@ def _typed_columns(rows: list[Row], width: int) -> dict[int, str]:
 
 
 def _are_labels(names: list[str], typed: dict[int, str], below: list[Row]) -> bool:
-    """Whether names that are numbers are positions, as pandas writes them, or years above other figures."""
+    """Whether names that are numbers are positions, years above other figures, or a scale above fractions."""
     named, numbers = [name for name in names if name], [names[place] for place in typed]
     if named == list(map(str, range(len(named)))) or (
         len(numbers) > 2 and numbers == list(map(str, range(len(numbers))))
     ):
         return True
     cells = [row.fields[place] for row in below if len(row.fields) == len(names) for place in typed]
+    if len(numbers) > 2 and cells and all(map(str.isdecimal, numbers)):
+        rising = all(float(low) < float(high) for low, high in pairwise(numbers))
+        if rising and not any(cell.lstrip("-").isdecimal() for cell in cells):
+            return True
     return all(map(_YEAR.fullmatch, numbers)) and 2 * sum(map(bool, map(_YEAR.fullmatch, cells))) < len(cells)
 
 

@@ -15,6 +15,7 @@ _SPECIAL = r"(?i:[-+]?(nan|inf|infinity))|[-+]?\d+[eE][-+]?\d+"
 _SPREADSHEET_ERROR = r"#[^#\s]+[!?]|#N/?[AVD]|#+|Err:\d+"
 _CODE = r"-?0\d+|\+\d+"
 _LIST = r"\d+(,\d+){2,}"
+_IP_ADDRESS = r"\.".join([r"(1?\d?\d|2[0-4]\d|25[0-5])"] * 4)
 _GROUPINGS = (
     (",", "."),
     (".", ","),
@@ -59,6 +60,8 @@ def _present(cells: Cells, sample: Any) -> Any:
 def _holds_numbers(texts: Any) -> bool:
     """Whether a column that is not all numbers is mostly so."""
     if not _count(texts[:1000], r"[-+]?[\d.,].*") or _count(texts, _CODE):
+        return False
+    if 2 * _count(texts, _IP_ADDRESS) > len(texts):
         return False
     grouped = "|".join(rf"{grouped_digits(mark)}([{point}]\d+)?" for mark, point in _GROUPINGS)
     # Where some cells are lists such as 4,7,9, a cell such as 8,20 is one too.

@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 from feedline.io.files import File, Stamp
 from feedline.readers.in_workers import map_files
 from feedline.readers.records import FileRecords
-from feedline.readers.tables.arrow_values import values_of
+from feedline.readers.tables.arrow_values import taken, values_of
 from feedline.readers.tables.footers import footer_bytes, has_nanoseconds, parse_footer, read_footer, seekable
 from feedline.readers.tables.partitions import Partitions
 from feedline.readers.tables.schemas import Path, TableSchema
@@ -136,7 +136,7 @@ class Parquet(FileRecords):
                 for batch in self._batches(file, raw, metadata, None if file.compressed else [group]):
                     rows, count = np.arange(row, row + batch.num_rows), batch.num_rows
                     if self.filter and len(kept := self.filter.rows(batch)) < count:
-                        rows, batch = rows[kept], batch.take(kept)
+                        rows, batch = rows[kept], taken(batch, kept)
                     if len(rows):
                         yield rows, values_of(batch, self._table.arrays_of)
                     row += count

@@ -195,6 +195,17 @@ def _distinct(files: Sequence[FileSchema]) -> list[FileSchema]:
     return kept
 
 
+def without_views(kind: Any) -> Any:
+    """Return the plain type for views of text or bytes, which pyarrow can neither fill nor filter."""
+    return (
+        pa.large_string()
+        if kind == pa.string_view()
+        else pa.large_binary()
+        if kind == pa.binary_view()
+        else kind
+    )
+
+
 def _plain(kind: Any) -> Any:
     """Drop the differences between types that make none to the values."""
     if types.is_dictionary(kind):
@@ -243,6 +254,8 @@ def _filled(array: Any, value: Any, named: bool) -> Any:
         return pa.StructArray.from_arrays(parts, [field.name for field in kind])
     if (filler := _filler(kind, value, named)) is None:
         return array
+    if kind != without_views(kind):
+        return _filled(array.cast(without_views(kind)), value, named)
     if filler.type == kind:
         return array.fill_null(filler) if array.null_count else array
     if types.is_fixed_size_list(kind):
