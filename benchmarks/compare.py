@@ -19,11 +19,16 @@ START_SECONDS = 120  # allowed for imports and the first batch
 
 
 def obstacle(loader: str) -> str | None:
-    if find_spec(LOADERS[loader]) is None:
+    module = LOADERS[loader]
+    if find_spec(module.partition(".")[0]) is None or find_spec(module) is None:
         return "it is not installed"
     if loader == "ray" and subprocess.run([LOOPBACK_ONLY, "true"], check=False).returncode:
         return "loopback-only cannot make a network namespace"
     return None
+
+
+def needs_torchvision(entry: Entry) -> bool:
+    return entry.loader in ("torch", "swapped") and entry.workload in ("recipe", "validation")
 
 
 def run(entry: Entry, warmup: float, seconds: float) -> Result:
@@ -67,6 +72,10 @@ def main() -> int:
     entries = [
         Entry(work, loader) for work in args.workloads for loader in loaders if work in workloads_of(loader)
     ]
+
+    if not find_spec("torchvision") and any(map(needs_torchvision, entries)):
+        print("Leaving out the DataLoaders' recipes: torchvision is not installed.", file=sys.stderr)
+        entries = [entry for entry in entries if not needs_torchvision(entry)]
 
     rounds: Rounds = {}
     failed: set[Entry] = set()

@@ -24,13 +24,19 @@ class Target(NamedTuple):
 
 TARGETS = [
     Target("photos", 1.05, Entry("photos", "torch")),
-    Target("vision", 1.2, Entry("vision", "tf")),
-    Target("vision", 2.4, Entry("photos", "torch")),
+    Target("vision", 1.05, Entry("vision", "tf")),
+    Target("antialiased", 2.0, Entry("antialiased", "tf")),
+    Target("antialiased", 1.7, Entry("antialiased", "dali")),
+    Target("recipe", 3.0, Entry("recipe", "torch")),
+    Target("filling", 2.5, Entry("recipe", "torch")),
+    Target("cached", 7.0, Entry("recipe", "torch")),
+    Target("validation", 2.5, Entry("validation", "torch")),
     Target("frames", 1.2, Entry("frames", "loop")),
     Target("rows", 1.0, Entry("rows", "loop")),
     Target("tiny", 3.0, Entry("tiny", "torch")),
     Target("text", 1.4, Entry("text", "torch")),
     Target("fetch", 10_000, None),
+    Target("strings", 1.3, Entry("strings", "torch")),
     Target("dicts", 3.0, Entry("dicts", "torch")),
     *(
         Target(name, {"frames": 8.0, "photos": 1.05}.get(name, 1.0), Entry(name, "torch"), "swapped")

@@ -45,11 +45,11 @@ def random_crop(jpeg: bytes) -> np.ndarray:
 def random_crop_by_pillow(jpeg: bytes) -> np.ndarray:
     """The same box, with Pillow in place of the resampler."""
 
-    def resample(picture, rows, columns, size, flip=False):
+    def resample(picture, rows, columns, size, flips, interpolation):
         box = columns.start, rows.start, columns.start + columns.length, rows.start + rows.length
         return np.asarray(opened(jpeg).resize(size[::-1], Image.Resampling.BILINEAR, box))
 
-    with patch("feedline.vision.operators.resample", resample):
+    with patch("feedline.vision.frame.resample", resample):
         return random_crop(jpeg)
 
 

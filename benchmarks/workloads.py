@@ -12,6 +12,7 @@ from PIL import Image
 
 CORES = len(os.sched_getaffinity(0))
 SIDE = 224
+MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 SAMPLE_RATE = 16_000
 _IMAGE, _MASK = np.ones((3, SIDE, SIDE), np.uint8), np.ones((SIDE, SIDE), np.bool_)
 _SOUND = np.ones(10 * SAMPLE_RATE, np.float32)
@@ -115,3 +116,31 @@ def pad(rows: list[np.ndarray]) -> np.ndarray:
     for out, row in zip(batch, rows, strict=True):
         out[: len(row)] = row
     return batch
+
+
+def torchvision_recipe():
+    """Return the training recipe of torchvision's ImageNet reference."""
+    from torchvision.transforms import v2
+
+    return _to_floats(
+        [
+            v2.RandomResizedCrop(SIDE),
+            v2.RandomHorizontalFlip(),
+            v2.TrivialAugmentWide(interpolation=v2.InterpolationMode.BILINEAR),
+        ],
+        [v2.RandomErasing(0.1)],
+    )
+
+
+def torchvision_validation():
+    from torchvision.transforms import v2
+
+    return _to_floats([v2.Resize(256), v2.CenterCrop(SIDE)], [])
+
+
+def _to_floats(before, after):
+    import torch
+    from torchvision.transforms import v2
+
+    floats = [v2.ToImage(), v2.ToDtype(torch.float32, scale=True), v2.Normalize(MEAN, STD)]
+    return v2.Compose([*before, *floats, *after])

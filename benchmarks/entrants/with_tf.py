@@ -16,7 +16,7 @@ def photos():
     return python_map(paths, lambda p: w.photo(p.decode()), tf.uint8).batch(64).prefetch(AUTO)
 
 
-def vision():
+def vision(antialias=False):
     def augment(path):
         jpeg = tf.io.read_file(path)
         begin, size, _ = tf.image.sample_distorted_bounding_box(
@@ -29,11 +29,15 @@ def vision():
             use_image_if_no_bounding_boxes=True,
         )
         image = tf.image.decode_and_crop_jpeg(jpeg, tf.concat([begin[:2], size[:2]], 0), channels=3)
-        image = tf.cast(tf.image.resize(image, (w.SIDE, w.SIDE)), tf.uint8)
+        image = tf.cast(tf.image.resize(image, (w.SIDE, w.SIDE), antialias=antialias), tf.uint8)
         return tf.image.random_flip_left_right(image)
 
     paths = Dataset.from_tensor_slices(w.photo_paths()).shuffle(20_000)
     return paths.map(augment, AUTO).batch(64).prefetch(AUTO)
+
+
+def antialiased():
+    return vision(antialias=True)
 
 
 def frames():

@@ -3,6 +3,7 @@
 import itertools
 
 import torch
+from PIL import Image
 from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset, get_worker_info
 
 import workloads as w
@@ -33,6 +34,18 @@ def loader(dataset, size, workers=w.CORES, **options):
 
 def photos():
     return loader(Mapped(w.photo_paths(), w.photo), 64, shuffle=True)
+
+
+def _transformed(transform):
+    return Mapped(w.photo_paths(), lambda path: transform(Image.open(path).convert("RGB")))
+
+
+def recipe():
+    return loader(_transformed(w.torchvision_recipe()), 64, shuffle=True)
+
+
+def validation():
+    return loader(_transformed(w.torchvision_validation()), 64)
 
 
 def frames():

@@ -60,7 +60,7 @@ def _in_scope(root: Node, option: int | None, last_resort: int | None) -> _Seeds
 
 def _visit(node: Node, seed: int | None, option: int | None, last_resort: int | None) -> _Seeds:
     """Yield each node's seed. Work that other processes may reuse takes no seed from later operators."""
-    if isinstance(node, WriteChunks) and node.title == "save":  # A save has no cache key to agree with.
+    if isinstance(node, WriteChunks) and node.is_save:  # A save has no cache key to agree with.
         yield from _in_scope(node.input, option, last_resort)
     elif node.isolates_input:
         # The cache's key has the pipeline's seed only if an operator before it is random.

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 from functools import partial
 from itertools import chain, count, islice, pairwise, repeat
 from threading import get_ident
@@ -43,6 +42,7 @@ from feedline_protocol.refs import (
     Stored,
     Zipped,
     as_indices,
+    with_leaves,
 )
 
 # A slice this long hides Python's overhead, while what it makes stays in the processor's cache.
@@ -125,20 +125,12 @@ class Evaluator:
 
     def resolve(self, refs: Refs) -> Refs:
         """Replace positions by the records and operators that make them."""
-        match refs:
-            case Positions():
-                return self.runtime.nodes[refs.node].locate(as_indices(refs.positions), refs.pass_)
-            case Applied():
-                return Applied(refs.node, self.resolve(refs.input), refs.numbers)
-            case Grouped():
-                return Grouped(refs.node, self.resolve(refs.members), refs.bounds, refs.numbers)
-            case Zipped():
-                return Zipped(refs.node, tuple(map(self.resolve, refs.parts)))
-            case Merged():
-                return replace(refs, parts={n: self.resolve(part) for n, part in refs.parts.items()})
-            case Relabelled():
-                return replace(refs, input=self.resolve(refs.input))
-        return refs
+        return with_leaves(refs, self._located)
+
+    def _located(self, refs: Refs) -> Refs:
+        if not isinstance(refs, Positions):
+            return refs
+        return self.runtime.nodes[refs.node].locate(as_indices(refs.positions), refs.pass_)
 
     def slices(self, refs: Refs, purpose: object, first_length: int = 1) -> Iterator[Refs]:
         return self._slicer.slices(refs, purpose, self.min_inputs, bool(self.runtime.watch), first_length)

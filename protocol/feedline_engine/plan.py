@@ -177,6 +177,11 @@ class Node:
         return self.sequential
 
     @property
+    def by_position(self) -> bool:
+        """Whether it is a cache that makes each element when that is first read, in whatever order."""
+        return False
+
+    @property
     def keeps_positions(self) -> bool:
         """Whether each element is made from the input's at the same position, and from nothing else."""
         return False

@@ -344,6 +344,8 @@ class Done(Message):
     counts: Indices | None = None  # EXPAND gives the number of rows from each input.
     #: A filter whose input is stored already names the rows that it keeps, instead of writing a segment.
     kept: Indices | None = None
+    written: Indices | None = None  # These positions are now in a chunk store that fills in any order.
+    had_room: bool = True  # A chunk store had room for all of the rows.
     cursor_open: bool = False  # The input after the consumed ones is begun, and left open as a cursor.
     skipped: tuple[tuple[str, bool], ...] = ()
     readings: Readings = field(default_factory=lambda: ({}, {}))

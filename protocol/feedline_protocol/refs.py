@@ -5,8 +5,8 @@ References from one stream always have the same tree of classes and nodes, so th
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import Field, dataclass, fields
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import Field, dataclass, fields, replace
 from functools import cache
 from typing import Any, ClassVar, Self, TypeAlias
 
@@ -293,3 +293,33 @@ class Relabelled(Refs):
     def _join(cls, parts: Sequence[Relabelled]) -> Relabelled:
         keys, records = _concatenate([p.keys for p in parts]), _concatenate([p.records for p in parts])
         return cls(join([part.input for part in parts]), keys, parts[0].source, records)
+
+
+def leaves(refs: Refs) -> Iterator[Refs]:
+    """Yield the parts of `refs` that are made of no others."""
+    match refs:
+        case Applied() | Relabelled():
+            yield from leaves(refs.input)
+        case Grouped():
+            yield from leaves(refs.members)
+        case Zipped() | Merged():
+            for part in refs.parts.values() if isinstance(refs, Merged) else refs.parts:
+                yield from leaves(part)
+        case _:
+            yield refs
+
+
+def with_leaves(refs: Refs, change: Callable[[Refs], Refs]) -> Refs:
+    """Return `refs` with each of its `leaves` replaced by what `change` returns for it."""
+    match refs:
+        case Applied():
+            return Applied(refs.node, with_leaves(refs.input, change), refs.numbers)
+        case Grouped():
+            return Grouped(refs.node, with_leaves(refs.members, change), refs.bounds, refs.numbers)
+        case Zipped():
+            return Zipped(refs.node, tuple(with_leaves(part, change) for part in refs.parts))
+        case Merged():
+            return replace(refs, parts={n: with_leaves(part, change) for n, part in refs.parts.items()})
+        case Relabelled():
+            return replace(refs, input=with_leaves(refs.input, change))
+    return change(refs)

@@ -13,3 +13,11 @@ def parse_size(text: str) -> int | None:
     number, prefix, binary, unit = found.groups()
     base = 1000 if unit and not binary else 1024
     return int(float(number) * base ** " kmgt".index((prefix or " ").lower()))
+
+
+def format_size(size: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if size < 1024:
+            return f"{size:.4g} {unit}"
+        size /= 1024
+    return f"{size:.4g} TiB"

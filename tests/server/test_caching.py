@@ -136,3 +136,87 @@ def test_a_function_that_writes_to_its_batch_leaves_the_cache_alone(daemon, size
 
     dataset = fl.Dataset.from_tensor_slices(np.zeros((4000, 2))).cache().batch(size).map(add_one)
     assert [sum(batch.sum() for batch in dataset) for _ in range(4)] == [8000] * 4
+
+
+def cache_in(place, dataset, tmp_path, **limit):
+    return dataset.cache(tmp_path / "cache" if place == "disk" else "", **limit)
+
+
+PLACES = pytest.mark.parametrize("place", ["memory", "disk"])
+
+
+@PLACES
+def test_a_shuffled_cache_delivers_before_it_is_full(daemon, place, gate, tmp_path):
+    order = plain(Dataset.range(5000).shuffle(seed=3))
+    dataset = cache_in(place, Dataset.range(5000).map(gate.pause_at(order[-1])), tmp_path).shuffle(seed=3)
+    with iter(dataset) as elements:
+        first = [next(elements) for _ in range(10)]
+        gate.open()
+        assert [*first, *elements] == order
+
+
+@PLACES
+@pytest.mark.parametrize("source", ["range", "text"])
+def test_each_position_is_made_once_in_whatever_order_it_is_read(daemon, place, source, calls, tmp_path):
+    (tmp_path / "lines.txt").write_text("".join(f"{n}\n" for n in range(400)))
+    numbers = Dataset.range(400) if source == "range" else fl.read_text(tmp_path / "lines.txt").map(int)
+    cached = cache_in(place, numbers.map(calls.noting()), tmp_path)
+    assert len(plain(cached.shuffle(seed=1).take(30))) == 30
+    assert calls.seen().total() <= 60
+    draws = cached.shuffle(seed=0).repeat(3).random_map(lambda n, rng: n + rng.random()).batch(7)
+    got = plain(draws)
+    assert plain(cached) == list(range(400))
+    assert calls.seen().total() < 430
+    fl.enable_debug_mode()
+    try:
+        assert plain(draws.iterator(0)) == got
+    finally:
+        fl.enable_debug_mode(False)
+
+
+def test_a_rank_fills_its_disk_with_what_it_reads(daemon, calls, tmp_path):
+    def rank(number):
+        cached = Dataset.range(600).map(note).cache(tmp_path / "cache")
+        return cached.shuffle(seed=0).distribute(rank=number, world_size=3)
+
+    note = calls.noting()
+    own = plain(rank(1))
+    assert calls.seen() == Counter(own)
+    assert sorted([*plain(rank(0)), *plain(rank(1)), *plain(rank(2))]) == list(range(600))
+    assert calls.seen() == Counter(range(600))
+    assert "reads" in rank(0).explain()
+    assert plain(rank(1)) == own
+
+
+@PLACES
+@pytest.mark.parametrize("shape", ["shuffled", "in order", "filtered"])
+def test_half_the_room_saves_half_the_work(mode, place, shape, calls, tmp_path):
+    numbers = Dataset.range(400).filter(lambda n: True) if shape == "filtered" else Dataset.range(400)
+    rows = numbers.map(calls.noting()).map(lambda n: np.full(12_500, n))
+    cached = cache_in(place, rows, tmp_path, max_bytes="20MB")
+    dataset = (cached.shuffle(seed=0) if shape == "shuffled" else cached).map(lambda row: row[-1])
+    for epoch in range(3):
+        before = calls.seen().total()
+        assert sorted(plain(dataset.iterator(epoch))) == list(range(400))
+    assert 195 <= calls.seen().total() - before <= 260
+    assert sum(path.stat().st_size for path in tmp_path.rglob("*.chunk")) <= 20e6
+
+
+def test_a_lost_scattered_chunk_is_made_again(daemon, calls, tmp_path):
+    dataset = Dataset.range(300).map(calls.noting()).cache(tmp_path / "cache").shuffle(seed=0)
+    first = plain(dataset.iterator(0))
+    lost = max(tmp_path.rglob("at-*.chunk"), key=lambda path: path.stat().st_size)
+    count = int(lost.name.split("-")[3]) - 1
+    lost.write_bytes(lost.read_bytes()[:-1])
+    assert plain(dataset.iterator(0)) == first
+    assert calls.seen().total() == 300 + count
+
+
+@PLACES
+def test_readers_in_different_orders_outlive_each_other(daemon, place, tmp_path):
+    cached = cache_in(place, Dataset.range(3000).map(lambda n: np.full(100, n)), tmp_path)
+    with iter(cached.shuffle(seed=1).batch(50)) as leaves, iter(cached.shuffle(seed=2).batch(50)) as stays:
+        seen = [next(stays)]
+        next(leaves)
+        leaves.close()
+        assert sorted(np.concatenate([*seen, *stays])[:, 0]) == list(range(3000))

@@ -14,10 +14,9 @@ import pytest
 from PIL import Image
 
 import feedline as fl
-from feedline_protocol.sizes import parse_size
+from feedline_protocol.sizes import format_size, parse_size
 from feedline_server.cli.contact_sheet import save_sheet
 from feedline_server.cli.elements import summary, to_json
-from feedline_server.cli.terminal import format_size
 
 COMMAND = [sys.executable, "-P", "-m", "feedline_server.cli"]
 NUMBERS = """

@@ -87,6 +87,8 @@ def _on_disk(node: WriteChunks, options: dict[str, Any]) -> Node:
         payload=Payload(chunk_store),
         stored=chunk_store.stored() if total is None else total,
         whole=total is not None,
+        scattered=(scattered := b"" if total is not None else chunk_store.scattered_positions()),
+        scatters=bool(scattered or node.max_bytes),
         tracks_files=total is None and _runs_users_code(fixed),
     )
 

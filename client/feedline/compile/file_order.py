@@ -13,6 +13,7 @@ import numpy as np
 
 from feedline.compile.function_copies import keeps_state
 from feedline.sources.memory import Range
+from feedline_engine.operators.caching import Cache, Keeping, WriteChunks
 from feedline_engine.operators.expanding import Filter
 from feedline_engine.operators.filtering import IgnoreErrors
 from feedline_engine.operators.mapping import Map
@@ -78,7 +79,9 @@ def use_index(map_all: MapAll, node: Node) -> Node:
     whole = isinstance(node, Shuffle) and node.buffer_size is None
     sparse = isinstance(node, Slice) and (node.step > 1 or node.start >= _LONG_SKIP)
     if whole or sparse or isinstance(node, Sample | Distribute):
-        node = replace(node, inputs=(with_indexes(node.input, map_all, lambda plan: plan.indexed),))
+        node = replace(node, inputs=(_by_position(node.input, map_all),))
+    elif (isinstance(node, Cache) and node.user.indexes_input) or getattr(node, "scattered", b""):
+        node = _by_position(node, map_all)
     if isinstance(node, FixedShuffle) and node.length is not None:
         counted = with_indexes(node.input, map_all, lambda plan: plan.cardinality != UNKNOWN)
         if counted.cardinality != node.length:
@@ -87,6 +90,30 @@ def use_index(map_all: MapAll, node: Node) -> Node:
                 "so its parts would mix. For files that change, give split a key=."
             )
     return node
+
+
+def _by_position(plan: Node, map_all: MapAll) -> Node:
+    """Let a plan be read at any position, if indexes and caches that fill in any order can do that."""
+    plan = with_indexes(_scattering(plan), map_all, _can_skip)
+    for node in plan.walk():
+        if isinstance(node, Cache) and node.by_position:
+            node.user.indexes_input = True
+    return plan
+
+
+def _scattering(plan: Node) -> Node:
+    """Mark the caches on disk whose elements reach the plan's end without being read in order."""
+    if isinstance(plan, WriteChunks):
+        return plan if plan.is_save else replace(plan, scatters=True)
+    if plan.indexed or not (plan.can_locate or isinstance(plan, Shuffle)):
+        return plan
+    return replace(plan, inputs=tuple(map(_scattering, plan.inputs)))
+
+
+def _can_skip(plan: Node) -> bool:
+    if plan.indexed or isinstance(plan, Keeping):
+        return plan.indexed or plan.by_position
+    return plan.can_locate and all(map(_can_skip, plan.inputs))
 
 
 def mix_splits(node: Node) -> Node:

@@ -49,12 +49,23 @@ class Rewriter:
             for name, fuses in _FUSIONS.items():
                 if fuses(node) and not self._applies(name, node):
                     return replace(node, inputs=(Materialize(inputs=node.inputs, title=node.input.title),))
+            if isinstance(node, Batch) and node.stacks and _can_write_into_batch(node.input):
+                return replace(node, inputs=(replace(node.input, feeds_batch=True),))
         return node
 
     def _applies(self, name: str, node: Node) -> bool:
         if name in self._on:
             self.applied.setdefault(name, []).append(node.short_label)
         return name in self._on
+
+
+def _can_write_into_batch(node: Node) -> TypeGuard[Map]:
+    if type(node) not in (Map, RandomMap):
+        return False
+    fn, signature = node.user
+    return (
+        type(fn).__module__.startswith("feedline.vision") and hasattr(fn, "into_batch") and signature is None
+    )
 
 
 def _has_fast_path(node: Node) -> TypeGuard[Map | Filter]:

@@ -31,7 +31,9 @@ _MOST_RANKS = 1 << 20
 class ExecutionMethods(BatchMethods):
     # Caches and saves
 
-    def cache(self, filename: PathName = "", name: str | None = None) -> Self:
+    def cache(
+        self, filename: PathName = "", name: str | None = None, *, max_bytes: int | str | None = None
+    ) -> Self:
         """Keep epoch 0 of this dataset for all later epochs. Put shuffles and random augmentation after it.
 
         A new cache is filled if a function, a module that one imports, or a source's file has changed. A cache
@@ -41,10 +43,12 @@ class ExecutionMethods(BatchMethods):
             filename: A local folder, which later runs reuse. By default the daemon keeps the elements in memory,
                 and on disk past its budget, for as long as you keep the dataset.
             name: A label for errors and statistics.
+            max_bytes: The most that it keeps, such as `"50GB"`. The other elements are made again in each epoch.
         """
+        limit = None if max_bytes is None else checks.size(max_bytes, "cache's max_bytes")
         if not filename:
-            return self._then(Cache, "cache()", name, payload=Payload(LocalCache()))
-        return self._cache_on_disk("cache", filename, None, name)
+            return self._then(Cache, "cache()", name, payload=Payload(LocalCache()), max_bytes=limit)
+        return self._cache_on_disk("cache", filename, None, name, max_bytes=limit)
 
     def snapshot(
         self,
@@ -65,10 +69,14 @@ class ExecutionMethods(BatchMethods):
         """
         return self._cache_on_disk("snapshot", path, compression, name)
 
-    def _cache_on_disk(self, method: str, path: PathName, compression: str | None, name: str | None) -> Self:
+    def _cache_on_disk(
+        self, method: str, path: PathName, compression: str | None, name: str | None, **fields: Any
+    ) -> Self:
         folder = checks.folder(path, method)
         title = f"{method}({os.path.basename(folder)})"
-        return self._then(WriteChunks, title, name, folder=folder, compression=_compression(compression))
+        return self._then(
+            WriteChunks, title, name, folder=folder, compression=_compression(compression), **fields
+        )
 
     def save(
         self,

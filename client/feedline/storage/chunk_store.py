@@ -7,8 +7,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from feedline.storage import chunks, files, inputs, manifest
+import numpy as np
+
+from feedline.storage import chunks, files, inputs, manifest, room, scattered
 from feedline.storage.chunks import Chunk
+from feedline.storage.scattered import Scattered
 from feedline_engine.source import Source
 from feedline_protocol.errors import PipelineError
 from feedline_protocol.hashing import Indices
@@ -21,6 +24,17 @@ class _Contents:
     chain: list[Chunk]
     stops: list[int]
     length: int
+    scattered: Scattered | None = None
+
+    def place(self, position: int) -> tuple[Chunk, int] | None:
+        """Return the chunk that has a position, and the element's number there."""
+        if not 0 <= position < self.length:
+            return None
+        if (number := bisect_right(self.stops, position)) < len(self.chain):
+            return self.chain[number], position
+        if self.scattered and (number := self.scattered.numbers.item(position)):
+            return self.scattered.chunks[number - 1], self.scattered.rows.item(position)
+        return None
 
 
 class ChunkStore(Source):
@@ -56,16 +70,26 @@ class ChunkStore(Source):
 
     def write(self, start: int, values: list[Any]) -> None:
         """Add the elements from `start` on: all of them or, if this raises or is killed, none."""
-        if not values:
-            return
-        name, parts = chunks.build(start, values, self.compression is not None)
+        if values:
+            files.put(self.folder, *chunks.build(start, values, self.compression is not None))
+
+    def offer(self, positions: Indices, values: list[Any], total: int | None, max_bytes: int | None) -> int:
+        """Add as many of a cache's elements as fit, and return how many.
+
+        The positions are consecutive or, with the store's `total` length, in any order.
+        """
+
+        def build(count: int) -> tuple[str, list[bytes]]:
+            if total is None:
+                return chunks.build(int(positions[0]), values[:count], self.compression is not None)
+            return scattered.build(total, positions[:count], values[:count], self.compression is not None)
+
         try:
-            files.put(self.folder, name, parts)
+            return room.put_what_fits(self.folder, values, build, max_bytes)
         except FileNotFoundError:
-            if (
-                self.total() is None
-            ):  # Otherwise another process has finished the store, and removed the draft.
+            if self.total() is None:
                 raise
+            return len(values)  # Another process has finished the store, and removed the draft.
 
     def note_inputs(self, used: dict[str, Any]) -> None:
         """Record files that were read for elements, before those are written."""
@@ -80,8 +104,17 @@ class ChunkStore(Source):
 
     def total(self) -> int | None:
         """Return the number of elements, or None unless the store is finished and all of its files are there."""
-        found = manifest.whole(self.folder)
-        return found.total if found else None
+        if found := manifest.whole(self.folder):
+            return found.total
+        if (others := scattered.scan(self.folder)) is None:
+            return None
+        end = manifest.end_of(manifest.best_chain(self.folder))
+        return len(others.numbers) if others.numbers[end:].all() else None
+
+    def scattered_positions(self) -> bytes:
+        """Return a bit for each position, which says whether a scattered chunk has it. It is empty without any."""
+        found = scattered.scan(self.folder)
+        return np.packbits(found.numbers > 0).tobytes() if found else b""
 
     def finish(self, total: int) -> bool:
         """Mark the store as whole if it holds `total` elements. Return whether it now is, with that total."""
@@ -113,40 +146,44 @@ class ChunkStore(Source):
             return self._read(self._scan(), positions)
 
     def describe(self, index: int) -> str:
-        contents = self._contents if index < self._contents.length else self._scan()
-        if not 0 <= index < contents.length:
+        if not (place := self._contents.place(index) or self._scan().place(index)):
             return f"element {index} of {self.folder}"
-        chunk = contents.chain[bisect_right(contents.stops, index)]
-        return f"{os.path.join(self.folder, chunk.name)}, row {index - chunk.start}"
+        return f"{os.path.join(self.folder, place[0].name)}, row {place[1] - place[0].start}"
 
     def _scan(self) -> _Contents:
+        others = None
         if found := manifest.whole(self.folder):
             chain = found.chunks
         else:
-            chain = manifest.best_chain(self.folder)
-            if found := manifest.read_if_valid(
-                self.folder
-            ):  # With these, a lost chunk fails only its own rows.
+            chain, others = manifest.best_chain(self.folder), scattered.scan(self.folder)
+            # With these, a lost chunk fails only its own rows.
+            if not others and (found := manifest.read_if_valid(self.folder)):
                 end = manifest.end_of(chain)
                 chain += [chunk for chunk in found.chunks if chunk.stop > end]
-        length = found.total if found else manifest.end_of(chain)
-        self._contents = contents = _Contents(chain, [chunk.stop for chunk in chain], length)
+        length = found.total if found else len(others.numbers) if others else manifest.end_of(chain)
+        self._contents = contents = _Contents(chain, [chunk.stop for chunk in chain], length, others)
         return contents
 
     def _read(self, contents: _Contents, positions: list[int]) -> list[Any]:
         low, high = min(positions), max(positions)
         if low < 0 or high >= contents.length:
             raise self._absent(low if low < 0 else high, contents.length)
-        if (number := bisect_right(contents.stops, low)) == bisect_right(contents.stops, high):
+        if (
+            (number := bisect_right(contents.stops, low))
+            == bisect_right(contents.stops, high)
+            < len(contents.chain)
+        ):
             return self._read_chunk(contents.chain[number], positions)
-        places: defaultdict[int, list[int]] = defaultdict(list)
-        for place, position in enumerate(positions):
-            places[bisect_right(contents.stops, position)].append(place)
+        wanted: defaultdict[str, list[tuple[int, Chunk, int]]] = defaultdict(list)
+        for index, position in enumerate(positions):
+            if not (place := contents.place(position)):
+                raise files.damaged(self.folder, f"has lost the chunk of element {position}")
+            wanted[place[0].name].append((index, *place))
         values: list[Any] = [None] * len(positions)
-        for number, wanted in places.items():
-            found = self._read_chunk(contents.chain[number], [positions[place] for place in wanted])
-            for place, value in zip(wanted, found, strict=True):
-                values[place] = value
+        for entries in wanted.values():
+            found = self._read_chunk(entries[0][1], [number for _, _, number in entries])
+            for (index, _, _), value in zip(entries, found, strict=True):
+                values[index] = value
         return values
 
     def _read_chunk(self, chunk: Chunk, positions: list[int]) -> list[Any]:

@@ -8,7 +8,7 @@ import os
 from contextlib import suppress
 from dataclasses import dataclass
 
-from feedline.storage import files
+from feedline.storage import files, scattered
 from feedline.storage.chunks import Chunk
 
 NAME = "manifest.json"
@@ -93,5 +93,7 @@ def publish(folder: str, manifest: Manifest) -> bool:
 def remove_unlisted(folder: str, manifest: Manifest) -> None:
     kept = {chunk.name for chunk in manifest.chunks}
     for name in files.names_in(folder):
-        if name not in kept and (Chunk.named(name) or files.DRAFT.fullmatch(name)):
+        if name not in kept and (
+            Chunk.named(name) or scattered.NAME.fullmatch(name) or files.DRAFT.fullmatch(name)
+        ):
             files.discard(os.path.join(folder, name))

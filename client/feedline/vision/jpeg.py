@@ -15,10 +15,12 @@ import numpy as np
 import simplejpeg
 from PIL import Image
 
-from feedline.vision.pillow import Pixels, check_size, damaged, decode_with_pillow
+from feedline.vision.decoders import Pixels, check_size, damaged, decode_file
+from feedline.vision.exif import orientation_in
 
 _DECOMPRESS = 1  # TJINIT_DECOMPRESS
 _STOP_ON_WARNING = 0  # TJPARAM_STOPONWARNING
+_FAST_UPSAMPLE = 9  # TJPARAM_FASTUPSAMPLE
 _RGB = 0  # TJPF_RGB
 
 
@@ -63,7 +65,7 @@ def _load() -> ctypes.CDLL | None:
 _library = _load()
 
 
-def decode_box(file: bytes, rows: slice, columns: slice, factor: int) -> Pixels | None:
+def decode_box(file: bytes, rows: slice, columns: slice, factor: int, rough: bool = False) -> Pixels | None:
     """Return a box of the image at 1/`factor` of its size, or None if anything is amiss, even a warning.
 
     The box is not empty, and its left edge is that of a column of blocks.
@@ -77,6 +79,7 @@ def decode_box(file: bytes, rows: slice, columns: slice, factor: int) -> Pixels 
         failed = (
             not out.size  # To TurboJPEG, a side of 0 means all that is left.
             or _library.tj3Set(decoder, _STOP_ON_WARNING, 1)
+            or (rough and _library.tj3Set(decoder, _FAST_UPSAMPLE, 1))
             or _library.tj3DecompressHeader(decoder, file, len(file))
             or _library.tj3SetScalingFactor(decoder, _Scale(1, factor))
             or _library.tj3SetCroppingRegion(decoder, _Region(columns.start, rows.start, width, height))
@@ -93,6 +96,7 @@ _FRAMES = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
 _SEQUENTIAL = (0xC0, 0xC1)
 _WITHOUT_LENGTH = frozenset({0x00, 0x01, 0xFF, *range(0xD0, 0xDA)})
 _JFIF, _ADOBE = 0xE0, 0xEE  # These two markers name the colour space.
+_EXIF = 0xE1
 _METADATA = frozenset({*range(0xE0, 0xF0), 0xFE}) - {_JFIF, _ADOBE}
 _COLOUR_MARGIN = 2  # the columns on each side from which colour is interpolated
 _NARROWEST = 4  # libjpeg does not interpolate colour in a narrower box.
@@ -101,9 +105,10 @@ _NARROWEST = 4  # libjpeg does not interpolate colour in a narrower box.
 class Jpeg:
     """A JPEG file whose header has been read."""
 
-    def __init__(self, data: bytes) -> None:
+    def __init__(self, data: bytes, orient: bool = True) -> None:
         self._data = data
-        self._segments, scan = _read_header(data)
+        self._segments, scan, orientation = _read_header(data)
+        self.orientation = orientation if orient else 1
         self._scans = memoryview(data)[scan:]
         frames = [n for n, segment in enumerate(self._segments) if segment[1] in _FRAMES]
         if not frames or len(frame := self._segments[frames[0]]) < 10:
@@ -122,15 +127,18 @@ class Jpeg:
         # Other scales are slow. simplejpeg is asked for a scale by size, which is ambiguous in a narrow image.
         return 1 if most < 2 or self.width < 64 else 2 if most < 4 else 4 if most < 8 else 8
 
-    def pixels(self, rows: slice, columns: slice, factor: int = 1) -> Pixels:
-        """Shrink by a `factor` from `reduction`, rounding the size up, and return a box of that in RGB."""
+    def pixels(self, rows: slice, columns: slice, factor: int = 1, rough: bool = False) -> Pixels:
+        """Shrink by a `factor` from `reduction`, rounding the size up, and return a box of that in RGB.
+
+        With `rough`, colour is repeated and not interpolated, which suits a box that will shrink further.
+        """
         # Colour is interpolated from the columns on both sides, so the box's own edges are not exact.
         block = self._block_width() // factor
         left = max(0, columns.start - _COLOUR_MARGIN) // block * block
         right = min(-(-self.width // factor), max(columns.stop, left + _NARROWEST) + _COLOUR_MARGIN)
-        box = decode_box(self._data, rows, slice(left, right), factor)
+        box = decode_box(self._data, rows, slice(left, right), factor, rough)
         if box is None:
-            return self._top(rows.stop * factor, factor)[rows, columns]
+            return self._top(rows.stop * factor, factor, rough)[rows, columns]
         return box[:, columns.start - left : columns.stop - left]
 
     def _block_width(self) -> int:
@@ -138,16 +146,16 @@ class Jpeg:
         samplings = self._segments[self._frame][11::3]
         return 8 * max(1, max(samplings, default=0) >> 4)
 
-    def _top(self, rows: int, factor: int) -> Pixels:
+    def _top(self, rows: int, factor: int, rough: bool) -> Pixels:
         """Return at least the first `rows` rows. A header that claims no more makes the decoder stop."""
         if self._segments[self._frame][1] in _SEQUENTIAL:
             rows = min(self.height, rows + 4 * factor)  # Colour is interpolated from the rows below.
         else:
             rows = self.height  # Stopping early in one scan would hide damage in the next.
         out = np.empty((-(-rows // factor), -(-self.width // factor), 3), np.uint8)
-        if self._segments[self._frame][9] != 4 and _decode_into(out, self._file(rows)):
+        if self._segments[self._frame][9] != 4 and _decode_into(out, self._file(rows), rough):
             return out
-        out = decode_with_pillow(self._file(self.height))  # The file is CMYK, or has unusual subsampling.
+        out = decode_file(self._file(self.height))[0]  # The file is CMYK, or has unusual subsampling.
         return out if factor == 1 else np.array(Image.fromarray(out).reduce(factor))
 
     def _file(self, rows: int) -> bytes:
@@ -158,28 +166,32 @@ class Jpeg:
         return b"".join([START, *segments, self._scans])
 
 
-def _read_header(data: bytes) -> tuple[list[bytes], int]:
-    """Return the segments that decoding needs, and where the first scan starts."""
+def _read_header(data: bytes) -> tuple[list[bytes], int, int]:
+    """Return the segments that decoding needs, where the first scan starts, and the EXIF orientation."""
     segments: list[bytes] = []
-    at = len(START)
+    at, orientation = len(START), 0
     while 0 <= (at := data.find(b"\xff", at)) < len(data) - 4:
         marker = data[at + 1]
         if marker == _SCAN:
-            return segments, at
+            return segments, at, orientation or 1
         if marker in _WITHOUT_LENGTH:
             at += 1
             continue
         end = at + 2 + max(2, data[at + 2] << 8 | data[at + 3])
         if marker not in _METADATA:
             segments.append(data[at:end])
+        elif marker == _EXIF and not orientation and data.startswith(b"Exif", at + 4):
+            orientation = orientation_in(data[at + 10 : end])
         at = end
     raise damaged(f"its {len(data):,} bytes end inside the JPEG header")
 
 
-def _decode_into(out: Pixels, file: bytes) -> bool:
+def _decode_into(out: Pixels, file: bytes, rough: bool) -> bool:
     """Fill `out`, at the scale that its shape implies. Return False if the file needs another decoder."""
     try:
-        simplejpeg.decode_jpeg(file, min_height=out.shape[0], min_width=out.shape[1], buffer=out)
+        simplejpeg.decode_jpeg(
+            file, min_height=out.shape[0], min_width=out.shape[1], buffer=out, fastupsample=rough
+        )
     except ValueError as error:
         # libjpeg reports its first warning after it has filled the buffer. Unread rows cause this one.
         if "extraneous bytes" in str(error):

@@ -1,5 +1,7 @@
 """Opens an image as a picture: its size is known, and its pixels are decoded only as far as they are needed."""
 
+from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -7,48 +9,68 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from feedline.vision import jpeg
-from feedline.vision.pillow import Pixels, decode_with_pillow, to_rgb
+from feedline.vision.decoders import UNCHANGED, Pixels, decode_file, in_mode
 
 
 class Decoded:
     """A picture that is already in memory. It has the methods of `Jpeg`, and never shrinks."""
 
-    def __init__(self, rgb: Pixels) -> None:
-        self._rgb = rgb
-        self.height: int = rgb.shape[0]
-        self.width: int = rgb.shape[1]
+    def __init__(self, array: NDArray[Any], orientation: int = 1) -> None:
+        self._array, self.orientation = array, orientation
+        self.height: int = array.shape[0]
+        self.width: int = array.shape[1]
 
     def reduction(self, most: float) -> int:
         return 1
 
-    def pixels(self, rows: slice, columns: slice, factor: int = 1) -> Pixels:
-        return self._rgb[rows, columns]
+    def pixels(self, rows: slice, columns: slice, factor: int = 1, rough: bool = False) -> NDArray[Any]:
+        return self._array[rows, columns]
 
 
 Picture: TypeAlias = jpeg.Jpeg | Decoded
-ImageLike: TypeAlias = bytes | bytearray | memoryview | NDArray[Any] | Image.Image
+ImageLike: TypeAlias = bytes | bytearray | memoryview | NDArray[Any] | Image.Image | Mapping[str, Any]
 
 
-def open_picture(image: ImageLike) -> Picture:
+def is_encoded_image(value: Any) -> bool:
+    """Whether a dict is an image as Hugging Face's datasets store it."""
+    return isinstance(value, Mapping) and bool(value) and value.keys() <= {"bytes", "path"}
+
+
+def open_picture(image: Any, mode: str = "RGB", orient: bool = True) -> Picture:
     if isinstance(image, np.ndarray) and image.ndim == 1 and image.dtype == np.uint8:
         image = image.tobytes()
+    elif type(image) is not bytes and is_encoded_image(image) and any(image.values()):
+        image = image.get("bytes") or Path(image["path"]).read_bytes()
     if isinstance(image, bytes | bytearray | memoryview):
-        data = bytes(image)
-        return jpeg.Jpeg(data) if data.startswith(jpeg.START) else Decoded(decode_with_pillow(data))
+        if not (data := bytes(image)).startswith(jpeg.START):
+            return Decoded(*decode_file(data, mode, orient))
+        picture = jpeg.Jpeg(data, orient)
+        return picture if mode == "RGB" else Decoded(decode_file(data, mode)[0], picture.orientation)
     if isinstance(image, np.ndarray):
-        return Decoded(_array_to_rgb(image))
+        if mode in (UNCHANGED, "P"):
+            return Decoded(image)
+        channels = _checked(image)
+        return Decoded(
+            _as_rgb(channels) if mode == "RGB" else in_mode(Image.fromarray(image_shape(channels)), mode)
+        )
     if isinstance(image, Image.Image):
-        return Decoded(to_rgb(image))
+        return Decoded(in_mode(image, mode))
     raise TypeError(
         f"An image must be encoded bytes, an array or a Pillow image, not {type(image).__name__}. "
         "If it is a path, read the file first; if it is one part of the element, pass component= to the map."
     )
 
 
-def _array_to_rgb(array: NDArray[Any]) -> Pixels:
+def image_shape(channels: NDArray[Any]) -> NDArray[Any]:
+    """Drop the axis of a single channel, as Pillow and OpenCV do."""
+    return channels[..., 0] if channels.shape[2:] == (1,) else channels
+
+
+def _checked(array: NDArray[Any]) -> Pixels:
     if array.dtype != np.uint8:
         raise ValueError(
-            f"An image array must be uint8, not {array.dtype}. Convert it first, and normalize last."
+            f"An image array must be uint8, not {array.dtype}. Convert it first, and normalize last. To crop or "
+            f"resize it as it is, put decode(mode={UNCHANGED!r}) first in a compose."
         )
     channels = array[..., None] if array.ndim == 2 else array
     if channels.ndim != 3 or not channels.size or channels.shape[2] > 4:
@@ -56,6 +78,10 @@ def _array_to_rgb(array: NDArray[Any]) -> Pixels:
             f"An image array must be H x W, or H x W x 1 to 4 channels, not {array.shape}. "
             "Put the channels last, and batch afterwards."
         )
+    return channels
+
+
+def _as_rgb(channels: Pixels) -> Pixels:
     if channels.shape[2] == 3:
         return channels
     return channels[..., :3] if channels.shape[2] == 4 else np.repeat(channels[..., :1], 3, axis=2)

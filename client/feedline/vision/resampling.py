@@ -6,15 +6,17 @@ a small blur, and linear interpolation.
 """
 
 import math
-from typing import NamedTuple, cast
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, cast
 
 import cv2
 import numpy as np
 from numpy.typing import NDArray
+from PIL import Image
 
 from feedline.vision.picture import Picture
-from feedline.vision.pillow import Pixels
 
+_ROUGH_FROM = 1.0  # times by which a box shrinks
 _NO_BLUR = np.ones(1, np.float32)
 
 
@@ -36,24 +38,94 @@ class _Axis(NamedTuple):
 
 
 def resample(
-    picture: Picture, rows: Span, columns: Span, size: tuple[int, int], flip: bool = False
-) -> Pixels:
-    """Return a new array of `size` (height, width) that shows the box `rows` by `columns`."""
-    height, width = size
-    reduction = picture.reduction(min(rows.length / height, columns.length / width))
-    y = _plan_axis(rows, height, reduction, picture.height)
-    x = _plan_axis(columns, width, reduction, picture.width)
+    picture: Picture,
+    rows: Span,
+    columns: Span,
+    size: tuple[int, int],
+    flips: Sequence[bool],
+    interpolation: str,
+) -> NDArray[Any]:
+    """Return a new array of `size` (height, width) that shows the box `rows` by `columns`, with its axes flipped."""
+    shrinking = min(rows.length / size[0], columns.length / size[1])
+    if interpolation == "bilinear":
+        return _bilinear(
+            picture, rows, columns, size, flips, picture.reduction(shrinking), shrinking > _ROUGH_FROM
+        )
+    if interpolation == "nearest":
+        y, x = nearest(rows, size[0]), nearest(columns, size[1])
+        box = picture.pixels(slice(y[0], y[-1] + 1), slice(x[0], x[-1] + 1))
+        image = box.take(y - y[0], 0).take(x - x[0], 1)
+    else:
+        image = _bicubic(picture, rows, columns, size, picture.reduction(shrinking / 2))
+    return image[:: -1 if flips[0] else 1, :: -1 if flips[1] else 1].copy()
 
-    image: cv2.typing.MatLike = picture.pixels(y.read, x.read, reduction)
-    if y.block > 1 or x.block > 1:
-        image = cv2.resize(image, None, fx=1 / x.block, fy=1 / y.block, interpolation=cv2.INTER_AREA)
-    if len(y.blur) > 1 or len(x.blur) > 1:
-        image = cv2.sepFilter2D(image, -1, x.blur, y.blur, borderType=cv2.BORDER_REPLICATE)
-    step, first = (-x.step, x.first + x.step * (width - 1)) if flip else (x.step, x.first)
-    to_source = np.array([[step, 0, first], [0, y.step, y.first]])
-    flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
-    image = cv2.warpAffine(image, to_source, (width, height), flags=flags, borderMode=cv2.BORDER_REPLICATE)
-    return cast(Pixels, image)
+
+def nearest(span: Span, count: int) -> NDArray[np.intp]:
+    """Return the pixel under the centre of each of `count` parts. Pillow adds up its steps, which settles ties."""
+    steps = np.full(count, span.length / count)
+    steps[0] = span.start + steps[0] / 2
+    return steps.cumsum().astype(np.intp)
+
+
+def _bilinear(
+    picture: Picture,
+    rows: Span,
+    columns: Span,
+    size: tuple[int, int],
+    flips: Sequence[bool],
+    reduction: int,
+    rough: bool,
+) -> NDArray[Any]:
+    y = _plan_axis(rows, size[0], reduction, picture.height)
+    x = _plan_axis(columns, size[1], reduction, picture.width)
+    (down, top), (across, left) = (
+        (-axis.step, axis.first + axis.step * (count - 1)) if flip else (axis.step, axis.first)
+        for axis, count, flip in zip((y, x), size, flips, strict=True)
+    )
+    to_source, flags = np.array([[across, 0, left], [0, down, top]]), cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
+
+    def resized(image: Any) -> Any:
+        if y.block > 1 or x.block > 1:
+            image = cv2.resize(image, None, fx=1 / x.block, fy=1 / y.block, interpolation=cv2.INTER_AREA)
+        if len(y.blur) > 1 or len(x.blur) > 1:
+            image = cv2.sepFilter2D(image, -1, x.blur, y.blur, borderType=cv2.BORDER_REPLICATE)
+        return cv2.warpAffine(image, to_source, size[::-1], flags=flags, borderMode=cv2.BORDER_REPLICATE)
+
+    return _for_any_bands(resized, picture.pixels(y.read, x.read, reduction, rough))
+
+
+def _bicubic(
+    picture: Picture, rows: Span, columns: Span, size: tuple[int, int], reduction: int
+) -> NDArray[Any]:
+    """OpenCV's cubic filter neither antialiases nor has Pillow's shape, so Pillow does this one."""
+    reads, edges = [], []
+    for span, count, side in zip((rows, columns), size, (picture.height, picture.width), strict=True):
+        start, stop, available = (
+            span.start / reduction,
+            (span.start + span.length) / reduction,
+            -(-side // reduction),
+        )
+        reach = 2 * math.ceil((stop - start) / count)
+        reads.append(slice(max(0, math.floor(start) - reach), min(available, math.ceil(stop) + reach)))
+        edges.append((start - reads[-1].start, min(stop, available) - reads[-1].start))
+    box = edges[1][0], edges[0][0], edges[1][1], edges[0][1]
+
+    def resized(image: Any) -> Any:
+        return np.asarray(Image.fromarray(image).resize(size[::-1], Image.Resampling.BICUBIC, box))
+
+    return _for_any_bands(resized, picture.pixels(reads[0], reads[1], reduction))
+
+
+def _for_any_bands(resized: Callable[[Any], Any], image: NDArray[Any]) -> NDArray[Any]:
+    """Both libraries take RGB and grey. Any other image goes through them band by band, in floats."""
+    if image.dtype == np.uint8 and image.shape[2:] in ((), (3,)):
+        return cast(NDArray[Any], resized(image))
+    bands = np.stack(
+        [resized(band.astype(np.float32)) for band in np.moveaxis(np.atleast_3d(image), 2, 0)], axis=2
+    )
+    if image.dtype.kind in "iu":
+        bands = bands.round().clip(np.iinfo(image.dtype).min, np.iinfo(image.dtype).max)
+    return bands.astype(image.dtype).reshape(bands.shape[: image.ndim])
 
 
 def _plan_axis(span: Span, count: int, reduction: int, side: int) -> _Axis:

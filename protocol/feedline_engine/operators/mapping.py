@@ -36,10 +36,18 @@ class Map(Elementwise):
     #: Whether the function's `batched` method may run on many elements at once.
     vectorized: bool = field(default=False, metadata=NO_EFFECT)
 
+    #: Whether its results go straight to `batch`, so that the function's `into_batch` may be called in its place.
+    feeds_batch: bool = field(default=False, metadata=NO_EFFECT)
+
     calls_user = True
+
+    def note(self) -> str:
+        fn = self.user[0]
+        return str(fn.note()) if type(fn).__module__.startswith("feedline.") and hasattr(fn, "note") else ""
 
     def apply(self, value: Any, key: int, number: int) -> Any:
         fn, signature = self.user
+        fn = fn.into_batch if self.feeds_batch else fn
         extra = self.extra_arguments(key)
         if self.component is None:
             result = call(fn, value, *extra)
@@ -52,7 +60,7 @@ class Map(Elementwise):
 
     def plain_function(self, kinds: set[type]) -> Callable[[Any], Any] | None:
         fn, signature = self.user
-        if self.component is None and signature is None and tuple not in kinds:
+        if self.component is None and signature is None and tuple not in kinds and not self.feeds_batch:
             return fn  # type: ignore[no-any-return]
         return lambda value: self.apply(value, 0, 0)
 

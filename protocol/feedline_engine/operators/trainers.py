@@ -191,6 +191,6 @@ def split_in(plan: Node) -> Share | None:
 
 def has_stages(plan: Node) -> bool:
     """Whether values must be made to know the order of its elements."""
-    return not plan.indexed and (
-        plan.ends_stage or isinstance(plan, Measuring) or any(map(has_stages, plan.inputs))
-    )
+    if plan.indexed or plan.by_position:
+        return False
+    return plan.ends_stage or isinstance(plan, Measuring) or any(map(has_stages, plan.inputs))

@@ -2,6 +2,7 @@
 
 import math
 import os
+import shutil
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -40,3 +41,11 @@ def cache_folder() -> Path:
     folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "feedline")
     folder.mkdir(0o700, parents=True, exist_ok=True)
     return folder
+
+
+def free_cache_bytes() -> int:
+    """Return the free space of the disk that holds `cache_folder`, or 0 if that folder cannot be made."""
+    try:
+        return shutil.disk_usage(cache_folder()).free
+    except OSError:
+        return 0

@@ -14,12 +14,16 @@ from feedline_engine.operators.ordering import Shuffle
 from feedline_engine.operators.trainers import Share
 from feedline_engine.operators.tuning import PassThrough
 from feedline_engine.plan import AUTOTUNE, INFINITE, Node, Seeded
+from feedline_protocol.sizes import format_size
 
 
 def operator_stats(plan: Node, meter: Meter, workers: int, threads: dict[int, int]) -> list[dict[str, Any]]:
     """Return the statistics of each operator, after those of its inputs."""
     entries, cacheable, shuffled = [], set[Node](), set[Node]()
-    has_cache = any(isinstance(node, Keeping) for node in plan.walk())
+    no_use = any(isinstance(node, Keeping) for node in plan.walk())
+    # What an endless mixture reads may never come round again.
+    mixed = (node for node in plan.walk() if isinstance(node, TakingTurns) and node.cardinality == INFINITE)
+    no_use |= any(mixed)
     for node in plan.walk():
         varies = isinstance(node, Keeping | Share) or node.cardinality == INFINITE
         varies |= isinstance(node, Seeded) and not isinstance(node, Shuffle | Expanding)
@@ -35,8 +39,9 @@ def operator_stats(plan: Node, meter: Meter, workers: int, threads: dict[int, in
             "workers": min(workers, _most_calls(node) or workers),
             "threads": threads.get(node.id, 1),
             "could_use_threads": isinstance(node, Map) and node.parallel_calls is None,
-            "cacheable": node in cacheable and not has_cache,
+            "cacheable": node in cacheable and not no_use,
             "shuffled": node in shuffled,
+            "length": node.cardinality,
         }
         if isinstance(node, TakingTurns | Choose):
             entry["sources"] = _sources(node, meter)
@@ -100,11 +105,24 @@ def _advice(stats: Entry, slowest: Entry, total: float) -> str:
         return f"it may use only {slowest['workers']} of them, so move what work you can into a plain map"
     if limit := stats.get("limit"):
         return f"{limit} holds it back"
-    kept = [entry for entry in stats["operators"] if entry["cacheable"]]
-    saved = sum(entry["seconds"] for entry in kept) / total
-    if saved >= _WORTH_CACHING:
-        last = next(entry for entry in reversed(kept) if entry["seconds"] >= saved * total / 10 / len(kept))
-        # A cache after a shuffle would freeze its order.
-        order = ", with the shuffle moved after it" if last.get("shuffled") else ""
-        return f"cache() after {last['name']} would remove {saved:.0%} of it from later epochs{order}"
-    return ""
+    return cache_advice(stats["operators"])
+
+
+def cache_advice(operators: Sequence[Entry]) -> str:
+    """Say where a cache would pay and how large it would be, or nothing if none would."""
+    total = sum(entry["seconds"] for entry in operators)
+    kept = [entry for entry in operators if entry["cacheable"]]
+    if not total or (saved := sum(entry["seconds"] for entry in kept) / total) < _WORTH_CACHING:
+        return ""
+    last = next(entry for entry in reversed(kept) if entry["seconds"] >= saved * total / 10 / len(kept))
+    # A cache after a shuffle would freeze its order.
+    order = ", with the shuffle moved after it" if last.get("shuffled") else ""
+    size = cache_size(last["bytes"] / max(1, last["elements"]), last["length"], last["elements"])
+    gain = f"would remove {saved:.0%} of the work from later epochs"
+    return f"cache() after {last['name']} {gain}{order}, and hold {size}"
+
+
+def cache_size(bytes_each: float, length: int, seen: int) -> str:
+    if length >= 0:
+        return f"about {format_size(bytes_each * length)}"
+    return f"about {format_size(bytes_each * seen)} for the {seen:,} elements so far"

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from feedline_protocol.elements import tensors
 from feedline_protocol.elements.copying import copy_rows
+from feedline_protocol.elements.deferred import Deferred
 from feedline_protocol.elements.structure import (
     EXACT_IN_FLOAT,
     ListValue,
@@ -82,6 +83,8 @@ def stack_scalars(values: list[Any], kinds: set[type]) -> NDArray[Any] | None:
 
 def stack_leaves(allocate: Allocate, values: list[Any], path: str) -> Any:
     kinds = set(map(type, values))
+    if Deferred in kinds:
+        return stack_leaves(allocate, [v.array() if type(v) is Deferred else v for v in values], path)
     if (scalars := stack_scalars(values, kinds)) is not None:
         return scalars
     if list in kinds or ListValue in kinds:
@@ -91,7 +94,9 @@ def stack_leaves(allocate: Allocate, values: list[Any], path: str) -> Any:
         and NoneType in kinds
         and issubclass(other := next(iter(kinds - {NoneType})), np.generic)
     ):
-        as_they_are = not issubclass(other, np.integer | np.floating | np.bool_) or other is np.timedelta64
+        as_they_are = not issubclass(other, np.integer | np.floating | np.bool_) or issubclass(
+            other, np.timedelta64
+        )
         return objects([value if as_they_are or value is None else value.item() for value in values])
     if kinds == {int}:
         return np.array(values, np.uint64) if min(values) >= 0 and max(values) < 1 << 64 else objects(values)
@@ -173,7 +178,7 @@ class _Column:
         self._rest: list[Any] = []
         self._tensor_dtype: str | None
         array, self._tensor_dtype = tensors.to_array(first) if tensors.is_any_tensor(first) else (first, None)
-        if type(array) is np.ndarray and array.nbytes >= LARGE and array.dtype.kind in "biufc":
+        if type(array) in (np.ndarray, Deferred) and array.nbytes >= LARGE and array.dtype.kind in "biufc":
             self._batch = allocate((size, *array.shape), common_dtype([array]))
             self._form = array.shape, first.dtype
 
@@ -181,9 +186,15 @@ class _Column:
         if self._batch is None or self._rest or not self._are_like_first(values):
             self._rest += values
             return
-        arrays = [tensors.to_array(value)[0] for value in values] if self._tensor_dtype else values
-        copy_rows(arrays, self._batch[self._placed : self._placed + len(arrays)])
-        self._placed += len(arrays)
+        rows = self._batch[self._placed : self._placed + len(values)]
+        if type(values[0]) is Deferred:
+            for value, row in zip(values, rows, strict=True):
+                value.write(row)
+        else:
+            copy_rows(
+                [tensors.to_array(value)[0] for value in values] if self._tensor_dtype else values, rows
+            )
+        self._placed += len(values)
 
     def values(self) -> list[Any]:
         placed = () if self._batch is None else self._batch[: self._placed]
@@ -198,7 +209,7 @@ class _Column:
         if self._tensor_dtype:
             same_kind = all(map(tensors.is_any_tensor, values))
         else:
-            same_kind = set(map(type, values)) == {np.ndarray}
+            same_kind = set(map(type, values)) in ({np.ndarray}, {Deferred})
         return same_kind and {(value.shape, value.dtype) for value in values} == {self._form}
 
     def _like_first(self, array: NDArray[Any]) -> Any:

@@ -4,6 +4,7 @@ import itertools
 import json
 import os
 import re
+import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
@@ -14,6 +15,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 import feedline as fl
+from feedline_engine.reporting.statistics import cache_advice
 from feedline_server.cli.terminal import count, one_line, printable, say
 
 _REDRAW_SECONDS = 0.1
@@ -29,7 +31,10 @@ _TRAINER, _WORKERS = 1, 2  # These are the trace's two groups of tracks.
 def read_through(
     name: str, dataset: fl.Dataset, take: int | None, timing: Callable[[Iterator[Any]], Iterator[Any]] = iter
 ) -> None:
-    sizes = [size for size in (dataset.cardinality(), take) if size is not None and size >= 0]
+    length = dataset.cardinality()
+    sizes = [size for size in (length, take) if size is not None and size >= 0]
+    if length == fl.INFINITE_CARDINALITY and take is None:
+        say(f"{name} is endless. Stop it with Ctrl-C, or pass --take.", sys.stderr)
     title, console = TextColumn("{task.description}", markup=False), Console(stderr=True)
     columns = title, BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
     progress = Progress(
@@ -53,6 +58,17 @@ def read_through(
         overall, later = done / (last - started), (done - 1) / (last - first)
         say(f"Rate: {overall:,.1f} elements/s; {later:,.1f} after the first ({first - started:.2f} s)")
     _report(stats)
+    if done and (advice := _cache_advice(dataset, stats)) and advice not in stats["verdict"]:
+        say(one_line(f"Cache: {advice}."))
+
+
+def _cache_advice(dataset: fl.Dataset, stats: Mapping[str, Any]) -> str:
+    if "feedline.vision" in sys.modules:
+        from feedline.vision.advice import decoding_advice
+
+        if advice := decoding_advice(dataset, stats["operators"]):
+            return advice
+    return cache_advice(stats["operators"])
 
 
 def _report(stats: Mapping[str, Any]) -> None:
@@ -63,7 +79,7 @@ def _report(stats: Mapping[str, Any]) -> None:
         return
     slowest = sorted(operators, key=lambda operator: -operator["seconds"])[:_MOST_OPERATORS]
     say(f"\n{'seconds':>9} {'share':>6} {'CPU':>5} {'elements':>12}  operator")
-    for operator in (each for each in operators if any(each is other for other in slowest)):
+    for operator in slowest:
         seconds = operator["seconds"]
         cpu = f"{operator['cpu_seconds'] / seconds:.0%}" if seconds >= _MEASURABLE_SECONDS else "-"
         name = one_line(operator["name"])

@@ -23,7 +23,8 @@ import feedline as fl
 from feedline.session import loader_reports
 from feedline.session.addresses import serving_address
 from feedline_protocol.errors import DaemonGone
-from feedline_server.cli.terminal import count, format_size, one_line, printable, say
+from feedline_protocol.sizes import format_size
+from feedline_server.cli.terminal import count, one_line, printable, say
 
 Status = Mapping[str, Any]
 

@@ -71,6 +71,7 @@ class Job:
             partial(services.share, self),
             {node.id for node in unordered_nodes(plan)},
             pool.store,
+            any(node.by_position for node in plan.walk()),
         )
         self._nodes = list(plan.walk())
         self.running = 0

@@ -19,7 +19,7 @@ from feedline_server.coordinator.job import Job, Services
 from feedline_server.coordinator.pools import Pool
 from feedline_server.coordinator.scheduler import Scheduler
 from feedline_server.memory.blocks import Block, State
-from feedline_server.planner.lowering import lower
+from feedline_server.planner.lowering import filled, lower
 from feedline_server.planner.output import OutputStage
 from feedline_server.planner.stage import PlannedTask, Stage
 
@@ -45,7 +45,7 @@ class TrainerJob(Job):
         rest = self.plan
         if not self.scope.unordered_nodes:
             rest = Journal(self.plan, request.epoch, request.position, request.operator_states).rest
-        source = lower(rest, Pass.of_epoch(request.epoch), self.scope)
+        source = filled(lower(rest, Pass.of_epoch(request.epoch), self.scope), self.scope)
         self.output: OutputStage = OutputStage(self.scope, plan, source)
         self._slack_period = prefetch.slack_period if (prefetch := last_prefetch(self.output.node)) else None
         self._last_credit = services.clock()

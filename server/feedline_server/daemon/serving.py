@@ -17,6 +17,7 @@ from typing import Any
 import uvloop
 import zmq
 
+from feedline_engine.process.machine import free_cache_bytes
 from feedline_protocol import __version__, codec
 from feedline_protocol.control import check_folder
 from feedline_protocol.errors import DaemonError
@@ -56,6 +57,7 @@ async def _serve(
         settings.worker_count(), settings.memory_budget(), about, settings.linger, descriptors
     )
     coordinator.pools.use_ray(settings.ray, settings.workers)
+    coordinator.payloads.caches.spill_room = free_cache_bytes() // 2
     loop = asyncio.get_running_loop()
     with ExitStack() as stack:
         listener, router = stack.enter_context(_listen(settings.address))

@@ -5,7 +5,7 @@ from functools import partial
 
 from feedline_engine.kinds import Elementwise, Expanding, GroupingByValue, Measuring
 from feedline_engine.operators.batching import Batch
-from feedline_engine.operators.caching import FIRST_EPOCH, Cache, WriteChunks
+from feedline_engine.operators.caching import FIRST_EPOCH, Cache, Keeping, WriteChunks
 from feedline_engine.operators.expanding import Interleave
 from feedline_engine.operators.joining import Choose, Concatenate, TakingTurns, Zip
 from feedline_engine.operators.ordering import Reordering, Repeat, Shuffle, Slice
@@ -24,7 +24,14 @@ from feedline_server.planner.basic_streams import (
     PositionStream,
     RenumberedStream,
 )
+from feedline_server.planner.caches import PlacedRows
 from feedline_server.planner.expansion import ExpandingStage, InterleavedStream, InterleaveStage
+from feedline_server.planner.filling import (
+    CachedPositionStream,
+    CacheStream,
+    ChunkWritingStage,
+    FillingStream,
+)
 from feedline_server.planner.joining_streams import (
     BranchStream,
     ChainStream,
@@ -41,8 +48,6 @@ from feedline_server.planner.ordering_streams import (
 )
 from feedline_server.planner.scope import Scope
 from feedline_server.planner.storing import (
-    CacheStream,
-    ChunkWritingStage,
     CursorStage,
     MeasuringStage,
     SpreadStage,
@@ -55,6 +60,9 @@ from feedline_server.planner.stream import Nothing, Stream
 def lower(node: Node, pass_: Pass, scope: Scope) -> Stream:
     def source() -> Stream:
         return lower(node.input, pass_, scope)
+
+    def values() -> Stream:
+        return filled(source(), scope)
 
     def branch(number: int) -> Stream:
         return lower(node.inputs[number], pass_.within(number), scope)
@@ -71,9 +79,9 @@ def lower(node: Node, pass_: Pass, scope: Scope) -> Stream:
         case Share():
             return scope.share(node, pass_, partial(_shared, node, pass_, scope))
         case Interleave():
-            return InterleavedStream(node, InterleaveStage(scope, node, source(), pass_), scope)
+            return InterleavedStream(node, InterleaveStage(scope, node, values(), pass_), scope)
         case Expanding():
-            return StoredStream(ExpandingStage(scope, node, source(), pass_))
+            return StoredStream(ExpandingStage(scope, node, values(), pass_))
         case _ if node.sequential:
             stage = CursorStage(scope, node, lambda: _over(node, _stored(node.input, pass_, scope)))
             return StoredStream(stage)
@@ -104,13 +112,20 @@ def lower(node: Node, pass_: Pass, scope: Scope) -> Stream:
         case Choose():
             *branches, choices = map(branch, range(len(node.inputs)))
             return ChooseStream(node, branches, _measured(node, choices, scope), scope)
+        case Keeping() if node.by_position:
+            return CachedPositionStream(node, _placed_rows(node, scope), pass_)
         case Cache():
             return _cached(node, pass_, scope)
         case WriteChunks():
             return _concatenated(_chunk_store_parts(node, pass_, scope), scope)
         case Batch() if scope.spread and scope.spread[0] == node.id:
-            return BatchStream(node, StoredStream(SpreadStage(scope, node, source(), scope.spread[1])))
+            return BatchStream(node, StoredStream(SpreadStage(scope, node, values(), scope.spread[1])))
     return _over(node, source())
+
+
+def filled(stream: Stream, scope: Scope) -> Stream:
+    """Return a stream that a stage can cut into tasks, since the caches that it reads have its rows."""
+    return FillingStream(stream, scope) if scope.has_caches else stream
 
 
 def _over(node: Node, source: Stream) -> Stream:
@@ -123,7 +138,7 @@ def _over(node: Node, source: Stream) -> Stream:
 
 
 def _measured(node: Measuring, source: Stream, scope: Scope) -> Stream:
-    return StoredStream(MeasuringStage(scope, node, source))
+    return StoredStream(MeasuringStage(scope, node, filled(source, scope)))
 
 
 def _concatenated(branches: Iterable[Stream], scope: Scope) -> Stream:
@@ -133,7 +148,7 @@ def _concatenated(branches: Iterable[Stream], scope: Scope) -> Stream:
 
 def _stored(node: Node, pass_: Pass, scope: Scope) -> Stream:
     """Return a stream of stored rows, so that a cursor that reads it runs no earlier operator."""
-    stream = lower(node, pass_, scope)
+    stream = filled(lower(node, pass_, scope), scope)
     return stream if node.ends_stage else StoredStream(StoringStage(scope, node, stream))
 
 
@@ -156,15 +171,22 @@ def _picked(node: Node, wanted: IndexSet, pass_: Pass, scope: Scope) -> Stream:
 
 
 def _first_epoch_from(start: int, node: Node, scope: Scope) -> Stream:
-    return _picked(node, IndexSet.onward(start), FIRST_EPOCH, scope)
+    return filled(_picked(node, IndexSet.onward(start), FIRST_EPOCH, scope), scope)
 
 
 def _cached(node: Cache, pass_: Pass, scope: Scope) -> Stream:
-    def open_filler(start: int) -> StoringStage:
-        return StoringStage(scope, node.input, _first_epoch_from(start, node.input, scope))
-
-    rows = CacheStream(scope.caches.get(node.key, node.user, scope.store), open_filler, scope)
+    cache = scope.caches.in_order(node.key, node.user, scope.store)
+    rows = CacheStream(node, cache, lambda start: _first_epoch_from(start, node.input, scope), scope)
     return RenumberedStream(node, rows, pass_)
+
+
+def _placed_rows(node: Keeping, scope: Scope) -> PlacedRows:
+    if isinstance(node, Cache):
+        return scope.caches.by_position(node.key, node.user, scope.store, node.cardinality)
+    assert isinstance(node, WriteChunks)
+    if node.user not in scope.chunk_stores:
+        scope.chunk_stores[node.user] = PlacedRows(node.cardinality, node.on_disk())
+    return scope.chunk_stores[node.user]
 
 
 def _chunk_store_parts(node: WriteChunks, pass_: Pass, scope: Scope) -> Iterator[Stream]:
@@ -173,5 +195,5 @@ def _chunk_store_parts(node: WriteChunks, pass_: Pass, scope: Scope) -> Iterator
     yield PositionStream(node, pass_, IndexSet.onward(0, stop=node.stored if total is None else total))
     if total is None:
         rest = _first_epoch_from(node.stored, node.input, scope)
-        stage = ChunkWritingStage(scope, node, rest, node.stored)
+        stage = ChunkWritingStage(scope, node, rest)
         yield RenumberedStream(node, StoredStream(stage), pass_, node.stored)

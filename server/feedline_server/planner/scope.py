@@ -12,7 +12,7 @@ from feedline_protocol.messages import Evicted, Printed, ProgressEvents, Refused
 from feedline_server.autotune.estimates import Load
 from feedline_server.autotune.tuner import Tuner
 from feedline_server.memory.heap import ObjectStore
-from feedline_server.planner.caches import Caches
+from feedline_server.planner.caches import Caches, PlacedRows
 from feedline_server.planner.stage import Stage
 from feedline_server.planner.stream import Stream
 
@@ -33,6 +33,10 @@ class Scope:
     unordered_nodes: set[int]
     #: Ray's object store, if the job's rows lie there and not in the heaps.
     store: ObjectStore | None = None
+    #: Whether the plan has a cache that fills in any order.
+    has_caches: bool = False
+    #: What each such cache on disk has, by its payload's id.
+    chunk_stores: dict[int, PlacedRows] = field(default_factory=dict)
     #: The open stages that store rows, in the order in which they were made: upstream first.
     stages: list[Stage] = field(default_factory=list)
     #: The worker that holds the state of each sequential operator.

@@ -1,6 +1,6 @@
 """Stages that leave their rows in the heap, and the streams of those rows."""
 
-from collections.abc import Callable, Container
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -9,12 +9,9 @@ from feedline_engine.kinds import Measuring
 from feedline_engine.operators.batching import Batch
 from feedline_engine.plan import Node
 from feedline_protocol.elements.collate import objects
-from feedline_protocol.hashing import Pass
 from feedline_protocol.messages import Action, Done
-from feedline_protocol.refs import Positions, Refs, Stored, join
+from feedline_protocol.refs import Refs, Stored
 from feedline_protocol.shm.segments import address_of
-from feedline_server.autotune.estimates import TASK_BYTES
-from feedline_server.planner.caches import CachedRows
 from feedline_server.planner.scope import Scope
 from feedline_server.planner.stage import PlannedTask, Stage
 from feedline_server.planner.stream import Backlog, Stream
@@ -207,79 +204,3 @@ class CursorStage(StoringStage):
         self.waiting.clear()
         self.source.close()
         self.source, self._made = self._open_source(), 0
-
-
-class ChunkWritingStage(StoringStage):
-    """Each task also writes its rows to the chunk store. A last task then marks the store as complete."""
-
-    action = Action.WRITE_CHUNKS
-    most_task_bytes = TASK_BYTES
-    least_task_seconds = 0.2  # Each task makes a file and waits for the disk, so tasks should be few.
-
-    def __init__(self, scope: Scope, node: Node, source: Stream, start: int) -> None:
-        super().__init__(scope, node, source)
-        self.position = start
-        self.unordered = False  # Rows are stored by position.
-        self._last_task: PlannedTask | None = None
-
-    def made_nodes(self) -> list[Node]:
-        return list(self.node.input.fused())
-
-    @property
-    def exhausted(self) -> bool:
-        return super().exhausted and self._last_task is not None
-
-    def next_task(self, idle: Container[int]) -> PlannedTask | None:
-        if self.source.ended and self._last_task is None and all(planned.done for planned in self.tasks):
-            self._last_task = self.enqueue(Positions(self.node.id, range(0), Pass(0, 0)))
-        return super().next_task(idle)
-
-    def finish(self, planned: PlannedTask, done: Done) -> None:
-        super().finish(planned, done)
-        if planned is self._last_task and done.measures[0]:
-            self.scope.written[self.node.id] = self.position
-
-
-class CacheStream(Stream):
-    """Reads a cache in memory. If it needs more rows and no other reader is filling the cache, it does so."""
-
-    def __init__(self, cache: CachedRows, open_filler: Callable[[int], StoringStage], scope: Scope) -> None:
-        super().__init__()
-        self._cache, self._open_filler = cache, open_filler
-        self._position = 0
-        self._filler: StoringStage | None = None
-        cache.readers[self] = scope.wake
-
-    def remaining(self) -> int | None:
-        return len(self._cache) - self._position if self._cache.whole else None
-
-    def pull(self, limit: int) -> Refs | None:
-        cache, parts = self._cache, []
-        if self._position + limit > len(cache) and not cache.whole:
-            if cache.collect is None:
-                self._filler, cache.collect = self._open_filler(len(cache)), self._collect
-                self._filler.on_progress = cache.wake_readers
-            cache.collect()
-        while limit and self._position < len(cache):
-            parts.append(cache.rows(self._position, limit))
-            self._position, limit = self._position + len(parts[-1]), limit - len(parts[-1])
-        self.ended = cache.whole and self._position == len(cache)
-        return join(parts) if parts else None
-
-    def _collect(self) -> None:
-        assert self._filler
-        while planned := self._filler.pop_finished():
-            assert planned.done
-            self._cache.append(planned.segment, planned.done.produced)
-            self._filler.scope.wake()
-        self._cache.whole = self._filler.exhausted
-
-    def close(self) -> None:
-        super().close()
-        self._cache.readers.pop(self, None)
-        if self._filler:
-            self._collect()
-            self._filler.close()
-            self._filler.on_progress = None
-            self._cache.collect = self._filler = None
-            self._cache.wake_readers()

@@ -156,6 +156,6 @@ def _common_to_ranks(plan: Node) -> dict[int, Node]:
     """For each stage whose results other processes may read, the operator through which they do."""
     found: dict[int, Node] = {}
     for node in reversed(list(plan.walk())):
-        if isinstance(node, Share) or (isinstance(node, Keeping) and node.title != "save"):
+        if isinstance(node, Share) or (isinstance(node, Keeping) and not getattr(node, "is_save", False)):
             found |= dict.fromkeys((each.id for each in node.walk()), node)
     return found

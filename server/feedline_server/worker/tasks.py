@@ -19,7 +19,7 @@ from feedline_protocol.elements.structure import rough_size
 from feedline_protocol.errors import PipelineError
 from feedline_protocol.hashing import Indices, Pass
 from feedline_protocol.messages import Action, Done, Task
-from feedline_protocol.refs import Refs, Stored
+from feedline_protocol.refs import Positions, Refs, Stored, as_indices
 from feedline_protocol.shm.segments import lay_out_segment
 from feedline_protocol.shm.writing import BlockWriter, Buffer, UnpicklableRows, write_column
 from feedline_server.autotune.estimates import TASK_SECONDS
@@ -78,12 +78,17 @@ def store(task: Task, evaluator: Evaluator, storage: Storage) -> Done:
             break
     values = concatenate(parts)
     size, values = store_rows(values, evaluator.trace(refs[: len(values)]), task, evaluator, storage)
-    if task.action == Action.WRITE_CHUNKS:
-        assert isinstance(node, WriteChunks)
-        node.write(task.position, list(values))
-    return Done(
+    done = Done(
         len(values), len(values), size, min_inputs=evaluator.min_inputs(refs), measures=tuple(measures)
     )
+    if task.action == Action.WRITE_CHUNKS:
+        assert isinstance(node, WriteChunks)
+        positions = np.arange(task.position, task.position + len(values))
+        if node.by_position and isinstance(task.refs, Positions):
+            positions = as_indices(task.refs.positions)[: len(values)]
+        written, done.had_room = node.write(positions, list(values), node.by_position)
+        done.written = written if node.by_position else None
+    return done
 
 
 def store_rows(

@@ -164,7 +164,7 @@ def test_fillers_at_once_all_succeed(tmp_path):
 store, step = ChunkStore(sys.argv[1]), int(sys.argv[2])
 for start in range(0, 300, step):
     rows = list(range(start, min(start + step, 300)))
-    store.write(start, rows)
+    store.offer(np.arange(start, start + len(rows)), rows, None, None)
     assert store.read(np.arange(rows[-1] + 1)) == list(range(rows[-1] + 1))
 assert store.finish(300) and store.read(np.arange(300)) == list(range(300))
 """

@@ -97,13 +97,6 @@ def test_every_kind_of_image_gives_rgb(kind):
     assert distance(vision.resize((60, 90))(image), expected.resize((90, 60), BILINEAR)) < 2
 
 
-def test_exif_rotation_is_ignored():
-    exif = Image.Exif()
-    exif[0x0112] = 6
-    for format in ("JPEG", "PNG", "WEBP"):
-        assert vision.decode()(encode(format=format, exif=exif)).shape == (300, 451, 3)
-
-
 @pytest.mark.parametrize("size", [(300, 451), (224, 224), (150, 225), (100, 37), (30, 30), (9, 500), (1, 1)])
 def test_resize_is_close_to_pillow(size):
     expected = pillow(JPEG).resize(size[::-1], BILINEAR)
@@ -284,7 +277,7 @@ def test_bad_arguments_fail_at_once(make, message):
 def test_functions_are_values():
     crop = vision.center_crop([8, np.int64(6)], resize=10)
     assert pickle.loads(pickle.dumps(crop)) == crop
-    assert repr(crop) == "CenterCrop(size=(8, 6), resize=10)"
+    assert repr(crop).startswith("CenterCrop(size=(8, 6), resize=10,")
 
 
 def test_a_missing_extra_gives_the_install_command():
