@@ -39,6 +39,8 @@ nav:
       - guides/pipelines.md
       - guides/files.md
       - guides/images.md
+      - guides/detection.md
+      - guides/audio-and-video.md
       - guides/language-models.md
       - guides/functions.md
       - guides/distributed.md

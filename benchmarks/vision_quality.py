@@ -47,9 +47,9 @@ def random_crop_by_pillow(jpeg: bytes) -> np.ndarray:
 
     def resample(picture, rows, columns, size, flips, interpolation):
         box = columns.start, rows.start, columns.start + columns.length, rows.start + rows.length
-        return np.asarray(opened(jpeg).resize(size[::-1], Image.Resampling.BILINEAR, box))
+        return lambda: np.asarray(opened(jpeg).resize(size[::-1], Image.Resampling.BILINEAR, box))
 
-    with patch("feedline.vision.frame.resample", resample):
+    with patch("feedline.vision.frame.plan_resample", resample):
         return random_crop(jpeg)
 
 

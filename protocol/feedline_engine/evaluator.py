@@ -48,7 +48,7 @@ from feedline_protocol.refs import (
 # A slice this long hides Python's overhead, while what it makes stays in the processor's cache.
 _SLICE_SECONDS = 0.003
 # Slow functions push the evaluator itself out of the cache, so slices that make little may last longer.
-_LIGHT_SLICE_SECONDS, _LIGHT_BYTES, _LEAST_ROW_BYTES = 0.012, 1 << 20, 64
+_LIGHT_SLICE_SECONDS, _LIGHT_BYTES, _LEAST_ROW_BYTES = 0.016, 8 << 20, 64
 _MOST_SLICE_BYTES = 128 << 20
 
 
@@ -296,6 +296,10 @@ class Evaluator:
             return columns
         inputs = given if isinstance(given, list) else list(given)
         types = self._types(inputs)
+        if not runtime.watch and Failure not in types:
+            with self.calling(node, refs, int):
+                if results := node.apply_to_many(inputs, lambda: self.trace(refs.input)[0].tolist()):
+                    return results
         starts_series = node.sequential and refs.numbers is not None and not refs.numbers.all()
         fn = None if Failure in types or starts_series else node.plain_function(types)
         if fn is None or not runtime.may_loop(node):

@@ -72,6 +72,10 @@ class Elementwise(Parallel):
         """Return the results of `apply` for all rows at once, if there is a way."""
         return None
 
+    def apply_to_many(self, values: list[Any], keys: Callable[[], list[int]]) -> list[Any] | None:
+        """Return the results of `apply` for values that are no failures, if making them together is quicker."""
+        return None
+
     def process(self, runtime: Runtime, item: Item, number: int) -> Any:
         if not number and self.sequential and runtime.caller:
             runtime.caller.start_series(self, item.key)

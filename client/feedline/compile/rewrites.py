@@ -44,12 +44,14 @@ class Rewriter:
             return node.input
         if _has_fast_path(node) and self._applies("map_vectorization", node):
             node = replace(node, vectorized=True)
+        if _is_image_function(node) and node.parallel_calls is None:
+            node = replace(node, takes_many=True)
         follows_map = node.inputs and isinstance(node.input, Map) and not node.input.sequential
         if follows_map and not getattr(node, "sequential", False):
             for name, fuses in _FUSIONS.items():
                 if fuses(node) and not self._applies(name, node):
                     return replace(node, inputs=(Materialize(inputs=node.inputs, title=node.input.title),))
-            if isinstance(node, Batch) and node.stacks and _can_write_into_batch(node.input):
+            if isinstance(node, Batch) and node.stacks and _is_image_function(node.input):
                 return replace(node, inputs=(replace(node.input, feeds_batch=True),))
         return node
 
@@ -59,7 +61,7 @@ class Rewriter:
         return name in self._on
 
 
-def _can_write_into_batch(node: Node) -> TypeGuard[Map]:
+def _is_image_function(node: Node) -> TypeGuard[Map]:
     if type(node) not in (Map, RandomMap):
         return False
     fn, signature = node.user

@@ -6,6 +6,7 @@ Fingerprints store each function's class name and fields, so do not rename them.
 import math
 from collections.abc import Sequence
 from dataclasses import MISSING, fields
+from itertools import takewhile
 from numbers import Integral, Real
 from typing import Any, ClassVar, Literal, TypeAlias
 
@@ -28,6 +29,9 @@ class Step:
     #: Whether it may be given a generator that it does not need, since whether it draws depends on its arguments.
     may_draw: ClassVar[bool] = True
 
+    #: Whether it only moves pixels, so that it may leave them undecoded.
+    is_geometric: ClassVar[bool] = False
+
     def apply(self, sample: Sample, rng: Generator) -> None:
         raise NotImplementedError
 
@@ -40,8 +44,29 @@ class Step:
         return Sample(image, getattr(self, "mode", "RGB"), getattr(self, "orient", True))
 
     def run(self, image: Any, rng: Any, deferred: bool) -> Any:
-        self.apply(sample := self.open(image), rng)
-        return sample.result(deferred)
+        return self._run_together([image], [rng], deferred)[0]
+
+    def many(self, images: list[Any], rngs: list[Any], deferred: bool) -> list[Any] | None:
+        """Return the results of `run` for each image, or None if nothing is gained by making them together."""
+        self.generator_in(() if rngs[0] is None else (rngs[0],))
+        return self._run_together(images, rngs, deferred) if type(self).run is Step.run else None
+
+    def steps_in_turn(self) -> Sequence["Step"]:
+        """Return steps that do the same when they are applied one after another."""
+        return [self]
+
+    def _run_together(self, images: list[Any], rngs: list[Any], deferred: bool) -> list[Any]:
+        # A decode leaves Python's own code out of the CPU's caches, so each small step has a loop of its own.
+        steps = self.steps_in_turn()
+        samples = list(map(self.open, images))
+        moves = list(takewhile(lambda step: step.is_geometric, steps))
+        _apply_all(moves, samples, rngs)
+        frames = [frame for sample in samples for frame in sample.frames]
+        plans = [frame.plan() for frame in frames]
+        for frame, image in zip(frames, [make() for make in plans], strict=True):
+            frame.show(image)
+        _apply_all(steps[len(moves) :], samples, rngs)
+        return [sample.result(deferred) for sample in samples]
 
     def __call__(self, image: Any, *others: Any) -> Any:
         return self.run(image, self.generator_in(others), False)
@@ -69,6 +94,12 @@ class Step:
         return {
             name: value for name, value in vars(self).items() if defaults.get(name, MISSING) != value
         } or None
+
+
+def _apply_all(steps: Sequence[Step], samples: list[Sample], rngs: list[Any]) -> None:
+    for step in steps:
+        for sample, rng in zip(samples, rngs, strict=True):
+            step.apply(sample, rng)
 
 
 def happens(p: float, rng: Generator) -> bool:

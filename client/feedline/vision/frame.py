@@ -1,6 +1,7 @@
 """One image on its way through a recipe. Crops, flips, a resize and lookups wait here, and are then made at once."""
 
-from typing import Any, cast
+from collections.abc import Callable
+from typing import Any
 
 import cv2
 import numpy as np
@@ -9,7 +10,7 @@ from numpy.typing import NDArray
 from feedline.vision.decoders import Pixels
 from feedline.vision.exif import TURNS
 from feedline.vision.picture import Decoded, Picture
-from feedline.vision.resampling import Span, resample
+from feedline.vision.resampling import Span, plan_resample
 
 LEVELS = np.arange(256, dtype=np.uint8)
 
@@ -47,9 +48,8 @@ class Frame:
 
     def resize(self, size: tuple[int, int], interpolation: str) -> None:
         if size != self.size:
-            if (
-                self._interpolation or self.table is not None
-            ):  # Neither gives the same if a resize goes first.
+            # Neither of these gives the same if this resize goes first.
+            if self._interpolation or self.table is not None:
                 self.pixels()
             self._size, self._interpolation = list(size[::-1] if self._transposed else size), interpolation
 
@@ -66,18 +66,25 @@ class Frame:
 
     def before_table(self) -> NDArray[Any]:
         """Return the pixels with all but the table applied. They may be a view of the caller's array."""
+        self.show(image := self.plan()())
+        return image
+
+    def plan(self) -> Callable[[], NDArray[Any]]:
+        """Return a function that makes `before_table`, for `show`."""
         if self._interpolation:
             rows, columns = self._box
-            image = resample(
-                self._picture, rows, columns, (self._size[0], self._size[1]), self._flips, self._interpolation
-            )
+            size = self._size[0], self._size[1]
+            make = plan_resample(self._picture, rows, columns, size, self._flips, self._interpolation)
         else:
-            image = self._picture.pixels(*(slice(round(at), round(at + length)) for at, length in self._box))
-            image = flipped(image, *self._flips)
-        self._show(
-            Decoded(image := np.ascontiguousarray(image.swapaxes(0, 1)) if self._transposed else image)
-        )
-        return image
+            make = self._cut
+        return (lambda: np.ascontiguousarray(make().swapaxes(0, 1))) if self._transposed else make
+
+    def _cut(self) -> NDArray[Any]:
+        image = self._picture.pixels(*(slice(round(at), round(at + length)) for at, length in self._box))
+        return flipped(image, *self._flips)
+
+    def show(self, image: NDArray[Any]) -> None:
+        self._show(Decoded(image))
 
     def pixels(self) -> NDArray[Any]:
         image = self.before_table()
@@ -105,4 +112,4 @@ def require_colours(image: NDArray[Any]) -> Pixels:
             f"Changing or normalizing colours needs uint8 in RGB or grey, and the image is {image.dtype} of shape "
             f"{image.shape}. Decode it with mode='RGB' or 'L'."
         )
-    return cast(Pixels, image)
+    return image

@@ -14,8 +14,12 @@ _CROP_ATTEMPTS = 10
 _PADDING_MODES = ("constant", "edge", "reflect", "symmetric")
 
 
+class _Move(Step):
+    is_geometric = True
+
+
 @dataclass(frozen=True)
-class Decode(Step):
+class Decode(_Move):
     mode: str = "RGB"
     orient: bool = True
     max_side: int | None = None
@@ -29,7 +33,7 @@ class Decode(Step):
 
 
 @dataclass(frozen=True)
-class Resize(Step):
+class Resize(_Move):
     size: tuple[int, int] | int  # One number is the shorter side.
     interpolation: str = "bilinear"
     orient: bool = True
@@ -48,7 +52,7 @@ def _resized(before: tuple[int, int], wanted: tuple[int, int] | int | None) -> t
 
 
 @dataclass(frozen=True)
-class CenterCrop(Step):
+class CenterCrop(_Move):
     size: tuple[int, int]
     resize: int | tuple[int, int] | None
     interpolation: str = "bilinear"
@@ -72,7 +76,7 @@ class CenterCrop(Step):
 
 
 @dataclass(frozen=True)
-class RandomResizedCrop(Step):
+class RandomResizedCrop(_Move):
     size: tuple[int, int]
     scale: tuple[float, float]
     ratio: tuple[float, float]
@@ -110,7 +114,7 @@ class RandomResizedCrop(Step):
 
 
 @dataclass(frozen=True)
-class RandomCrop(Step):
+class RandomCrop(_Move):
     size: tuple[int, int]
     padding: tuple[int, ...]  # left, top, right, bottom
     pad_if_needed: bool
@@ -136,7 +140,7 @@ class RandomCrop(Step):
 
 
 @dataclass(frozen=True)
-class Flip(Step):
+class Flip(_Move):
     axis: int
     p: float
 

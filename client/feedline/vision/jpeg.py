@@ -20,7 +20,6 @@ from feedline.vision.exif import orientation_in
 
 _DECOMPRESS = 1  # TJINIT_DECOMPRESS
 _STOP_ON_WARNING = 0  # TJPARAM_STOPONWARNING
-_FAST_UPSAMPLE = 9  # TJPARAM_FASTUPSAMPLE
 _RGB = 0  # TJPF_RGB
 
 
@@ -65,7 +64,7 @@ def _load() -> ctypes.CDLL | None:
 _library = _load()
 
 
-def decode_box(file: bytes, rows: slice, columns: slice, factor: int, rough: bool = False) -> Pixels | None:
+def decode_box(file: bytes, rows: slice, columns: slice, factor: int) -> Pixels | None:
     """Return a box of the image at 1/`factor` of its size, or None if anything is amiss, even a warning.
 
     The box is not empty, and its left edge is that of a column of blocks.
@@ -79,7 +78,6 @@ def decode_box(file: bytes, rows: slice, columns: slice, factor: int, rough: boo
         failed = (
             not out.size  # To TurboJPEG, a side of 0 means all that is left.
             or _library.tj3Set(decoder, _STOP_ON_WARNING, 1)
-            or (rough and _library.tj3Set(decoder, _FAST_UPSAMPLE, 1))
             or _library.tj3DecompressHeader(decoder, file, len(file))
             or _library.tj3SetScalingFactor(decoder, _Scale(1, factor))
             or _library.tj3SetCroppingRegion(decoder, _Region(columns.start, rows.start, width, height))
@@ -127,18 +125,15 @@ class Jpeg:
         # Other scales are slow. simplejpeg is asked for a scale by size, which is ambiguous in a narrow image.
         return 1 if most < 2 or self.width < 64 else 2 if most < 4 else 4 if most < 8 else 8
 
-    def pixels(self, rows: slice, columns: slice, factor: int = 1, rough: bool = False) -> Pixels:
-        """Shrink by a `factor` from `reduction`, rounding the size up, and return a box of that in RGB.
-
-        With `rough`, colour is repeated and not interpolated, which suits a box that will shrink further.
-        """
+    def pixels(self, rows: slice, columns: slice, factor: int = 1) -> Pixels:
+        """Shrink by a `factor` from `reduction`, rounding the size up, and return a box of that in RGB."""
         # Colour is interpolated from the columns on both sides, so the box's own edges are not exact.
         block = self._block_width() // factor
         left = max(0, columns.start - _COLOUR_MARGIN) // block * block
         right = min(-(-self.width // factor), max(columns.stop, left + _NARROWEST) + _COLOUR_MARGIN)
-        box = decode_box(self._data, rows, slice(left, right), factor, rough)
+        box = decode_box(self._data, rows, slice(left, right), factor)
         if box is None:
-            return self._top(rows.stop * factor, factor, rough)[rows, columns]
+            return self._top(rows.stop * factor, factor)[rows, columns]
         return box[:, columns.start - left : columns.stop - left]
 
     def _block_width(self) -> int:
@@ -146,14 +141,14 @@ class Jpeg:
         samplings = self._segments[self._frame][11::3]
         return 8 * max(1, max(samplings, default=0) >> 4)
 
-    def _top(self, rows: int, factor: int, rough: bool) -> Pixels:
+    def _top(self, rows: int, factor: int) -> Pixels:
         """Return at least the first `rows` rows. A header that claims no more makes the decoder stop."""
         if self._segments[self._frame][1] in _SEQUENTIAL:
             rows = min(self.height, rows + 4 * factor)  # Colour is interpolated from the rows below.
         else:
             rows = self.height  # Stopping early in one scan would hide damage in the next.
         out = np.empty((-(-rows // factor), -(-self.width // factor), 3), np.uint8)
-        if self._segments[self._frame][9] != 4 and _decode_into(out, self._file(rows), rough):
+        if self._segments[self._frame][9] != 4 and _decode_into(out, self._file(rows)):
             return out
         out = decode_file(self._file(self.height))[0]  # The file is CMYK, or has unusual subsampling.
         return out if factor == 1 else np.array(Image.fromarray(out).reduce(factor))
@@ -186,12 +181,10 @@ def _read_header(data: bytes) -> tuple[list[bytes], int, int]:
     raise damaged(f"its {len(data):,} bytes end inside the JPEG header")
 
 
-def _decode_into(out: Pixels, file: bytes, rough: bool) -> bool:
+def _decode_into(out: Pixels, file: bytes) -> bool:
     """Fill `out`, at the scale that its shape implies. Return False if the file needs another decoder."""
     try:
-        simplejpeg.decode_jpeg(
-            file, min_height=out.shape[0], min_width=out.shape[1], buffer=out, fastupsample=rough
-        )
+        simplejpeg.decode_jpeg(file, min_height=out.shape[0], min_width=out.shape[1], buffer=out)
     except ValueError as error:
         # libjpeg reports its first warning after it has filled the buffer. Unread rows cause this one.
         if "extraneous bytes" in str(error):

@@ -23,7 +23,7 @@ class Decoded:
     def reduction(self, most: float) -> int:
         return 1
 
-    def pixels(self, rows: slice, columns: slice, factor: int = 1, rough: bool = False) -> NDArray[Any]:
+    def pixels(self, rows: slice, columns: slice, factor: int = 1) -> NDArray[Any]:
         return self._array[rows, columns]
 
 

@@ -1,6 +1,6 @@
 """Functions that are made of other image functions."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,6 +26,11 @@ class Compose(Step):
 
     def open(self, image: Any) -> Sample:
         return self.steps[0].open(image)
+
+    def steps_in_turn(self) -> Sequence[Step]:
+        if self.p < 1:
+            return [self]
+        return [each for step in self.steps for each in step.steps_in_turn()]
 
     def apply(self, sample: Sample, rng: Generator) -> None:
         for step in self.steps if happens(self.p, rng) else ():

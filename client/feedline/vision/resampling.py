@@ -7,7 +7,7 @@ a small blur, and linear interpolation.
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import cv2
 import numpy as np
@@ -16,7 +16,6 @@ from PIL import Image
 
 from feedline.vision.picture import Picture
 
-_ROUGH_FROM = 1.0  # times by which a box shrinks
 _NO_BLUR = np.ones(1, np.float32)
 
 
@@ -37,27 +36,29 @@ class _Axis(NamedTuple):
     step: float
 
 
-def resample(
+def plan_resample(
     picture: Picture,
     rows: Span,
     columns: Span,
     size: tuple[int, int],
     flips: Sequence[bool],
     interpolation: str,
-) -> NDArray[Any]:
-    """Return a new array of `size` (height, width) that shows the box `rows` by `columns`, with its axes flipped."""
+) -> Callable[[], NDArray[Any]]:
+    """Return a function that makes a new array of `size` from the box `rows` by `columns`, with its axes flipped."""
     shrinking = min(rows.length / size[0], columns.length / size[1])
     if interpolation == "bilinear":
-        return _bilinear(
-            picture, rows, columns, size, flips, picture.reduction(shrinking), shrinking > _ROUGH_FROM
-        )
-    if interpolation == "nearest":
-        y, x = nearest(rows, size[0]), nearest(columns, size[1])
-        box = picture.pixels(slice(y[0], y[-1] + 1), slice(x[0], x[-1] + 1))
-        image = box.take(y - y[0], 0).take(x - x[0], 1)
-    else:
-        image = _bicubic(picture, rows, columns, size, picture.reduction(shrinking / 2))
-    return image[:: -1 if flips[0] else 1, :: -1 if flips[1] else 1].copy()
+        return _bilinear(picture, rows, columns, size, flips, picture.reduction(shrinking))
+
+    def make() -> NDArray[Any]:
+        if interpolation == "nearest":
+            y, x = nearest(rows, size[0]), nearest(columns, size[1])
+            box = picture.pixels(slice(y[0], y[-1] + 1), slice(x[0], x[-1] + 1))
+            image = box.take(y - y[0], 0).take(x - x[0], 1)
+        else:
+            image = _bicubic(picture, rows, columns, size, picture.reduction(shrinking / 2))
+        return image[:: -1 if flips[0] else 1, :: -1 if flips[1] else 1].copy()
+
+    return make
 
 
 def nearest(span: Span, count: int) -> NDArray[np.intp]:
@@ -74,8 +75,7 @@ def _bilinear(
     size: tuple[int, int],
     flips: Sequence[bool],
     reduction: int,
-    rough: bool,
-) -> NDArray[Any]:
+) -> Callable[[], NDArray[Any]]:
     y = _plan_axis(rows, size[0], reduction, picture.height)
     x = _plan_axis(columns, size[1], reduction, picture.width)
     (down, top), (across, left) = (
@@ -91,7 +91,7 @@ def _bilinear(
             image = cv2.sepFilter2D(image, -1, x.blur, y.blur, borderType=cv2.BORDER_REPLICATE)
         return cv2.warpAffine(image, to_source, size[::-1], flags=flags, borderMode=cv2.BORDER_REPLICATE)
 
-    return _for_any_bands(resized, picture.pixels(y.read, x.read, reduction, rough))
+    return lambda: _for_any_bands(resized, picture.pixels(y.read, x.read, reduction))
 
 
 def _bicubic(
@@ -119,7 +119,7 @@ def _bicubic(
 def _for_any_bands(resized: Callable[[Any], Any], image: NDArray[Any]) -> NDArray[Any]:
     """Both libraries take RGB and grey. Any other image goes through them band by band, in floats."""
     if image.dtype == np.uint8 and image.shape[2:] in ((), (3,)):
-        return cast(NDArray[Any], resized(image))
+        return resized(image)  # type: ignore[no-any-return]
     bands = np.stack(
         [resized(band.astype(np.float32)) for band in np.moveaxis(np.atleast_3d(image), 2, 0)], axis=2
     )

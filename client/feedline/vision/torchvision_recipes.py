@@ -1,7 +1,7 @@
 """`from_torchvision`: runs a torchvision transform with Feedline's steps where it can, and as it is elsewhere."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -19,9 +19,8 @@ from feedline.vision.sample import Sample
 class Stage(NamedTuple):
     """One of the transform's steps."""
 
-    step: (
-        Step | None
-    )  # It is None for a conversion that changes no value, and for a transform that is not known.
+    #: This is None for a conversion that changes no value, and for a transform that is not known.
+    step: Step | None
     known: bool
     makes_tensor: bool
     #: The transform itself. It is kept only from the first unknown one on, so that workers need not import torch.
@@ -41,14 +40,31 @@ class Translated(Step):
         ]
         return f"runs as it is: {', '.join(names)}" if names else "runs no torchvision code"
 
+    def open(self, image: Any) -> Sample:
+        return Sample(
+            image, "L" if isinstance(image, Image.Image) and image.mode == "L" else "RGB", self.orient
+        )
+
+    def steps_in_turn(self) -> Sequence[Step]:
+        return [each for stage in self.stages if stage.step for each in stage.step.steps_in_turn()]
+
+    def many(self, images: list[Any], rngs: list[Any], deferred: bool) -> list[Any] | None:
+        if rngs[0] is None or not all(stage.known for stage in self.stages):
+            return None
+        results = self._run_together(images, rngs, deferred)
+        is_scaled = any(isinstance(step, Normalize) for step in self.steps_in_turn())
+        is_tensor = any(stage.makes_tensor for stage in self.stages)
+        return list(map(_channels_first, results)) if is_tensor and not is_scaled else results
+
     def run(self, image: Any, rng: Any, deferred: bool) -> Any:
+        if results := self.many([image], [rng], deferred):
+            return results[0]
         as_torchvision = rng is None
         if rng is None and any(stage.step.draws for stage in self.stages if stage.step):
             import torch
 
             rng = np.random.default_rng(int(torch.empty((), dtype=torch.int64).random_()))
-        is_grey = isinstance(image, Image.Image) and image.mode == "L"
-        value: Any = Sample(image, "L" if is_grey else "RGB", self.orient)
+        value: Any = self.open(image)
         is_tensor = False
         for stage in self.stages:
             if stage.known and not isinstance(value, Sample) and (resumed := _as_sample(value)):

@@ -38,12 +38,18 @@ class Map(Elementwise):
 
     #: Whether its results go straight to `batch`, so that the function's `into_batch` may be called in its place.
     feeds_batch: bool = field(default=False, metadata=NO_EFFECT)
+    #: Whether the function's `many` method may be called on a slice of elements.
+    takes_many: bool = field(default=False, metadata=NO_EFFECT)
 
     calls_user = True
 
     def note(self) -> str:
         fn = self.user[0]
-        return str(fn.note()) if type(fn).__module__.startswith("feedline.") and hasattr(fn, "note") else ""
+        return (
+            str(fn.note())
+            if type(fn).__module__.startswith("feedline.") and hasattr(fn, "note")
+            else super().note()
+        )
 
     def apply(self, value: Any, key: int, number: int) -> Any:
         fn, signature = self.user
@@ -73,6 +79,21 @@ class Map(Elementwise):
     def apply_to_all(self, values: Values) -> Columns | None:
         columns = as_columns(values) if self.vectorized else None
         return columns and run_batched(self.user[0], columns, self.on_arrays)
+
+    def apply_to_many(self, values: list[Any], keys: Callable[[], list[int]]) -> list[Any] | None:
+        if not self.takes_many or len(values) < 2:
+            return None
+        images: list[Any] = []
+        try:
+            for value in values:
+                self.on_arrays(lambda image: images.append(image), value)
+            extras = [next(iter(self.extra_arguments(key)), None) for key in keys()]
+            if (results := self.user[0].many(images, extras, self.feeds_batch)) is None:
+                return None
+        except Exception:  # The caller goes one element at a time, to find the one that fails.
+            return None
+        made = iter(results)
+        return [self.on_arrays(lambda _: next(made), value) for value in values]
 
     def on_arrays(self, fn: Callable[..., Any], arrays: Any) -> Any:
         return call(fn, arrays) if self.component is None else replace_component(arrays, self.component, fn)

@@ -17,6 +17,8 @@ _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_ssize_t
 _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
 _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+_libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+_POPULATE_WRITE = 23  # MADV_POPULATE_WRITE
 
 SHARED = mmap.MAP_SHARED
 POPULATED = mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0)
@@ -39,6 +41,11 @@ def write_at(descriptor: int, data: Any, offset: int) -> None:
     while remaining:
         written = os.pwrite(descriptor, remaining, offset)
         remaining, offset = remaining[written:], offset + written
+
+
+def populate(pages: Buffer) -> None:
+    """Make mapped pages writable in one call, where each would cost a fault. An old kernel refuses, harmlessly."""
+    _libc.madvise(pages.ctypes.data, pages.nbytes, _POPULATE_WRITE)
 
 
 class Mapping:

@@ -33,6 +33,11 @@ def lay_out_segment(values: Values, trace: tuple[Any, ...]) -> BufferLayout:
     return sink
 
 
+def segment_size(buffer: Buffer) -> int:
+    """Return the size of the segment with which `buffer` starts."""
+    return sum(buffer[:_PREFIX].view("<u8").tolist())
+
+
 class SegmentReader:
     def __init__(self, buffer: Buffer) -> None:
         """`buffer` starts with the segment, and may go on past its end."""

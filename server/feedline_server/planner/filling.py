@@ -30,14 +30,12 @@ _CHUNK_SECONDS = 0.2  # Each task makes a file and waits for the disk, so tasks 
 class _CacheStage(StoringStage):
     """Makes a cache's input. For a cache on disk, each task also writes its rows to the chunk store."""
 
+    most_task_bytes = TASK_BYTES
+
     def __init__(self, scope: Scope, cache: Keeping, source: Stream) -> None:
         self.cache = cache
         if on_disk := isinstance(cache, WriteChunks):
-            self.action, self.most_task_bytes, self.least_task_seconds = (
-                Action.WRITE_CHUNKS,
-                TASK_BYTES,
-                _CHUNK_SECONDS,
-            )
+            self.action, self.least_task_seconds = Action.WRITE_CHUNKS, _CHUNK_SECONDS
         if cache.max_bytes:
             self.most_task_bytes = max(1, min(self.most_task_bytes, cache.max_bytes // _LEAST_SEGMENTS))
         super().__init__(scope, cache if on_disk else cache.input, source)

@@ -15,8 +15,8 @@ from feedline_protocol.indices import places
 from feedline_protocol.messages import Abandoned, FetchFile, File, Message, PickledPayload, Refused, Reserve
 from feedline_protocol.payloads import map_parts
 from feedline_protocol.refs import Stored
-from feedline_protocol.shm.mapping import POPULATED, Mapping, write_at
-from feedline_protocol.shm.segments import SPILL_HEAP, SegmentReader, place_of
+from feedline_protocol.shm.mapping import POPULATED, Mapping, populate, write_at
+from feedline_protocol.shm.segments import SPILL_HEAP, SegmentReader, place_of, segment_size
 from feedline_protocol.shm.writing import Buffer, BufferLayout
 from feedline_server.memory.heap import size_class
 
@@ -61,16 +61,23 @@ class Storage:
 
     def write_segment(self, segment: BufferLayout) -> None:
         with self._open(Reserve(segment.size)) as (file, descriptor):
-            _write_segment(segment, descriptor, file.offset)
+            if file.file not in self._heap_descriptors:
+                self._heap_descriptors[file.file] = os.dup(descriptor)
+        self._write(segment, file)
 
     def write_if_suited(self, segment: BufferLayout, offered: File) -> bool:
         """Use the room that came with a task, unless it is too small or far too large."""
         if suits := segment.size <= offered.size <= _LOOSEST_OFFER * size_class(segment.size):
-            if offered.file == SPILL_HEAP:  # A full disk must be an error, and not a signal.
-                _write_segment(segment, self._heap_descriptor(offered.file), offered.offset)
-            else:  # Such room mostly has its pages already, so a copy is quicker than a system call.
-                segment.copy_to(self._heap_from(offered.file, offered.offset))
+            self._write(segment, offered)
         return suits
+
+    def _write(self, segment: BufferLayout, room: File) -> None:
+        if room.file == SPILL_HEAP:  # A full disk must be an error, and not a signal.
+            _write_segment(segment, self._heap_descriptor(room.file), room.offset)
+        else:  # A system call would lock the whole file, and so keep all other workers waiting.
+            buffer = self._heap_from(room.file, room.offset, segment.size)
+            populate(buffer[: segment.size])
+            segment.copy_to(buffer)
 
     def payload_parts(self, payload_id: int, payload: PickledPayload) -> list[Buffer]:
         with self._open(FetchFile(payload_id)) as (_, descriptor):
@@ -102,18 +109,17 @@ class Storage:
 
     def _segment(self, address: int) -> SegmentReader:
         if address not in self._segments:
-            self._segments[address] = SegmentReader(self._heap_from(*place_of(address)))
+            file, offset = place_of(address)
+            size = segment_size(self._heap_from(file, offset, 1))
+            self._segments[address] = SegmentReader(self._heap_from(file, offset, size))
         return self._segments[address]
 
-    def _heap_from(self, file: int, offset: int) -> Buffer:
-        # A heap grows by whole segments, so one that starts within a mapping ends within it.
-        if offset >= len(self._heaps.get(file, ())):
-            self._heaps[file] = self._map_heap(file)
+    def _heap_from(self, file: int, offset: int, size: int) -> Buffer:
+        if offset + size > len(self._heaps.get(file, ())):
+            # A new mapping must fault all its pages in again, so each leaves room for the heap to grow.
+            descriptor = self._heap_descriptor(file)
+            self._heaps[file] = Mapping(descriptor, 2 * os.fstat(descriptor).st_size).array()
         return self._heaps[file][offset:]
-
-    def _map_heap(self, file: int) -> Buffer:
-        descriptor = self._heap_descriptor(file)
-        return Mapping(descriptor, os.fstat(descriptor).st_size).array()
 
     def _heap_descriptor(self, file: int) -> int:
         if file not in self._heap_descriptors:

@@ -289,3 +289,21 @@ def test_as_a_datasets_transform_it_gives_tensors_and_follows_torchs_seed():
 def test_a_wrong_argument_fails_at_once(make, message):
     with pytest.raises(fl.PipelineError, match=message):
         make()
+
+
+def test_images_that_are_made_together_equal_those_made_alone(daemon):
+    recipe = vision.compose(
+        vision.random_resized_crop(24),
+        vision.grayscale(p=0.3),
+        vision.horizontal_flip(),
+        vision.center_crop(20),
+        vision.normalize(0.5, 0.2),
+    )
+    files = [b"no image" if n == 70 else encoded(IMAGE) for n in range(200)]
+    source = fl.Dataset.from_sequence([(file, n) for n, file in enumerate(files)])
+    together, alone = (
+        source.random_map(fn, component=0, seed=0).ignore_errors().batch(200).peek()[0]
+        for fn in (recipe, lambda image, rng: recipe(image, rng))
+    )
+    assert exact(together) == exact(alone)
+    assert 70 not in together[1]
