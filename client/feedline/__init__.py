@@ -8,6 +8,7 @@ from feedline.client import Client, connect
 from feedline.dataset import Dataset
 from feedline.debug import enable_debug_mode
 from feedline.iteration.iterator import Iterator
+from feedline.iteration.origins import Origin
 from feedline.options import Options
 from feedline.readers.examples import parse_example, parse_sequence_example
 from feedline.readers.folders import read_files, read_image_folder
@@ -16,6 +17,7 @@ from feedline.readers.tables import read_arrow, read_csv, read_jsonl, read_parqu
 from feedline.readers.text import read_text
 from feedline.readers.tf_datasets import FixedLengthRecordDataset, TextLineDataset, TFRecordDataset
 from feedline.readers.tfrecord import read_tfrecord
+from feedline.readers.tokens import read_tokens
 from feedline.readers.webdataset import read_webdataset
 from feedline.variable import Variable
 from feedline_engine.operators.tuning import AutotuneAlgorithm
@@ -47,6 +49,7 @@ __all__ = [
     "FixedLengthRecordDataset",
     "Iterator",
     "Options",
+    "Origin",
     "PipelineError",
     "Ragged",
     "Source",
@@ -71,6 +74,7 @@ __all__ = [
     "read_parquet",
     "read_text",
     "read_tfrecord",
+    "read_tokens",
     "read_webdataset",
     "vision",
 ]

@@ -7,10 +7,11 @@ from contextlib import contextmanager, nullcontext
 from typing import Any
 
 from feedline_engine.call_seeds import caller_for
+from feedline_engine.lineage import Lineage
 from feedline_engine.operators.tuning import options_of, runtime_for
 from feedline_engine.plan import Node
 from feedline_engine.reporting.statistics import operator_stats
-from feedline_engine.runtime import is_inside_pipeline, next_inside_pipeline
+from feedline_engine.runtime import Item, is_inside_pipeline, next_inside_pipeline
 from feedline_engine.spec_inference import private_copy
 from feedline_protocol.failure import Disagreement, Failure
 from feedline_protocol.hashing import Pass
@@ -54,7 +55,17 @@ class LocalJob:
     def can_retry(self) -> bool:
         return self._failure is not None  # Any other exception has ended the operators' generators.
 
+    def next_records(self) -> list[tuple[int, int, str | None]] | None:
+        """Make the next element, and return the source, record and any description of all that went into it."""
+        lineage = self._runtime.lineage = Lineage()
+        item = self._next_item()
+        return None if item is None else list(dict.fromkeys(lineage.records(item.source, item.record)))
+
     def next_elements(self) -> tuple[int, Iterator[Any]] | None:
+        item = self._next_item()
+        return None if item is None else (1, iter([private_copy(item.value)]))
+
+    def _next_item(self) -> Item | None:
         session = caller.session(in_worker=False) if (caller := self._runtime.caller) else nullcontext()
         with session, _environment(self._worker_env):
             try:
@@ -68,10 +79,12 @@ class LocalJob:
             if warn:
                 logging.getLogger("feedline").warning("Skipped an element: %s", summary)
         self._runtime.skipped.clear()
-        return None if item is None else (1, iter([private_copy(item.value)]))
+        return item
 
     def stats(self) -> dict[str, Any]:
-        return {"skipped": self._skipped, "operators": operator_stats(self._plan, self._runtime.meter, 1, {})}
+        meter = self._runtime.meter
+        operators = operator_stats(self._plan, meter, 1, {})
+        return {"skipped": self._skipped, "operators": operators, "tokens": list(meter.tokens.items())}
 
     def interrupt(self) -> None:
         """A function that is running in place cannot be stopped."""

@@ -199,7 +199,14 @@ class Evaluator:
                 keys, sources, records = self.trace(refs.members[refs.bounds[:-1]])
                 if refs.numbers is not None:
                     keys = np.where(refs.numbers == 0, keys, mix_all(keys, refs.numbers))
+                if self.runtime.lineage:
+                    origins = self._origins(refs.members)
+                    return self._joined(keys, [origins[a:b] for a, b in pairwise(refs.bounds.tolist())])
                 return keys, sources, records
+            case Zipped() if self.runtime.lineage:
+                return self._joined(
+                    self.trace(refs.parts[0])[0], zip(*map(self._origins, refs.parts), strict=True)
+                )
             case Zipped():
                 return self.trace(refs.parts[0])
             case Merged():
@@ -210,6 +217,14 @@ class Evaluator:
                 return refs.keys, *self.trace(refs.input)[1:]
         assert self.store and isinstance(refs, Stored)
         return self.store.trace(refs)
+
+    def _origins(self, refs: Refs) -> list[tuple[int, int]]:
+        return list(zip(*(array.tolist() for array in self.trace(refs)[1:]), strict=True))
+
+    def _joined(self, keys: Hashes, groups: Iterable[Iterable[tuple[int, int]]]) -> Trace:
+        assert self.runtime.lineage
+        sources, records = np.array(list(map(self.runtime.lineage.join, groups))).T
+        return keys, sources, records
 
     def items(self, refs: Refs, values: Any) -> list[Item]:
         return list(map(Item, values, *(array.tolist() for array in self.trace(refs))))

@@ -18,7 +18,7 @@ from feedline_engine.runtime import Item, Items, Runtime, pick_outputs
 from feedline_engine.spec_inference import private_copy
 from feedline_protocol.elements.collate import Allocate
 from feedline_protocol.elements.columns import Columns, Values
-from feedline_protocol.failure import Failure, first_failure
+from feedline_protocol.failure import Failure, first_failure, is_dropped
 from feedline_protocol.hashing import Indices, Pass, mix
 from feedline_protocol.refs import Applied, Refs
 
@@ -123,7 +123,14 @@ class Grouping(Parallel):
         return None
 
     def process(self, runtime: Runtime, first: Item, members: list[Any], number: int, alloc: Allocate) -> Any:
-        return first_failure(members) or runtime.call(self, first, self.combine, members, number, alloc)
+        if (failure := first_failure(members)) and is_dropped(failure):
+            members, number = self.without_dropped(members, number)
+            failure = first_failure(members) if members else failure
+        return failure or runtime.call(self, first, self.combine, members, number, alloc)
+
+    def without_dropped(self, members: list[Any], number: int) -> tuple[list[Any], int]:
+        """Return the members and number of a group from before a checkpoint, less what a filter now rejects."""
+        return [member for member in members if not is_dropped(member)], number
 
     def group(self, runtime: Runtime, items: list[Item], number: int = 0) -> Item:
         first = items[0].holding(None)
@@ -131,6 +138,8 @@ class Grouping(Parallel):
             first.key = mix(first.key, number)
         members = items if self.wants_items else [item.value for item in items]
         first.value = self.process(runtime, first, members, number, np.empty)
+        if runtime.lineage:
+            first.source, first.record = runtime.lineage.join((item.source, item.record) for item in items)
         return first
 
 
@@ -156,10 +165,18 @@ class Expanding(Parallel):
     def expand_part(self, runtime: Runtime, item: Item, pass_: Pass, part: IndexSet) -> Outputs:
         return pick_outputs(self.expand(runtime, item, pass_), part)
 
+    def resumed_outputs(self, runtime: Runtime, item: Item, pass_: Pass, part: IndexSet) -> Outputs:
+        """Return the outputs that a resume still wants. Those that wait in later buffers must keep their places."""
+        return (
+            [item] * len(part.held)
+            if is_dropped(item.value)
+            else self.expand_part(runtime, item, pass_, part)
+        )
+
     def outputs_of(self, runtime: Runtime, item: Item, pass_: Pass, number: int) -> Iterator[Item]:
         """Yield the outputs of the input with this number. After a resume, only some may be wanted."""
         part = self.resume_state and self.resume_state.parts.get(number)
-        made = self.expand_part(runtime, item, pass_, part) if part else self.expand(runtime, item, pass_)
+        made = self.resumed_outputs(runtime, item, pass_, part) if part else self.expand(runtime, item, pass_)
         for found in made:
             yield from found if isinstance(found, Items) else (found,)
 
@@ -180,6 +197,9 @@ class Measuring(Parallel):
 
     resume_state: MeasureResumeState | None = field(default=None, metadata=LOCAL)
 
+    #: Whether its measure is a number of tokens, which the statistics count for each source.
+    counts_tokens: ClassVar[bool] = False
+
     def measure(self, value: Any) -> Any:
         """Return a plain msgpack value other than None."""
         raise NotImplementedError
@@ -188,6 +208,8 @@ class Measuring(Parallel):
         """Return the item's measure, or None for a failure. If measuring fails, the item becomes a failure."""
         measure = runtime.call(self, item, self.measure, item.value)
         if type(measure) is not Failure:
+            if self.counts_tokens:
+                runtime.meter.tokens[item.source] += measure
             return measure
         item.value = measure
         return None
@@ -211,6 +233,10 @@ class GroupingByValue(Measuring, Grouping):
 
     def grouper(self, pass_: Pass, skip: Skip) -> Grouper:
         raise NotImplementedError
+
+    def losses(self, measures: list[Any]) -> dict[str, int]:
+        """Count what it cuts or drops of the elements with these measures."""
+        return {}
 
     def fused(self) -> Iterator[Node]:
         yield self

@@ -49,6 +49,9 @@ class Meter:
     def __init__(self) -> None:
         self.costs: dict[int, Cost] = {}  # By node id.
         self.turns: Counter[tuple[int, int]] = Counter()  # Elements taken, by mixture and input.
+        self.tokens: Counter[int] = (
+            Counter()
+        )  # Tokens that were packed or batched, by the id of their source.
         self._seconds = self._cpu_seconds = 0.0  # The totals charged to all nodes so far.
         self._sleeps = 0
         self.node: int | None = None  # The node that is being timed.
@@ -64,9 +67,11 @@ class Meter:
         readings = (
             {n: (c.seconds, c.cpu_seconds, c.bytes, c.elements, c.sleeps) for n, c in self.costs.items()},
             dict(self.turns),
+            dict(self.tokens),
         )
         self.costs = {}
         self.turns.clear()
+        self.tokens.clear()
         return readings
 
     def add(self, readings: Readings) -> None:
@@ -79,6 +84,8 @@ class Meter:
             cost.sleeps += sleeps
         if readings[1]:
             self.turns.update(readings[1])
+        if readings[2]:
+            self.tokens.update(readings[2])
 
 
 class NestedMeter(Meter):

@@ -14,6 +14,7 @@ import numpy as np
 from feedline_engine.functions import ranks
 from feedline_engine.functions.caller import Caller
 from feedline_engine.functions.seeding import Draws
+from feedline_engine.lineage import Lineage
 from feedline_engine.meter import Meter, NestedMeter
 from feedline_engine.order.index_set import IndexSet
 from feedline_engine.plan import Node
@@ -75,6 +76,7 @@ class Item:
     key: int
     source: int  # The id of the node that read the record.
     record: int
+    size: int = 0  # The bytes that it counts for in a shuffle's block.
 
     def holding(self, value: Any) -> "Item":
         return Item(value, self.key, self.source, self.record)
@@ -88,13 +90,16 @@ class Items:
     keys: Hashes
     source: int
     records: Indices
+    sizes: Indices | None = None
 
     def __iter__(self) -> Iterator[Item]:
-        return map(Item, self.values, self.keys.tolist(), repeat(self.source), self.records.tolist())
+        sizes = repeat(0) if self.sizes is None else self.sizes.tolist()
+        return map(Item, self.values, self.keys.tolist(), repeat(self.source), self.records.tolist(), sizes)
 
     def __getitem__(self, rows: Indices | slice) -> "Items":
         values = take(self.values, np.arange(len(self.keys))[rows])
-        return Items(values, self.keys[rows], self.source, self.records[rows])
+        sizes = None if self.sizes is None else self.sizes[rows]
+        return Items(values, self.keys[rows], self.source, self.records[rows], sizes)
 
 
 def pick_outputs(outputs: Iterable[Item | Items], wanted: IndexSet) -> Iterator[Item | Items]:
@@ -150,6 +155,8 @@ class Runtime:
         self.under_way: dict[int, tuple[Any, ...] | None] = {}  # The fields of Calls, by thread.
         self.meter = Meter()
         self.meters_calls = False  # Debug mode sets this, since it has no slices to time.
+        #: Only `origins` sets this. It then lists what each element was made of that has more than one origin.
+        self.lineage: Lineage | None = None
         self._outer: tuple[Runtime, Node, Item] | None = None
 
     def nest_in(self, outer: "Runtime", node: Node, item: Item) -> None:

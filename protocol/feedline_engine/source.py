@@ -62,7 +62,7 @@ class SplitSource(ABC):
     frozen: bool = False
     """True promises that the object never changes, so that it need not be pickled again each epoch."""
     shuffle_buffer: int = 10_000
-    """Without an index, `shuffle()` mixes the splits, and then shuffles with a buffer of this many records."""
+    """Without an index, `shuffle()` mixes the splits, and then permutes blocks of up to twice this many records."""
 
     @abstractmethod
     def split_count(self) -> int:
@@ -86,6 +86,10 @@ class SplitSource(ABC):
     def length(self) -> int | None:
         """Return the number of records, or `None` if it cannot be known without reading them."""
         return None
+
+    def split_sizes(self) -> Sequence[float]:
+        """Return each split's size in bytes, or any measure like it, by which `distribute(streams=)` divides them."""
+        return [1.0] * self.split_count()
 
     def can_index(self) -> bool:
         """Return whether `indexed` may be called when the pipeline needs random access."""

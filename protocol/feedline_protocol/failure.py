@@ -105,3 +105,13 @@ def first_failure(values: Any) -> Failure | None:
     if Failure in set(map(type, values)):  # This test is faster than the search, and failures are rare.
         return next(value for value in values if type(value) is Failure)
     return None
+
+
+#: After a resume, this takes the place of a buffered element that a changed filter rejects, until a Sweep drops it.
+DROPPED = Failure(
+    "filter", "an element from before the checkpoint", "the filter has changed, and now rejects it"
+)
+
+
+def is_dropped(value: Any) -> bool:
+    return type(value) is Failure and value.reason == DROPPED.reason

@@ -18,7 +18,9 @@ Address: TypeAlias = tuple[int, ...]
 #: Facts that a checkpoint needs and that only running the plan gives, such as how many rows a filter kept.
 ProgressEvents: TypeAlias = list[tuple[Address, Any]]
 #: What a worker's meter has measured since its last report.
-Readings: TypeAlias = tuple[dict[int, tuple[float, float, int, int, int]], dict[tuple[int, int], int]]
+Readings: TypeAlias = tuple[
+    dict[int, tuple[float, float, int, int, int]], dict[tuple[int, int], int], dict[int, int]
+]
 Table: TypeAlias = tuple[int, Column]  # This is a number of elements, and their layout.
 Stamps: TypeAlias = dict[str, tuple[int, int]]  # This maps a file's path to its modification time and size.
 
@@ -342,13 +344,16 @@ class Done(Message):
     seconds: float = 0.0
     measures: tuple[Any, ...] = ()  # There is one for each row.
     counts: Indices | None = None  # EXPAND gives the number of rows from each input.
+    sizes: Indices | None = (
+        None  # A reader before a shuffle in blocks gives the bytes that each row counts for.
+    )
     #: A filter whose input is stored already names the rows that it keeps, instead of writing a segment.
     kept: Indices | None = None
     written: Indices | None = None  # These positions are now in a chunk store that fills in any order.
     had_room: bool = True  # A chunk store had room for all of the rows.
     cursor_open: bool = False  # The input after the consumed ones is begun, and left open as a cursor.
     skipped: tuple[tuple[str, bool], ...] = ()
-    readings: Readings = field(default_factory=lambda: ({}, {}))
+    readings: Readings = field(default_factory=lambda: ({}, {}, {}))
     threads: dict[int, int] = field(default_factory=dict)  # The keys are node ids.
     sources: Stamps = field(default_factory=dict)
     leaked: int = 0  # The worker has grown by this many bytes since its first calls.

@@ -18,6 +18,7 @@ import numpy as np
 
 from feedline_protocol import generators
 from feedline_protocol.elements import tensors
+from feedline_protocol.mapped_files import mapped_array
 
 #: A script's module has the second name in a process that `multiprocessing` has spawned.
 SCRIPTS = ("__main__", "__mp_main__")
@@ -34,7 +35,12 @@ _received: WeakSet[type] = WeakSet()
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    #: Whether the pickle is a payload, which is loaded at once and on this machine, and so may name files.
+    names_files = False
+
     def reducer_override(self, value: Any) -> Any:
+        if self.names_files and (mapped := mapped_array(value)):
+            return mapped.reduced()
         # torch's own pickle copies all of a view's storage, and never out of band.
         if tensors.is_tensor(value) and not value.requires_grad:
             return tensors.from_array, tensors.to_array(value)
@@ -80,7 +86,9 @@ def _pickler(file: io.BytesIO, in_band: Callable[[pickle.PickleBuffer], bool] | 
     if getattr(script := sys.modules.get(SCRIPTS[1]), "__name__", None) == SCRIPTS[1]:
         cloudpickle.register_pickle_by_value(script)
     # Protocol 5 would bring read-only arrays back read-only.
-    return _Pickler(file, protocol=5 if in_band else 4, buffer_callback=in_band)
+    pickler = _Pickler(file, protocol=5 if in_band else 4, buffer_callback=in_band)
+    pickler.names_files = in_band is not None
+    return pickler
 
 
 def dumps(value: Any, in_band: Callable[[pickle.PickleBuffer], bool] | None = None) -> bytes:

@@ -132,7 +132,7 @@ class Stored(Refs):
     rows: Indices  # This is each entry's first row in that segment.
     bounds: Indices | None = None
     holds: NDArray[np.object_] | None = None  # These objects keep the segments allocated.
-    measures: NDArray[np.object_] | None = None  # There is one for each row.
+    measures: NDArray[Any] | None = None  # There is one for each row, such as its size or length.
 
     local = ("holds", "measures")
 

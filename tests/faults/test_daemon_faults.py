@@ -269,7 +269,7 @@ def test_a_file_size_limit_is_named_and_fails_only_what_is_over_it(address):
     assert all("a file of 8," in error and "ulimit -f" in error for error in errors)
 
 
-def test_a_small_dev_shm_is_no_matter_and_a_full_disk_is_named(address, tmp_path):
+def test_a_small_dev_shm_is_no_matter_and_a_full_disk_ends_no_cache(address, tmp_path):
     if (
         not shutil.which("unshare")
         or subprocess.run(["unshare", "-m", "true"], capture_output=True).returncode
@@ -285,10 +285,9 @@ def test_a_small_dev_shm_is_no_matter_and_a_full_disk_is_named(address, tmp_path
         rows = fl.Dataset.range(48).map(lambda n: np.random.default_rng(n).integers(256, size=1 << 20, dtype="u1"))
         assert [batch.nbytes for batch in rows.batch(24).iterator(0)] == [24 << 20] * 2
         cached = rows.take(12).cache(disk + "/cache")
-        for dataset in (cached, cached, rows.cache()):
+        for dataset in (cached, cached, rows.cache(), rows.filter(len).shuffle()):
             try:
-                for _ in dataset.iterator(0):
-                    pass
+                print(len(list(dataset.map(len).iterator(0))))
             except fl.FeedlineError as error:
                 print(repr(str(error)))
         subprocess.run(["mount", "-o", "remount,size=64m", disk], check=True)
@@ -298,8 +297,7 @@ def test_a_small_dev_shm_is_no_matter_and_a_full_disk_is_named(address, tmp_path
     environment = os.environ | {"FEEDLINE_ADDRESS": address, "XDG_CACHE_HOME": str(tmp_path)}
     private = ["unshare", "--mount", "--propagation", "private"]
     *filling, spilling = run_trainer(script, prefix=private, env=environment).splitlines()
-    assert len(filling) == 2
-    assert all("No space left" in error and str(tmp_path) in error for error in filling)
+    assert filling == ["12", "12", "48"]
     assert "more bytes between stages" in spilling and "No space left" in spilling
 
 

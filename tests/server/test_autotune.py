@@ -185,7 +185,7 @@ def test_load_leaves_out_start_up_and_fades():
 )
 def test_the_verdict_tells_waiting_from_a_busy_machine(sleeps, advice):
     entry = {"name": "map", "seconds": 1.0, "cpu_seconds": 0.3, "elements": 100, "sleeps": sleeps}
-    entry |= {"workers": 2, "could_use_threads": True, "cacheable": True}
+    entry |= {"workers": 2, "could_use_threads": True, "cacheable": True, "bytes": 800, "length": 100}
     assert advice in judge({"operators": [entry]}, 0.5)["verdict"]
 
 

@@ -152,7 +152,7 @@ def test_ctrl_c_ends_a_run_and_restores_the_cursor(numbers, daemon, monkeypatch)
     with open(reader, "rb", 0) as screen, running("run", endless, stderr=writer) as process:
         os.close(writer)
         shown = b""
-        while b"other" not in shown:
+        while b"is endless" not in shown or b"/?" not in shown:
             shown += screen.read(4096)
         process.send_signal(signal.SIGINT)
         assert process.wait(5) == 130

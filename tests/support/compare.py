@@ -1,5 +1,6 @@
 """Exact comparison of what datasets yield."""
 
+import json
 from contextlib import contextmanager
 from itertools import islice
 
@@ -56,6 +57,20 @@ def in_debug_mode(dataset, epoch=0, limit=None):
 def on_daemon(dataset, epoch=0, limit=None):
     with dataset.iterator(epoch) as iterator:
         return outcomes(iterator, limit)
+
+
+def through_json(state):
+    return json.loads(json.dumps(state, allow_nan=False))
+
+
+def read_in_legs(dataset, legs, epoch=0):
+    """Read each leg's count of elements, in debug mode and on the daemon in turn, from the last leg's state."""
+    found, state = [], None
+    for number, count in enumerate(legs):
+        with debugging(number % 2 == 1), dataset.iterator(epoch, state) as iterator:
+            found += outcomes(iterator, count)
+            state = through_json(iterator.state_dict())
+    return found
 
 
 def plain(dataset):

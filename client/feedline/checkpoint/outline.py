@@ -10,16 +10,24 @@ from feedline import fingerprint
 from feedline.checkpoint import seeds
 from feedline.sources.memory import Items, Single, Slices
 from feedline_engine.operators.caching import is_users_source
-from feedline_engine.operators.joining import Mix
+from feedline_engine.operators.expanding import Filter, FilterHistory
+from feedline_engine.operators.joining import InStreams, Mix
 from feedline_engine.operators.reading import Read, ReadSplits
 from feedline_engine.plan import Node, Payload, Seeded
 from feedline_engine.resume.tracing import is_replayed, is_transparent
 from feedline_protocol.errors import PipelineError
+from feedline_protocol.mapped_files import maps_large_file
 from feedline_protocol.plain import to_plain
 
 Outline: TypeAlias = dict[str, Any]
 
 PYTHON = "{}.{}".format(*sys.version_info)
+_NOT_STRICT = "Pass strict=False to go on with the new filter."
+_EDITS = {
+    None: FilterHistory(0),
+    "changed": FilterHistory.CHANGED_BEFORE,
+    "added": FilterHistory.CHANGED_BEFORE | FilterHistory.ADDED,
+}
 
 # An object may change as it is used, so its sampled fingerprint at its first iteration stands for it too.
 _first_sampled: WeakKeyDictionary[Payload, str] = WeakKeyDictionary()
@@ -38,8 +46,11 @@ def outline(node: Node, sources: list[tuple[Node, Outline]] | None = None) -> Ou
         found["drawn"] = f"{node.drawn:x}"
     if sampled := _sampled_fingerprints(node):
         found["content"] = sampled
-        if sources is not None and (is_users_source(node) or type(node.user) in (Items, Single, Slices)):
+        holds_data = is_users_source(node) or type(node.user) in (Items, Single, Slices)
+        if sources is not None and holds_data and not maps_large_file(node.user):
             sources.append((node, found))
+    if isinstance(node, Filter) and node.has_changed:
+        found["edit"] = "added" if FilterHistory.ADDED in node.history else "changed"
     if isinstance(node, Mix):
         found["weights"] = list(node.weights)
     if node.inputs and not isinstance(node, ReadSplits):
@@ -80,6 +91,8 @@ class Fitter:
 
     strict: bool
     same_python: bool
+    #: Whether a Variable now has another value, which any filter may read.
+    variables_differ: bool = False
     #: For each seed that was drawn in this process, the one that the state has in its place.
     drawn: dict[int, int] = field(default_factory=dict)
 
@@ -87,7 +100,21 @@ class Fitter:
         """`replayed_by` is a later operator, if any, that resumes by reading its input from the start."""
         if is_transparent(node):
             return replace(node, inputs=(self.fit(node.input, saved, replayed_by),))
+        if type(node) is Filter and not self.strict and not node.sequential:
+            if self._is_added(node, saved):
+                history = FilterHistory.ADDED | FilterHistory.ADDED_NOW
+                return replace(
+                    node,
+                    inputs=(self.fit(node.input, saved, replayed_by),),
+                    has_changed=True,
+                    history=history,
+                )
+            if saved["op"] == node.stored_name and (self.variables_differ or self._differs(node, saved)):
+                node, saved = replace(node, history=FilterHistory.CHANGED_NOW), saved | {"content": None}
         self._compare(node, saved)
+        if isinstance(node, Filter):
+            history = node.history | _EDITS[saved.get("edit")]
+            node = replace(node, has_changed=bool(history), history=history)
         if isinstance(node, Seeded) and node.drawn and "drawn" in saved:
             self.drawn[node.drawn] = seeds.parsed(saved["drawn"])
         if isinstance(node, ReadSplits):
@@ -97,33 +124,51 @@ class Fitter:
         saved_inputs = saved.get("inputs", ())
         if len(node.inputs) != len(saved_inputs):
             raise mismatch(f"{node.label} has {len(node.inputs)} inputs, and had {len(saved_inputs)}")
-        replayer = node if node.inputs and is_replayed(node) else replayed_by
+        replayer = (
+            node if node.inputs and is_replayed(node) and not isinstance(node, InStreams) else replayed_by
+        )
         pairs = zip(node.inputs, saved_inputs, strict=True)
         return replace(node, inputs=tuple(self.fit(each, was, replayer) for each, was in pairs))
 
+    def _is_added(self, node: Node, saved: Outline) -> bool:
+        """Whether a filter is one more than the state has here, and is not the first of those."""
+        spare, below, was = 0, node, saved
+        while type(below) is Filter or is_transparent(below):
+            spare, below = spare + (type(below) is Filter), below.input
+        while was["op"] == Filter.stored_name:
+            spare, was = spare - 1, was["inputs"][0]
+        return spare > 0 and (was is saved or self._differs(node, saved))
+
     def _compare(self, node: Node, saved: Outline) -> None:
         if saved["op"] != node.stored_name:
-            raise mismatch(f"this one has {node.label} where that had {saved['title']}")
+            how = f"this one has {node.label} where that had {saved['title']}"
+            raise mismatch(how, _NOT_STRICT) if isinstance(node, Filter) else mismatch(how)
         settings = settings_of(node)
         for name in {**saved["settings"], **settings}:
             if (was := saved["settings"].get(name)) != (now := settings.get(name)):
                 raise mismatch(f"{node.label} has {name}={now!r:.80}, and had {was!r:.80}")
-        is_source = isinstance(node, Read | ReadSplits)
-        holds_code = not is_source or getattr(node, "foreign", False)
-        if not saved.get("content"):
-            return
-        comparable = self.same_python or not holds_code  # Bytecode differs between versions of Python.
-        differs = comparable and set(saved["content"]).isdisjoint(_sampled_fingerprints(node))
-        if not differs and "data" in saved:
-            # An object that had visibly changed in use when the state was taken is judged by its `content` alone.
-            sampled, whole = data_digests(node, reread=True)
-            differs = sampled == saved["data"][0] and whole != saved["data"][1]
-        if differs:
+        if self._differs(node, saved):
+            is_source = isinstance(node, Read | ReadSplits)
+            if isinstance(node, Filter):
+                raise mismatch(f"the function or values of {node.label} have changed", _NOT_STRICT)
             raise mismatch(
                 f"the {'files or data' if is_source else 'function or values'} of {node.label} have changed",
                 "If the change leaves the number and order of elements as they were, delete that operator's "
                 '"content" in state["pipeline"]. Otherwise undo it, or start the epoch anew.',
             )
+
+    def _differs(self, node: Node, saved: Outline) -> bool:
+        if not saved.get("content"):
+            return False
+        holds_code = not isinstance(node, Read | ReadSplits) or getattr(node, "foreign", False)
+        comparable = self.same_python or not holds_code  # Bytecode differs between versions of Python.
+        if comparable and set(saved["content"]).isdisjoint(_sampled_fingerprints(node)):
+            return True
+        if "data" not in saved:
+            return False
+        # An object that had visibly changed in use when the state was taken is judged by its `content` alone.
+        sampled, whole = data_digests(node, reread=True)
+        return bool(sampled == saved["data"][0] and whole != saved["data"][1])
 
     def _fit_mixture(self, node: Mix, saved: Outline, replayed_by: Node | None) -> Node:
         """The state's inputs keep their places, whatever their weights are now. New ones come after them."""

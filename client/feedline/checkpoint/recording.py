@@ -47,17 +47,18 @@ class Description:
         return json.dumps(self.fields)
 
 
-def description(written: Node, prepared: Node, variables: dict[str, Any]) -> Description:
+def description(written: Node, prepared: Node, variables: dict[str, Any], order: int) -> Description:
     """Describe an epoch by its plan as the user wrote it, and as it runs."""
     distribute = distribution_of(written)
     sources: list[tuple[Node, Outline]] = []
     fields = {
         "pipeline": outline(distribute.input if distribute else written, sources),
         "options": seed_options(written),
+        "order": order,
         "python": PYTHON,
         "salts": seeds.salts_of(prepared),
         "drawn": [f"{drawn:x}" for drawn in seeds.drawn_outside_outline(written)],
-        "variables": {name: _saved_variable(value) for name, value in variables.items()},
+        "variables": {name: saved_variable(value) for name, value in variables.items()},
     }
     return Description(fields, sources)
 
@@ -88,7 +89,7 @@ def grouping(plan: Node) -> list[Any]:
     return own + grouping(plan.input)
 
 
-def _saved_variable(value: Any) -> Any:
+def saved_variable(value: Any) -> Any:
     try:
         return to_plain(value)
     except TypeError:
@@ -98,8 +99,8 @@ def _saved_variable(value: Any) -> Any:
 def merge_states(states: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
     """Join the states that all ranks took at one step into one, from which any number of ranks can resume.
 
-    Use it with `Dataset.from_streams`, where each rank follows only its own streams. One rank's state gives the
-    same elements, but the other streams are then made again from where that rank last knew them.
+    Use it with `distribute(streams=)` or `Dataset.from_streams`, where each rank follows only its own streams. One
+    rank's state gives the same elements, but the other streams are then made again from where it last knew them.
 
     Args:
         states: The `state_dict()` of every rank, in any order.
@@ -143,6 +144,8 @@ def _structure(described: Outline) -> Any:
 
 def _furthest(one: dict[str, Any], other: dict[str, Any]) -> dict[str, Any]:
     """Merge two trees of operator states. Each stream takes the state of the rank that knows the most of it."""
+    if "outdated" in one or "outdated" in other:
+        return other if "outdated" in one else one
     if one.get("known", 0) != other.get("known", 0):
         return max(one, other, key=lambda tree: tree.get("known", 0))
     inputs = {key: _furthest(one[key], other[key]) for key in one if key.isdigit() and key in other}

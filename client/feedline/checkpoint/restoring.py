@@ -8,7 +8,7 @@ from typing import Any
 from feedline import fingerprint, variable
 from feedline.checkpoint import seeds, states
 from feedline.checkpoint.outline import PYTHON, Fitter, mismatch
-from feedline.checkpoint.recording import grouping, refuse_stateless, seed_options
+from feedline.checkpoint.recording import grouping, refuse_stateless, saved_variable, seed_options
 from feedline_engine.operators.trainers import Distribute, distribution_of
 from feedline_engine.plan import Node, transform
 from feedline_engine.resume.regrouping import regroup
@@ -45,11 +45,12 @@ def fitted(plan: Node, state: dict[str, Any], strict: bool) -> Fit:
     if (options := seed_options(plan)) != state["options"]:
         raise mismatch(f"it had the options {state['options']}, not {options}")
     with _reporting_damage():
-        fitter = Fitter(strict, state["python"] == PYTHON)
+        variables, differ = _variables(state["variables"], strict)
+        fitter = Fitter(strict, state["python"] == PYTHON, differ)
         head = fitter.fit(distribute.input if distribute else plan, state["pipeline"])
         pairs = zip(seeds.drawn_outside_outline(plan), map(seeds.parsed, state["drawn"]), strict=False)
         drawn = fitter.drawn | {own: saved for own, saved in pairs if own and saved}
-        return Fit(_with_head(plan, head) if distribute else head, drawn, _variables(state["variables"]))
+        return Fit(_with_head(plan, head) if distribute else head, drawn, variables)
 
 
 def resume_point(prepared: Node, state: dict[str, Any]) -> tuple[Node, int, dict[str, Any]]:
@@ -68,8 +69,14 @@ def _regrouped(node: Node) -> Node:
     return replace(node, regrouped=True) if isinstance(node, Distribute) else node
 
 
-def _variables(saved: dict[str, Any]) -> dict[str, Any]:
-    """Return the Variables that a state holds. Each that it could not hold must still have the same value."""
+def _variables(saved: dict[str, Any], strict: bool) -> tuple[dict[str, Any], bool]:
+    """Return the Variables to take from a state, and whether any that keeps its present value has changed.
+
+    If it is `strict`, each that the state could not hold must still have the same value.
+    """
+    present = {} if strict else variable.snapshot()
+    differ = any(saved_variable(value) != saved[name] for name, value in present.items() if name in saved)
+    saved = {name: plain for name, plain in saved.items() if name not in present}
     values = {}
     for name, plain in saved.items():
         if not (isinstance(plain, dict) and "unsaved" in plain):
@@ -80,7 +87,7 @@ def _variables(saved: dict[str, Any]) -> dict[str, Any]:
         ):
             how = f"Variable({name!r}) has changed, and the state could not hold its {plain['unsaved']}"
             raise mismatch(how, "Assign the value that it had before resuming.")
-    return values
+    return values, differ
 
 
 def _with_head(plan: Node, head: Node) -> Node:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from feedline_engine.call_seeds import seeded_by_nonce
+from feedline_engine.operators.picking import NewFilter
 from feedline_engine.operators.trainers import distribution_of
 from feedline_engine.operators.tuning import WithOptions
 from feedline_engine.plan import Node, Seeded, transform
@@ -60,9 +61,9 @@ def with_salts(plan: Node, salts: dict[str, str]) -> Node:
 
 
 def _visit(node: Node, path: str, change: Callable[[Seeded, str], Node]) -> Node:
+    adds_no_step = is_transparent(node) or isinstance(node, NewFilter)
     inputs = tuple(
-        _visit(each, path if is_transparent(node) else f"{path}/{n}", change)
-        for n, each in enumerate(node.inputs)
+        _visit(each, path if adds_no_step else f"{path}/{n}", change) for n, each in enumerate(node.inputs)
     )
     node = node if inputs == node.inputs else replace(node, inputs=inputs)
     return change(node, path) if isinstance(node, Seeded) else node

@@ -7,7 +7,9 @@ from typing import Any
 
 from feedline_protocol.errors import PipelineError
 
-VERSION = 2
+VERSION = 3
+#: The order of whole shuffles. An epoch that began with a state before version 3 keeps the first.
+BUFFERED_ORDER, BLOCK_ORDER = 1, 2
 _WITHOUT_CHECKSUM = 1  # the version that had none
 _FIELDS = {
     "epoch": int,
@@ -30,7 +32,7 @@ def checked(state: Any) -> dict[str, Any]:
             f"a state must be the dict that an iterator's state_dict() returned, not {state!r:.120}. "
             "If it is JSON text, parse it first."
         )
-    if state["feedline_state"] not in (_WITHOUT_CHECKSUM, VERSION):
+    if state["feedline_state"] not in range(_WITHOUT_CHECKSUM, VERSION + 1):
         raise PipelineError(
             f"the state has version {state['feedline_state']!r:.20}, and this release reads up to version {VERSION}. "
             "Upgrade Feedline."

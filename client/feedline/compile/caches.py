@@ -10,6 +10,7 @@ from typing import Any
 
 from feedline import fingerprint
 from feedline.compile.distributing import unseeded_in
+from feedline.fingerprint.common import not_stored
 from feedline.sources.memory import Items, Slices
 from feedline_engine.operators.caching import Cache, WriteChunks, is_users_source
 from feedline_engine.plan import Node, Payload, Seeded
@@ -53,7 +54,8 @@ def _digest(*parts: Any) -> str:
 
 def _in_memory(node: Cache, options: dict[str, Any], feeds: str = "") -> Node:
     """A cache that `feeds` a chunk store's folder is filled apart, since that store must see which files are read."""
-    key, known = key_of(node.input, options, drawn=True), node.user.files
+    with not_stored():
+        key, known = key_of(node.input, options, drawn=True), node.user.files
     if key not in known:  # A dataset keeps its elements, but a later one must not get those of older files.
         sources = (each for each in node.input.walk() if not each.inputs)
         known[key] = _digest(_files_held(sources) if _runs_users_code(node.input) else {})

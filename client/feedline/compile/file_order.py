@@ -1,23 +1,32 @@
 """How files that are read in splits get shuffled, sharded and counted.
 
 Where a source can be indexed, the index stands in for it, with the same elements. Where it cannot,
-a whole shuffle becomes a mix of its splits and a bounded buffer.
+a whole shuffle becomes a mix of its splits, which is permuted in blocks.
 """
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from feedline.compile.function_copies import keeps_state
-from feedline.sources.memory import Range
+from feedline.sources.memory import Range, Slices
 from feedline_engine.operators.caching import Cache, Keeping, WriteChunks
 from feedline_engine.operators.expanding import Filter
 from feedline_engine.operators.filtering import IgnoreErrors
 from feedline_engine.operators.mapping import Map
-from feedline_engine.operators.ordering import FixedShuffle, Sample, Shuffle, Slice
+from feedline_engine.operators.ordering import (
+    BlockShuffle,
+    FixedShuffle,
+    Sample,
+    Shuffle,
+    SizedShuffle,
+    Slice,
+)
+from feedline_engine.operators.picking import NewFilter
 from feedline_engine.operators.reading import InterleaveSplits, Read, ReadIndexed, ReadSplits
 from feedline_engine.operators.trainers import Distribute
 from feedline_engine.operators.tuning import PassThrough
@@ -26,7 +35,13 @@ from feedline_engine.source import MapAll, SplitSource
 from feedline_protocol.errors import PipelineError
 
 _LONG_SKIP = 100_000  # To skip this many records, an index is quicker than reading past them.
-_SPLITS_MIXED = 8  # Changing this would change the order that a seed gives.
+# Changing any of these would change the order that a seed gives.
+_SPLITS_MIXED, _LEAST_SPLITS_MIXED = 8, 2
+_BUFFER_BYTES, _LEAST_BLOCK_RECORDS = 256 << 20, 64
+_BLOCK_OF_A_BUFFER = 2  # A block must be this much longer than a buffer to mix about as well.
+_MOST_COMPRESSION = 8  # Files that are this much smaller than the buffer are taken to fit in it.
+_FULL_BUFFERS = 4  # More shuffles than this share as many buffers between them.
+_ONE_BY_ONE = Map, Filter, NewFilter, IgnoreErrors, PassThrough
 
 # Both are keyed by a source's payload, so that an unchanged source is indexed and sent once.
 _latest_sources: WeakKeyDictionary[Payload, Payload] = WeakKeyDictionary()
@@ -79,9 +94,9 @@ def use_index(map_all: MapAll, node: Node) -> Node:
     whole = isinstance(node, Shuffle) and node.buffer_size is None
     sparse = isinstance(node, Slice) and (node.step > 1 or node.start >= _LONG_SKIP)
     if whole or sparse or isinstance(node, Sample | Distribute):
-        node = replace(node, inputs=(_by_position(node.input, map_all),))
+        node = replace(node, inputs=(by_position(node.input, map_all),))
     elif (isinstance(node, Cache) and node.user.indexes_input) or getattr(node, "scattered", b""):
-        node = _by_position(node, map_all)
+        node = by_position(node, map_all)
     if isinstance(node, FixedShuffle) and node.length is not None:
         counted = with_indexes(node.input, map_all, lambda plan: plan.cardinality != UNKNOWN)
         if counted.cardinality != node.length:
@@ -92,7 +107,7 @@ def use_index(map_all: MapAll, node: Node) -> Node:
     return node
 
 
-def _by_position(plan: Node, map_all: MapAll) -> Node:
+def by_position(plan: Node, map_all: MapAll) -> Node:
     """Let a plan be read at any position, if indexes and caches that fill in any order can do that."""
     plan = with_indexes(_scattering(plan), map_all, _can_skip)
     for node in plan.walk():
@@ -116,27 +131,69 @@ def _can_skip(plan: Node) -> bool:
     return plan.can_locate and all(map(_can_skip, plan.inputs))
 
 
-def mix_splits(node: Node) -> Node:
-    """Turn a whole shuffle of files with no index into an interleave of shuffled splits, and a buffer."""
+def buffered(plan: Node, everywhere: bool) -> Node:
+    """Mark the whole shuffles whose order users have stored with an earlier release: in a state, or in a cache."""
+    inside = everywhere or (isinstance(plan, Keeping) and not getattr(plan, "is_save", False))
+    inputs = tuple(buffered(node, inside) for node in plan.inputs)
+    plan = plan if inputs == plan.inputs else replace(plan, inputs=inputs)
+    if (
+        everywhere
+        and isinstance(plan, Shuffle)
+        and plan.buffer_size is None
+        and not isinstance(plan, SizedShuffle)
+    ):
+        return replace(plan, is_buffered=True)
+    return plan
+
+
+def mix_splits(plan: Node, streams: int = 1) -> Node:
+    """Turn each whole shuffle of files with no index into an interleave of shuffled splits, permuted in blocks."""
+    shuffles = sum(map(bool, map(_files_before, plan.walk())))
+    return transform(plan, partial(_mixed, streams, max(1, shuffles / _FULL_BUFFERS))) if shuffles else plan
+
+
+def _files_before(node: Node) -> list[Node]:
+    """For a whole shuffle of files with no index, return the operators from its input down to their reader."""
     if not isinstance(node, Shuffle) or node.buffer_size is not None:
+        return []
+    before = [node.input]
+    while isinstance(before[-1], _ONE_BY_ONE) and not keeps_state(before[-1]):
+        before.append(before[-1].input)
+    return before if type(before[-1]) is ReadSplits and not before[-1].user.can_index() else []
+
+
+def _mixed(streams: int, sharers: float, node: Node) -> Node:
+    if not (between := _files_before(node)):
         return node
-    between = [node.input]
-    while isinstance(between[-1], Map | Filter | IgnoreErrors | PassThrough) and not keeps_state(between[-1]):
-        between.append(between[-1].input)
     source = between.pop()
-    if type(source) is not ReadSplits or source.user.can_index():
-        return node
-    if 0 <= source.length <= source.user.shuffle_buffer:  # All of it fits in the buffer.
-        return node
+    assert isinstance(node, Shuffle) and isinstance(source, ReadSplits)
+    records, is_sized = source.user.shuffle_buffer, isinstance(node, SizedShuffle)
+    streams = (
+        streams if isinstance(source.input.user, Slices) else 1
+    )  # A source that is read whole has a Range.
+    block_bytes = int(getattr(node, "buffer_bytes", _BUFFER_BYTES / sharers) / 2 / streams)
+    # Users divide a fixed order into training and validation sets, so it must stay as it was released.
+    in_blocks = is_sized or streams > 1 or (node.reshuffle and not node.is_buffered)
+    if 0 <= source.length <= records:
+        stored = sum(source.user.split_sizes())
+        if not in_blocks or stored * _MOST_COMPRESSION <= getattr(node, "buffer_bytes", _BUFFER_BYTES):
+            return node
     mixed: Node = InterleaveSplits(
         inputs=(replace(node, inputs=source.inputs),),
         payload=source.payload,
         length=source.length,
-        cycle_length=_SPLITS_MIXED,
+        cycle_length=max(_LEAST_SPLITS_MIXED, _SPLITS_MIXED // streams),
         block_length=1,
         drawn=0,
+        gives_sizes=in_blocks,
         **_labels(source),
     )
+    if in_blocks:
+        most = max(records * _BLOCK_OF_A_BUFFER // streams, 1 if streams == 1 else _LEAST_BLOCK_RECORDS)
+        seeds = {name: getattr(node, name) for name in ("seed", "drawn", "nonce", "reshuffle")}
+        mixed = BlockShuffle(
+            inputs=(mixed,), most_records=most, most_bytes=max(1, block_bytes), **seeds, **_labels(node)
+        )
     for each in reversed(between):
         mixed = replace(each, inputs=(mixed,))
-    return replace(node, inputs=(mixed,), buffer_size=source.user.shuffle_buffer)
+    return mixed if in_blocks else replace(node, inputs=(mixed,), buffer_size=records)

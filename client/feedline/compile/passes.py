@@ -5,10 +5,11 @@ from functools import partial
 
 from feedline.compile.caches import find_cached, key_of
 from feedline.compile.distributing import check_agreement, with_rank
-from feedline.compile.file_order import follow_files, mix_splits, use_index
+from feedline.compile.file_order import buffered, follow_files, mix_splits, use_index
 from feedline.compile.function_copies import with_fresh_state
 from feedline.compile.rewrites import Rewriter
 from feedline.compile.sharing import JoinName, joined, shared_among_ranks
+from feedline.compile.streams import divide_streams
 from feedline.debug import runs_in_place
 from feedline_engine.operators.caching import WriteChunks
 from feedline_engine.operators.ordering import Sample
@@ -27,8 +28,12 @@ def prepare(
     variables: Payload | None = None,
     join: JoinName | None = None,
     rewriter: Rewriter | None = None,
+    buffers_shuffles: bool = False,
 ) -> Node:
-    """Return the bound plan that an iteration runs. Without `join`, it takes no seeds from other readers."""
+    """Return the bound plan that an iteration runs. Without `join`, it takes no seeds from other readers.
+
+    With `buffers_shuffles`, it goes on with an epoch that began with iterator state 1 or 2.
+    """
     options = options_of(plan)
     if distribute := distribution_of(plan):
         check_agreement(distribute, options)
@@ -38,7 +43,10 @@ def prepare(
         partial(joined, join, options),
         partial(find_cached, options),
         partial(use_index, map_all),
-        mix_splits,
+    ):
+        plan = transform(plan, change)
+    plan = mix_splits(transform(buffered(plan, buffers_shuffles), partial(divide_streams, map_all)))
+    for change in (
         (rewriter or Rewriter(plan)).rewrite,
         partial(shared_among_ranks, partial(key_of, options=options, drawn=False)),
         _with_sample_table,
@@ -59,7 +67,7 @@ def prepare_nested(plan: Node, fallback_seed: int) -> Node:
             f"{distribute.label} is inside a pipeline's function. Move it to the outer pipeline."
         )
     if any(isinstance(node, WriteChunks | ReadSplits) for node in plan.walk()):
-        plan = transform(transform(plan, partial(find_cached, options)), mix_splits)
+        plan = mix_splits(buffered(transform(plan, partial(find_cached, options)), True))
     return bind(plan, options.get("seed"), fallback_seed)
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 from feedline import fingerprint
+from feedline.fingerprint.common import not_stored
 from feedline_engine.operators.trainers import AMONG_RANKS, Distribute, Share, has_stages
 from feedline_engine.operators.tuning import WithOptions
 from feedline_engine.plan import Node, Seeded, transform
@@ -27,7 +28,10 @@ def joined(join: JoinName | None, options: dict[str, Any], node: Node) -> Node:
     """Give a share's input the first reader's seeds."""
     if not isinstance(node, Share) or join is None:
         return node
-    with inside_pipeline({}):  # Variables' values are left out, since the first reader's apply to all.
+    with (
+        inside_pipeline({}),
+        not_stored(),
+    ):  # Variables' values are left out, since the first reader's apply to all.
         signature = f"{node.mode} {fingerprint.fingerprint(transform(node.input, _without_seeds))}"
     own = tuple((each.seed, each.drawn) for each in node.input.walk() if isinstance(each, Seeded))
     option, *firsts = join(node, signature, (options.get("seed"), *own))
@@ -55,7 +59,8 @@ def shared_among_ranks(key_of: Callable[[Node], str], node: Node) -> Node:
     if node.parts * node.replicas == 1 or node.divides_streams:
         return node
     try:
-        key = key_of(node.input)
+        with not_stored():
+            key = key_of(node.input)
     except PipelineError:  # With no fingerprint, nothing says that two ranks have the same functions.
         return node
     share = Share(inputs=node.inputs, title=node.title, group="", mode=AMONG_RANKS, key=key)

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from contextvars import ContextVar
+from dataclasses import replace
 from functools import cached_property, partial
 from itertools import islice
 from typing import Any, Self, TypeVar
@@ -21,6 +22,7 @@ from feedline.feed import Feed
 from feedline.iteration.epoch import Epoch, EpochInputs, SourceState, check_steps
 from feedline.iteration.epoch_counter import EpochCount, EpochCounter
 from feedline.iteration.iterator import HasSpec, Iterator
+from feedline.iteration.origins import Origin, origins_after
 from feedline.session.connection import with_reconnect
 from feedline.sources.memory import Items
 from feedline_engine.operators.mapping import Map
@@ -128,7 +130,8 @@ class DatasetBase(HasPlan, HasSpec):
         Args:
             epoch: The epoch to read. The dataset's own count of epochs is left alone.
             state: What `Iterator.state_dict` returned. The next `iter` then reads the epoch after it.
-            strict: False accepts a state although a mixture has new weights or added datasets.
+            strict: False accepts a new or changed `filter`, and a mixture's new weights or datasets. It also keeps each
+                Variable's present value. Nothing that was delivered comes again.
 
         Examples:
             >>> print(*Dataset.range(5).shuffle(seed=7).iterator(epoch=3))
@@ -179,16 +182,40 @@ class DatasetBase(HasPlan, HasSpec):
         with self._with_plan(unshared).iterator(self._upcoming_epoch) as iterator:
             return list(islice(iterator, checks.integer(n, "peek's n", 0)))
 
+    def origins(
+        self, step: int, epoch: int | None = None, state: Mapping[str, Any] | None = None
+    ) -> list[Origin]:
+        """List the source records behind one element, through filters, mixtures, shuffles, packing and batches.
+
+        Nothing is recorded while you train. This runs the pipeline up to that step, as `Iterator.skip` does.
+
+        Args:
+            step: The element's number in its epoch, from 0. After `distribute`, it is this rank's.
+            epoch: The epoch. The default is that of `state`, or else 0.
+            state: A checkpoint from that step or an earlier one, to start from.
+
+        Examples:
+            >>> print(*Dataset.range(9, name="digits").shuffle(seed=7).batch(2).origins(step=1), sep="; ")
+            digits: index ...; digits: index ...
+        """
+        saved, step = None if state is None else checked(state), checks.integer(step, "origins' step", 0)
+        number = _epoch_of(checks.optional_integer(epoch, "epoch", 0), saved) or 0
+        if (first := saved["position"] if saved else 0) > step:
+            raise PipelineError(
+                f"the state is of step {first:,}, which is after step {step:,}. Give an earlier one."
+            )
+        # The state's seeds must not reach this dataset's own epochs.
+        apart = tuple(replace(each, restored_seeds=dict(each.restored_seeds)) for each in self._source_states)
+        begun = Epoch(EpochInputs(self._plan, apart, self._address, self._map_all), number, None, saved, True)
+        return origins_after(begun, step - first, step, self._map_all)
+
     @property
     def _upcoming_epoch(self) -> int:
         return self._counter.upcoming(self._plan).epoch
 
     def _begin(self, epoch: int | None, state: Any, strict: bool) -> tuple[Epoch, Feed]:
         """Start the given epoch, or that of the state, or else the next."""
-        if state and epoch not in (None, state["epoch"]):
-            raise PipelineError(
-                f"the state is of epoch {state['epoch']}, not {epoch}. Give only one of the two."
-            )
+        _epoch_of(epoch, state)
         inputs = EpochInputs(self._plan, self._source_states, self._address, self._map_all)
         timeout = options_of(self._plan).get("reconnect", 0)
 
@@ -285,6 +312,12 @@ class DatasetBase(HasPlan, HasSpec):
             "These are the stages as written. <code>explain()</code> shows them after indexing and rewrites."
         )
         return f"<table>{''.join(rows)}</table><p><small>{note}</small></p>"
+
+
+def _epoch_of(epoch: int | None, state: Any) -> int | None:
+    if state and epoch not in (None, state["epoch"]):
+        raise PipelineError(f"the state is of epoch {state['epoch']}, not {epoch}. Give only one of the two.")
+    return state["epoch"] if state else epoch
 
 
 def has_certain_spec(plan: Node) -> bool:

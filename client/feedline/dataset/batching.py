@@ -14,13 +14,21 @@ from feedline.dataset.base import has_certain_spec
 from feedline.dataset.sources import SourceMethods
 from feedline.debug import runs_in_place
 from feedline_engine.operators.batching import Batch, CustomBatch, PaddedBatch, RaggedBatch, Rebatch
-from feedline_engine.operators.bucketing import BatchByTokens, BatchInTurn, Bucket, GroupByKey
-from feedline_engine.operators.packing import OVERFLOWS, Overflow, Pack
+from feedline_engine.operators.bucketing import (
+    BatchByTokens,
+    BatchInTurn,
+    BatchLikeLengths,
+    Bucket,
+    GroupByKey,
+)
+from feedline_engine.operators.packing import OVERFLOWS, Overflow, Pack, PackBestFit
 from feedline_engine.operators.unbatching import Unbatch, first_dimension
 from feedline_engine.operators.windowing import Window
 from feedline_engine.plan import Payload
 from feedline_engine.runtime import is_inside_pipeline
 from feedline_protocol.errors import PipelineError
+
+_MOST_LOOKAHEAD = 100_000
 
 
 class BatchMethods(SourceMethods):
@@ -277,6 +285,7 @@ class BatchMethods(SourceMethods):
         name: str | None = None,
         *,
         padding_values: Any = None,
+        lookahead: int | None = None,
     ) -> Self:
         """Make padded batches of as many consecutive elements as fit into a number of tokens.
 
@@ -286,6 +295,7 @@ class BatchMethods(SourceMethods):
             collate_fn: Takes a list of elements and returns their batch, in place of padding.
             name: A label for errors and statistics.
             padding_values: As in `padded_batch`.
+            lookahead: Sorts so many elements at a time by length first, which leaves little padding.
 
         Examples:
             >>> [batch.tolist() for batch in Dataset.from_sequence([[1, 2, 3], [4], [5, 6]]).batch_by_tokens(4)]
@@ -297,7 +307,9 @@ class BatchMethods(SourceMethods):
         functions = tuple(None if fn is None else checks.function(fn, what) for what, fn in given.items())
         payload = Payload(functions if padding_values is None else (*functions, padding_values))
         most = checks.integer(max_tokens, "max_tokens", 1)
-        return self._then(BatchByTokens, f"batch_by_tokens({most})", name, payload=payload, most=most)
+        ahead = _lookahead(lookahead, "batch_by_tokens")
+        kind = BatchLikeLengths if ahead else BatchByTokens
+        return self._then(kind, f"batch_by_tokens({most})", name, payload=payload, most=most, **ahead)
 
     def pack(
         self,
@@ -306,6 +318,8 @@ class BatchMethods(SourceMethods):
         eos: Any = None,
         pad: Any = 0,
         name: str | None = None,
+        *,
+        lookahead: int | None = None,
     ) -> Self:
         """Join documents into sequences of one length: dicts of `tokens`, `segment_ids` and `positions`.
 
@@ -319,6 +333,8 @@ class BatchMethods(SourceMethods):
             eos: A token to add after each document, or a dict with one for each field.
             pad: The token that fills a sequence up, or a dict with one for each field.
             name: A label for errors and statistics.
+            lookahead: Chooses whole documents by best fit among the next so many, which leaves little padding.
+                Only a document that is longer than `length` is then split.
 
         Examples:
             >>> for sequence in Dataset.from_sequence([[1, 2, 3], [4], [5, 6]]).pack(5, eos=9):
@@ -328,7 +344,19 @@ class BatchMethods(SourceMethods):
         """
         checks.choice(overflow, "pack's overflow", OVERFLOWS)
         size, payload = checks.integer(length, "pack's length", 1), Payload((eos, pad))
-        return self._then(Pack, f"pack({size})", name, payload=payload, length=size, overflow=overflow)
+        ahead = _lookahead(lookahead, "pack")
+        kind = PackBestFit if ahead else Pack
+        return self._then(
+            kind, f"pack({size})", name, payload=payload, length=size, overflow=overflow, **ahead
+        )
+
+
+def _lookahead(given: Any, where: str) -> dict[str, int]:
+    return (
+        {}
+        if given is None
+        else {"lookahead": checks.integer(given, f"{where}'s lookahead", 1, _MOST_LOOKAHEAD)}
+    )
 
 
 def _batch_fields(where: str, size: Any, drop_remainder: Any) -> dict[str, Any]:

@@ -16,6 +16,7 @@ from feedline.devices.names import name_of
 from feedline.io.files import PathName
 from feedline.options import Options
 from feedline_engine.operators.caching import Cache, LocalCache, WriteChunks
+from feedline_engine.operators.joining import MOST_STREAMS, InStreams
 from feedline_engine.operators.trainers import MODES, REMAINDERS, Distribute, Share
 from feedline_engine.operators.tuning import AutotuneAlgorithm, Prefetch, ToDevice, WithOptions, options_of
 from feedline_engine.plan import AUTOTUNE, INFINITE, Payload, transform
@@ -127,6 +128,7 @@ class ExecutionMethods(BatchMethods):
         name: str | None = None,
         *,
         group: Any = None,
+        streams: int | None = None,
     ) -> Self:
         """Give rank r of W the elements r, r + W, ... Every rank gets the same number, and none waits for another.
 
@@ -141,6 +143,8 @@ class ExecutionMethods(BatchMethods):
             name: A label for errors and statistics.
             group: This rank's data-parallel torch process group, or that dimension of a DeviceMesh, in place of
                 `rank`, `world_size` and `replicas`.
+            streams: Runs the endless pipeline before it as so many streams, each on an even share of every source.
+                If the number of ranks divides this, each rank computes only its own streams.
 
         Examples:
             >>> print(*Dataset.range(7).distribute(rank=1, world_size=3, remainder="pad"))
@@ -166,7 +170,17 @@ class ExecutionMethods(BatchMethods):
             "rank": None if size is None else checks.integer(rank, "distribute's rank", 0, size - 1),
             "remainder": checks.choice(remainder, "distribute's remainder", REMAINDERS),
         }
-        return self._then(Distribute, "distribute", name, world_size=size, replicas=copies, **fields)
+        before = self if streams is None else self._in_streams(streams)
+        return before._then(Distribute, "distribute", name, world_size=size, replicas=copies, **fields)
+
+    def _in_streams(self, given: Any) -> Self:
+        count = checks.integer(given, "distribute's streams", 1, MOST_STREAMS)
+        if self._plan.cardinality >= 0 or all(node.cardinality != INFINITE for node in self._plan.walk()):
+            raise PipelineError(
+                "distribute's streams need an endless pipeline, since streams would end at different steps. "
+                "Put repeat() after each source's shuffle, and take(n) after distribute."
+            )
+        return self._then(InStreams, f"streams({count})", None, streams=count)
 
     def share(
         self,

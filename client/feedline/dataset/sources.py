@@ -17,7 +17,8 @@ from feedline.iteration.iterator import spec_from
 from feedline.sources.file_names import FileNames, matching_names
 from feedline.sources.memory import Factory, Items, Owned, Range, Single, Slices
 from feedline_engine.operators.expanding import Generate
-from feedline_engine.operators.joining import Choose, Concatenate, Mix, Streams, Zip
+from feedline_engine.operators.joining import MOST_STREAMS, Choose, Concatenate, Mix, Streams, Zip
+from feedline_engine.operators.length_mixing import MixByLength, WithLength
 from feedline_engine.operators.mapping import RandomNumbers
 from feedline_engine.operators.ordering import Shuffle
 from feedline_engine.operators.reading import Read
@@ -26,8 +27,6 @@ from feedline_engine.source import Source, SplitSource
 from feedline_protocol.elements.specs import same_layout
 from feedline_protocol.elements.structure import is_nested, leaves, map_leaves, parts_of, rebuild
 from feedline_protocol.errors import PipelineError
-
-_MOST_STREAMS = 4096
 
 
 class SourceMethods(TransformMethods):
@@ -340,6 +339,8 @@ class SourceMethods(TransformMethods):
         stop_on_empty_dataset: bool = False,
         rerandomize_each_iteration: bool | None = None,
         name: str | None = None,
+        *,
+        length_fn: Callable[..., Any] | None = None,
     ) -> Self:
         """Mix datasets: take each element from one that is drawn by weight.
 
@@ -350,6 +351,8 @@ class SourceMethods(TransformMethods):
             stop_on_empty_dataset: Whether to end when a drawn dataset has run out, or to go on with the others.
             rerandomize_each_iteration: Whether each epoch draws anew. By default it does only without a `seed`.
             name: A label for errors and statistics.
+            length_fn: Takes an element and returns its length, such as `len` of its tokens. The weights are then
+                shares of length. Nothing is drawn: the dataset that is furthest behind its share goes next.
 
         Examples:
             >>> low, high = Dataset.counter(), Dataset.counter(100)
@@ -358,6 +361,13 @@ class SourceMethods(TransformMethods):
         """
         where = "sample_from_datasets"
         inputs = _compatible(datasets, where)
+        if length_fn is not None:
+            if isinstance(weights, cls):
+                raise PipelineError(
+                    f"{where} takes length_fn only with fixed weights. Give a list of numbers."
+                )
+            measure = Payload(checks.function(length_fn, f"{where}'s length_fn"))
+            inputs = [each._then(WithLength, "length_fn", None, payload=measure) for each in inputs]
         if isinstance(weights, cls):
             numbers = cls.random(seed, rerandomize_each_iteration)
             choices = cls.zip(weights, numbers).map(partial(_draw_by_weight, len(inputs)), name=name or where)
@@ -371,7 +381,8 @@ class SourceMethods(TransformMethods):
             "zero_weighted": tuple(inputs[n]._plan for n in np.flatnonzero(shares == 0)),
             **_seed_fields(where, seed, rerandomize_each_iteration),
         }
-        return cls._make(Mix, [inputs[n] for n in np.flatnonzero(shares)], where, name, **fields)
+        kind, seeds = (Mix, {}) if length_fn is None else (MixByLength, {"drawn": 0})
+        return cls._make(kind, [inputs[n] for n in np.flatnonzero(shares)], where, name, **fields, **seeds)
 
     @classmethod
     def from_streams(cls, make: Callable[[int], Any], count: int, name: str | None = None) -> Self:
@@ -389,7 +400,7 @@ class SourceMethods(TransformMethods):
             0 100 200 1 101
         """
         checks.function(make, "from_streams' first argument")
-        numbers = range(checks.integer(count, "from_streams' count", 1, _MOST_STREAMS))
+        numbers = range(checks.integer(count, "from_streams' count", 1, MOST_STREAMS))
         streams = [make(number) for number in numbers]
         for number, stream in enumerate(streams):
             if not isinstance(stream, DatasetBase):

@@ -14,7 +14,7 @@ from feedline_engine.operators.batching import Lists
 from feedline_engine.operators.expanding import Filter, FlatMap, Interleave
 from feedline_engine.operators.filtering import IgnoreErrors, RejectionResample, TakeWhile, Unique
 from feedline_engine.operators.mapping import Enumerate, Map, MapLeaves, MapLists, RandomMap, Scan
-from feedline_engine.operators.ordering import FixedShuffle, Repeat, Sample, Shuffle, Slice
+from feedline_engine.operators.ordering import FixedShuffle, Repeat, Sample, Shuffle, SizedShuffle, Slice
 from feedline_engine.plan import AUTOTUNE, INFINITE, UNKNOWN, Node, Payload
 from feedline_protocol.errors import PipelineError
 
@@ -355,17 +355,21 @@ class TransformMethods(DatasetBase):
         seed: int | None = None,
         reshuffle_each_iteration: bool | None = True,
         name: str | None = None,
+        *,
+        buffer_bytes: int | str | None = None,
     ) -> Self:
         """Visit each element once, in an order fixed by the seed and the epoch.
 
-        A whole shuffle needs no memory if its input is indexed, as after `map` or `batch` on an array. After
-        `filter` or a generator it holds every element, so give a `buffer_size` for large inputs.
+        A whole shuffle needs no memory if its input is indexed, as after `map` or `batch` on an array. Compressed
+        and remote files are mixed, and permuted block by block. After any other `filter`, or a generator, it holds
+        every element, so give a `buffer_size` for large inputs.
 
         Args:
             buffer_size: Draw from a buffer of so many elements. None permutes the whole dataset.
             seed: Fixes the order, together with the epoch.
             reshuffle_each_iteration: False gives every epoch and pass the same order.
             name: A label for errors and statistics.
+            buffer_bytes: The memory for the two blocks of such files that it holds. The default is `"256MiB"`.
 
         Examples:
             >>> print(*Dataset.range(10).shuffle(seed=7))
@@ -380,7 +384,12 @@ class TransformMethods(DatasetBase):
         size = None if whole else checks.integer(buffer_size, "shuffle's buffer_size", 1)
         again = checks.optional_flag(reshuffle_each_iteration, "reshuffle_each_iteration") is not False
         fields = {"buffer_size": size, "seed": checks.seed(seed, "shuffle's seed"), "reshuffle": again}
-        return self._then(Shuffle, f"shuffle({size or ''})", name, **fields)
+        if buffer_bytes is None:
+            return self._then(Shuffle, f"shuffle({size or ''})", name, **fields)
+        if not whole:
+            raise PipelineError("shuffle takes buffer_size or buffer_bytes, and got both. Keep one.")
+        most = checks.size(buffer_bytes, "shuffle's buffer_bytes")
+        return self._then(SizedShuffle, "shuffle()", name, buffer_bytes=most, **fields)
 
     def sample(
         self,

@@ -2,6 +2,8 @@
 
 import marshal
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from itertools import chain
 from typing import Any
 
@@ -92,3 +94,17 @@ def flat_parts(array: NDArray[Any]) -> Iterator[NDArray[Any]]:
     step = max(1, BYTES_AT_ONCE // max(1, array.itemsize))
     for start in range(0, array.size if array.itemsize else 0, step):
         yield flat[start : start + step]
+
+
+#: While this is set, a large memory map counts by its file's name and stamp. Digests that are stored never set it.
+names_mapped_files: ContextVar[bool] = ContextVar("names_mapped_files", default=False)
+
+
+@contextmanager
+def not_stored() -> Iterator[None]:
+    """Enclose the digests that only a running daemon keeps. They need not read a mapped file."""
+    token = names_mapped_files.set(True)
+    try:
+        yield
+    finally:
+        names_mapped_files.reset(token)

@@ -21,7 +21,7 @@ import cloudpickle
 import numpy as np
 from numpy.typing import NDArray
 
-from feedline.fingerprint.common import ATOMS, encoded, flat_parts, operators_of
+from feedline.fingerprint.common import ATOMS, encoded, flat_parts, names_mapped_files, operators_of
 from feedline.fingerprint.modules import HEAP_TYPE, Modules, is_installed
 from feedline.stored_names import is_ours, stored_attributes, stored_name, stored_short_name
 from feedline_engine.functions.bytecode import cell_content, uses_of
@@ -33,6 +33,7 @@ from feedline_engine.process.modules import stamp
 from feedline_engine.source import Source
 from feedline_protocol.elements import tensors
 from feedline_protocol.errors import PipelineError
+from feedline_protocol.mapped_files import mapped_array
 
 _ITEMS_AT_ONCE = 1 << 16
 # These say where a class was written, appear only once it has been used, or repeat what its methods hold.
@@ -42,9 +43,10 @@ _IGNORED_MEMBERS = {
     *("__dataclass_fields__", "__orig_bases__", "__parameters__", "__type_params__"),
 }
 _NO_LITERAL = object()
+_LARGE_FILE = 1 << 26
 
 #: The digests of live sources that never change, by their id and `drawn`.
-_frozen_digests: dict[tuple[int, bool], bytes] = {}
+_frozen_digests: dict[tuple[int, bool, bool], bytes] = {}
 
 
 def fingerprint(plan: Node, *, drawn: bool = False) -> str:
@@ -194,6 +196,8 @@ class _Digester:
         if issubclass(kind, set | frozenset):
             return self._join("set", kind, sorted(map(self._member, value)), getattr(value, "__dict__", None))
         if kind is np.ndarray or kind is np.memmap:
+            if names_mapped_files.get() and (mapped := mapped_array(value, _LARGE_FILE)):
+                return self._join("mapped", repr(mapped))
             return self._array(np.asarray(value))
         if issubclass(kind, np.number | np.bool_):
             return self._join("scalar", value.dtype.str, value.tobytes())
@@ -221,7 +225,7 @@ class _Digester:
         return self._object(value)
 
     def _frozen_source(self, source: Source) -> bytes:
-        key = id(source), self._drawn
+        key = id(source), self._drawn, names_mapped_files.get()
         if (digest := _frozen_digests.get(key)) is None:
             # With a digester of its own, the result does not depend on where the source was met.
             apart = _Digester(self._drawn, remembers_sources=False)

@@ -134,7 +134,7 @@ class Store:
         except RemoteFileNotFound:
             raise
         except RemoteError as error:
-            if "InvalidRange" in str(error):  # S3's answer, once a file has shrunk
+            if "InvalidRange" in str(error) or "not satisfiable" in str(error):  # The file may have shrunk.
                 self.check(path, listed)
             raise
         self.check(path, listed, entry)

@@ -1,13 +1,17 @@
 """One epoch of a dataset: the plan that it runs, and how far it has come. It may outlive several jobs."""
 
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
 
+import numpy as np
+
 from feedline import variable
 from feedline.checkpoint import recording, restoring, seeds
+from feedline.checkpoint.new_filters import settled, with_stand_ins
+from feedline.checkpoint.states import BLOCK_ORDER, BUFFERED_ORDER
 from feedline.compile.distributing import depends_on_epoch
 from feedline.compile.file_order import follow_files
 from feedline.compile.function_copies import with_fresh_state
@@ -15,20 +19,22 @@ from feedline.compile.passes import prepare
 from feedline.compile.sharing import with_reader_id
 from feedline.compile.slices import check_slices
 from feedline.debug import LocalJob, runs_in_place
-from feedline.feed import Feed
+from feedline.feed import Feed, JobEvicted
 from feedline.iteration.agreement import EpochMonitor, MonitoredFeed
 from feedline.iteration.epoch_counter import EpochCount
 from feedline.session.addresses import chosen_address, user_address
 from feedline.session.connection import Connection, connection_to, with_reconnect
 from feedline.session.job import RemoteJob
-from feedline.sources.memory import Owned
+from feedline.sources.memory import Owned, Range
 from feedline_engine.operators.batching import Batch
 from feedline_engine.operators.caching import WriteChunks
 from feedline_engine.operators.expanding import Generate
 from feedline_engine.operators.ordering import Repeat, Slice
 from feedline_engine.operators.trainers import Distribute, Share, distribution_of, split_in
-from feedline_engine.operators.tuning import options_of
+from feedline_engine.operators.tuning import Discard, options_of
+from feedline_engine.operators.windowing import is_located
 from feedline_engine.plan import Node, Payload, transform
+from feedline_engine.reporting.accounts import accounts
 from feedline_engine.resume import Journal
 from feedline_engine.runtime import is_inside_pipeline
 from feedline_engine.source import MapAll
@@ -83,11 +89,15 @@ class Epoch:
         drawn = {own: saved for each in inputs.source_states for own, saved in each.restored_seeds.items()}
         drawn |= fit.drawn
         self._unprepared_plan = seeds.with_drawn(fit.plan, drawn)
-        plan = self._prepared(self._unprepared_plan)
+        self._order = state.get("order", BUFFERED_ORDER) if state else BLOCK_ORDER
+        plan = self._prepared(with_stand_ins(self._unprepared_plan) if state else self._unprepared_plan)
         check_steps(plan)
         plan, self.start, self._operator_states = (
             restoring.resume_point(plan, state) if state else (plan, 0, {})
         )
+        self._salted_plan = plan
+        if state:
+            plan, self._operator_states = settled(plan, number, self.start, self._operator_states)
         self.plan = transform(plan, partial(with_reader_id, self._source_state.reader_id))
 
         self._is_over, self._opened = bool(state and state["over"]), False
@@ -116,7 +126,8 @@ class Epoch:
                 if isinstance(node, Batch) and node.drop_remainder:
                     raise _no_full_batch(node)
 
-    def _job(self, position: int) -> Feed:
+    def _job(self, position: int, discarded: int = 0) -> Feed:
+        """With `discarded`, the job gives only placeholders, for so many elements."""
         if self._is_over:
             return LocalJob(self.plan, self.number, None)
         if self._journal and self._opened:  # The new job reports its progress from `position` on again.
@@ -128,9 +139,48 @@ class Epoch:
             if runs_in_place() and not is_inside_pipeline():
                 # A later job replays a function that keeps state, so this one must leave it unused.
                 rest = transform(rest, with_fresh_state)
-            return LocalJob(self.plan, self.number, rest)
-        delay = self._next_epoch_delay()
-        return RemoteJob(self._connection(), self.plan, self.number, position, self._operator_states, delay)
+            return LocalJob(self.plan, self.number, _discarding(rest, discarded))
+        plan, delay = _discarding(self.plan, discarded), None if discarded else self._next_epoch_delay()
+        return RemoteJob(self._connection(), plan, self.number, position, self._operator_states, delay)
+
+    @property
+    def can_pass_over(self) -> bool:
+        """Whether a new job may start further on. The readers of a share must stay with each other."""
+        shares = (node for node in self.plan.walk() if isinstance(node, Share) and not node.is_internal)
+        return self._journal is not None and not any(shares)
+
+    def pass_over(self, position: int, count: int) -> Iterator[int]:
+        """Find out what a state needs to know of the next `count` elements. Yield the numbers passed, in parts."""
+        goal = position + count
+        if is_located(self.plan):
+            length = self.plan.cardinality
+            yield max(0, (goal if length < 0 else min(goal, length)) - position)
+            return
+        while position < goal:
+            feed = self._job(position, goal - position)
+            try:
+                while run := feed.next_elements():
+                    self.record_progress(feed.progress_events, position)
+                    feed.progress_events.clear()
+                    position += run[0]
+                    yield run[0]
+                self.record_progress(feed.progress_events, position)
+                return
+            except JobEvicted:
+                continue
+            except DaemonGone as lost:
+                self.reconnect(lost, position, bool).close()
+            finally:
+                feed.close()
+
+    def operator_states(self, position: int) -> dict[str, Any]:
+        recording.refuse_stateless(self._inputs.plan)
+        assert self._journal
+        return self._journal.operator_states(position)
+
+    def counts(self, position: int, tokens: Mapping[int, int]) -> dict[str, Any]:
+        """Return what the elements before `position` were made of. `tokens` has those that each source gave."""
+        return accounts(self.plan, self._journal.counts(position) if self._journal else None, tokens)
 
     def reconnect(self, lost: DaemonGone, position: int, given_up: Callable[[], bool]) -> Feed:
         """Go on once a daemon is back, if the options allow that and the pipeline has a state."""
@@ -174,13 +224,20 @@ class Epoch:
 
     @cached_property
     def _description(self) -> recording.Description:
-        return recording.description(self._unprepared_plan, self.plan, self._variables)
+        return recording.description(self._unprepared_plan, self._salted_plan, self._variables, self._order)
 
     def _prepared(self, plan: Node) -> Node:
         if not _equal(self._source_state.variables.value, self._variables):
             self._source_state.variables = Payload(self._variables)
         join = None if self._in_place else self._join
-        return prepare(plan, self._inputs.map_all, self._source_state.variables, join)
+        return prepare(
+            plan,
+            self._inputs.map_all,
+            self._source_state.variables,
+            join,
+            None,
+            self._order == BUFFERED_ORDER,
+        )
 
     def _join(self, node: Node, signature: str, own_seeds: tuple[Any, ...]) -> tuple[Any, ...]:
         """Join a share on the daemon, and return the seeds of its first reader."""
@@ -206,6 +263,13 @@ class Epoch:
         if not self._count or self.start or self._operator_states:
             return None
         return 0.0 if self._source_state.epochs_started else _FIRST_PREFETCH_DELAY
+
+
+def _discarding(plan: Node, steps: int) -> Node:
+    if not steps:
+        return plan
+    placeholders = Payload(Range(0, 0, steps, np.dtype(np.uint8)))
+    return Discard(inputs=(plan,), id=plan.id + 1, title="skip", steps=steps, payload=placeholders)
 
 
 def check_steps(plan: Node) -> None:

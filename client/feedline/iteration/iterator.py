@@ -3,6 +3,7 @@
 import collections.abc
 import threading
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from itertools import chain, islice
 from time import perf_counter
 from typing import Any, Protocol, Self
@@ -19,7 +20,7 @@ from feedline_engine.reporting.statistics import judge
 from feedline_protocol.elements.padding import for_each_leaf
 from feedline_protocol.elements.specs import ANYTHING, DatasetSpec, TensorSpec, same_layout
 from feedline_protocol.elements.structure import leaves, map_leaves, zip_leaves
-from feedline_protocol.errors import DaemonGone, PipelineError
+from feedline_protocol.errors import DaemonGone, ElementError, PipelineError
 from feedline_protocol.failure import Failure
 
 
@@ -237,6 +238,37 @@ class Iterator(HasSpec):
         """Return an object with `has_value()`, which is false at the end, and `get_value()`, the next element."""
         return Optional(*islice(self, 1))
 
+    def skip(self, n: int) -> int:
+        """Pass over the next elements, and return how many there were. It makes only what decides the order.
+
+        With `distribute`, call it on every rank at the same step.
+
+        Args:
+            n: How many elements to pass over, failed ones included.
+
+        Examples:
+            >>> iterator = iter(Dataset.range(100).batch(2))
+            >>> print(iterator.skip(20), next(iterator))
+            20 [40 41]
+        """
+        count = checks.integer(n, "skip's n", 0)
+        with self._lock:
+            if self._feed is None or self._epoch is None:
+                raise PipelineError(_NOT_STARTED)
+            first = self._received - self._left
+            while (missing := first + count - self._received + self._left) and self._open:
+                if missing > self._left and self._epoch.can_pass_over:
+                    self._drop_run()
+                    self._feed.close()
+                    for passed in self._epoch.pass_over(self._epoch.start + self._received, missing):
+                        self._received += passed
+                    break
+                with suppress(ElementError, StopIteration):
+                    next(self)
+                if self._received - self._left == first + count - missing and self._open:
+                    next(self)  # That error has ended the iteration, so the caller must see it.
+            return self._received - self._left - first
+
     def _wait(self) -> None:
         """Wait for the next run of elements, or raise StopIteration."""
         if self._feed is None or self._epoch is None:
@@ -261,7 +293,7 @@ class Iterator(HasSpec):
             self.close()
             raise StopIteration
         self._left, self._run = run
-        if self._received:
+        if self._first_arrival:
             self._waited += arrival - began
         else:
             self._first_arrival, self._first_wait = arrival, arrival - began
@@ -329,7 +361,8 @@ class Iterator(HasSpec):
 
         Args:
             state: What `state_dict` returned. A state that is refused leaves this iterator as it was.
-            strict: False accepts a state although a mixture has new weights or added datasets.
+            strict: False accepts a new or changed `filter`, and a mixture's new weights or datasets. It also keeps each
+                Variable's present value. Nothing that was delivered comes again.
         """
         if self._current_dataset is None:
             raise PipelineError(_NOT_STARTED)
@@ -358,7 +391,8 @@ class Iterator(HasSpec):
 
         `verdict` says in a sentence why the trainer waits, and `bottleneck` is an operator's name or "consumer".
         The other keys include `elements`, `wait_seconds`, `wait_share`, `prefetch`, `skipped`, `operators`,
-        `stages` and `choices`.
+        `stages` and `choices`. `sources` has the `documents`, `tokens` and `passes` of each dataset in a mixture,
+        and `packing` the documents and tokens that `pack` has cut or dropped.
         """
         report = self._feed.stats() if self._feed else {}
         elapsed = (self._ended or perf_counter()) - self._first_arrival if self._first_arrival else 0.0
@@ -366,13 +400,20 @@ class Iterator(HasSpec):
         # The first wait includes starting up, so only as much of it counts as the operators explain.
         first = min(self._first_wait, sum(entry["seconds"] for entry in operators) / max(1, self._received))
         wait_share = (self._waited + first) / (elapsed + first or 1)
-        return judge(report, wait_share) | {
-            "prefetch": report.get("prefetch", 0),
-            "skipped": list(report.get("skipped", ())),
-            "elements": self._received - self._left,
-            "wait_seconds": self._waited,
-            "wait_share": wait_share,
-            "operators": operators,
-            "stages": list(report.get("stages", ())),
-            "choices": list(report.get("choices", ())),
-        }
+        with self._lock:
+            position = self._received - self._left + (self._epoch.start if self._epoch else 0)
+            counts = self._epoch.counts(position, dict(report.get("tokens", ()))) if self._epoch else {}
+        return (
+            judge(report, wait_share)
+            | counts
+            | {
+                "prefetch": report.get("prefetch", 0),
+                "skipped": list(report.get("skipped", ())),
+                "elements": self._received - self._left,
+                "wait_seconds": self._waited,
+                "wait_share": wait_share,
+                "operators": operators,
+                "stages": list(report.get("stages", ())),
+                "choices": list(report.get("choices", ())),
+            }
+        )

@@ -18,6 +18,7 @@ from feedline.ops.arithmetic import (
     subtract,
 )
 from feedline.ops.creation import fill, one_hot, random_standard_normal
+from feedline.ops.sequences import unpad
 from feedline.ops.shaping import concat, identity, reshape, select, shape, strided_slice, tile
 
 __all__ = [
@@ -46,4 +47,5 @@ __all__ = [
     "strided_slice",
     "subtract",
     "tile",
+    "unpad",
 ]

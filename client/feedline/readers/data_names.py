@@ -27,6 +27,7 @@ JSON_LINES = Format(_suffixes("jsonl ndjson"), _TABLES | _suffixes("json txt zip
 PARQUET = Format(_suffixes("parquet parq pq"), _TABLES)
 ARROW = Format(_suffixes("arrow arrows feather ipc"), _TABLES)
 NPY = Format(_suffixes("npy npz"))
+TOKENS = Format(_suffixes("bin npy"))
 TAR = Format(_suffixes("tar tgz"), _suffixes("zip"))
 TFRECORD = Format(_suffixes("tfrecord tfrecords tfrec"))
 IMAGES = Format(_suffixes("avif bmp gif jfif jp2 jpeg jpg pbm pgm png pnm ppm tif tiff webp"))

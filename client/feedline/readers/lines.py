@@ -2,6 +2,7 @@
 
 import codecs
 import io
+import threading
 from collections.abc import Callable, Iterator
 from itertools import chain
 from typing import Any, ClassVar, TypeAlias
@@ -17,6 +18,7 @@ from feedline.readers.text_starts import (
     problem_with,
     with_line_feeds,
 )
+from feedline_engine.lineage import describes_fully
 from feedline_protocol.elements.columns import Values
 from feedline_protocol.hashing import Indices
 
@@ -173,19 +175,34 @@ class Lines(SpannedRecords):
     def describe_at(self, file: File, position: int) -> str:
         place = super().describe_at(file, position)
         if file.encoding:
-            return f"{place} of its text as UTF-8"
-        if not file.plain or position > _COUNTED_UP_TO:
+            place = f"{place} of its text as UTF-8"
+        if position > _COUNTED_UP_TO and not describes_fully.get():
             return place
         try:
-            ending = b"\r" if self.checks_start and self._rewrite_of(file) is with_line_feeds else b"\n"
-            with file.open_raw() as raw:
-                before = sum(
-                    raw.read(min(BLOCK_BYTES, position - at)).count(ending)
-                    for at in range(0, position, BLOCK_BYTES)
-                )
+            before = _LINE_COUNTER.lines_before(file, position, self.blocks)
         except (OSError, ValueError):
             return place
-        return f"{file.path}, line {before + 1} (byte {position})"
+        return f"{file.path}, line {before + 1} ({place.removeprefix(f'{file.path}, ')})"
+
+
+class _LineCounter(threading.local):
+    """Keeps its place in the last file, so that describing many of its lines in order reads it once."""
+
+    _file: File | None = None
+    _start = 0
+
+    def lines_before(self, file: File, position: int, read: Callable[[File], Iterator[bytes]]) -> int:
+        if file != self._file or position < self._start:
+            self._blocks, self._block, self._start, self._lines = read(file), b"", 0, 0
+        self._file = None  # A read that fails leaves nothing to go on from.
+        while position > self._start + len(self._block) and (block := next(self._blocks, None)) is not None:
+            self._start, self._lines = self._start + len(self._block), self._lines + self._block.count(b"\n")
+            self._block = block
+        self._file = file
+        return self._lines + self._block.count(b"\n", 0, position - self._start)
+
+
+_LINE_COUNTER = _LineCounter()
 
 
 def first_bytes(stream: Any) -> bytes:

@@ -115,6 +115,13 @@ class FileRecords(SplitSource):
     def split_count(self) -> int:
         return self._first_splits[-1]
 
+    def split_sizes(self) -> list[float]:
+        counts = np.diff(self._first_splits)
+        sizes: list[float] = np.repeat(
+            [file.size for file in self.files] / np.maximum(counts, 1), counts
+        ).tolist()
+        return sizes
+
     def read_split(self, split: int) -> Iterator[tuple[Indices, Values]]:
         number = bisect_right(self._first_splits, split) - 1
         for positions, values in self.read_part(self.files[number], split - self._first_splits[number]):

@@ -64,7 +64,7 @@ def sharpness(sample: Sample, factor: float) -> None:
 
 
 def posterize(sample: Sample, bits: int) -> None:
-    sample.look_up(LEVELS >> (8 - bits) << (8 - bits))
+    sample.look_up((LEVELS >> (8 - bits) << (8 - bits)).astype(np.uint8))
 
 
 def solarize(sample: Sample, threshold: float) -> None:

@@ -181,7 +181,7 @@ def _in_8_bits(pixels: NDArray[Any], is_tiff: bool) -> Pixels:
             f"The image holds {pixels.dtype.name} values from {least:,} to {most:,}, and nothing says which is white. "
             + _USE_UNCHANGED
         )
-    return (pixels >> 8).astype(np.uint8)
+    return np.asarray(pixels >> 8, np.uint8)
 
 
 def _without_png_metadata(data: bytes, mode: str) -> tuple[bytes, bytes | None]:

@@ -80,8 +80,8 @@ class Frame:
         return (lambda: np.ascontiguousarray(make().swapaxes(0, 1))) if self._transposed else make
 
     def _cut(self) -> NDArray[Any]:
-        image = self._picture.pixels(*(slice(round(at), round(at + length)) for at, length in self._box))
-        return flipped(image, *self._flips)
+        rows, columns = (slice(round(at), round(at + length)) for at, length in self._box)
+        return flipped(self._picture.pixels(rows, columns), *self._flips)
 
     def show(self, image: NDArray[Any]) -> None:
         self._show(Decoded(image))

@@ -56,7 +56,7 @@ def plan_resample(
             image = box.take(y - y[0], 0).take(x - x[0], 1)
         else:
             image = _bicubic(picture, rows, columns, size, picture.reduction(shrinking / 2))
-        return image[:: -1 if flips[0] else 1, :: -1 if flips[1] else 1].copy()
+        return np.array(image[:: -1 if flips[0] else 1, :: -1 if flips[1] else 1], order="C")
 
     return make
 

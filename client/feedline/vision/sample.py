@@ -51,8 +51,10 @@ class Sample:
         return self.frames[0].size
 
     def crop(self, top: int, left: int, height: int, width: int) -> None:
-        for part in (*self.frames, *filter(None, [self._targets])):
-            part.crop(top, left, height, width)
+        if self._targets:
+            self._targets.crop(top, left, height, width)
+        for frame in self.frames:
+            frame.crop(top, left, height, width)
 
     def resize(self, size: tuple[int, int], interpolation: str) -> None:
         if self._targets:

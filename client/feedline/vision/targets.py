@@ -74,7 +74,7 @@ class Targets:
                 places, to_source, size[::-1], flags=cv2.INTER_NEAREST | cv2.WARP_INVERSE_MAP
             )
             flat = mask.reshape(-1, *mask.shape[2:])
-            return np.concatenate([np.zeros_like(flat[:1]), flat])[sources]
+            return np.concatenate([np.zeros_like(flat[:1]), flat])[sources.astype(np.intp)]
 
         self._change_mask(warped)
         self._move(matrix, size)

@@ -5,7 +5,6 @@ replaces only those that differ from its own.
 """
 
 import importlib
-import mmap
 import pickle
 import zlib
 from collections.abc import Mapping
@@ -18,6 +17,7 @@ import numpy as np
 
 from feedline_engine.functions.reach import Place, is_users_module
 from feedline_protocol.errors import PipelineError
+from feedline_protocol.mapped_files import MappedArray, mapped_array
 from feedline_protocol.payloads import pickle_parts
 from feedline_protocol.pickling import same_bytes
 
@@ -153,22 +153,13 @@ def _outline(value: Any, depth: int = _OUTLINE_DEPTH) -> Any:
 
 
 def _by_file_name(value: Any) -> Any:
-    """Replace a memory-mapped array by its file's name, since it may be far too large to copy."""
-    if type(value) is not np.memmap or value.mode not in ("r", "r+") or value.filename is None:
-        return value
-    whole: Any = value
-    while not isinstance(whole.base, mmap.mmap):
-        whole = whole.base
-    start = whole.offset + value.ctypes.data - whole.ctypes.data
-    return _MappedFile((str(value.filename), value.mode, value.shape, value.dtype, start, value.strides))
+    """Replace a memory-mapped array by its file's name, so that writes to it are seen, whatever its size."""
+    return _MappedFile(mapped) if (mapped := mapped_array(value, 1)) else value
 
 
-class _MappedFile(tuple[Any, ...]):
-    """The arguments of `_map_file`, which unpickling calls."""
+class _MappedFile:
+    def __init__(self, mapped: MappedArray) -> None:
+        self._mapped = mapped._replace(stamp=(0, 0, 0))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _map_file, tuple(self)
-
-
-def _map_file(path: str, mode: Any, shape: Any, dtype: Any, start: int, strides: Any) -> Any:
-    return np.ndarray(shape, dtype, np.memmap(path, mode=mode), start, strides)
+        return self._mapped.reduced()

@@ -140,6 +140,7 @@ class BatchByTokens(GroupingByValue):
     most: int
 
     calls_user = True
+    counts_tokens = True
 
     @property
     def padding_values(self) -> Any:
@@ -167,6 +168,14 @@ class BatchByTokens(GroupingByValue):
         return InferredSpec(padded_spec(inputs[0], None, None, self.padding_values), made.examples)
 
 
+@operator
+class BatchLikeLengths(BatchByTokens):
+    lookahead: int
+
+    def grouper(self, pass_: Pass, skip: Skip) -> Grouper:
+        return _LikeLengths(self.most, self.lookahead)
+
+
 def _longest(value: Any) -> int:
     lengths = [len(array) for array in leaves(map_leaves(as_array, with_arrays(value))) if array.ndim]
     if not lengths:
@@ -191,6 +200,38 @@ class _ByTokens(InOrder):
     def finish(self) -> list[Group]:
         rows, self.rows, self._longest = self.rows, [], 0
         return [(rows, 0)] if rows else []
+
+
+class _LikeLengths(Grouper):
+    """Sorts each `lookahead` rows, up and down in turn, so that the batches of one step are alike on all ranks."""
+
+    saved = ("_falling", "_lengths", "_due")
+
+    def __init__(self, most: int, lookahead: int) -> None:
+        super().__init__()
+        self._most, self._lookahead = most, lookahead
+        self._falling, self._due = 0, lookahead
+        self._lengths: list[int] = []
+
+    def add(self, row: Any, measure: int) -> list[Group]:
+        self.rows.append(row)
+        self._lengths.append(measure)
+        self._due -= 1
+        return [] if self._due else self._full_batches()
+
+    def _full_batches(self) -> list[Group]:
+        """The last batch may have room left, so its rows wait. They are the first of the next order."""
+        batcher, rows, lengths = _ByTokens(self._most), self.rows, self._lengths
+        order = sorted(range(len(rows)), key=lengths.__getitem__, reverse=bool(self._falling))
+        groups = [group for number in order for group in batcher.add(number, lengths[number])]
+        self.rows, self._lengths = [rows[n] for n in batcher.rows], [lengths[n] for n in batcher.rows]
+        self._falling, self._due = 1 - self._falling, self._lookahead
+        return [([rows[n] for n in numbers], 0) for numbers, _ in groups]
+
+    def finish(self) -> list[Group]:
+        groups = self._full_batches()
+        rows, self.rows, self._lengths = self.rows, [], []
+        return [*groups, (rows, 0)] if rows else groups
 
 
 @operator

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import field
+from enum import Flag, auto
 from itertools import count, islice
 from operator import length_hint
 from typing import Any
@@ -15,24 +16,39 @@ from feedline_engine.operators.picking import picked
 from feedline_engine.operators.tuning import runtime_for
 from feedline_engine.order.index_set import EVERYTHING, IndexSet
 from feedline_engine.order.resume_states import InterleaveResumeState
-from feedline_engine.plan import NO_EFFECT, HasPlan, Node, Seeded, inferred_spec_of, operator
+from feedline_engine.plan import LOCAL, NO_EFFECT, HasPlan, Node, Seeded, inferred_spec_of, operator
 from feedline_engine.runtime import Item, Runtime
 from feedline_engine.spec_inference import REAL_EXAMPLES, InferredSpec, private_copy, try_each
 from feedline_protocol.elements.columns import Columns, Values, as_columns
 from feedline_protocol.elements.specs import conform
 from feedline_protocol.elements.structure import call
 from feedline_protocol.errors import PipelineError
-from feedline_protocol.failure import ELEMENT_ERRORS, Failure
+from feedline_protocol.failure import DROPPED, ELEMENT_ERRORS, Failure, is_dropped
 from feedline_protocol.hashing import Indices, Pass, mix
+
+
+class FilterHistory(Flag):
+    """How a filter differs from the one with which its epoch began."""
+
+    ADDED = auto()  # The epoch began without it.
+    ADDED_NOW = auto()  # So did the state that is being resumed.
+    CHANGED_BEFORE = auto()  # It was added or changed before that state was taken.
+    CHANGED_NOW = auto()
 
 
 @operator
 class Filter(Expanding):
     vectorized: bool = field(default=False, metadata=NO_EFFECT)
+    #: Whether it has changed within this epoch, so that it may reject an element that a later buffer still holds.
+    has_changed: bool = field(default=False, metadata=NO_EFFECT)
+    history: FilterHistory = field(default=FilterHistory(0), metadata=LOCAL)
 
     calls_user = True
     accepts_any_order = True
     fans_out = False
+
+    def expand_part(self, runtime: Runtime, item: Item, pass_: Pass, part: IndexSet) -> Outputs:
+        return self.expand(runtime, item, pass_) or (item.holding(DROPPED),)
 
     def expand(self, runtime: Runtime, item: Item, pass_: Pass) -> Iterable[Item]:
         keep = runtime.call(self, item, self._keeps, item.value)
@@ -62,6 +78,22 @@ class Filter(Expanding):
 
 
 @operator
+class Sweep(Filter):
+    """Drops the placeholders that a changed filter has left, once they are out of the buffers."""
+
+    calls_user = False
+    is_internal = True
+
+    def expand(self, runtime: Runtime, item: Item, pass_: Pass) -> Iterable[Item]:
+        return () if is_dropped(item.value) else (item,)
+
+    def kept_rows(self, values: Values, calling: Calling) -> Indices | None:
+        if isinstance(values, Columns):
+            return np.arange(len(values))
+        return np.flatnonzero([not is_dropped(value) for value in values])
+
+
+@operator
 class FlatMap(Expanding, Seeded):
     """The payload makes a dataset of each input. It runs in place, with the input's key as its epoch."""
 
@@ -79,7 +111,10 @@ class FlatMap(Expanding, Seeded):
         inner = runtime_for(plan)
         inner.nest_in(runtime, self, item)
         for found in picked(plan, part).iterate(inner, Pass(item.key, item.key)):
-            yield Item(found.value, found.key, item.source, item.record)
+            origin = item.source, item.record
+            if runtime.lineage:
+                origin = runtime.lineage.join([origin], inner.origin(found))
+            yield Item(found.value, found.key, *origin)
 
     def _inner_plan(self, value: Any) -> Node:
         dataset = call(self.user, value)

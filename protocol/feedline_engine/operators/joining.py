@@ -20,6 +20,8 @@ from feedline_protocol.failure import first_failure
 from feedline_protocol.hashing import Indices, Pass, mix, mix_all
 from feedline_protocol.refs import Merged, Refs, Zipped
 
+MOST_STREAMS = 4096
+
 
 @operator
 class Zip(Node):
@@ -30,7 +32,12 @@ class Zip(Node):
     def iterate(self, runtime: Runtime, pass_: Pass) -> Iterator[Item]:
         for items in zip(*(node.iterate(runtime, pass_) for node in self.inputs), strict=False):
             values = [item.value for item in items]
-            yield items[0].holding(first_failure(values) or fill(self.user, values))
+            zipped = items[0].holding(first_failure(values) or fill(self.user, values))
+            if runtime.lineage:
+                zipped.source, zipped.record = runtime.lineage.join(
+                    (item.source, item.record) for item in items
+                )
+            yield zipped
 
     def count(self) -> int:
         counts = [node.cardinality for node in self.inputs]
@@ -201,3 +208,13 @@ class Streams(TakingTurns):
             return self.inputs[branch].locate(rounds[chosen], pass_.take(chosen).within(branch))
 
         return Merged.of(which, part, self.id)
+
+
+@operator
+class InStreams(Node):
+    """Stands for `streams` copies of its input, each on a share of every source. Compiling makes it `Streams`."""
+
+    streams: int
+
+    def count(self) -> int:
+        return INFINITE

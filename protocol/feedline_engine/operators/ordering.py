@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from feedline_engine.evaluator import read_in_order
 from feedline_engine.order.index_set import EVERYTHING, IndexSet
 from feedline_engine.order.permutation import permute
-from feedline_engine.order.resume_states import RepeatResumeState, ShuffleResumeState
+from feedline_engine.order.resume_states import BlockResumeState, RepeatResumeState, ShuffleResumeState
 from feedline_engine.plan import (
     INFINITE,
     LOCAL,
@@ -29,6 +29,7 @@ from feedline_engine.spec_inference import private_copy
 from feedline_protocol.errors import PipelineError
 from feedline_protocol.hashing import Hashes, Indices, Pass, Salt, mix, mix_all, mix_any
 from feedline_protocol.refs import Refs, Relabelled
+from feedline_protocol.sizes import format_size
 
 _FIXED_ORDER = 0x5EED  # This makes a split's order differ from that of a shuffle with the same seed.
 
@@ -116,10 +117,16 @@ class Shuffle(Seeded):
 
     buffer_size: int | None  # None holds the whole input.
     reshuffle: bool = True
+    #: Whether a whole shuffle has the order and the state of iterator states 1 and 2.
+    is_buffered: bool = field(default=False, metadata=NO_EFFECT)
     resume_state: ShuffleResumeState | None = field(default=None, metadata=LOCAL)
 
     shares_seed = True
     accepts_any_order = True
+
+    @property
+    def remembers_input(self) -> bool:
+        return self.buffer_size is None and not self.is_buffered
 
     def order_salt(self, pass_: Pass) -> Salt:
         return mix_any(self.salt, pass_.order if self.reshuffle else 0)
@@ -173,6 +180,49 @@ class FixedShuffle(Shuffle):
 
     def order_salt(self, pass_: Pass) -> Salt:
         return mix(self.order_seed, _FIXED_ORDER)
+
+
+@operator
+class SizedShuffle(Shuffle):
+    """A whole shuffle that holds at most `buffer_bytes` of files that have no index."""
+
+    buffer_bytes: int
+
+
+@operator
+class BlockShuffle(Seeded):
+    """Permutes its input block by block. A block ends with the record that brings it to either limit."""
+
+    reshuffle: bool
+    most_records: int
+    most_bytes: int
+    resume_state: BlockResumeState | None = field(default=None, metadata=LOCAL)
+
+    shares_seed = True
+
+    def order(self, positions: Indices, length: int, block: int, pass_: Pass) -> Indices:
+        return permute(positions, length, mix(mix(self.salt, pass_.order if self.reshuffle else 0), block))
+
+    def iterate(self, runtime: Runtime, pass_: Pass) -> Iterator[Item]:
+        items, state = self.input.iterate(runtime, pass_), self.resume_state
+        for number in count(state.first if state else 0):
+            block, nbytes = [], 0
+            for item in islice(items, self.most_records):
+                block.append(item)
+                if (nbytes := nbytes + item.size) >= self.most_bytes:
+                    break
+            if not block:
+                return
+            if state:
+                state.report_block(runtime.progress_events, len(block))
+            for row in self.order(np.arange(len(block)), len(block), number, pass_).tolist():
+                yield block[row]
+
+    def count(self) -> int:
+        return self.input.cardinality
+
+    def note(self) -> str:
+        return f"permutes blocks of up to {format_size(self.most_bytes)} or {self.most_records:,} records"
 
 
 @with_fields

@@ -1,5 +1,7 @@
 """Packing documents into sequences of one length."""
 
+from bisect import bisect_left, insort
+from collections import OrderedDict
 from collections.abc import Collection, Mapping
 from typing import Any, Literal, TypeAlias, get_args
 
@@ -20,6 +22,7 @@ from feedline_protocol.elements.padding import (
     shared_dtype,
 )
 from feedline_protocol.elements.structure import outline, with_arrays
+from feedline_protocol.failure import is_dropped
 from feedline_protocol.hashing import Pass
 
 Overflow: TypeAlias = Literal["split", "truncate", "drop", "error"]
@@ -36,6 +39,7 @@ class Pack(GroupingByValue):
     overflow: str
 
     keeps_members = False
+    counts_tokens = True
 
     def measure(self, value: Any) -> int:
         shapes = _shapes(value)
@@ -55,6 +59,20 @@ class Pack(GroupingByValue):
 
     def grouper(self, pass_: Pass, skip: Skip) -> Grouper:
         return _Packer(self)
+
+    def losses(self, measures: list[Any]) -> dict[str, int]:
+        if self.overflow not in ("truncate", "drop"):
+            return {}
+        long = [measure for measure in measures if measure and measure > self.length]
+        if self.overflow == "drop":
+            return {"dropped_documents": len(long), "dropped_tokens": sum(long)}
+        return {"cut_documents": len(long), "cut_tokens": sum(long) - len(long) * self.length}
+
+    def without_dropped(self, members: list[Any], number: int) -> tuple[list[Any], int]:
+        # A last document that goes on in the next sequence would grow into the gap, and so repeat tokens.
+        runs_on = self.overflow == "split" and type(self) is Pack
+        kept, _ = super().without_dropped(members[:-1] if runs_on else members, number)
+        return kept, 0 if is_dropped(members[0]) else number
 
     def combine(self, members: list[Any], number: int, allocate: Allocate) -> Any:
         documents = list(map(_fields, members))
@@ -140,6 +158,16 @@ class Pack(GroupingByValue):
         return InferredSpec(None, trial_groups(inputs[0], [1, 1])).through(pack_alone, self.label)
 
 
+@operator
+class PackBestFit(Pack):
+    """Packs whole documents, which it chooses among the next `lookahead`."""
+
+    lookahead: int
+
+    def grouper(self, pass_: Pass, skip: Skip) -> Grouper:
+        return _BestFitPacker(self)
+
+
 def inputs_of(names: Collection[Any]) -> str | None:
     """Return the name of the field of tokens that `labels` belong to."""
     return next((name for name in ("input_ids", "tokens") if name in names), None)
@@ -192,6 +220,75 @@ class _Packer(InOrder):
                 groups += self.finish()
         return groups
 
+    def drop(self, places: list[int]) -> None:
+        if len(places) == len(self.rows):
+            self.finish()
+
     def finish(self) -> list[Group]:
         rows, self.rows, self._used = self.rows, [], 0
         return [(rows, self._start)] if rows else []
+
+
+class _BestFitPacker(Grouper):
+    """Starts each sequence with the oldest document, so that none waits long, and adds the longest that fit."""
+
+    def __init__(self, node: PackBestFit) -> None:
+        super().__init__()
+        self._length, self._overflow, self._lookahead = node.length, node.overflow, node.lookahead
+        self._waiting: OrderedDict[int, tuple[Any, int]] = (
+            OrderedDict()
+        )  # each row and its length, by arrival
+        self._by_length: list[
+            tuple[int, int]
+        ] = []  # Arrivals are negated, so that the oldest of a length is last.
+        self._arrivals = 0
+
+    def add(self, row: Any, measure: int) -> list[Group]:
+        if measure > self._length and self._overflow == "split":
+            pieces, rest = divmod(measure, self._length)
+            groups: list[Group] = [([row], piece * self._length) for piece in range(pieces)]
+            return [*groups, (self._filled(row, rest), measure - rest)] if rest else groups
+        if not measure or (measure > self._length and self._overflow == "drop"):
+            return []
+        self._hold(row, min(measure, self._length))
+        return [self._next_sequence()] if len(self._waiting) >= self._lookahead else []
+
+    def finish(self) -> list[Group]:
+        groups = []
+        while (
+            self._waiting
+        ):  # With no more to come, the longest go first, and leave the short ones to fill gaps.
+            groups.append((self._filled(*self._take(-self._by_length[-1][1])), 0))
+        return groups
+
+    def _hold(self, row: Any, length: int) -> None:
+        self._waiting[self._arrivals] = row, length
+        insort(self._by_length, (length, -self._arrivals))
+        self._arrivals += 1
+
+    def _take(self, arrival: int) -> tuple[Any, int]:
+        row, length = self._waiting.pop(arrival)
+        del self._by_length[bisect_left(self._by_length, (length, -arrival))]
+        return row, length
+
+    def _next_sequence(self) -> Group:
+        return self._filled(*self._take(next(iter(self._waiting)))), 0
+
+    def _filled(self, first: Any, used: int) -> list[Any]:
+        rows = [first]
+        while fitting := bisect_left(self._by_length, (self._length - used, 1)):
+            row, length = self._take(-self._by_length[fitting - 1][1])
+            rows.append(row)
+            used += length
+        return rows
+
+    def drop(self, places: list[int]) -> None:
+        for place in places:
+            self._take(place)
+
+    def save(self) -> tuple[list[Any], list[Any]]:
+        return [row for row, _ in self._waiting.values()], [length for _, length in self._waiting.values()]
+
+    def restore(self, rows: list[Any], notes: list[Any]) -> None:
+        for row, length in zip(rows, notes, strict=True):
+            self._hold(row, int(length))

@@ -1,11 +1,11 @@
 """Nodes that resuming adds to a plan. They only choose and count references, so workers never see them."""
 
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import field, replace
 
 from feedline_engine.evaluator import read_in_order
 from feedline_engine.order.index_set import IndexSet
-from feedline_engine.plan import Node, with_fields
+from feedline_engine.plan import LOCAL, Node, with_fields
 from feedline_engine.runtime import Item, Runtime
 from feedline_protocol.hashing import Pass
 from feedline_protocol.messages import Address, ProgressEvents
@@ -45,6 +45,22 @@ class Counted(_ResumeNode):
             given += 1
             yield item
         self.report(runtime.progress_events, given)
+
+
+@with_fields
+class NewFilter(Node):
+    """Stands in for a filter that a state's pipeline lacked, and keeps all, as the elements so far have been."""
+
+    filter: Node = field(metadata=LOCAL)
+
+    calls_user = True
+
+    def count(self) -> int:
+        return self.input.cardinality
+
+    @property
+    def can_locate(self) -> bool:
+        return True
 
 
 def picked(node: Node, wanted: IndexSet) -> Node:

@@ -12,15 +12,18 @@ from feedline_engine.evaluator import read_in_order, read_one
 from feedline_engine.kinds import Expanding, Outputs
 from feedline_engine.operators.expanding import Interleave
 from feedline_engine.order.index_set import IndexSet
-from feedline_engine.plan import INFINITE, RESUMABLE, UNKNOWN, Node, operator
+from feedline_engine.order.record_sizes import RecordSizes
+from feedline_engine.plan import INFINITE, NO_EFFECT, RESUMABLE, UNKNOWN, Node, operator
 from feedline_engine.runtime import Item, Items, Runtime, pick_outputs
 from feedline_engine.source import SplitSource
 from feedline_engine.spec_inference import REAL_EXAMPLES, InferredSpec, try_each
+from feedline_protocol.elements.columns import Values, take
 from feedline_protocol.failure import Failure
 from feedline_protocol.hashing import Indices, Pass, mix, mix_all
 from feedline_protocol.refs import Records, Refs, Relabelled
 
 _READ_SINGLY = 3  # Up to this many records, reading them together costs more than it saves.
+WHOLE, _GOLDEN = 1 << 32, 0x9E3779B9
 
 
 def _is_users(source: Any) -> bool:
@@ -102,9 +105,14 @@ class _OpenSplit:
 
 @operator
 class ReadSplits(Expanding):
-    """The records of a SplitSource, which is the payload. The input gives the splits' numbers."""
+    """The records of a SplitSource, which is the payload. The input gives the splits' numbers.
+
+    In place of a number it may give a split and two bounds, from 0 to `WHOLE`, which choose a share of its records.
+    """
 
     length: int = UNKNOWN
+    #: Whether its records come with their sizes, for a shuffle in blocks.
+    gives_sizes: bool = field(default=False, metadata=NO_EFFECT)
 
     accepts_any_order = True
     hides_inputs = True
@@ -114,21 +122,36 @@ class ReadSplits(Expanding):
         return _is_users(self.user)
 
     def expand(self, runtime: Runtime, item: Item, pass_: Pass) -> Iterator[Item | Items]:
-        split = int(item.value)
-        parts = _OpenSplit(self.user, split)
+        split, low, high = item.value.tolist() if np.ndim(item.value) else (int(item.value), 0, WHOLE)
+        parts, sizer, seen = _OpenSplit(self.user, split), RecordSizes(), 0
         for number in count():
             step = Item(None, mix(item.key, number), self.id, ~split)
             part = runtime.call(self, step, parts.next_part)
             if part is None:
                 return
             if type(part) is Failure:
-                yield step.holding(part)
+                yield Items(
+                    [part],
+                    np.array([step.key], np.uint64),
+                    self.id,
+                    np.array([~split]),
+                    self._sizes(sizer, [0]),
+                )
                 return
             records, values = np.asarray(part[0], np.int64), part[1]
+            if high - low < WHOLE:
+                # Multiples of the golden ratio spread evenly, so a share gets its due of even a few records.
+                places = np.arange(seen, seen := seen + len(records), dtype=np.uint64) * _GOLDEN % WHOLE
+                own = np.flatnonzero((places >= low) & (places < high))
+                records, values = records[own], take(values, own)
+            sizes = self._sizes(sizer, values)
             types = set(map(type, values)) if isinstance(values, list) else ()
             if any(issubclass(kind, Exception) for kind in types):
                 values = list(map(partial(self._checked, runtime), records.tolist(), values))
-            yield Items(values, mix_all(pass_.keys, records), self.id, records)
+            yield Items(values, mix_all(pass_.keys, records), self.id, records, sizes)
+
+    def _sizes(self, sizer: RecordSizes, values: Values) -> Indices | None:
+        return sizer.of(values) if self.gives_sizes else None
 
     def _checked(self, runtime: Runtime, record: int, value: Any) -> Any:
         if not isinstance(value, Exception):

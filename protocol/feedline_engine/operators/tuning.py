@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import field
 from enum import IntEnum
+from itertools import islice
 from typing import Any
 
 from feedline_engine.kinds import Expanding, Measuring
@@ -10,7 +11,7 @@ from feedline_engine.operators.trainers import distribution_of
 from feedline_engine.plan import AUTOTUNE, RESUMABLE, Node, operator
 from feedline_engine.runtime import Item, Runtime
 from feedline_protocol.hashing import Indices, Pass
-from feedline_protocol.refs import Refs
+from feedline_protocol.refs import Records, Refs
 
 
 class AutotuneAlgorithm(IntEnum):
@@ -89,9 +90,32 @@ class Materialize(PassThrough):
     is_internal = True
 
 
+@operator
+class Discard(PassThrough):
+    """Passes over `steps` elements for `Iterator.skip`. Only their progress events are wanted, so none is made.
+
+    The payload is a source of placeholders.
+    """
+
+    steps: int
+
+    can_locate = False
+    is_internal = True
+    keeps_positions = False
+
+    def iterate(self, runtime: Runtime, pass_: Pass) -> Iterator[Item]:
+        return (item.holding(None) for item in islice(self.input.iterate(runtime, pass_), self.steps))
+
+    def locate(self, positions: Indices, pass_: Pass) -> Refs:
+        return Records(self.id, positions, pass_)
+
+    def fused(self) -> Iterator[Node]:
+        return iter(())
+
+
 def last_prefetch(plan: Node) -> Prefetch | None:
     """Return the `prefetch` at the plan's end. One anywhere else has no effect."""
-    while isinstance(plan, PassThrough) and type(plan) is not Prefetch:
+    while isinstance(plan, PassThrough) and type(plan) not in (Prefetch, Discard):
         plan = plan.input
     return plan if isinstance(plan, Prefetch) else None
 
@@ -120,8 +144,8 @@ def options_of(plan: Node) -> dict[str, Any]:
 def runtime_for(plan: Node) -> Runtime:
     """Set up to run a bound plan."""
     runtime = Runtime(list(plan.walk()))
-    if isinstance(plan, WithVariables):
-        runtime.variables = plan.user
+    if isinstance(root := plan.input if isinstance(plan, Discard) else plan, WithVariables):
+        runtime.variables = root.user
     if distribute := distribution_of(plan):
         runtime.agreed_below = distribute.id
         ordering = (node.id + 1 for node in distribute.walk() if isinstance(node, Expanding | Measuring))

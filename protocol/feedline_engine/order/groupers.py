@@ -35,6 +35,9 @@ class Grouper:
         """Call `add`, except for a failure, which has no measure and is at once a group of its own."""
         return [([row], 0)] if measure is None else self.add(row, measure)
 
+    def drop(self, places: list[int]) -> None:
+        """Give up, if it can, the rows at these places among those just restored. A changed filter rejects them."""
+
     def save(self) -> tuple[list[Any], list[Any]]:
         """Return the waiting rows, and plain notes of all other state. Checkpoints store both."""
         return self.rows, [getattr(self, name) for name in self.saved]
@@ -57,6 +60,7 @@ class Resumed(Grouper):
     def __init__(self, inner: Grouper, state: GrouperResumeState) -> None:
         super().__init__()
         self._inner, self._state, self._missing = inner, state, state.lead
+        self._dropped: set[int] = set()
         if not state.lead:
             inner.restore([], state.notes)
 
@@ -65,12 +69,15 @@ class Resumed(Grouper):
             groups = self._inner.offer(row, measure)
             self.stopped = self._inner.stopped
             return groups
+        if measure is None:
+            self._dropped.add(len(self.rows))
         self.rows.append(row)
         self._missing -= 1
         if self._missing:
             return []
         rows, self.rows = self.rows, []
         self._inner.restore([rows[n] for n in self._state.waiting], self._state.notes)
+        self._inner.drop([place for place, n in enumerate(self._state.waiting) if n in self._dropped])
         return [([rows[n] for n in members], number) for members, number in self._state.groups]
 
     def finish(self) -> list[Group]:

@@ -24,6 +24,15 @@ class ShuffleResumeState:
 
 
 @dataclass(frozen=True)
+class BlockResumeState:
+    address: Address
+    first: int  # The number of the block with which its input starts.
+
+    def report_block(self, events: ProgressEvents, length: int) -> None:
+        events.append((self.address, [length]))
+
+
+@dataclass(frozen=True)
 class RepeatResumeState:
     first: int
     #: The plan of each pass that had begun, which may have nothing left.
@@ -76,6 +85,14 @@ class GrouperResumeState(MeasureResumeState):
     waiting: list[int]  # The rows that the grouper held.
     notes: Any  # The rest of the grouper's state.
 
+    def report_measures(self, events: ProgressEvents, first: int, measures: Sequence[Any]) -> None:
+        """Also report the waiting rows that now have no measure, since a changed filter has dropped them."""
+        if first < self.lead:
+            gone = {first + row for row, measure in enumerate(measures) if measure is None}
+            if places := [place for place, row in enumerate(self.waiting) if row in gone]:
+                events.append((self.address, {"dropped": places}))
+        super().report_measures(events, first, measures)
+
 
 @dataclass(frozen=True)
 class TurnResumeState:
@@ -83,6 +100,7 @@ class TurnResumeState:
     turn: int
     step: int
     exhausted: frozenset[int]
+    clocks: tuple[int, ...] = ()  # In a mixture by length, when each input's next turn comes.
 
 
 @dataclass(frozen=True)

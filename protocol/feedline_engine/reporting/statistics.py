@@ -2,13 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
+from operator import itemgetter
 from typing import Any
 
 from feedline_engine.kinds import Expanding, Parallel
 from feedline_engine.meter import Cost, Meter
 from feedline_engine.operators.caching import Keeping
 from feedline_engine.operators.expanding import Generate
-from feedline_engine.operators.joining import Choose, TakingTurns
+from feedline_engine.operators.joining import Choose, Streams, TakingTurns
 from feedline_engine.operators.mapping import Map
 from feedline_engine.operators.ordering import Shuffle
 from feedline_engine.operators.trainers import Share
@@ -45,8 +46,23 @@ def operator_stats(plan: Node, meter: Meter, workers: int, threads: dict[int, in
         }
         if isinstance(node, TakingTurns | Choose):
             entry["sources"] = _sources(node, meter)
-        entries.append(entry)
-    return entries
+        entries.append((node, entry))
+    return (
+        _joined(entries)
+        if any(isinstance(node, Streams) for node in plan.walk())
+        else list(map(itemgetter(1), entries))
+    )
+
+
+def _joined(entries: list[tuple[Node, dict[str, Any]]]) -> list[dict[str, Any]]:
+    """Add up the copies of each operator that `distribute(streams=)` has made."""
+    joined: dict[Any, dict[str, Any]] = {}
+    for node, entry in entries:
+        if (first := joined.setdefault((type(node), node.nonce, node.site, node.title), entry)) is not entry:
+            first |= {name: first[name] + entry[name] for name in asdict(Cost())}
+            for label, count in entry.get("sources", {}).items():
+                first["sources"][label] = first["sources"].get(label, 0) + count
+    return list(joined.values())
 
 
 def is_shown(node: Node) -> bool:
@@ -64,12 +80,15 @@ def _most_calls(node: Node) -> int | None:
 
 
 def _sources(node: Node, meter: Meter) -> dict[str, int]:
-    counts: dict[str, int] = {}
-    for number, source in enumerate(node.inputs[:-1] if isinstance(node, Choose) else node.inputs):
+    return {label: meter.turns[node.id, number] for number, label in enumerate(input_labels(node))}
+
+
+def input_labels(mixture: Node) -> list[str]:
+    labels: dict[str, None] = {}
+    for number, source in enumerate(mixture.inputs[:-1] if isinstance(mixture, Choose) else mixture.inputs):
         name = next((each.name for each in source.walk() if each.name), None)
-        label = name if name and name not in counts else f"{name or 'dataset'} {number}"
-        counts[label] = meter.turns[node.id, number]
-    return counts
+        labels[name if name and name not in labels else f"{name or 'dataset'} {number}"] = None
+    return list(labels)
 
 
 _STARVED_SHARE = 0.1  # The pipeline is the bottleneck if the trainer waits for this share of its time.

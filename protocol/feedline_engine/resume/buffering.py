@@ -2,15 +2,16 @@
 
 from itertools import chain
 from numbers import Real
+from typing import Any
 
 import numpy as np
 
 from feedline_engine.kinds import GroupingByValue
-from feedline_engine.operators.ordering import Reordering, Shuffle
+from feedline_engine.operators.ordering import BlockShuffle, Reordering, Shuffle
 from feedline_engine.operators.picking import picked
 from feedline_engine.order.index_set import IndexSet
 from feedline_engine.order.permutation import permute
-from feedline_engine.order.resume_states import GrouperResumeState, ShuffleResumeState
+from feedline_engine.order.resume_states import BlockResumeState, GrouperResumeState, ShuffleResumeState
 from feedline_engine.plan import Node
 from feedline_engine.resume.operator_states import StateMismatch, Visit
 from feedline_protocol.hashing import Indices, mix_all
@@ -64,6 +65,26 @@ def _occupants(slots: Indices, turns: Indices, salt: int, size: int) -> Indices:
     return found
 
 
+def block_shuffle(node: BlockShuffle, wanted: IndexSet, visit: Visit) -> Node:
+    """Read again from the start of the first block that is still needed."""
+    state = visit.state
+    number, start, records, nbytes = state.saved.get("block", (0, 0, node.most_records, node.most_bytes))
+    lengths, passed = state.progress_events, 0
+    while passed < len(lengths) and start + lengths[passed][0] <= wanted.first:
+        start, passed = start + lengths[passed][0], passed + 1
+    del lengths[:passed]
+    if wanted.start:  # The limits are saved, since they depend on how many shuffles the pipeline has.
+        state.saved["block"] = [number + passed, start, records, nbytes]
+    if min(records, nbytes) < 1 or start > wanted.first:
+        raise StateMismatch(f"the block of {node.label} is {state.saved['block']}")
+    fields = {"most_records": records, "most_bytes": nbytes}
+    resume_state = BlockResumeState(visit.address, number + passed)
+    return picked(
+        visit.with_input(node, IndexSet.onward(start), resume_state=resume_state, **fields),
+        wanted.after(start),
+    )
+
+
 def reorder(node: Reordering, wanted: IndexSet, visit: Visit) -> Node:
     """Read again each span that has a held output or is half given, and pick the wanted outputs from those."""
     length, total = node.span_length() or 0, visit.into().total(node.input)
@@ -80,10 +101,11 @@ def reorder(node: Reordering, wanted: IndexSet, visit: Visit) -> Node:
 
 def group_by_value(node: GroupingByValue, wanted: IndexSet, visit: Visit) -> Node:
     saved, held = visit.state.saved, set(wanted.held.tolist())
-    if visit.restoring and "notes" in saved:
+    if visit.walk.restoring and "notes" in saved:
         _check_notes(node, visit)
     if wanted.start > saved.get("made", 0):
         _advance(node, wanted.start, held, visit)
+    visit.walk.counts[node.id] = _losses(node, wanted, visit)
     groups = [group for group in saved.pop("groups", ()) if group[0] >= wanted.start or group[0] in held]
     if groups:
         saved["groups"] = groups
@@ -101,6 +123,23 @@ def group_by_value(node: GroupingByValue, wanted: IndexSet, visit: Visit) -> Nod
     return visit.with_input(node, inputs, resume_state=resume_state)
 
 
+def _losses(node: GroupingByValue, wanted: IndexSet, visit: Visit) -> dict[str, int]:
+    """Count what has been cut or dropped so far. At the end, that includes the inputs after the last group."""
+    state = visit.state
+    has_ended = state.total is not None and wanted.start >= state.total
+    return _added(
+        state.saved.get("losses", {}), node.losses(_measures_in(state.progress_events) if has_ended else [])
+    )
+
+
+def _added(one: dict[str, int], other: dict[str, int]) -> dict[str, int]:
+    return {name: int(one.get(name, 0)) + count for name, count in other.items()}
+
+
+def _measures_in(events: list[Any]) -> list[Any]:
+    return list(chain.from_iterable(event for event in events if not isinstance(event, dict)))
+
+
 def _check_notes(node: GroupingByValue, visit: Visit) -> None:
     """Refuse damaged notes here, or the daemon would be the first to read them."""
     saved, grouper = visit.state.saved, node.grouper(visit.pass_, lambda *_: None)
@@ -116,9 +155,13 @@ def _advance(node: GroupingByValue, goal: int, held: set[int], visit: Visit) -> 
     grouper = node.grouper(visit.pass_, lambda *_: None)
     if "notes" in state.saved:
         grouper.restore(state.saved["waiting"], state.saved["notes"])
+    grouper.drop(
+        [place for event in state.progress_events if isinstance(event, dict) for place in event["dropped"]]
+    )
     made, offered = state.saved.get("made", 0), state.saved.get("offered", 0)
     kept = state.saved.get("groups", [])
-    measures, offer = chain.from_iterable(state.progress_events), grouper.offer
+    reported, before = _measures_in(state.progress_events), offered
+    measures, offer = iter(reported), grouper.offer
     while made < goal:
         if (measure := next(measures, measures)) is not measures:
             groups = offer(offered, measure)
@@ -131,4 +174,8 @@ def _advance(node: GroupingByValue, goal: int, held: set[int], visit: Visit) -> 
             made += 1
     waiting, notes = grouper.save()
     state.saved |= {"made": made, "offered": offered, "groups": kept, "waiting": waiting, "notes": notes}
+    if any(
+        (losses := _added(state.saved.get("losses", {}), node.losses(reported[: offered - before]))).values()
+    ):
+        state.saved["losses"] = losses
     state.progress_events = [list(measures)]

@@ -1,6 +1,8 @@
 """The resume rules of operators whose inputs each give any number of elements."""
 
 import sys
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -21,9 +23,23 @@ def expand(node: Expanding, wanted: IndexSet, visit: Visit) -> Node:
     current, given = state.saved.get("input", 0), state.saved.get("given", 0)
     begun = {current: given} if given else {}
     inputs = IndexSet(np.union1d(origins, np.array(list(begun), np.int64)), current + len(begun))
-    parts = {} if isinstance(node, Filter) else _parts(inputs.held, origins, offsets, begun)
+    is_plain_filter = isinstance(node, Filter) and not node.has_changed
+    parts = {} if is_plain_filter else _parts(inputs.held, origins, offsets, begun)
     resume_state = ExpansionResumeState(visit.address, inputs, parts, len(wanted.held))
     return visit.with_input(node, inputs, resume_state=resume_state)
+
+
+def new_filter(node: Node, wanted: IndexSet, visit: Visit) -> Node:
+    """Move the state down to the input, and put in its place that of a filter which has kept everything."""
+    state = visit.state
+    own: dict[str, Any] = {name: state.saved[name] for name in ("total", "known") if name in state.saved}
+    state.saved.pop("known", None)  # This belongs to the last operator of a stream.
+    state.children, state.saved = {0: replace(state)}, own
+    if wanted.start:
+        state.saved |= {"made": wanted.start, "input": wanted.start, "given": 0}
+    if len(wanted.held):
+        state.saved["held"] = np.stack([wanted.held, wanted.held, np.zeros_like(wanted.held)])
+    return visit.with_input(node, wanted)
 
 
 def _advance(state: OperatorState, wanted: IndexSet, fans_out: bool) -> Indices:

@@ -7,11 +7,13 @@ from itertools import chain
 import numpy as np
 
 from feedline_engine.operators.joining import Choose, Mix, Streams
+from feedline_engine.operators.length_mixing import MixByLength, lengths_in
 from feedline_engine.operators.picking import picked
 from feedline_engine.order.index_set import NONE, IndexSet
 from feedline_engine.order.resume_states import MeasureResumeState, TurnResumeState
 from feedline_engine.plan import Node
-from feedline_engine.resume.operator_states import StateMismatch, Visit, held_between
+from feedline_engine.resume.operator_states import OperatorState, StateMismatch, Visit, held_between
+from feedline_protocol.errors import PipelineError
 from feedline_protocol.hashing import Indices
 from feedline_protocol.indices import places
 
@@ -47,6 +49,44 @@ def mix(node: Mix, wanted: IndexSet, visit: Visit) -> Node:
     )
     resume_state = TurnResumeState(lead, turn, 1, frozenset(exhausted))
     return replace(node, inputs=tuple(inputs), resume_state=resume_state)
+
+
+def mix_by_length(node: MixByLength, wanted: IndexSet, visit: Visit) -> Node:
+    saved, inner = visit.state.saved, [visit.into(n, salted=True) for n in range(len(node.inputs))]
+    counts, tokens, clocks = (
+        [*saved.get(name, ()), *[0] * len(inner)][: len(inner)] for name in ("counts", "lengths", "clocks")
+    )
+    made, found = sum(counts), []
+    if made < wanted.start:
+        measures = [list(chain.from_iterable(at.state.progress_events)) for at in inner]
+        lengths = list(map(lengths_in, measures))
+        ended = np.add(counts, list(map(len, lengths))) >= _totals(node.inputs, inner)
+        which, times, _ = node.merge(clocks, lengths, ended.tolist())
+        if len(which := which[: wanted.start - made]) < wanted.start - made:
+            raise StateMismatch(f"{node.label} has fewer elements than it says")
+        held, taken = (
+            held_between(wanted, made, wanted.start),
+            np.bincount(which, minlength=len(inner)).tolist(),
+        )
+        found.append(np.stack([held, which[held - made], _numbered(which, np.array(counts))[held - made]]))
+        clocks = node.clocks_after(
+            clocks, [own[:n] for own, n in zip(lengths, taken, strict=True)], int(times[len(which) - 1])
+        )
+        for n, at in enumerate(inner):
+            counts[n], tokens[n] = (
+                counts[n] + taken[n],
+                tokens[n] + sum(filter(None, measures[n][: taken[n]])),
+            )
+            at.state.progress_events = [measures[n][taken[n] :]]
+        saved |= {"counts": counts, "lengths": tokens, "clocks": clocks}
+    visit.walk.counts[node.id] = tokens
+    lead, numbers = visit.state.origins(wanted, found)
+    inputs = (
+        inner[n].resume(each, IndexSet(numbers[lead == n], counts[n])) for n, each in enumerate(node.inputs)
+    )
+    return replace(
+        node, inputs=tuple(inputs), resume_state=TurnResumeState(lead, 0, 1, frozenset(), tuple(clocks))
+    )
 
 
 def choose(node: Choose, wanted: IndexSet, visit: Visit) -> Node:
@@ -86,6 +126,8 @@ def streams(node: Streams, wanted: IndexSet, visit: Visit) -> Node:
     for number, source in enumerate(node.inputs):
         if (number - wanted.start) % wanted.step:
             inputs.append(picked(source, IndexSet.only(NONE)))
+            if source.id in visit.walk.edited:  # Only its own rank will know where the change took effect.
+                visit.state.children[number] = OperatorState({"outdated": 1})
         else:
             own = IndexSet(rounds[lead == number], -((number - wanted.start) // count))
             inputs.append(_catching_up(source, own, visit.into(number, salted=True)))
@@ -96,13 +138,20 @@ def streams(node: Streams, wanted: IndexSet, visit: Visit) -> Node:
 def _catching_up(node: Node, wanted: IndexSet, visit: Visit) -> Node:
     """A stream that another rank was reading is known only up to an earlier position, so it replays from there."""
     state, known = visit.state, visit.state.saved.get("known", 0)
-    if visit.restoring:
+    if visit.walk.restoring:
         state.resumed_at = wanted.start
+    if "outdated" in state.saved or (
+        node.id in visit.walk.edited and not node.indexed and known != wanted.start
+    ):
+        raise PipelineError(
+            f"this state does not cover stream {visit.address[-1]}, which cannot be made again, since a filter has "
+            "changed. Resume from fl.merge_states of all the ranks' states."
+        )
     if node.indexed or known == wanted.start or wanted.start > state.resumed_at:
         if wanted.start:
             state.saved["known"] = wanted.start
         return visit.resume(node, wanted)
-    if visit.restoring:
+    if visit.walk.restoring:
         logging.getLogger("feedline").warning(
             "This state does not cover stream %d, so %d of its elements are made again and dropped. "
             "Resume from fl.merge_states of all the ranks' states to spare that.",

@@ -10,7 +10,7 @@ from feedline_engine.operators.trainers import distribution_of
 from feedline_engine.order.index_set import IndexSet
 from feedline_engine.plan import Node
 from feedline_engine.process.signals import signals_deferred
-from feedline_engine.resume.operator_states import OperatorState, StateMismatch, Visit
+from feedline_engine.resume.operator_states import OperatorState, StateMismatch, Visit, Walk
 from feedline_engine.resume.regrouping import progress
 from feedline_engine.resume.tracing import trace
 from feedline_protocol.errors import PipelineError
@@ -28,14 +28,19 @@ _LONGEST_APART = 30.0  # Seconds. A mixture reports no events, but its turns mus
 
 class Journal:
     def __init__(
-        self, plan: Node, epoch: int, position: int = 0, operator_states: dict[str, Any] | None = None
+        self,
+        plan: Node,
+        epoch: int,
+        position: int = 0,
+        operator_states: dict[str, Any] | None = None,
+        edited: frozenset[int] = frozenset(),
     ) -> None:
         self._plan, self._pass = plan, Pass.of_epoch(epoch)
-        self._unread, self._held, began = 0, 0, perf_counter()
+        self._unread, began = 0, perf_counter()
         try:
             self._root = OperatorState.load(operator_states or {})
             #: The plan that gives the elements from `position` on, and reports its progress.
-            self.rest = self._walk(position, restoring=True)
+            self.rest = self._walk(position, Walk(trace, True, edited))
         except (StateMismatch, LookupError, TypeError, ValueError, AttributeError, OverflowError) as error:
             raise PipelineError(
                 f"the state is damaged: {error}. Give it as state_dict() returned it, or through JSON."
@@ -57,7 +62,7 @@ class Journal:
         elapsed = perf_counter() - self._walked
         # A walk is slow behind a large shuffle buffer, so it waits for more events. The threshold is a count
         # and not a time, since more events would make the walk slower, and so the next wait longer too.
-        enough = max(_MOST_UNREAD, self._held * _UNREAD_FOR_EACH_HELD)
+        enough = max(_MOST_UNREAD, self._latest.held * _UNREAD_FOR_EACH_HELD)
         if self._unread > enough or elapsed > max(_LONGEST_APART, _WALKS_APART * self._last_walk):
             began = perf_counter()
             self._walk(position)
@@ -66,7 +71,7 @@ class Journal:
 
     def operator_states(self, position: int) -> dict[str, Any]:
         self._walk(position)
-        return self._root.save()
+        return self.saved()
 
     def is_over(self, position: int) -> bool:
         total = self._root_visit().total(self._plan)
@@ -76,15 +81,21 @@ class Journal:
         """Return how far all ranks have come together. Call `operator_states` first."""
         return progress(self._plan, position, self._root_visit()) if distribution_of(self._plan) else None
 
-    def _walk(self, position: int, restoring: bool = False) -> Node:
-        root = self._root_visit(restoring)
-        with nullcontext() if restoring else signals_deferred():  # A walk changes the states in place.
-            rest = root.resume(self._plan, IndexSet.onward(position))
-        self._held = sum(root.held_counts)
-        return rest
+    def saved(self) -> dict[str, Any]:
+        """Return the operator states at the position of the last walk."""
+        return self._root.save()
 
-    def _root_visit(self, restoring: bool = False) -> Visit:
-        return Visit(self._root, (), self._pass, restoring, trace, [])
+    def counts(self, position: int) -> Walk:
+        self._walk(position)
+        return self._latest
+
+    def _walk(self, position: int, walk: Walk | None = None) -> Node:
+        self._latest = (root := self._root_visit(walk)).walk
+        with nullcontext() if walk else signals_deferred():  # A walk changes the states in place.
+            return root.resume(self._plan, IndexSet.onward(position))
+
+    def _root_visit(self, walk: Walk | None = None) -> Visit:
+        return Visit(self._root, (), self._pass, walk or Walk(trace, False))
 
 
 def _weight(event: Any) -> int:

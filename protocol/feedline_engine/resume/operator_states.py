@@ -43,7 +43,7 @@ class OperatorState:
     def load(cls, plain: dict[str, Any]) -> OperatorState:
         saved = {name: from_plain(value) for name, value in plain.items() if not name.isdigit()}
         for name, value in saved.items():
-            if name != "notes" and not _is_whole(value, gaps=name == "cycle"):
+            if name not in ("notes", "losses") and not _is_whole(value, gaps=name == "cycle"):
                 raise StateMismatch(f"its {name!r} is {value!r:.80}")
         children = {int(name): cls.load(part) for name, part in plain.items() if name.isdigit()}
         return cls(saved, children, total=saved.get("total"))
@@ -63,6 +63,20 @@ class OperatorState:
         return table[1], table[2]
 
 
+@dataclass(slots=True)
+class Walk:
+    """What all the steps of one walk share."""
+
+    trace: Callable[[Node, IndexSet, Visit], Node]
+    restoring: bool  # Whether the states were just loaded, so that nothing has run yet.
+    #: In the walk that takes in new and changed filters, the ids of those and of all later operators.
+    edited: frozenset[int] = frozenset()
+    held: int = 0  # The elements that all operators together are asked to hold.
+    #: For the statistics, by node id: how many elements each has given, and what else its rule counts.
+    reached: dict[int, int] = field(default_factory=dict)
+    counts: dict[int, Any] = field(default_factory=dict)
+
+
 @dataclass(frozen=True, slots=True)
 class Visit:
     """One operator's step in a walk of the plan: its state, and how to go on to its inputs."""
@@ -70,23 +84,21 @@ class Visit:
     state: OperatorState
     address: Address
     pass_: Pass
-    restoring: bool  # Whether the states were just loaded, so that nothing has run yet.
-    trace: Callable[[Node, IndexSet, Visit], Node]
-    held_counts: list[int]  # The whole walk adds to this how many elements each operator is asked to hold.
+    walk: Walk
 
     def into(self, step: int = 0, salted: bool = False) -> Visit:
         """Step to an input, or to a repeat's pass. With `salted`, the step is hashed into its Pass."""
         pass_ = self.pass_.within(step) if salted else self.pass_
         address = (*self.address, step)
-        return Visit(self.state.into(step), address, pass_, self.restoring, self.trace, self.held_counts)
+        return Visit(self.state.into(step), address, pass_, self.walk)
 
     def resume(self, node: Node, wanted: IndexSet) -> Node:
-        return self.trace(node, wanted, self)
+        return self.walk.trace(node, wanted, self)
 
     def with_input(self, node: Node, wanted: IndexSet, **changes: Any) -> Node:
         """Return the node with changed fields, over an input that gives only the `wanted` elements."""
         # Going through `resume` would add a stack frame for each operator, too many for the deepest plans.
-        return replace(node, inputs=(self.trace(node.input, wanted, self.into()),), **changes)
+        return replace(node, inputs=(self.walk.trace(node.input, wanted, self.into()),), **changes)
 
     def total(self, node: Node) -> int | None:
         """Return the node's length, if known. Only an indexed node's cardinality is sure: a file may end early."""

@@ -12,16 +12,22 @@ from feedline_engine.operators.batching import Batch
 from feedline_engine.operators.expanding import Interleave
 from feedline_engine.operators.filtering import IgnoreErrors
 from feedline_engine.operators.joining import Choose, Concatenate, Mix, Streams, Zip
-from feedline_engine.operators.ordering import Reordering, Repeat, Shuffle, Slice
-from feedline_engine.operators.picking import Counted, picked
+from feedline_engine.operators.length_mixing import MixByLength, WithLength
+from feedline_engine.operators.ordering import BlockShuffle, Reordering, Repeat, Shuffle, Slice
+from feedline_engine.operators.picking import Counted, NewFilter, picked
 from feedline_engine.operators.trainers import Distribute, Share
 from feedline_engine.operators.tuning import PassThrough
 from feedline_engine.operators.windowing import Window, is_located
 from feedline_engine.order.index_set import EVERYTHING, IndexSet
-from feedline_engine.order.resume_states import RankResumeState, RepeatResumeState, ShareResumeState
+from feedline_engine.order.resume_states import (
+    MeasureResumeState,
+    RankResumeState,
+    RepeatResumeState,
+    ShareResumeState,
+)
 from feedline_engine.plan import Node
 from feedline_engine.resume import buffering, expanding, joining
-from feedline_engine.resume.operator_states import OperatorState, Visit
+from feedline_engine.resume.operator_states import OperatorState, Visit, Walk
 from feedline_protocol.indices import runs
 
 _LOOK_BACK = 32  # After `distribute`, `ignore_errors` looks this far back for a substitute.
@@ -46,8 +52,9 @@ def _rule_for(node: Node) -> Callable[[Any, IndexSet, Visit], Node] | None:
 
 def trace(node: Node, wanted: IndexSet, visit: Visit) -> Node:
     """Return a plan of the wanted elements. `wanted` may ask for nothing that an earlier walk did not."""
-    visit.held_counts.append(len(wanted.held))
-    if is_located(node):
+    visit.walk.held += len(wanted.held)
+    visit.walk.reached[node.id] = wanted.start
+    if is_located(node) and node.id not in visit.walk.edited:
         return picked(node, wanted)
     if is_transparent(node):
         if isinstance(node, Share):
@@ -107,7 +114,7 @@ def _ignore_errors(node: IgnoreErrors, wanted: IndexSet, visit: Visit) -> Node:
 def _share(node: Share, wanted: IndexSet, visit: Visit) -> Node:
     """Resume from the first held element, so that all readers want the same consecutive rows."""
     source = visit.resume(node.input, IndexSet.spanning(wanted.first, wanted.start))
-    begins = (wanted.first, wanted.start, visit.state.save()) if visit.restoring and wanted.start else ()
+    begins = (wanted.first, wanted.start, visit.state.save()) if visit.walk.restoring and wanted.start else ()
     resume_state = ShareResumeState(visit.address, hashlib.sha256(repr(begins).encode()).hexdigest())
     return picked(replace(node, inputs=(source,), resume_state=resume_state), wanted.after(wanted.first))
 
@@ -143,10 +150,16 @@ def _repeat(node: Repeat, wanted: IndexSet, visit: Visit) -> Node:
         else:
             first, state.saved["pass"], state.saved["start"] = number + 1, number + 1, start + total
         number, start = number + 1, start + total
+    visit.walk.counts[node.id] = number
     state.children = {step: children for step, children in state.children.items() if step >= first}
 
     def fresh(number: int) -> Node:
-        return replace(visit, state=OperatorState()).into(number, salted=True).resume(node.input, EVERYTHING)
+        apart = Walk(trace, visit.walk.restoring)
+        return (
+            replace(visit, state=OperatorState(), walk=apart)
+            .into(number, salted=True)
+            .resume(node.input, EVERYTHING)
+        )
 
     return replace(node, resume_state=RepeatResumeState(first, begun, fresh))
 
@@ -170,17 +183,23 @@ _RULES: dict[type[Node], Callable[[Any, IndexSet, Visit], Node]] = {
     GroupingByValue: buffering.group_by_value,
     Reordering: buffering.reorder,
     Batch: _batch,
+    BlockShuffle: buffering.block_shuffle,
     Choose: joining.choose,
     Concatenate: _concatenate,
     Distribute: _distribute,
     IgnoreErrors: _ignore_errors,
     Interleave: expanding.interleave,
     Mix: joining.mix,
+    MixByLength: joining.mix_by_length,
+    NewFilter: expanding.new_filter,
     Repeat: _repeat,
     Share: lambda node, wanted, visit: _share(node, wanted, visit.into()),
     Shuffle: buffering.shuffle,
     Slice: _slice,
     Streams: joining.streams,
     Window: _window,
+    WithLength: lambda node, wanted, visit: visit.with_input(
+        node, wanted, resume_state=MeasureResumeState(visit.address, len(wanted.held))
+    ),
     Zip: _zip,
 }

@@ -8,7 +8,7 @@ import typer
 
 from feedline_protocol import __version__
 from feedline_protocol.sizes import parse_size
-from feedline_server.cli.terminal import count, say, say_json, stdout_to_stderr
+from feedline_server.cli.terminal import count, one_line, say, say_json, stdout_to_stderr
 
 app = typer.Typer(
     help="Feedline loads training data in worker processes and hands it over in shared memory.",
@@ -146,20 +146,32 @@ def peek(
     n: Annotated[int, typer.Option("-n", min=1, metavar="N", help="How many elements.")] = 3,
     as_json: Json = False,
     save: Annotated[str | None, typer.Option(metavar="OUT.png", help="Draw a contact sheet.")] = None,
+    step: Annotated[int, typer.Option(min=0, metavar="N", help="Start at element N.")] = 0,
+    origins: Annotated[bool, typer.Option("--origins", help="List the records behind that step.")] = False,
     sets: Sets = None,
     address: Address = None,
 ) -> None:
-    """Print a pipeline's first elements, or draw its images."""
-    from feedline_server.cli.elements import summary, to_json
+    """Print a pipeline's elements or their origins, or draw its images."""
+    from feedline_server.cli.elements import peek_at, summary, to_json
     from feedline_server.cli.loading import load
 
     with stdout_to_stderr():
         _, dataset = load(file, sets, address)
-        elements = dataset.peek(n)
+        records = dataset.origins(step) if origins else []
+        elements = [] if origins else peek_at(dataset, step, n)
+    if origins:
+        return (
+            say_json(list(map(vars, records)))
+            if as_json
+            else say("\n".join(one_line(str(each)) for each in records))
+        )
     if as_json:
         say_json([to_json(element) for element in elements], indent=None)
     elif save is None:
-        say("\n".join(f"{i}: {summary(each)}" for i, each in enumerate(elements)) or "The pipeline is empty.")
+        say(
+            "\n".join(f"{i}: {summary(each)}" for i, each in enumerate(elements, step))
+            or "The pipeline is empty."
+        )
     if save is not None:
         from feedline_server.cli.contact_sheet import save_sheet
 
@@ -170,12 +182,14 @@ def peek(
 
 @app.command()
 def check(file: File, sets: Sets = None, address: Address = None) -> None:
-    """Validate a pipeline file."""
+    """Validate a pipeline file, and make one element."""
     import feedline as fl
     from feedline_server.cli.loading import load
 
     name, dataset = load(file, sets, address)
     dataset.explain()  # This raises the errors that only planning the whole pipeline can find.
+    with stdout_to_stderr():
+        dataset.peek()  # This raises those that any element would meet.
     size = dataset.cardinality()
     unsized = {fl.INFINITE_CARDINALITY: "endless", fl.UNKNOWN_CARDINALITY: "length unknown"}
     say(f"{file}: ok ({name}, {unsized.get(size) or count(size, 'element')})")

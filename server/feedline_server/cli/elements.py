@@ -6,13 +6,24 @@ import math
 import reprlib
 import sys
 from collections.abc import Mapping
+from itertools import islice
 from typing import Any
 
 import numpy as np
 
+import feedline as fl
+
 _SHOWN = 8  # So many values of an array or list are shown.
 _brief = reprlib.Repr()
 _brief.maxstring = _brief.maxother = 120
+
+
+def peek_at(dataset: fl.Dataset, step: int, count: int) -> list[Any]:
+    if not step:
+        return dataset.peek(count)
+    with dataset.iterator(0) as elements:
+        elements.skip(step)
+        return list(islice(elements, count))
 
 
 def tensor_to_array(value: Any) -> Any:

@@ -23,6 +23,7 @@ from feedline_server.planner.stage import PlannedTask, Stage
 from feedline_server.planner.stream import Stream
 
 NO_CLIENT = 0  # the client of a job that has no trainer
+_MOST_STAGES_TO_SPARE = 16  # With more, every worker has cursors.
 
 
 @dataclass(frozen=True)
@@ -83,26 +84,29 @@ class Job:
 
     def next_task(self, idle: Container[int], room: int) -> PlannedTask | None:
         """Return the most urgent task that can start on an `idle` worker. A delivery may take `room` bytes."""
-        self.scope.needs_another_pull = self.starved = False
+        scope, agenda = self.scope, self.scope.agenda
+        scope.needs_another_pull = scope.awaits_a_worker = self.starved = False
         if self.running >= self.most_running:
             return None
-        for stage in self.stages_by_urgency():
-            if not stage.closed and (planned := stage.next_task(idle)):
-                if stage.may_take_memory(planned, room):
-                    return planned
-                self.starved = True  # The other stages go on, as one may be filling a cache for another job.
-        return None
+        leaders, again, found, unfinished = self.leaders(), [], None, False
+        while not found and (stage := leaders.pop() if leaders else agenda.pop()):
+            agenda.asking, agenda.ask_again, scope.needs_another_pull = stage, False, False
+            planned = None if stage.closed else stage.next_task(idle)
+            if planned and stage.may_take_memory(planned, room):
+                found = planned
+            # The other stages go on without memory, as one may be filling a cache for another job.
+            self.starved |= planned is not found
+            unfinished |= scope.needs_another_pull
+            if planned or agenda.ask_again or scope.needs_another_pull:
+                again.append(stage)
+        agenda.asking, scope.needs_another_pull = None, unfinished
+        for stage in again:
+            agenda.add(stage if stage in scope.stages else None)
+        return found
 
-    def stages_by_urgency(self) -> list[Stage]:
-        return self.scope.stages[::-1]
-
-    @property
-    def awaits_a_worker(self) -> bool:
-        """Whether it has a task that only one worker, now busy, may run."""
-        stages = self.scope.stages
-        return bool(stages) and any(
-            planned.worker is not None for stage in stages for planned in stage.waiting
-        )
+    def leaders(self) -> list[Stage]:
+        """Return the stages to ask before those on the agenda, the most urgent last."""
+        return []
 
     def needs(self, worker: int) -> bool:
         """Whether a cursor, or a function's state, is in that worker."""
@@ -112,7 +116,7 @@ class Job:
 
     def choose_worker(self, idle: Reversible[int]) -> int:
         """Return the worker that became idle last, but spare those with a cursor, whose tasks no other can run."""
-        if not self.scope.stages and not self.scope.assigned_workers:
+        if not 0 < len(self.scope.stages) <= _MOST_STAGES_TO_SPARE and not self.scope.assigned_workers:
             return next(reversed(idle))
         assigned_workers = {planned.worker for stage in self.scope.stages for planned in stage.waiting}
         assigned_workers.update(self.scope.assigned_workers.values())
@@ -141,6 +145,7 @@ class Job:
         for stage in reversed(self.scope.stages.copy()):
             if not stage.closed:
                 stage.worker_lost(worker)
+                self.scope.agenda.add(stage)
         self.scope.assigned_workers = {
             node: home for node, home in self.scope.assigned_workers.items() if home != worker
         }

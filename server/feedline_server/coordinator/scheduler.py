@@ -167,7 +167,7 @@ class Scheduler:
             self._turns.leave(job)
             if job.starved and not job.over:
                 self._starved.add(job)
-            if not job.over and (job.scope.needs_another_pull or job.awaits_a_worker):
+            if not job.over and (job.scope.needs_another_pull or job.scope.awaits_a_worker):
                 postponed.append(job)
                 if job.scope.needs_another_pull:
                     self.emit(Wake())

@@ -19,6 +19,7 @@ from feedline_server.coordinator.job import Job, Services
 from feedline_server.coordinator.pools import Pool
 from feedline_server.coordinator.scheduler import Scheduler
 from feedline_server.memory.blocks import Block, State
+from feedline_server.planner.agenda import FEW_STAGES
 from feedline_server.planner.lowering import filled, lower
 from feedline_server.planner.output import OutputStage
 from feedline_server.planner.stage import PlannedTask, Stage
@@ -55,12 +56,11 @@ class TrainerJob(Job):
         self.successor: TrainerJob | None = None
         self._held_back: list[m.Message] | None = []  # until the trainer's socket has connected
 
-    def stages_by_urgency(self) -> list[Stage]:
+    def leaders(self) -> list[Stage]:
         """The stage nearest to the trainer goes first, but a cursor leads while a delivery is under way."""
-        stages = [self.output, *reversed(self.scope.stages)]
-        if len(stages) > 1 and self.output.running:
-            stages.sort(key=lambda stage: not stage.pinned)
-        return stages
+        if self.output.running and 0 < len(self.scope.stages) <= FEW_STAGES:
+            return [self.output, *(stage for stage in self.scope.stages if stage.pinned)]
+        return [self.output]
 
     def show(self, printed: m.Printed | m.Warned) -> None:
         self._unread_text += len(printed.text)
@@ -161,6 +161,7 @@ class TrainerJob(Job):
             "prefetch": self.output.prefetch_elements(),
             "operators": operator_stats(self.plan, scope.meter, self.most_running, tuner.threads),
             "stages": [stage.stats() for stage in (*scope.stages, self.output)],
+            "tokens": list(scope.meter.tokens.items()),
             "choices": list(tuner.choices),
             "cores": self.services.workers,
             "most_workers": self.most_running,
@@ -258,9 +259,7 @@ class NextEpochPrefetch:
 
     def adopt(self, client: int, request: m.Open, pool: Pool) -> TrainerJob | None:
         """Return the job that has begun what is asked for. Any other for the same plan was a wrong guess."""
-        if request.next_epoch_delay is None:
-            return None
-        for job in self._guesses:
+        for job in self._guesses if request.next_epoch_delay is not None else ():
             guessed = replace(
                 job.request, environment=request.environment, next_epoch_delay=request.next_epoch_delay
             )

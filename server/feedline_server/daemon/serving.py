@@ -150,7 +150,8 @@ def _lock(address: str, stack: ExitStack) -> None:
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
         raise DaemonError(
-            f"a daemon is already running at {address}. End it with `feedline stop`, or choose another address."
+            f"a daemon is already running at {address}. Give it pipeline files with `feedline publish`, end it with "
+            "`feedline stop`, or choose another address."
         ) from None
 
 

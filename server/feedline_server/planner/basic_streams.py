@@ -50,7 +50,7 @@ class AppliedStream(OneForOne):
 class CountedStream(OneForOne):
     def __init__(self, node: Counted, source: Stream, scope: Scope) -> None:
         super().__init__(source)
-        self._node, self._scope = node, scope
+        self._node, self._scope, self.gives_stored_rows = node, scope, source.gives_stored_rows
 
     def pull(self, limit: int) -> Refs | None:
         if self.ended:
@@ -88,6 +88,7 @@ class PickStream(Stream):
         super().__init__(source)
         self._wanted, self._source, self._scope = wanted, source, scope
         self._seen = self._given = 0
+        self.gives_stored_rows = source.gives_stored_rows
         self._check_end()
 
     def remaining(self) -> int | None:
@@ -127,3 +128,14 @@ class RenumberedStream(OneForOne):
     def made_of(self, refs: Refs, first: int) -> Refs:
         records = np.arange(len(refs)) + (self._start + first)
         return Relabelled(refs, mix_all(self._pass.keys, records), self._node.id, records)
+
+
+class DiscardStream(OneForOne):
+    """Gives a placeholder for each of its source's references, which are then never made."""
+
+    def __init__(self, node: Node, source: Stream) -> None:
+        super().__init__(source)
+        self._node = node
+
+    def made_of(self, refs: Refs, first: int) -> Refs:
+        return Positions(self._node.id, range(len(refs)), Pass(0, 0))

@@ -8,6 +8,7 @@ import numpy as np
 
 from feedline_engine.kinds import Expanding
 from feedline_engine.operators.expanding import Interleave
+from feedline_engine.operators.reading import InterleaveSplits
 from feedline_engine.order.resume_states import InterleaveResumeState
 from feedline_engine.plan import Node
 from feedline_protocol.hashing import Pass
@@ -113,6 +114,8 @@ class InterleaveStage(ExpandingStage):
         #: So many inputs have entered the cycle.
         self.opened = len(node.resume_state.parts) if node.resume_state else 0
         self._block_length, self._cycle_length = node.block_length, node.cycle_length
+        # A shuffle's first block should not wait for files, or have them fetched, that only later ones need.
+        self._starts_slowly = isinstance(node, InterleaveSplits) and node.gives_sizes
 
     def may_grow(self) -> bool:
         return all(planned.skip for planned in self.waiting) and self._is_near(self.position)
@@ -124,7 +127,12 @@ class InterleaveStage(ExpandingStage):
         return planned.position < self.opened and len(inner.rows) <= max(self._block_length, inner.last_count)
 
     def _is_near(self, position: int) -> bool:
-        return position < max(self.opened, self._cycle_length) + self.depth * self.sizer.length
+        opened, ahead = max(self.opened, self._cycle_length), self.depth * self.sizer.length
+        return position < opened + (min(ahead, opened // 2) if self._starts_slowly else ahead)
+
+    def task_length(self) -> int:
+        length = super().task_length()
+        return max(1, min(length, self.opened // (2 * self.depth))) if self._starts_slowly else length
 
     def finish(self, planned: PlannedTask, done: Done) -> None:
         super().finish(planned, done)
@@ -154,6 +162,8 @@ class InterleavedStream(Stream):
             self._slot, self._given = state.slot, state.given
 
     def pull(self, limit: int) -> Refs | None:
+        self._stage.note_asked()
+        self._scope.agenda.add(self._stage)
         stuck, most_stuck = 0, len(self._cycle) if self._unordered else 0
         for _ in range(_TURNS_PER_PULL):
             if (missing := limit - len(self._ready)) <= 0 or self._is_over() or stuck > most_stuck:

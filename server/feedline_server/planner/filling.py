@@ -94,6 +94,7 @@ class CacheStream(Stream):
 
     def pull(self, limit: int) -> Refs | None:
         cache, parts = self._cache, list[Refs]()
+        self._scope.agenda.ask_again = True  # Another job may be filling the cache.
         if self._position + limit > len(cache) and not cache.whole and not cache.is_full:
             if cache.collect is None:
                 self._filler, cache.collect = self._open_stage(), self._collect
@@ -282,6 +283,7 @@ class FillingStream(Stream):
             if not len(lacking := cache.lacks(as_indices(refs.positions.positions))):
                 continue
             is_ready = False
+            self._scope.agenda.ask_again = True  # Another job may have claimed them.
             if cache not in self._stages:
                 self._stages[cache] = _ClaimStage(self._scope, refs.node, cache)
                 cache.readers[self] = self._scope.wake
@@ -290,7 +292,7 @@ class FillingStream(Stream):
                 stage.claims.waiting.add(Positions(stage.cache.input.id, claimed, FIRST_EPOCH))
                 pending.claimed.append((cache, claimed))
                 self._claimed_count += len(claimed)
-                self._scope.needs_another_pull = True
+                self._scope.agenda.add(stage)
         return is_ready
 
     def _release_first(self) -> None:

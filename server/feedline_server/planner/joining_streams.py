@@ -1,17 +1,23 @@
 """Streams that read several inputs, or several passes of one."""
 
 from collections.abc import Iterator
+from dataclasses import replace
+from itertools import repeat
 
 import numpy as np
 
 from feedline_engine.operators.joining import FIRST_TURN, Choose, TakingTurns, Zip
+from feedline_engine.operators.length_mixing import MixByLength, lengths_in
+from feedline_engine.order.index_set import NONE
 from feedline_protocol.hashing import Indices, Pass
 from feedline_protocol.indices import places
-from feedline_protocol.refs import Merged, Refs, Stored, Zipped
+from feedline_protocol.refs import Merged, Refs, Stored, Zipped, join
 from feedline_server.planner.scope import Scope
 from feedline_server.planner.stream import Backlog, OneForOne, Stream
 
 _LEAST_LOOK_AHEAD = 256
+_FEW_BRANCHES, _FIRST_QUOTA = 8, 4
+_FLAT_TURNS = 16  # Many branches of stored rows are merged ahead, by up to so many turns of each.
 
 
 def _take(backlog: Backlog, count: int) -> Refs:
@@ -48,6 +54,7 @@ class ChainStream(Stream):
         super().__init__()
         self._streams, self._scope, self._is_last = streams, scope, False
         self._open_next()
+        self.gives_stored_rows = any(stream.gives_stored_rows and not stream.ended for stream in self.inputs)
 
     def pull(self, limit: int) -> Refs | None:
         if self.ended:
@@ -88,6 +95,13 @@ class _ChoiceStream(Stream):
         self._branches, self._waiting = branches, [Backlog() for _ in branches]
         self._exhausted: set[int] = set()
         self._look_ahead = _LEAST_LOOK_AHEAD  # The choices to look at. It follows what the branches serve.
+        self._ready, self._ready_branches, self._is_over = Backlog(), NONE, False
+        self._blocked: int | None = None  # the branch that had nothing for its turn
+        self._is_flat = (
+            isinstance(node, TakingTurns)
+            and len(branches) > _FEW_BRANCHES
+            and all(branch.gives_stored_rows for branch in branches)
+        )
 
     def _peek(self, limit: int) -> Indices | None:
         """Return the next choices, or None if there are no more. A bad choice is one past the last branch."""
@@ -98,9 +112,32 @@ class _ChoiceStream(Stream):
         raise NotImplementedError
 
     def pull(self, limit: int) -> Refs | None:
-        if self.ended or (choices := self._peek(min(limit, self._look_ahead))) is None:
+        if not self._ready and not self._is_over and not self._is_still_blocked():
+            self._choose(limit)
+        refs = self._ready.take(limit)
+        if self._is_over and not self._ready:
             self.close()
-            return None
+        if refs is not None and self._is_flat:
+            branches, counts = np.unique(self._ready_branches[: len(refs)], return_counts=True)
+            self._ready_branches = self._ready_branches[len(refs) :]
+            self._scope.meter.turns.update(
+                dict(zip(zip(repeat(self._id), branches.tolist()), counts.tolist(), strict=True))
+            )
+        return refs
+
+    def _is_still_blocked(self) -> bool:
+        """Going through many branches is costly, so that waits until the one that had nothing has something."""
+        if self._blocked is None or len(self._branches) <= _FEW_BRANCHES:
+            return False
+        self._waiting[self._blocked].fill(branch := self._branches[self._blocked], 1)
+        return not self._waiting[self._blocked] and not branch.ended
+
+    def _choose(self, limit: int) -> None:
+        if (
+            choices := self._peek(self._look_ahead if self._is_flat else min(limit, self._look_ahead))
+        ) is None:
+            self._is_over = True
+            return
         served = len(choices)
         for branch, turns in places(choices):
             if branch < len(self._branches) and branch not in self._exhausted:
@@ -108,6 +145,8 @@ class _ChoiceStream(Stream):
                 if len(self._waiting[branch]) < len(turns):
                     served = min(served, int(turns[len(self._waiting[branch])]))
         self._look_ahead = max(_LEAST_LOOK_AHEAD, 4 * served, self._look_ahead // 2)
+        if self._is_flat:
+            self._look_ahead = min(self._look_ahead, max(limit, _FLAT_TURNS * len(self._branches)))
         kept = np.flatnonzero(~np.isin(choices[:served], list(self._exhausted)))
         blocked = int(choices[served]) if served < len(choices) else None
         found_empty = blocked is not None and self._branches[blocked].ended
@@ -119,13 +158,28 @@ class _ChoiceStream(Stream):
             assert chosen is not None
             return chosen[kept[turns]]
 
-        refs = Merged.of(choices[kept], part, self._id) if len(kept) else None
+        if len(kept):
+            merged = Merged.of(choices[kept], part, self._id)
+            self._ready.add(_flat(merged) if self._is_flat else merged)
+            self._ready_branches = merged.which
+        if len(choices):
+            self._blocked = None if found_empty else blocked
         if found_empty and blocked is not None:
             self._exhausted.add(blocked)
-            if self._ends_with(self._exhausted):
-                self.close()
+            self._is_over = self._ends_with(self._exhausted)
         self._scope.needs_another_pull |= served > 0 or found_empty
-        return refs
+
+    def close(self) -> None:
+        super().close()
+        self._ready, self._waiting, self._is_over = Backlog(), [], True
+
+
+def _flat(merged: Merged) -> Refs:
+    """Return the same stored rows as one run of references, which costs the same to cut for any number of branches."""
+    starts = np.zeros(max(merged.parts) + 1, np.int64)
+    starts[list(merged.parts)] = np.cumsum([0, *map(len, merged.parts.values())])[:-1]
+    rows = join([replace(part, measures=None) for part in merged.parts.values() if isinstance(part, Stored)])
+    return rows[starts[merged.which] + merged.within]
 
 
 class TurnStream(_ChoiceStream):
@@ -148,6 +202,48 @@ class TurnStream(_ChoiceStream):
             self._lead = self._lead[count:]
         else:
             self._turn += self._state.step * count
+
+
+class LengthTurnStream(_ChoiceStream):
+    def __init__(self, node: MixByLength, branches: list[Stream], scope: Scope) -> None:
+        super().__init__(node, branches, scope)
+        self._node, self._lead, self._clocks = (
+            node,
+            (node.resume_state or FIRST_TURN).lead,
+            node.first_clocks(),
+        )
+        self._quotas = [_FIRST_QUOTA if weight else 0 for weight in node.weights]  # the rows to have at hand
+        self._turns: tuple[Indices, Indices, list[Indices]] = NONE, NONE, []
+
+    def _peek(self, limit: int) -> Indices | None:
+        if len(self._lead):
+            return self._lead[:limit]
+        lengths = []
+        for waiting, branch, quota in zip(self._waiting, self._branches, self._quotas, strict=True):
+            waiting.fill(branch, quota)
+            rows = waiting.peek(len(waiting))
+            lengths.append(
+                lengths_in(rows.measures.tolist())
+                if isinstance(rows, Stored) and rows.measures is not None
+                else NONE
+            )
+        which, times, awaited = self._node.merge(
+            self._clocks, lengths, [branch.ended for branch in self._branches]
+        )
+        if awaited is not None and len(which) < limit and len(lengths[awaited]) >= self._quotas[awaited]:
+            self._quotas[awaited] *= 2
+        self._turns, self._blocked = (which, times, lengths), awaited
+        return which[:limit] if len(which) or awaited is not None else None
+
+    def _advance(self, count: int) -> None:
+        if len(self._lead):
+            self._lead = self._lead[count:]
+        elif count:
+            which, times, lengths = self._turns
+            taken = zip(lengths, np.bincount(which[:count], minlength=len(lengths)), strict=True)
+            self._clocks = self._node.clocks_after(
+                self._clocks, [own[:n] for own, n in taken], int(times[count - 1])
+            )
 
 
 class ChooseStream(_ChoiceStream):

@@ -8,10 +8,11 @@ from feedline_engine.operators.batching import Batch
 from feedline_engine.operators.caching import FIRST_EPOCH, Cache, Keeping, WriteChunks
 from feedline_engine.operators.expanding import Interleave
 from feedline_engine.operators.joining import Choose, Concatenate, TakingTurns, Zip
-from feedline_engine.operators.ordering import Reordering, Repeat, Shuffle, Slice
+from feedline_engine.operators.length_mixing import MixByLength, WithLength
+from feedline_engine.operators.ordering import BlockShuffle, Reordering, Repeat, Shuffle, Slice
 from feedline_engine.operators.picking import Counted, Pick
 from feedline_engine.operators.trainers import Distribute, Share
-from feedline_engine.operators.tuning import Materialize, PassThrough
+from feedline_engine.operators.tuning import Discard, Materialize, PassThrough
 from feedline_engine.operators.windowing import Window, is_located
 from feedline_engine.order.index_set import EVERYTHING, IndexSet
 from feedline_engine.plan import Node
@@ -20,6 +21,7 @@ from feedline_server.planner.basic_streams import (
     AppliedStream,
     BatchStream,
     CountedStream,
+    DiscardStream,
     PickStream,
     PositionStream,
     RenumberedStream,
@@ -36,10 +38,12 @@ from feedline_server.planner.joining_streams import (
     BranchStream,
     ChainStream,
     ChooseStream,
+    LengthTurnStream,
     TurnStream,
     ZipStream,
 )
 from feedline_server.planner.ordering_streams import (
+    BlockShuffleStream,
     GroupedByValueStream,
     RankStream,
     ReorderingStream,
@@ -89,6 +93,10 @@ def lower(node: Node, pass_: Pass, scope: Scope) -> Stream:
             return GroupedByValueStream(node, _measured(node, source(), scope), pass_, scope)
         case Materialize():
             return _stored(node.input, pass_, scope)
+        case Discard():
+            return DiscardStream(node, _picked(node.input, IndexSet.onward(0, stop=node.steps), pass_, scope))
+        case WithLength():
+            return _measured(node, source(), scope)
         case PassThrough():
             return source()
         case Repeat():
@@ -98,6 +106,8 @@ def lower(node: Node, pass_: Pass, scope: Scope) -> Stream:
             return _picked(node.input, IndexSet.onward(node.start, node.step, node.stop), pass_, scope)
         case Shuffle():
             return ShuffleStream(node, pass_, source(), scope)
+        case BlockShuffle():
+            return BlockShuffleStream(node, pass_, source(), scope)
         case Reordering():
             return ReorderingStream(node, source(), pass_, scope)
         case Window():
@@ -107,6 +117,8 @@ def lower(node: Node, pass_: Pass, scope: Scope) -> Stream:
             return ZipStream(node, [lower(child, pass_, scope) for child in node.inputs])
         case Concatenate():
             return _concatenated(map(branch, range(len(node.inputs))), scope)
+        case MixByLength():
+            return LengthTurnStream(node, list(map(branch, range(len(node.inputs)))), scope)
         case TakingTurns():
             return TurnStream(node, list(map(branch, range(len(node.inputs)))), pass_, scope)
         case Choose():

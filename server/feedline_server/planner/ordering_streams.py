@@ -1,12 +1,13 @@
 """Streams that hold references back, to reorder, group or divide them."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from itertools import chain
 
 import numpy as np
 
 from feedline_engine.kinds import GroupingByValue
-from feedline_engine.operators.ordering import Reordering, Shuffle
+from feedline_engine.operators.ordering import BlockShuffle, Reordering, Shuffle
 from feedline_engine.operators.picking import picked
 from feedline_engine.operators.trainers import Distribute
 from feedline_engine.operators.windowing import Window
@@ -104,6 +105,73 @@ class ShuffleStream(Stream):
             size = len(self._buffer)
             self._ready.add(self._buffer[permute(np.arange(size), size, self._salt)])
         self._buffer, self._drained = None, True
+
+
+class BlockShuffleStream(Stream):
+    """Gives one block while it gathers the next, at the same pace."""
+
+    gives_stored_rows = True
+
+    def __init__(self, node: BlockShuffle, pass_: Pass, source: Stream, scope: Scope) -> None:
+        super().__init__(source)
+        self._node, self._pass, self._source, self._scope = node, pass_, source, scope
+        self._arrived, self._arrived_bytes = Backlog(), 0
+        self._block: Refs | None = None
+        self._number = (node.resume_state.first if node.resume_state else 0) - 1
+        self._given = 0
+
+    def pull(self, limit: int) -> Refs | None:
+        if self.ended:
+            return None
+        self._gather(self._node.most_records if self._block is None else self._given + limit)
+        if self._block is None and not self._start_block():
+            return None
+        assert self._block is not None
+        length, first = len(self._block), self._given
+        self._given = min(length, first + limit)
+        refs = self._block[self._node.order(np.arange(first, self._given), length, self._number, self._pass)]
+        if self._given == length:
+            self._block = None
+            self.ended = self._source.ended and not self._arrived
+        return refs
+
+    def _is_complete(self) -> bool:
+        return len(self._arrived) >= self._node.most_records or self._arrived_bytes >= self._node.most_bytes
+
+    def _gather(self, most: int) -> None:
+        while not self._is_complete() and (missing := most - len(self._arrived)) > 0:
+            # The sizes so far say how many more will fit, so that little is taken beyond the block.
+            each = self._arrived_bytes // len(self._arrived) if self._arrived else self._node.most_bytes
+            fitting = (self._node.most_bytes - self._arrived_bytes) // each + 1
+            if not isinstance(rows := self._source.pull(min(fitting, missing, STRIDE)), Stored):
+                return
+            assert rows.measures is not None
+            self._arrived.add(rows)
+            self._arrived_bytes += int(rows.measures.sum())
+
+    def _start_block(self) -> bool:
+        if not self._is_complete() and not self._source.ended:
+            return False
+        if not isinstance(rows := self._arrived.peek(self._node.most_records), Stored):
+            self.ended = True
+            return False
+        assert rows.measures is not None
+        length = min(len(rows), int(rows.measures.cumsum().searchsorted(self._node.most_bytes)) + 1)
+        self._arrived_bytes -= int(rows.measures[:length].sum())
+        self._block = replace(rows[:length], measures=None)
+        self._arrived.take(length)
+        if (
+            rest := self._arrived.take(len(self._arrived))
+        ) is not None:  # This lets go of the block's segments.
+            self._arrived.add(rest[np.arange(len(rest))])
+        self._number, self._given = self._number + 1, 0
+        if state := self._node.resume_state:
+            state.report_block(self._scope.progress_events, length)
+        return True
+
+    def close(self) -> None:
+        super().close()
+        self._arrived, self._block = Backlog(), None
 
 
 class ReorderingStream(Stream):

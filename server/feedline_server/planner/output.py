@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from feedline_engine.operators.trainers import split_in
 from feedline_engine.operators.tuning import prefetch_bound
-from feedline_engine.plan import Node
+from feedline_engine.plan import MAX_DEPTH, Node
 from feedline_engine.unordered import delivers_as_finished
 from feedline_protocol.messages import Action
 from feedline_server.planner.scope import Scope
@@ -34,6 +34,7 @@ class OutputStage(Stage):
         self._taken = 0
         self._unordered = delivers_as_finished(plan)
         self.splits = split_in(plan) is not None
+        self.urgency = MAX_DEPTH + 1
 
     @property
     def depth(self) -> int:

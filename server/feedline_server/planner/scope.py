@@ -12,6 +12,7 @@ from feedline_protocol.messages import Evicted, Printed, ProgressEvents, Refused
 from feedline_server.autotune.estimates import Load
 from feedline_server.autotune.tuner import Tuner
 from feedline_server.memory.heap import ObjectStore
+from feedline_server.planner.agenda import Agenda
 from feedline_server.planner.caches import Caches, PlacedRows
 from feedline_server.planner.stage import Stage
 from feedline_server.planner.stream import Stream
@@ -38,11 +39,14 @@ class Scope:
     #: What each such cache on disk has, by its payload's id.
     chunk_stores: dict[int, PlacedRows] = field(default_factory=dict)
     #: The open stages that store rows, in the order in which they were made: upstream first.
-    stages: list[Stage] = field(default_factory=list)
+    stages: dict[Stage, None] = field(default_factory=dict)
+    agenda: Agenda[Stage] = field(default_factory=Agenda)
     #: The worker that holds the state of each sequential operator.
     assigned_workers: dict[int, int] = field(default_factory=dict)
     #: A stream sets this if it made progress but has nothing to give yet, so that it is pulled again.
     needs_another_pull: bool = False
+    #: A stage sets this if it has a task that only one worker, now busy, may run.
+    awaits_a_worker: bool = False
     #: The length of each chunk store that this job has finished.
     written: dict[int, int] = field(default_factory=dict)
     #: The job passes these on: cursors to close, with their workers, and dropped elements, with whether to warn.

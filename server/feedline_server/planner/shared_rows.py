@@ -126,6 +126,8 @@ class SharedRows:
         scope.skipped.clear()
         for reader in self.readers:
             reader.add_progress(progress_events, skipped)
+            reader.scope.meter.turns.update(scope.meter.turns)
+        scope.meter.turns.clear()
         if self._history:
             self._history[0].extend(progress_events)
             self._history[1].extend(skipped)
@@ -168,6 +170,7 @@ class SharedStream(Stream):
     def pull(self, limit: int) -> Refs | None:
         if self.ended or self.scope.fault:
             return None
+        self.scope.agenda.ask_again = True  # Another job makes these rows.
         refs = self._rows.read(self, limit)
         if refs is not None and self._rows.in_step:
             self._rows.wake_readers()  # This reader may have held them back.

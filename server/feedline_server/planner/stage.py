@@ -16,6 +16,7 @@ from feedline_server.autotune.estimates import TASK_BYTES
 from feedline_server.autotune.tuner import Tuner
 from feedline_server.memory.blocks import Block
 from feedline_server.memory.heap import Segment
+from feedline_server.planner.agenda import Agenda
 from feedline_server.planner.stream import Nothing, Stream
 
 _DIVISIONS = 16  # A task whose results are too large is cut into this many.
@@ -28,7 +29,9 @@ class JobScope(Protocol):
     tuner: Tuner
     assigned_workers: dict[int, int]
     needs_another_pull: bool
+    awaits_a_worker: bool
     made_bytes: int
+    agenda: Agenda["Stage"]
 
     @property
     def read_ahead_bytes(self) -> Callable[[], int]: ...
@@ -73,6 +76,9 @@ class Stage:
         self.held_bytes = 0
         self.position = 0
         self.closed = False
+        self.urgency = node.depth
+        #: The stage that takes its rows, once one has asked for them.
+        self.consumer: Stage | None = None
         #: Called when the stage may have more to give, for readers in other jobs.
         self.on_progress: Callable[[], None] | None = None
         callers = (n for n in self.made_nodes() if isinstance(n, Parallel) and n.calls_user)
@@ -89,7 +95,15 @@ class Stage:
 
     @property
     def task_bytes(self) -> int:
-        return min(self.most_task_bytes, self.scope.read_ahead_bytes() // (2 * self.scope.workers + 4))
+        return min(self.most_task_bytes, self.read_ahead_bytes // (2 * self.scope.workers + 4))
+
+    @property
+    def read_ahead_bytes(self) -> int:
+        return self.scope.read_ahead_bytes()
+
+    @property
+    def stalled_depth(self) -> int:
+        return self.scope.tuner.stalled_depth
 
     @property
     def task_seconds(self) -> float:
@@ -111,8 +125,10 @@ class Stage:
         if self.running >= min(self.most_running, self.tuning.workers):
             return None
         for planned in self.waiting:
-            if (planned.worker is None or planned.worker in idle) and self.may_resume(planned):
-                return self._sized(planned)
+            if self.may_resume(planned):
+                if planned.worker is None or planned.worker in idle:
+                    return self._sized(planned)
+                self.scope.awaits_a_worker = self.scope.agenda.ask_again = True
         if self.source.ended or not self.may_grow():
             return None
         if (refs := self.source.pull(self.task_length())) is None:
@@ -121,7 +137,10 @@ class Stage:
                 self._notify_readers()
             return None
         planned = self.enqueue(refs)
-        return self._sized(planned) if planned.worker is None or planned.worker in idle else None
+        if planned.worker is None or planned.worker in idle:
+            return self._sized(planned)
+        self.scope.awaits_a_worker = self.scope.agenda.ask_again = True
+        return None
 
     def may_take_memory(self, planned: PlannedTask, room: int) -> bool:
         return True
@@ -142,9 +161,9 @@ class Stage:
 
     def has_window(self, outstanding: int, stalled: bool) -> bool:
         """Whether another task may start. A stage that is `stalled` on its oldest task may read further ahead."""
-        if outstanding and self.held_bytes + self.sizer.bytes_each > self.scope.read_ahead_bytes():
+        if outstanding and self.held_bytes + self.sizer.bytes_each > self.read_ahead_bytes:
             return False
-        return outstanding < (max(self.scope.tuner.stalled_depth, self.depth) if stalled else self.depth)
+        return outstanding < (max(self.stalled_depth, self.depth) if stalled else self.depth)
 
     def task_length(self) -> int:
         left = self.source.remaining()
@@ -204,6 +223,7 @@ class Stage:
         insort(self.waiting, planned, key=lambda other: other.position)
 
     def _notify_readers(self) -> None:
+        self.scope.agenda.add(self.consumer)
         if self.on_progress:
             self.on_progress()
 
@@ -233,6 +253,7 @@ class Stage:
     def _stop(self, planned: PlannedTask) -> None:
         self.running -= 1
         self.held_bytes -= planned.nbytes
+        self.scope.agenda.add(self)
 
     def stats(self) -> dict[str, Any]:
         return {

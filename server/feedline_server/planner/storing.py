@@ -1,6 +1,7 @@
 """Stages that leave their rows in the heap, and the streams of those rows."""
 
 from collections.abc import Callable
+from math import ceil
 from typing import Any
 
 import numpy as np
@@ -12,9 +13,12 @@ from feedline_protocol.elements.collate import objects
 from feedline_protocol.messages import Action, Done
 from feedline_protocol.refs import Refs, Stored
 from feedline_protocol.shm.segments import address_of
+from feedline_server.planner.agenda import FEW_STAGES
 from feedline_server.planner.scope import Scope
 from feedline_server.planner.stage import PlannedTask, Stage
 from feedline_server.planner.stream import Backlog, Stream
+
+_LEAST_TASK_BYTES, _LEAST_DEPTH = 512 << 10, 2  # for one of many stages
 
 
 class StoringStage(Stage):
@@ -27,13 +31,46 @@ class StoringStage(Stage):
     def __init__(self, scope: Scope, node: Node, source: Stream) -> None:
         super().__init__(scope, node, source)
         self.unordered = node.id in scope.unordered_nodes
-        scope.stages.append(self)
-        scope.needs_another_pull = True  # The stage may open while the scheduler is going through the others.
+        scope.stages[self] = None
+        scope.agenda.add(self)
+
+    @property
+    def _share(self) -> float:
+        """Its share of the job's read-ahead, or 1 if the job has only a few stages."""
+        stages = len(self.scope.stages)
+        return 1 if stages <= FEW_STAGES else self.scope.agenda.share(self.node.id, stages)
+
+    @property
+    def read_ahead_bytes(self) -> int:
+        return int(self.scope.read_ahead_bytes() * self._share)
+
+    @property
+    def task_bytes(self) -> int:
+        if (share := self._share) == 1:
+            return super().task_bytes
+        shrunk = max(_LEAST_TASK_BYTES, int(self.most_task_bytes * FEW_STAGES * share))
+        return min(self.most_task_bytes, shrunk, self.read_ahead_bytes // (2 * self.depth + 2) + 1)
+
+    @property
+    def depth(self) -> int:
+        return self._shrunk(super().depth)
+
+    @property
+    def stalled_depth(self) -> int:
+        return self._shrunk(super().stalled_depth)
+
+    def _shrunk(self, depth: int) -> int:
+        return min(depth, max(_LEAST_DEPTH, ceil(depth * FEW_STAGES * self._share)))
+
+    def note_asked(self) -> None:
+        """Note that the stage which is being asked for a task reads this one's rows."""
+        self.consumer = self.scope.agenda.asking
 
     def finish(self, planned: PlannedTask, done: Done) -> None:
         wrote = done.kept is None and done.produced > 0
         # Rows that are only stored may be a cache's, which should not keep spare room for good.
         self.takes_offers = wrote and self.action in (Action.EXPAND, Action.MEASURE)
+        self.scope.agenda.record(self.node.id, done.seconds)
         if not wrote:
             planned.segment = None
         super().finish(planned, done)
@@ -50,6 +87,7 @@ class StoringStage(Stage):
     def remove(self, planned: PlannedTask) -> None:
         self.tasks.remove(planned)
         self.held_bytes -= planned.nbytes
+        self.scope.agenda.add(self)
 
     def pin_to(self, worker: int) -> None:
         """Keep the stage's tasks on one worker, which holds its function's state."""
@@ -59,7 +97,7 @@ class StoringStage(Stage):
 
     def close(self) -> None:
         if not self.closed:
-            self.scope.stages.remove(self)
+            del self.scope.stages[self]
         super().close()
 
 
@@ -91,6 +129,7 @@ def rows_of(*runs: PlannedTask) -> Stored:
         return kept
     addresses, bounds, segments = [], [0], []
     measures: list[Any] = []
+    sizes = [planned.done.sizes for planned in runs if planned.done and planned.done.sizes is not None]
     for planned in runs:
         assert planned.done
         if segment := planned.segment:
@@ -103,21 +142,27 @@ def rows_of(*runs: PlannedTask) -> Stored:
         np.zeros(len(segments), np.int64),
         np.array(bounds),
         objects(segments),
-        objects(measures) if runs[0].stage.action == Action.MEASURE else None,
+        objects(measures)
+        if runs[0].stage.action == Action.MEASURE
+        else np.concatenate(sizes)
+        if sizes
+        else None,
     )
 
 
 class StoredStream(Stream):
     """The rows of a storing stage, in order."""
 
+    gives_stored_rows = True
+
     def __init__(self, stage: StoringStage) -> None:
         super().__init__()
         self.stage, self._rows = stage, Backlog()
 
     def pull(self, limit: int) -> Refs | None:
-        written: list[
-            PlannedTask
-        ] = []  # Their references are made together, since each numpy call is costly.
+        self.stage.note_asked()
+        # Their references are made together, since each numpy call is costly.
+        written: list[PlannedTask] = []
         missing = limit - len(self._rows)
         while missing > 0 and (planned := self.stage.pop_finished()):
             assert planned.done
@@ -149,6 +194,7 @@ class SpreadStage(StoringStage):
         self._size, self._most_batches = batch.size, most_batches
 
     def may_grow(self) -> bool:
+        self.scope.agenda.ask_again = True  # The trainer's credits move its limit.
         return self.position < self._most_batches() * self._size and super().may_grow()
 
     def task_length(self) -> int:

@@ -11,6 +11,8 @@ class Stream:
     inputs: list["Stream"]
     #: True once `pull` will give no more.
     ended = False
+    #: Whether all of its references are `Stored`.
+    gives_stored_rows = False
 
     def __init__(self, *inputs: "Stream") -> None:
         self.inputs = list(inputs)
@@ -52,7 +54,7 @@ class OneForOne(Stream):
 
 
 class Nothing(Stream):
-    ended = True
+    ended = gives_stored_rows = True
 
     def pull(self, limit: int) -> None:
         return None

@@ -156,6 +156,7 @@ class _Rows:
         self._parts: list[tuple[Values, Callable[[], Trace]]] = []
         self._loose: list[Item] = []
         self.chosen: list[Indices] = []  # the inputs that were kept as they are
+        self.sizes: list[Indices] = []  # of the rows, if they come with any
         self._row_bytes = self._unweighed = 0
 
     def add(self, found: Item | Items) -> None:
@@ -168,6 +169,8 @@ class _Rows:
         else:
             trace = found.keys, np.full(len(found.keys), found.source), found.records
             self.add_part(found.values, lambda: trace)
+            if found.sizes is not None:
+                self.sizes.append(found.sizes)
 
     def add_part(self, values: Values, trace: Callable[[], Trace]) -> None:
         """`trace` is called only if the rows are written."""
@@ -238,6 +241,7 @@ class Expander:
             min_inputs=evaluator.min_inputs(refs),
         )
         done.counts = np.array(counts, np.int32)
+        done.sizes = np.concatenate(rows.sizes) if rows.sizes else None
         for kept in rows.chosen:
             done.counts[kept] = 1
         # Pointing at a few of its rows would hold on to a whole segment.
@@ -261,6 +265,7 @@ class Expander:
             calling = partial(evaluator.calling, node, part)
             if (
                 not node.fans_out
+                and not parts
                 and runtime.may_loop(node)
                 and (kept := node.kept_rows(values, calling)) is not None
             ):
@@ -270,7 +275,7 @@ class Expander:
             else:
                 for item in evaluator.items(part, values):
                     if wanted := parts.get(len(counts)):
-                        outputs = node.expand_part(runtime, item, pass_, wanted)
+                        outputs = node.resumed_outputs(runtime, item, pass_, wanted)
                     else:
                         outputs = node.expand(runtime, item, pass_)
                     # After its worker's death, a cursor is replayed up to where it was.

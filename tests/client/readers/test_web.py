@@ -55,7 +55,7 @@ def site(tmp_path):
 
 
 def count(dataset):
-    return sum(dataset.batch(500, collate_fn=len).iterator())
+    return sum(dataset.batch(500, collate_fn=len).iterator(0))
 
 
 @pytest.mark.parametrize("ranges", [True, False])
