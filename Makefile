@@ -42,6 +42,8 @@ bench: $(VENV)/.feedline-torch $(VENV)/.feedline-demo
 	@"$(BIN)/python" benchmarks/compare.py $(ARGS)
 	$(if $(ARGS),,@"$(BIN)/python" benchmarks/stages.py)
 	$(if $(ARGS),,@"$(BIN)/python" benchmarks/trainers.py)
+	$(if $(ARGS),,@"$(BIN)/python" benchmarks/sequences.py)
+	$(if $(ARGS),,@"$(BIN)/python" benchmarks/pretraining.py)
 	$(if $(ARGS),,@"$(BIN)/python" benchmarks/tuning.py)
 	$(if $(ARGS),,@"$(BIN)/python" benchmarks/latency.py)
 	$(if $(ARGS),,@"$(BIN)/python" benchmarks/scale.py)

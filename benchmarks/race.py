@@ -74,12 +74,12 @@ def private_daemon() -> Iterator[int]:
     """Run a daemon that serves only this process, and yield its process id."""
     feedline = Path(sysconfig.get_path("scripts"), "feedline")
     with tempfile.TemporaryDirectory(prefix="feedline-bench-") as folder:
-        os.environ["FEEDLINE_ADDRESS"] = os.path.join(folder, "socket")
+        address = os.environ["FEEDLINE_ADDRESS"] = os.path.join(folder, "socket")
         try:
             subprocess.run([feedline, "serve", "--detach"], check=True, stdout=subprocess.DEVNULL)
             yield json.loads(subprocess.check_output([feedline, "status", "--json"]))["pid"]
         finally:
-            subprocess.run([feedline, "stop"], check=False, stdout=subprocess.DEVNULL)
+            subprocess.run([feedline, "stop", "--address", address], check=False, stdout=subprocess.DEVNULL)
 
 
 def endless(dataset: Iterable[Any]) -> Iterator[Any]:

@@ -149,7 +149,14 @@ def buffered(plan: Node, everywhere: bool) -> Node:
 def mix_splits(plan: Node, streams: int = 1) -> Node:
     """Turn each whole shuffle of files with no index into an interleave of shuffled splits, permuted in blocks."""
     shuffles = sum(map(bool, map(_files_before, plan.walk())))
+    if shuffles > _FULL_BUFFERS:
+        plan = transform(plan, _mixed_if_sliced)
     return transform(plan, partial(_mixed, streams, max(1, shuffles / _FULL_BUFFERS))) if shuffles else plan
+
+
+def _mixed_if_sliced(node: Node) -> Node:
+    """Another pipeline may read the rest of a sliced shuffle, so its order must not depend on this one."""
+    return transform(node, partial(_mixed, 1, 1)) if isinstance(node, Slice) else node
 
 
 def _files_before(node: Node) -> list[Node]:

@@ -1,0 +1,172 @@
+"""Time a whole language-model run beside Hugging Face's streaming `datasets` and Mosaic's `streaming`.
+
+Three corpora on a web server are filtered, tokenised, mixed and packed for four ranks on two machines. All are then
+killed, and two ranks resume.
+"""
+
+import argparse
+import gzip
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from rich.console import Console
+from rich.table import Table
+
+from pretraining_rank import SHARDS, WEIGHTS
+from race import HERE, private_daemon
+
+WORDS_IN_A_DOCUMENT = {"web": 300, "code": 1000, "books": 4000}
+WORDS_IN_A_SHARD = 400_000
+
+
+class Handler(SimpleHTTPRequestHandler):
+    """Serves ranges, and counts the bytes that it sends."""
+
+    protocol_version = "HTTP/1.1"
+
+    def do_GET(self) -> None:
+        if not (path := Path(self.translate_path(self.path))).is_file():
+            return super().do_GET()
+        size, asked = path.stat().st_size, self.headers.get("Range", "").removeprefix("bytes=")
+        first, last = (
+            int(end or default) for end, default in zip((asked or "-").split("-"), (0, size - 1), strict=True)
+        )
+        with path.open("rb") as file:
+            body = os.pread(file.fileno(), last + 1 - first, first)
+        self.send_response(206 if asked else 200)
+        self.send_header("Content-Length", str(len(body)))
+        self.send_header("Content-Range", f"bytes {first}-{first + len(body) - 1}/{size}")
+        self.end_headers()
+        self.server.sent.append(len(body))
+        self.wfile.write(body)
+
+    def log_message(self, *_: Any) -> None:
+        pass
+
+
+class Site(ThreadingHTTPServer):
+    request_queue_size = 256
+
+    def handle_error(self, *_: Any) -> None:
+        """Ranks are killed in the middle of their requests."""
+
+
+@contextmanager
+def serving(folder: Path) -> Iterator[Site]:
+    with Site(("127.0.0.1", 0), partial(Handler, directory=folder)) as site:
+        site.sent = []
+        threading.Thread(target=site.serve_forever).start()
+        try:
+            yield site
+        finally:
+            site.shutdown()
+
+
+def write_corpora(folder: Path, with_mds: bool) -> None:
+    rng, words = np.random.default_rng(0), [f"w{n}" for n in range(20_000)]
+    for name, mean in WORDS_IN_A_DOCUMENT.items():
+        (folder / name).mkdir()
+        rows = []
+        for shard in range(SHARDS):
+            lengths = rng.integers(1, 2 * mean, WORDS_IN_A_SHARD // mean)
+            own = [
+                {"text": " ".join(map(words.__getitem__, rng.integers(20_000, size=n).tolist()))}
+                for n in lengths
+            ]
+            text = "".join(json.dumps(row) + "\n" for row in own)
+            (folder / name / f"{shard:02}.jsonl.gz").write_bytes(gzip.compress(text.encode(), 1))
+            rows += own * with_mds
+        if with_mds:
+            from streaming import MDSWriter
+
+            settings = {"columns": {"text": "str"}, "compression": "gz:1", "size_limit": len(text)}
+            with MDSWriter(out=str(folder / "mds" / name), keep_local=True, **settings) as writer:
+                for row in rows:
+                    writer.write(row)
+
+
+def run(loader: str, site: Site, folder: Path, ranks: int, steps: int) -> dict[str, float]:
+    """Run the ranks on two machines, which here are two daemons or two folders, and then kill them."""
+    site.sent.clear()
+    with ExitStack() as stack:
+        processes = []
+        for rank in range(ranks):
+            if loader == "feedline" and rank % (ranks // 2) == 0:
+                stack.enter_context(private_daemon())
+            place = {
+                "RANK": rank,
+                "WORLD_SIZE": ranks,
+                "LOCAL_WORLD_SIZE": ranks // 2,
+                "LOCAL_RANK": rank % (ranks // 2),
+            }
+            place |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": 29_500 + ranks, "GLOO_SOCKET_IFNAME": "lo"}
+            settings = {
+                "HF_HOME": folder / "hf",
+                "HF_UPDATE_DOWNLOAD_COUNTS": 0,
+                "HF_HUB_DISABLE_TELEMETRY": 1,
+            }
+            variables = {
+                name: str(value)
+                for name, value in (settings | (place if loader == "streaming" else {})).items()
+            }
+            arguments = [loader, f"http://127.0.0.1:{site.server_port}", folder, rank, ranks, steps]
+            command = [sys.executable, HERE / "pretraining_rank.py", *map(str, arguments)]
+            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+            processes.append(
+                stack.enter_context(subprocess.Popen(command, text=True, env=os.environ | variables, **pipes))
+            )
+            stack.callback(processes[-1].kill)
+        for process in processes:
+            process.stdout.readline()
+        for process in processes:
+            print(file=process.stdin, flush=True)
+        results = [
+            json.loads(next(line for line in process.stdout if line.startswith("{"))) for process in processes
+        ]
+    sizes = {
+        path.relative_to(folder / "mds").with_suffix(""): path.stat().st_size
+        for path in folder.glob("mds/*/*.gz")
+    }
+    copied = sum(sizes[Path(*path.parts[-2:])] for path in folder.glob(f"cache-{ranks}-*/*/*.mds"))
+    return {
+        "rate": sum(result["tokens"] for result in results) / max(result["seconds"] for result in results),
+        "first": max(result["first"] for result in results),
+        "bytes": copied if loader == "streaming" else sum(site.sent),
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--loaders", nargs="+", default=["feedline", "datasets", "streaming"])
+    parser.add_argument("--steps", type=int, default=200, help="of each rank, before the kill (default: 200)")
+    args = parser.parse_args()
+    loaders = list(filter(find_spec, args.loaders))
+    table = Table("loader", "tokens/s", "first batch, s", "MB fetched", "resume, s", "MB to resume")
+    with tempfile.TemporaryDirectory(prefix="feedline-bench-") as name, serving(folder := Path(name)) as site:
+        write_corpora(folder, "streaming" in loaders)
+        size = sum(path.stat().st_size for corpus in WEIGHTS for path in (folder / corpus).iterdir())
+        for loader in loaders:
+            before, after = run(loader, site, folder, 4, args.steps), run(loader, site, folder, 2, 1)
+            figures = [
+                f"{each[key] / unit:.1f}"
+                for each in (before, after)
+                for key, unit in (("first", 1), ("bytes", 1e6))
+            ]
+            table.add_row(loader, f"{before['rate']:,.0f}", *figures)
+    Console(highlight=False).print(f"The corpora have {size / 1e6:.0f} MB.", table)
+
+
+if __name__ == "__main__":
+    main()
