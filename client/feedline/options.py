@@ -110,7 +110,8 @@ class Options(_Group):
         element_timeout (float): Seconds after which a call is ended, and tried once more before its element
             fails. By default there is no limit.
         hang_warning (float): Seconds after which a running call is logged, with its stack. The default is 60.
-        reconnect (float): Seconds to wait for a lost daemon to come back, and then resume. By default none.
+        reconnect (float): Seconds to wait for a lost daemon to come back, and then resume. The default is
+            30, and 0 fails at once. A daemon that started by itself is started again with no wait.
         worker_env (dict): Environment variables for the workers, which see no GPU unless this sets
             `CUDA_VISIBLE_DEVICES`. Debug mode sets them while it runs a function.
         executor (str): "ray" runs the functions in a Ray cluster that you have started, and "local" on this

@@ -4,6 +4,7 @@ import os
 import sys
 from typing import Any
 
+from feedline_engine.functions.ranks import jax_group
 from feedline_protocol.errors import PipelineError
 
 # The variables for the rank and the size. A launcher comes before those that it may run inside, whose variables its
@@ -64,9 +65,7 @@ def launch() -> str:
 def _from_framework() -> tuple[int, int] | None:
     if torch := torch_distributed():
         return torch.get_rank(), torch.get_world_size()
-    if (jax := sys.modules.get("jax")) and jax.distributed.is_initialized():
-        return jax.process_index(), jax.process_count()
-    return None
+    return jax_group()
 
 
 def _from_launcher(only_size: bool) -> tuple[int, int]:

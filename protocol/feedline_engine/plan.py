@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import secrets
+import sys
 from collections.abc import Callable, Iterator
 from dataclasses import MISSING, FrozenInstanceError, dataclass, field, fields, replace
 from functools import cached_property
@@ -18,6 +19,8 @@ INFINITE = -1
 UNKNOWN = -2
 MAX_DEPTH = 200
 MAX_NODES = 20_000
+MAX_LENGTH = 2**63 - 1
+_FRAMES_PER_OPERATOR, _OTHER_FRAMES = 10, 500  # of Python's stack, to plan, resume or run a pipeline
 
 # A field decides its operator's output, and so counts in fingerprints and states, unless it has one of these marks.
 #: The field is a label, says how the operator runs, or is worked out from the others.
@@ -139,7 +142,12 @@ class Node:
 
     @cached_property
     def cardinality(self) -> int:
-        return self.count()
+        if (length := self.count()) > MAX_LENGTH:
+            raise PipelineError(
+                f"{self.label} would have {length:,} elements, and the limit is 2**63 - 1. For a dataset with no "
+                "end, use repeat() with no count."
+            )
+        return length
 
     @cached_property
     def indexed(self) -> bool:
@@ -285,12 +293,18 @@ class HasPlan:
         raise NotImplementedError
 
 
-def check_size(plan: Node) -> None:
-    if plan.depth > MAX_DEPTH or plan.extent > MAX_NODES:
+def check_size(plan: Node, factor: int = 1) -> None:
+    """Refuse a plan that is past the limits, and let this process recurse as deeply as one within them needs.
+
+    `factor` leaves room for the operators that compiling adds.
+    """
+    if plan.depth > factor * MAX_DEPTH or plan.extent > factor * MAX_NODES:
         raise PipelineError(
             f"{plan.label} makes the pipeline {plan.depth} operators deep and {plan.extent:,} in all; the "
             f"limits are {MAX_DEPTH} and {MAX_NODES:,}. Join steps into one function."
         )
+    if (frames := plan.depth * _FRAMES_PER_OPERATOR + _OTHER_FRAMES) > sys.getrecursionlimit():
+        sys.setrecursionlimit(frames)
 
 
 def bind(plan: Node, seed: int | None, fallback_seed: int | None = None) -> Node:

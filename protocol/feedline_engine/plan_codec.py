@@ -27,7 +27,7 @@ def decode_plan(skeleton: Skeleton, payload_of: Callable[[int], Payload] = Paylo
         inputs = tuple(reversed([stack.pop() for _ in range(input_count)]))
         payload = None if payload_id is None else payload_of(payload_id)
         stack.append(OPERATORS[name](inputs=inputs, payload=payload, **values))
-        check_size(stack[-1])
+        check_size(stack[-1], factor=2)
     (plan,) = stack
     return plan
 

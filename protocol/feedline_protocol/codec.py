@@ -13,6 +13,7 @@ import numpy as np
 
 from feedline_protocol import errors
 from feedline_protocol.errors import DaemonError, FeedlineError, ProtocolError
+from feedline_protocol.failure import shortened
 from feedline_protocol.messages import MESSAGES, Message, Refused
 from feedline_protocol.refs import KINDS, Refs
 
@@ -25,7 +26,7 @@ _PREFIX = VERSION.to_bytes(2, "little")
 _FRAME = struct.Struct("<II")  # A frame starts with the message's length and its request number.
 _MESSAGE, _REFS, _ARRAY, _RANGE = range(4)  # These are the codes of the msgpack extensions.
 _FAST_DEPTH = 8  # Extensions that are nested more deeply are unpacked in a slower way.
-_MAX_DEPTH = 128  # msgpack reads deeper values than it can write back.
+_MAX_DEPTH = 256  # msgpack reads deeper values than it can write back.
 _SCALARS = frozenset({NoneType, bool, int, float, str, bytes, range, np.ndarray})
 
 
@@ -139,7 +140,7 @@ def data_endpoint(address: str) -> str:
 
 
 def refusal(error: FeedlineError) -> Refused:
-    return Refused(type(error).__name__, str(error))
+    return Refused(type(error).__name__, shortened(str(error)))
 
 
 def error_of(refused: Refused) -> FeedlineError:

@@ -57,7 +57,7 @@ class Control:
     def lost(self) -> DaemonError:
         return DaemonGone(
             f"lost {self._peer}: it was stopped or killed. Start it again and resume from the iterator's "
-            "state_dict(), or set Options(reconnect=seconds) to wait for it."
+            "state_dict()."
         )
 
     def close(self) -> None:

@@ -25,5 +25,9 @@ class DaemonGone(DaemonError):
     """No daemon is at the address now. A client may wait for one to start."""
 
 
+class NoDaemon(DaemonGone):
+    """This process has never reached a daemon at the address, so the address may be wrong."""
+
+
 class ProtocolError(DaemonError):
     """A peer sent something that the protocol does not allow."""

@@ -14,6 +14,7 @@ from feedline_protocol.errors import ElementError
 # sys.exit() in a function fails its element rather than its worker.
 ELEMENT_ERRORS = (Exception, SystemExit)
 _DECODERS = ("PIL", "gzip", "bz2", "imageio", "tifffile")
+_MOST_CHARACTERS, _MOST_CAUSE_BYTES = 1 << 16, 1 << 24
 _MAX_CAUSES = 8  # A chain of causes may be a loop.
 _OWN_FOLDERS = tuple(str(Path(__file__).parents[1] / f"feedline_{name}") for name in ("engine", "protocol"))
 
@@ -37,7 +38,7 @@ class Failure:
         reason = type(error).__name__
         with contextlib.suppress(Exception):  # The exception's `__str__` is the user's code too.
             reason += f": {error}"
-        return cls(operator, element, reason, trace, error, is_transient(error))
+        return cls(operator, element, shortened(reason), shortened(trace), error, is_transient(error))
 
     @property
     def summary(self) -> str:
@@ -49,9 +50,7 @@ class Failure:
         return error
 
     def __reduce__(self) -> tuple[Any, ...]:
-        cause = b""
-        with contextlib.suppress(Exception):  # If the exception cannot be pickled, the text is enough.
-            cause = pickling.dumps(self.cause)
+        cause = pickled_cause(self.cause)
         return _revive, (self.operator, self.element, self.reason, self.traceback, cause, self.transient)
 
 
@@ -64,6 +63,20 @@ class Disagreement(BaseException):
     def __init__(self, failure: Failure) -> None:
         why = "This ends the iteration, as the ranks would otherwise disagree on the order. Resume once it is fixed."
         self.failure = replace(failure, reason=f"{failure.reason} ({why})")
+
+
+def shortened(text: str) -> str:
+    """Return an error's text, less its middle if it is too long to send or to read."""
+    half, extra = _MOST_CHARACTERS // 2, len(text) - _MOST_CHARACTERS
+    return text if extra <= 0 else f"{text[:half]} [{extra:,} characters left out] {text[-half:]}"
+
+
+def pickled_cause(error: BaseException | None) -> bytes:
+    """Return an exception's pickle, or nothing if it has none or a huge one. Its text is then enough."""
+    with contextlib.suppress(Exception):
+        if len(pickled := pickling.dumps(error)) <= _MOST_CAUSE_BYTES:
+            return pickled
+    return b""
 
 
 def _revive(operator: str, element: str, reason: str, trace: str, pickled: bytes, transient: bool) -> Failure:

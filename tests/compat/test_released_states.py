@@ -58,7 +58,8 @@ def test_this_release_writes_the_same_positions(debug, name):
             next(iterator)
         state = iterator.state_dict()
     for field in ("position", "over", "marks", "salts", "ranks"):
-        assert state.get(field) == saved.get(field)
+        # A shuffled cache is read by position, so it has no marks.
+        assert state.get(field) == ({} if (name, field) == ("ops", "marks") else saved.get(field))
 
 
 def test_a_saved_state_of_to_torch_resumes(debug):

@@ -21,7 +21,7 @@ from feedline_engine.process import machine
 from feedline_server import settings
 from support.service import is_gone, run_trainer, start_trainer, stop_daemon_at, wait_until
 
-RECONNECTING = fl.Options(reconnect=60)
+IMPATIENT = fl.Options(reconnect=0)
 MIB = 1 << 20
 
 
@@ -86,7 +86,7 @@ def unnamed(address, monkeypatch):
 
 
 def test_a_state_outlives_its_daemon_and_a_new_one_needs_no_clean_up(named):
-    dataset = shuffled().prefetch(2)
+    dataset = shuffled().prefetch(2).with_options(IMPATIENT)
     iterator = dataset.iterator(0)
     kept = list(islice(iterator, 5))
     end_daemon(named)
@@ -102,7 +102,7 @@ def test_iterators_go_on_through_a_restart_within_and_between_epochs(named, capl
     fl.connect().publish("numbers", shuffled())
     sources = [shuffled(), shuffled().share("one"), shuffled().share("one"), fl.connect().dataset("numbers")]
     sources.append(shuffled().distribute(1, 2))
-    datasets = [source.prefetch(2).with_options(RECONNECTING) for source in sources]
+    datasets = [source.prefetch(2) for source in sources]
     iterators = [iter(dataset) for dataset in datasets]
     kept = [list(islice(iterator, 5)) for iterator in iterators]
     with restarting(named, caplog, signal.SIGTERM):
@@ -120,7 +120,7 @@ def test_iterators_go_on_through_a_restart_within_and_between_epochs(named, capl
 
 def test_a_users_daemon_is_waited_for_and_none_starts_in_its_place(unnamed, caplog):
     addresses.start_daemon(addresses.user_address(), workers=1)
-    dataset = shuffled().prefetch(2).with_options(RECONNECTING)
+    dataset = shuffled().prefetch(2)
     iterator = dataset.iterator(0)
     first = next(iterator)
     with restarting(addresses.user_address(), caplog):
@@ -128,19 +128,29 @@ def test_a_users_daemon_is_waited_for_and_none_starts_in_its_place(unnamed, capl
     assert not os.path.exists(addresses.automatic_address() + ".lock")
 
 
-def test_a_daemon_that_started_by_itself_starts_again(unnamed):
-    dataset = shuffled().prefetch(2).with_options(RECONNECTING)
-    iterator = dataset.iterator(0)
-    first = next(iterator)
+def test_a_daemon_that_started_by_itself_starts_again_unseen(unnamed, caplog):
+    fl.connect().publish("numbers", shuffled().prefetch(2))
+    datasets = [shuffled().prefetch(2), fl.connect().dataset("numbers")]
+    iterators = [dataset.iterator(0) for dataset in reversed(datasets)]
+    firsts = list(map(next, iterators))
     end_daemon(addresses.automatic_address())
-    assert numbers([first, *iterator]) == in_debug_mode(dataset)
+    for first, iterator in zip(firsts, iterators, strict=True):
+        assert numbers([first, *iterator]) == in_debug_mode(datasets[0])
+    assert not caplog.text
+
+
+def test_an_address_at_which_no_daemon_was_seen_fails_at_once(address, monkeypatch, caplog):
+    monkeypatch.setenv("FEEDLINE_ADDRESS", address)
+    with pytest.raises(fl.DaemonError, match=r"^no daemon answers at"):
+        iter(shuffled())
+    assert not caplog.text
 
 
 def test_waiting_ends_with_the_time_or_a_close_and_needs_a_state(named, caplog):
     endless = Dataset.range(10**9).map(abs).prefetch(1)
     brief = endless.with_options(fl.Options(reconnect=0.2))
-    timed, closed = brief.iterator(0), endless.with_options(RECONNECTING).iterator(0)
-    unordered = endless.map(abs, 2, deterministic=False).prefetch(1).with_options(RECONNECTING).iterator(0)
+    timed, closed = brief.iterator(0), endless.iterator(0)
+    unordered = endless.map(abs, 2, deterministic=False).prefetch(1).iterator(0)
     end_daemon(named)
     for read in (lambda: list(timed), lambda: iter(brief)):
         with pytest.raises(fl.DaemonError, match=r"no daemon came back within reconnect=0\.2 s"):
@@ -161,7 +171,7 @@ def test_a_second_serve_is_refused_and_sigterm_is_a_clean_stop(address, gate, mo
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as first:
         try:
             assert "Serving" in first.stdout.readline()
-            iterator = Dataset.range(3).map(gate.pause_at(0)).iterator(0)
+            iterator = Dataset.range(3).map(gate.pause_at(0)).with_options(IMPATIENT).iterator(0)
             busy = gate.wait_for_holder()
             second = subprocess.run(command, capture_output=True, text=True, timeout=60)
             assert second.returncode and "already running" in second.stderr

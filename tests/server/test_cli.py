@@ -1,6 +1,7 @@
 """The `feedline` command, run as a person runs it."""
 
 import contextlib
+import gc
 import json
 import os
 import pty
@@ -243,3 +244,32 @@ def test_sizes():
     assert [parse_size(text) for text in ("4GiB", "4g", "4 Gi")] == [4 << 30] * 3
     assert [parse_size(text) for text in ("1.5MB", "512", "-1", "4 lots")] == [1_500_000, 512, None, None]
     assert format_size(3 << 19) == "1.5 MiB"
+
+
+def test_cache_lists_caches_and_prunes_those_that_no_job_reads(debug, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "home"))
+    (tmp_path / "lines.txt").write_text("a\nb\n")
+    assert len(fl.read_text(tmp_path / "lines.txt")) == 2
+    read, left = (fl.Dataset.range(n).cache(tmp_path / "caches") for n in (5, 6))
+    assert [len(list(read)), len(list(left))] == [5, 6]
+    del left
+    gc.collect()
+
+    def listed():
+        entries = json.loads(feedline("cache", "--json").stdout)
+        assert all(entry["bytes"] and entry["last_use"] for entry in entries)
+        return sorted((entry["kind"], entry["in_use"]) for entry in entries)
+
+    assert "Freed 0 B" in feedline("cache", "--prune", "--older-than", "1").stdout
+    assert listed() == [("cache", False), ("cache", True), ("indexes", False)]
+    assert "which is in use" in feedline("cache", "--prune").stdout
+    assert listed() == [("cache", True)]
+    assert "in use" in feedline("cache", tmp_path / "caches").stdout
+    assert list(read) == list(range(5))
+
+
+def test_peek_lists_the_origins_of_a_step(daemon, tmp_path):
+    (tmp_path / "lines.txt").write_text("a\nb\nc\nd\n")
+    (file := tmp_path / "lines.yaml").write_text("pipeline: [read_text: lines.txt, batch: 2]")
+    printed = feedline("peek", file, "--step", "1", "--origins").stdout.splitlines()
+    assert len(printed) == 2 and "lines.txt" in printed[0] and "line 3" in printed[0]

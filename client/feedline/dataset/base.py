@@ -23,7 +23,6 @@ from feedline.iteration.epoch import Epoch, EpochInputs, SourceState, check_step
 from feedline.iteration.epoch_counter import EpochCount, EpochCounter
 from feedline.iteration.iterator import HasSpec, Iterator
 from feedline.iteration.origins import Origin, origins_after
-from feedline.session.connection import with_reconnect
 from feedline.sources.memory import Items
 from feedline_engine.operators.mapping import Map
 from feedline_engine.operators.reading import Read, ReadSplits
@@ -217,16 +216,16 @@ class DatasetBase(HasPlan, HasSpec):
         """Start the given epoch, or that of the state, or else the next."""
         _epoch_of(epoch, state)
         inputs = EpochInputs(self._plan, self._source_states, self._address, self._map_all)
-        timeout = options_of(self._plan).get("reconnect", 0)
+        patiently = partial(self._source_states[0].with_reconnect, options_of(self._plan).get("reconnect"))
 
         def start(number: int, count: EpochCount | None) -> tuple[Epoch, Feed]:
             begun = Epoch(inputs, number, count, state, strict)
             return begun, begun.open(begun.start)
 
         if epoch is not None and not state:
-            return with_reconnect(timeout, partial(start, epoch, None))
+            return patiently(partial(start, epoch, None))
         with self._counter.starting(self._plan, state["epoch"] if state else None) as count:
-            started = with_reconnect(timeout, partial(start, count.epoch, count))
+            started = patiently(partial(start, count.epoch, count))
         for source_state in self._source_states:
             source_state.epochs_started += 1
         return started

@@ -1,10 +1,11 @@
 """One epoch of a dataset: the plan that it runs, and how far it has come. It may outlive several jobs."""
 
 import secrets
+import threading
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -39,13 +40,15 @@ from feedline_engine.resume import Journal
 from feedline_engine.runtime import is_inside_pipeline
 from feedline_engine.source import MapAll
 from feedline_engine.unordered import unordered_nodes
-from feedline_protocol.errors import DaemonGone, PipelineError
+from feedline_protocol.errors import DaemonError, DaemonGone, PipelineError
 from feedline_protocol.messages import Join, ProgressEvents
 from feedline_protocol.plain import to_plain
 
 # Next-epoch prefetch waits so many seconds after a first epoch, so that a dataset that is read once makes no
 # needless calls.
 _FIRST_PREFETCH_DELAY = 0.02
+
+Result = TypeVar("Result")
 
 
 @dataclass(eq=False)
@@ -59,6 +62,18 @@ class SourceState:
     variables: Payload = field(default_factory=lambda: Payload({}))
     reader_id: int = field(default_factory=lambda: secrets.randbits(63))  # among the readers of a share
     awaited_address: str | None = None  # of the daemon that `reconnect` waits for
+    #: For each cache on disk, by its operator's nonce, what keeps it from being pruned between epochs too.
+    held_caches: dict[int, object] = field(default_factory=dict)
+
+    def with_reconnect(
+        self, seconds: float | None, attempt: Callable[[], Result], given_up: Callable[[], bool] = bool
+    ) -> Result:
+        """Wait for a lost daemon. After a wait in vain, the next epoch may start one of its own."""
+        try:
+            return with_reconnect(seconds, attempt, given_up)
+        except DaemonError:
+            self.awaited_address = None
+            raise
 
 
 @dataclass(frozen=True)
@@ -78,6 +93,8 @@ class Epoch:
         """`count` is None for an epoch that leaves the dataset's count alone. `state` must have been checked."""
         self.number, self._inputs, self._count = number, inputs, count
         self._source_state = inputs.source_states[0]
+        #: Guards the journal, and is never held during a wait, so that any thread can take a state at once.
+        self.lock = threading.RLock()
         # A window's elements are in this process already, so it needs no daemon.
         is_window = all(isinstance(node.user, Owned) for node in inputs.plan.walk() if not node.inputs)
         self._in_place = runs_in_place() or is_window
@@ -99,6 +116,9 @@ class Epoch:
         if state:
             plan, self._operator_states = settled(plan, number, self.start, self._operator_states)
         self.plan = transform(plan, partial(with_reader_id, self._source_state.reader_id))
+
+        self._held_caches = _hold_caches(self.plan)
+        self._source_state.held_caches |= self._held_caches
 
         self._is_over, self._opened = bool(state and state["over"]), False
         self._journal = None if unordered_nodes(self.plan) else self._journal_from(self.start)
@@ -131,8 +151,9 @@ class Epoch:
         if self._is_over:
             return LocalJob(self.plan, self.number, None)
         if self._journal and self._opened:  # The new job reports its progress from `position` on again.
-            self._operator_states = self._journal.operator_states(position)
-            self._journal = self._journal_from(position)
+            with self.lock:
+                self._operator_states = self._journal.operator_states(position)
+                self._journal = self._journal_from(position)
         self._opened = True
         if self._in_place:
             rest = self._journal.rest if self._journal else self.plan
@@ -185,7 +206,7 @@ class Epoch:
     def reconnect(self, lost: DaemonGone, position: int, given_up: Callable[[], bool]) -> Feed:
         """Go on once a daemon is back, if the options allow that and the pipeline has a state."""
         seconds = options_of(self.plan).get("reconnect")
-        if not seconds or not self._journal or split_in(self.plan):
+        if seconds == 0 or not self._journal or split_in(self.plan):
             raise lost
 
         def attempt() -> Feed:
@@ -193,7 +214,7 @@ class Epoch:
                 self._join(*share)
             return self.open(position)
 
-        return with_reconnect(seconds, attempt, given_up)
+        return self._source_state.with_reconnect(seconds, attempt, given_up)
 
     def _rank_monitor(self) -> EpochMonitor | None:
         distribute = distribution_of(self.plan)
@@ -207,13 +228,14 @@ class Epoch:
             self._inputs.address or chosen_address() or self._source_state.awaited_address
         )
         # While the user's own daemon restarts, another must not start by itself.
-        if connection.address == user_address() and options_of(self._inputs.plan).get("reconnect"):
+        if connection.address == user_address() and options_of(self._inputs.plan).get("reconnect") != 0:
             self._source_state.awaited_address = connection.address
         return connection
 
     def record_progress(self, progress_events: ProgressEvents, position: int) -> None:
         if self._journal:
-            self._journal.add(progress_events, position)
+            with self.lock:
+                self._journal.add(progress_events, position)
 
     def state(self, position: int) -> dict[str, Any]:
         recording.refuse_stateless(self._inputs.plan)
@@ -265,6 +287,14 @@ class Epoch:
         return 0.0 if self._source_state.epochs_started else _FIRST_PREFETCH_DELAY
 
 
+def _hold_caches(plan: Node) -> dict[int, object]:
+    if not (caches := [node for node in plan.walk() if isinstance(node, WriteChunks) and not node.is_save]):
+        return {}
+    from feedline.storage.usage import Hold  # Most pipelines have no cache on disk, and need not import it.
+
+    return {node.nonce: Hold(node.user.folder) for node in caches}
+
+
 def _discarding(plan: Node, steps: int) -> Node:
     if not steps:
         return plan
@@ -274,6 +304,8 @@ def _discarding(plan: Node, steps: int) -> Node:
 
 def check_steps(plan: Node) -> None:
     """Refuse a distributed plan whose known length is 0 once a remainder is dropped. Its ranks must be settled."""
+    for node in plan.walk():
+        node.cardinality  # noqa: B018  (It refuses a length that is too large.)
     for node in _from_distribute_on(plan):
         if node.cardinality == 0 and (total := node.input.cardinality) > 0:
             if isinstance(node, Distribute):

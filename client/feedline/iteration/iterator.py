@@ -113,12 +113,12 @@ class Iterator(HasSpec):
         self.epoch: int | None = None
         self._dataset, self._spec = dataset, spec
         self._feed: Feed | None = None
-        self._epoch: Epoch | None = None
         self._current_dataset = dataset
         self._lock = threading.RLock()
-        self._reset()
+        self._reset(None)
 
-    def _reset(self) -> None:
+    def _reset(self, epoch: Epoch | None) -> None:
+        self._epoch = epoch
         self._run: collections.abc.Iterator[Any] = _NOTHING
         self._left = self._received = 0  # elements left of the current run, and those of all runs so far
         self._open, self._closing, self._must_reopen = True, False, False
@@ -133,9 +133,9 @@ class Iterator(HasSpec):
         begun, feed = dataset._begin(epoch, state, strict)  # If a state is refused, nothing has changed yet.
         self.close()
         with self._lock:
-            self._epoch, self.epoch, self._current_dataset = begun, begun.number, dataset
+            self.epoch, self._current_dataset = begun.number, dataset
             self._deliver, self._feed = deliver, deliver(feed)
-            self._reset()
+            self._reset(begun)
         return self
 
     @classmethod
@@ -339,7 +339,7 @@ class Iterator(HasSpec):
     def state_dict(self) -> dict[str, Any]:
         """Return a checkpoint of what the trainer has received, in values that JSON can hold.
 
-        This needs no daemon, and prefetched elements do not count.
+        This needs no daemon, and answers even while another thread waits in `next`. Prefetched elements do not count.
 
         Examples:
             >>> dataset = Dataset.range(5)
@@ -351,10 +351,16 @@ class Iterator(HasSpec):
 
     def _state_before(self, unused: int) -> dict[str, Any]:
         """Return the state without the last `unused` elements, which a framework has read ahead."""
-        with self._lock:
-            if self._epoch is None:
-                raise PipelineError(_NOT_STARTED)
-            return self._epoch.state(self._epoch.start + max(0, self._received - self._left - unused))
+        return self._at_position(lambda epoch, taken: epoch.state(epoch.start + max(0, taken - unused)))
+
+    def _at_position(self, read: Callable[[Epoch, int], dict[str, Any]]) -> dict[str, Any]:
+        """Call `read` with the epoch and the number of elements taken, without waiting for a thread in `next`."""
+        while epoch := self._epoch:
+            with epoch.lock:
+                # Threads switch only at calls and loops, and these three never change with one between them.
+                if self._epoch is epoch:
+                    return read(epoch, self._received - self._left)
+        raise PipelineError(_NOT_STARTED)
 
     def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> None:
         """Go on from a checkpoint. The dataset's next `iter` then reads the epoch after the checkpoint's.
@@ -374,8 +380,8 @@ class Iterator(HasSpec):
         if self._feed:
             self._feed.interrupt()
         with self._lock:
-            self._received -= self._left
             self._ended = self._ended or perf_counter()
+            self._received -= self._left
             self._open, self._left, self._run = False, 0, _NOTHING
             if self._feed:
                 self._feed.close()
@@ -400,9 +406,9 @@ class Iterator(HasSpec):
         # The first wait includes starting up, so only as much of it counts as the operators explain.
         first = min(self._first_wait, sum(entry["seconds"] for entry in operators) / max(1, self._received))
         wait_share = (self._waited + first) / (elapsed + first or 1)
-        with self._lock:
-            position = self._received - self._left + (self._epoch.start if self._epoch else 0)
-            counts = self._epoch.counts(position, dict(report.get("tokens", ()))) if self._epoch else {}
+        tokens, counts = dict(report.get("tokens", ())), {}
+        if self._epoch:
+            counts = self._at_position(lambda epoch, taken: epoch.counts(epoch.start + taken, tokens))
         return (
             judge(report, wait_share)
             | counts

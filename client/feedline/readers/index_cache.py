@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from feedline.io.files import File
-from feedline_engine.process.machine import cache_folder
+from feedline_engine.process.machine import index_folder
 from feedline_protocol.hashing import Indices
 
 _VERSION = 4
@@ -42,6 +42,8 @@ def load(file: File, reader: str) -> Index | None:
         np.load(_path(file, reader)) as saved,
     ):
         if saved["stamp"].item().decode() == stamp(file):
+            with suppress(OSError):  # `feedline cache` shows this as the last use.
+                os.utime(_path(file, reader))
             return Index(saved["spans"], *map(dict, json.loads(saved["notes"].item())))
     return None
 
@@ -60,4 +62,4 @@ def save(file: File, reader: str, index: Index) -> Index:
 def _path(file: File, reader: str) -> Path:
     # The name leaves out the version, so that a changed file's index replaces the old one.
     name = hashlib.blake2b(os.fsencode(f"{file.path}\0{reader}"), digest_size=16).hexdigest()
-    return cache_folder() / "offsets" / f"{name}.npz"
+    return index_folder() / f"{name}.npz"

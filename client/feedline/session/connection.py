@@ -13,7 +13,7 @@ from feedline.session import addresses
 from feedline.session.leases import Leases
 from feedline.session.uploads import Uploader
 from feedline_protocol.control import Control, check_folder, no_descriptors, peer_uid
-from feedline_protocol.errors import DaemonError, DaemonGone
+from feedline_protocol.errors import DaemonError, DaemonGone, NoDaemon
 from feedline_protocol.messages import Hello, Welcome
 
 log = logging.getLogger("feedline")
@@ -22,10 +22,12 @@ _REPLY_TIMEOUT = 60.0
 _START_TIMEOUT = 10.0
 _LINGER = 2.0  # A daemon that started by itself ends this many seconds after its last client.
 _PAUSE_SECONDS = 0.1
+_RECONNECT_SECONDS = 30.0
 
 Result = TypeVar("Result")
 
 _connections: dict[str, "Connection"] = {}
+_reached: set[str] = set()  # the addresses at which a daemon has answered
 _connecting = threading.RLock()
 
 
@@ -59,7 +61,9 @@ def connection_to(address: str | os.PathLike[str] | None = None, start: bool = T
     """Connect to the named daemon, else to this user's, else to one that starts by itself."""
     with _connecting:
         if named := addresses.chosen_address(address):
-            return _existing(named) or _fail(named)
+            if found := _existing(named):
+                return found
+            return _automatic(named) if start and named == addresses.automatic_address() else _fail(named)
         found = _existing(addresses.user_address())
         if found or not start:
             return found or _existing(addresses.automatic_address()) or _fail(addresses.user_address())
@@ -82,11 +86,12 @@ def _existing(address: str) -> Connection | None:
         if error.errno in (errno.EMFILE, errno.ENFILE):
             raise no_descriptors() from None
         return None
+    _reached.add(address)
     return _connections[address]
 
 
 def _fail(address: str) -> Connection:
-    raise DaemonGone(
+    raise (DaemonGone if address in _reached else NoDaemon)(
         f"no daemon answers at {address}. Start one with `feedline serve`, or correct "
         f"--address or {addresses.ADDRESS_VARIABLE}."
     )
@@ -123,19 +128,25 @@ os.register_at_fork(after_in_child=_in_child)
 
 
 def with_reconnect(
-    seconds: float, attempt: Callable[[], Result], given_up: Callable[[], bool] = bool
+    seconds: float | None, attempt: Callable[[], Result], given_up: Callable[[], bool] = bool
 ) -> Result:
-    """Try `attempt` again for as long as it finds no daemon, up to `seconds`."""
-    deadline, warned = time.monotonic() + seconds, False
+    """Try `attempt` again for as long as it finds no daemon, up to `seconds`.
+
+    By default, this waits only for a daemon that has been seen, so that a wrong address fails at once.
+    """
+    limit = _RECONNECT_SECONDS if seconds is None else seconds
+    deadline, failures = time.monotonic() + limit, 0
     while True:
         try:
             return attempt()
         except DaemonGone as error:
-            if not seconds or given_up():
+            if not limit or given_up() or (seconds is None and isinstance(error, NoDaemon)):
                 raise
             if time.monotonic() > deadline:
-                raise DaemonError(f"no daemon came back within reconnect={seconds:g} s: {error}") from None
-            if not warned:
-                log.warning("The daemon is gone. Waiting up to %g s for it.", seconds)
-            warned = True
+                raise DaemonError(f"no daemon came back within reconnect={limit:g} s: {error}") from None
+            failures += 1
+            if (
+                failures == 2
+            ):  # The first may come from a daemon that is just ending, and will start by itself.
+                log.warning("The daemon is gone. Waiting up to %g s for it.", limit)
             time.sleep(_PAUSE_SECONDS)

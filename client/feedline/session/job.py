@@ -17,6 +17,7 @@ import zmq
 from feedline.feed import JobEvicted
 from feedline.session.connection import Connection
 from feedline.session.environment import current_environment
+from feedline_engine.operators.trainers import split_in
 from feedline_engine.operators.tuning import prefetch_bound
 from feedline_engine.plan import Node
 from feedline_protocol import codec
@@ -62,7 +63,7 @@ class RemoteJob:
             )
             opened = connection.control.ask(request, m.Opened)
         self.progress_events: ProgressEvents = []
-        self._inbox, self._pid = Inbox(connection, opened), os.getpid()
+        self._inbox, self._pid = Inbox(connection, opened, not split_in(plan)), os.getpid()
         self._finalizer = weakref.finalize(self, self._inbox.close)
         self._finalizer.atexit = False  # The inbox's thread may be using the socket, and exiting closes it.
         self._last_stats: dict[str, Any] = {}
@@ -135,7 +136,9 @@ class Inbox:
     A trainer that is short of data does this work itself, which saves a switch between threads.
     """
 
-    def __init__(self, connection: Connection, opened: m.Opened) -> None:
+    def __init__(self, connection: Connection, opened: m.Opened, threaded: bool) -> None:
+        """A split is not `threaded`, since its daemon must know exactly what the trainer has received."""
+        self._threaded = threaded
         self.control, self.job, self._leases = connection.control, opened.job, connection.leases
         self._socket = _connect(connection, opened)
         self._lock = threading.Lock()  # It guards the socket.
@@ -169,7 +172,7 @@ class Inbox:
 
     def note_taken(self, waited: float, worked: float) -> None:
         self._unsent_credits.append((waited, worked))
-        if not waited and worked > _SHORTEST_STEP:
+        if not waited and worked > _SHORTEST_STEP and self._threaded:
             self._pause = min(worked / _POLLS_PER_STEP, _LONGEST_PAUSE)
             if not self._thread:
                 self._thread = threading.Thread(target=self._run_thread, name="feedline-inbox", daemon=True)

@@ -27,6 +27,17 @@ _TORCH = ("torch.distributed", "torch.distributed.distributed_c10d")
 _JAX = ("jax", "jax._src.xla_bridge")
 
 
+def jax_group() -> tuple[int, int] | None:
+    """Return this process's index and the number of processes, if it has called `jax.distributed.initialize`."""
+    if not (jax := sys.modules.get("jax")):
+        return None
+    if hasattr(jax.distributed, "is_initialized"):
+        started = jax.distributed.is_initialized()
+    else:  # JAX before 0.5.1 has no public way to ask.
+        started = sys.modules["jax._src.distributed"].global_state.client is not None
+    return (jax.process_index(), jax.process_count()) if started else None
+
+
 @dataclass
 class Ranks:
     """A trainer's rank, as its environment variables and its frameworks give it."""
@@ -39,11 +50,11 @@ class Ranks:
     def of_this_process(cls, hidden: Container[str]) -> "Ranks":
         names = [name for name in filter(RANK_VARIABLE.fullmatch, os.environ) if name not in hidden]
         found = cls({name: os.environ[name] for name in names})
-        torch, jax = sys.modules.get("torch.distributed"), sys.modules.get("jax")
+        torch = sys.modules.get("torch.distributed")
         if torch and torch.is_available() and torch.is_initialized():
             found.groups["torch"] = torch.get_rank(), torch.get_world_size()
-        if jax and jax.distributed.is_initialized():
-            found.groups["jax"] = jax.process_index(), jax.process_count()
+        if group := jax_group():
+            found.groups["jax"] = group
         return found
 
     def enter(self) -> None:

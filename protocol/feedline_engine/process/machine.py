@@ -1,7 +1,8 @@
-"""Reads the limits of this process's cgroups, and finds the folder for Feedline's own files."""
+"""Reads the limits of this process's job, and finds the folder for Feedline's own files."""
 
 import math
 import os
+import re
 import shutil
 from collections.abc import Iterator
 from contextlib import suppress
@@ -9,12 +10,34 @@ from pathlib import Path
 
 _CGROUPS = Path("/sys/fs/cgroup")
 _MEMBERSHIP = Path("/proc/self/cgroup")
+# Slurm puts each step of a job, and each task of a step, in a cgroup of its own below the job's.
+_SLURM_TASK = re.compile(r"(/step_[^/\n]+)/.*")
+
+
+def job_cgroups() -> str:
+    """Return this process's cgroups, alike for all tasks that Slurm starts together. A step's end kills them all."""
+    try:
+        return _SLURM_TASK.sub(r"\1", _MEMBERSHIP.read_text())
+    except OSError:
+        return ""
+
+
+def use_all_cores() -> None:
+    """Undo a launcher's binding of this process. The kernel still keeps it within its cgroup's cores."""
+    if hasattr(os, "sched_setaffinity"):
+        with suppress(OSError):
+            os.sched_setaffinity(0, range(os.cpu_count() or 1))
 
 
 def cpu_quota() -> int | None:
     """Return how many cores' worth of time this process may use, or None if there is no limit."""
     found = [*_limits("cpu.max"), *_limits("cpu.cfs_quota_us", "cpu.cfs_period_us")]
-    return min((math.ceil(int(quota) / int(period)) for quota, period in found), default=None)
+    quotas = [math.ceil(int(quota) / int(period)) for quota, period in found]
+    if (
+        allocated := os.environ.get("SLURM_CPUS_ON_NODE", "")
+    ).isdecimal():  # Not every cluster enforces this.
+        quotas.append(int(allocated))
+    return min(quotas, default=None)
 
 
 def memory_limit() -> int | None:
@@ -41,6 +64,10 @@ def cache_folder() -> Path:
     folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "feedline")
     folder.mkdir(0o700, parents=True, exist_ok=True)
     return folder
+
+
+def index_folder() -> Path:
+    return cache_folder() / "offsets"
 
 
 def free_cache_bytes() -> int:

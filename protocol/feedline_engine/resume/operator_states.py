@@ -75,6 +75,8 @@ class Walk:
     #: For the statistics, by node id: how many elements each has given, and what else its rule counts.
     reached: dict[int, int] = field(default_factory=dict)
     counts: dict[int, Any] = field(default_factory=dict)
+    #: What is still wanted of each `share(mode="split")`, by its node id and address.
+    splits: dict[tuple[int, Address], IndexSet] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True)

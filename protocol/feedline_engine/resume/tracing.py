@@ -113,6 +113,9 @@ def _ignore_errors(node: IgnoreErrors, wanted: IndexSet, visit: Visit) -> Node:
 
 def _share(node: Share, wanted: IndexSet, visit: Visit) -> Node:
     """Resume from the first held element, so that all readers want the same consecutive rows."""
+    if node.mode == "split" and not visit.walk.restoring:  # Its reader knows nothing of what comes before.
+        visit.walk.splits[node.id, visit.address] = wanted
+        return node
     source = visit.resume(node.input, IndexSet.spanning(wanted.first, wanted.start))
     begins = (wanted.first, wanted.start, visit.state.save()) if visit.walk.restoring and wanted.start else ()
     resume_state = ShareResumeState(visit.address, hashlib.sha256(repr(begins).encode()).hexdigest())

@@ -188,9 +188,10 @@ def check(file: File, sets: Sets = None, address: Address = None) -> None:
 
     name, dataset = load(file, sets, address)
     dataset.explain()  # This raises the errors that only planning the whole pipeline can find.
+    fl.enable_debug_mode()  # A file must be checkable with no daemon.
     with stdout_to_stderr():
         dataset.peek()  # This raises those that any element would meet.
-    size = dataset.cardinality()
+        size = dataset.cardinality()
     unsized = {fl.INFINITE_CARDINALITY: "endless", fl.UNKNOWN_CARDINALITY: "length unknown"}
     say(f"{file}: ok ({name}, {unsized.get(size) or count(size, 'element')})")
 
@@ -201,6 +202,29 @@ def explain(file: File, sets: Sets = None, address: Address = None) -> None:
     from feedline_server.cli.loading import load
 
     say(load(file, sets, address)[1].explain())
+
+
+@app.command()
+def cache(
+    folders: Annotated[
+        list[str] | None, typer.Argument(metavar="FOLDER", help="Folders given to cache(). Default: all.")
+    ] = None,
+    prune: Annotated[bool, typer.Option("--prune", help="Delete those that no job is reading.")] = False,
+    older_than: Annotated[
+        float | None, typer.Option(min=0, metavar="DAYS", help="Prune only those unused for so long.")
+    ] = None,
+    as_json: Json = False,
+    address: Address = None,
+) -> None:
+    """List or prune caches and indexes on disk."""
+    from feedline_server.cli import caches
+
+    if older_than is not None and not prune:
+        raise typer.BadParameter("it applies only to --prune.", param_hint="--older-than")
+    if prune:
+        caches.prune(folders or [], older_than or 0)
+    else:
+        caches.show(folders or [], as_json)
 
 
 @app.command()

@@ -110,6 +110,7 @@ class Clients:
         self.scheduler.timelines.pop(client_id, None)
         for job in client.jobs.values():
             self.scheduler.totals.elements_delivered += job.delivered
+            job.give_back()
             self.scheduler.remove(job)
         self.next_epoch.forget(lambda job: job.client == client_id)
         self.sharing.release(client_id)
@@ -172,6 +173,7 @@ class Clients:
         job.credit(taken)
         del client.jobs[job.id]
         self.scheduler.totals.elements_delivered += job.delivered
+        job.give_back()
         job.close(self.scheduler)
 
     def _own_job(self, client: Client, job_id: int) -> TrainerJob:

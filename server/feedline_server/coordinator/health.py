@@ -14,6 +14,7 @@ from feedline_server.coordinator.scheduler import Scheduler
 log = logging.getLogger("feedline")
 
 _ORPHAN_SECONDS = 1.0  # that a task may go on after its job has closed
+_OVERDUE_SECONDS, _OVERDUE_IMPORT_SECONDS = 2.0, 30.0  # after which a task keeps no core from another job
 _WORKER_START_SECONDS = 120.0
 _DRIVER_START_SECONDS = 50.0  # less than a trainer waits for a reply
 _SILENCE_GRACE = 3 * HEARTBEAT_SECONDS
@@ -94,6 +95,14 @@ class Health:
                     self._kill(worker)
             elif assignment:
                 self._check_silence(assignment, now)
+                self._check_overdue(assignment, now)
+        self._scheduler.replace_overdue()
+
+    def _check_overdue(self, assignment: Assignment, now: float) -> None:
+        if now - assignment.began > (_OVERDUE_IMPORT_SECONDS if assignment.loading else _OVERDUE_SECONDS):
+            self._scheduler.note_overdue(assignment.worker)
+        if now - assignment.began > assignment.job.call_limits.warning:
+            self._scheduler.move_cursors(assignment.worker)
 
     def _kill(self, worker: Worker) -> None:
         worker.being_killed = True

@@ -12,12 +12,15 @@ VERSION_VARIABLE = "FEEDLINE_PYTHON"
 _SINGLE_THREADED = ("OMP", "OPENBLAS", "MKL", "NUMEXPR", "RAYON")
 _ALWAYS = {
     **{f"{library}_NUM_THREADS": "1" for library in _SINGLE_THREADED},
+    "OMP_PROC_BIND": "false",  # Otherwise OpenMP would bind every worker to the same first core.
     "OPENCV_FOR_THREADS_NUM": "1",
     "VECLIB_MAXIMUM_THREADS": "1",
     "CUDA_VISIBLE_DEVICES": "",
     "HIP_VISIBLE_DEVICES": "",
     "JAX_PLATFORMS": "cpu",
 }
+# Only a service's own process may speak to systemd, and the others bind threads to cores.
+_NEVER = ("NOTIFY_SOCKET", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY")
 _UNLESS_SET = {
     "PYTHONHASHSEED": "0",  # so that sets have one order in all workers
     # glibc would give each large array fresh pages, and fault them in again for every element.
@@ -31,8 +34,7 @@ _READ_AT_START = re.compile(r"HOME|TZ|(PYTHON|LANG|(LD|DYLD|MALLOC|GLIBC|NPY|OMP
 
 
 def worker_variables(variables: Mapping[str, str], overrides: Mapping[str, str]) -> dict[str, str]:
-    # Only a service's own process may speak to systemd.
-    inherited = {name: value for name, value in variables.items() if name != "NOTIFY_SOCKET"}
+    inherited = {name: value for name, value in variables.items() if name not in _NEVER}
     return {**_UNLESS_SET, **inherited, **_ALWAYS, **overrides}
 
 

@@ -48,6 +48,7 @@ class Pool:
     ranks: dict[int, int] = field(default_factory=dict)  # by client
     closed: bool = False  # one of its trainers has ended, so a new one is of another run
     wanted: int = 0  # how many workers it should have
+    spares: int = 0  # and how many more, which stand in for those that hang
     users: int = 0  # jobs, and clients that may start one
     failed_starts: int = 0
     # The rest is for a pool of Ray actors.
@@ -96,7 +97,7 @@ class Pools:
         return -(-self.size // sum(not pool.store for pool in self.pools))
 
     def size_of(self, pool: Pool) -> int:
-        return min(pool.cpus if pool.store else self.size, pool.wanted)
+        return min(pool.cpus if pool.store else self.size, pool.wanted) + pool.spares
 
     def pool_for(self, client: int, asked: Environment, own: list[Pool]) -> Pool:
         """Return a pool for a client that has used the pools in `own`."""
@@ -137,6 +138,12 @@ class Pools:
     def want(self, pool: Pool, workers: int) -> None:
         pool.wanted = max(pool.wanted, workers)
         self._fill(pool)
+
+    def add_spares(self, pool: Pool, count: int) -> None:
+        if count > 0 and not pool.store:
+            wanted = len(pool.workers) + count
+            pool.spares = max(pool.spares, wanted - self.size)
+            self.want(pool, wanted)
 
     def resize(self, pool: Pool, cpus: int) -> None:
         pool.cpus = min(cpus, self._most_actors or cpus)

@@ -73,6 +73,9 @@ class Turns:
                 best = queue[0]
         return best[2] if best else None
 
+    def queued(self) -> list[Job]:
+        return [job for *_, job in sorted(self._places.values())]
+
     def note_served(self, job: Job) -> None:
         # If this could fall, each of many new jobs would start behind the last, and the first would starve.
         self._served = max(self._served, job.used_seconds)
@@ -98,6 +101,7 @@ class Scheduler:
         self._starved: set[Job] = set()  # jobs whose next task waits for memory
         self._to_wake: set[Job] = set()
         self._running = 0  # on this machine's cores
+        self._overdue: set[Worker] = set()  # whose tasks have run for so long that they may never end
 
     def memory_share(self) -> int:
         """Return the bytes that one job may read ahead. This leaves room for a job that is yet to come."""
@@ -139,9 +143,7 @@ class Scheduler:
         del self.jobs[job.id]
         self._job_counts -= Counter([job.client])
         for worker in job.pool.workers.values():
-            if job.id in worker.jobs:
-                worker.jobs.remove(job.id)
-                self.emit(Send(worker.routing_id, Forget(jobs=(job.id,))))
+            self._unload(job, worker)
         self.payloads.release(job.payloads)
         self.pools.release(job.pool)
 
@@ -160,7 +162,7 @@ class Scheduler:
             for other in sorted(jobs, key=attrgetter("id")):  # The same events must give the same commands.
                 self.wake(other)
         postponed = []
-        while job := self._turns.first(self._running < self.pools.size):
+        while job := self._turns.first(self._running < self.pools.size) or self._first_displaced():
             if planned := self._next_task(job):
                 self._start(job, planned)
                 continue
@@ -177,6 +179,47 @@ class Scheduler:
             self._turns.join(job)
         if self._to_wake:
             self.emit(Wake())
+
+    def note_overdue(self, worker: Worker) -> None:
+        if not worker.pool.store:
+            self._overdue.add(worker)
+
+    def replace_overdue(self) -> None:
+        """Start workers for the jobs that overdue tasks keep from their share of the cores."""
+        missing: Counter[Pool] = Counter()
+        for job in self._displaced():
+            missing[job.pool] += self._fair_share() - job.running
+        for pool, count in missing.items():
+            if not pool.idle and all(worker.ready for worker in pool.workers.values()):
+                free = self.pools.size - sum(worker not in self._overdue for worker in pool.workers.values())
+                self.pools.add_spares(pool, min(count, free))
+
+    def move_cursors(self, worker: Worker) -> None:
+        """Let the jobs that wait for their cursors in a hung worker replay them in another."""
+        for job in self.jobs.values():
+            is_blocked = job.scope.awaits_a_worker and not job.over and job.needs(worker.id)
+            if is_blocked and job is not self.assignments[worker].job:
+                job.worker_lost(worker.id)
+                self._unload(job, worker)
+                self.wake_soon(job)
+
+    def _fair_share(self) -> int:
+        return max(1, self.pools.size // len(self.jobs))
+
+    def _displaced(self) -> list[Job]:
+        """Return the queued jobs that may start a task beyond the cores, in place of an overdue one."""
+        if not self._overdue or self._running - len(self._overdue) >= self.pools.size:
+            return []
+        queued = self._turns.queued()
+        return [job for job in queued if job.running < self._fair_share() and job.is_awaited]
+
+    def _first_displaced(self) -> Job | None:
+        return next((job for job in self._displaced() if job.pool.idle), None) if self._overdue else None
+
+    def _unload(self, job: Job, worker: Worker) -> None:
+        if job.id in worker.jobs:
+            worker.jobs.remove(job.id)
+            self.emit(Send(worker.routing_id, Forget(jobs=(job.id,))))
 
     def finish(self, worker: Worker, outcome: Done | Abandoned) -> None:
         job, planned = self._unassign(worker, outcome)
@@ -271,6 +314,7 @@ class Scheduler:
     def _unassign(self, worker: Worker, outcome: Done | Abandoned | None) -> tuple[Job, PlannedTask]:
         assignment = self.assignments.pop(worker)
         self._running -= not worker.pool.store
+        self._overdue.discard(worker)
         assignment.job.running -= 1
         if self.timelines:
             served = assignment.job.beneficiaries()

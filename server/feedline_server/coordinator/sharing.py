@@ -164,6 +164,8 @@ class Sharing:
         if group and rows.in_step and not rows.splits:
             group.latest[reader_id] = rows
         stream = SharedStream(rows, node, job.scope, reader_id)
+        if rows.splits and job.receipts:
+            stream.on_read = job.receipts.open(node, rows)
         self._gather(group)
         return stream
 

@@ -17,6 +17,7 @@ from feedline_server.autotune.tuner import Taken, Tuner
 from feedline_server.commands import Send, Wake
 from feedline_server.coordinator.job import Job, Services
 from feedline_server.coordinator.pools import Pool
+from feedline_server.coordinator.receipts import Receipts
 from feedline_server.coordinator.scheduler import Scheduler
 from feedline_server.memory.blocks import Block, State
 from feedline_server.planner.agenda import FEW_STAGES
@@ -43,6 +44,8 @@ class TrainerJob(Job):
         self.request, self.token = request, b"j%d" % self.id
         if batch := _batch_to_spread(self.plan, self.most_running):
             self.scope.spread = batch.id, lambda: self.output.most_begun()
+        if Receipts.can_trace(plan):
+            self.receipts = Receipts(plan, request.epoch)
         rest = self.plan
         if not self.scope.unordered_nodes:
             rest = Journal(self.plan, request.epoch, request.position, request.operator_states).rest
@@ -55,6 +58,10 @@ class TrainerJob(Job):
         self.failed = self._prefetched = self._completed = False
         self.successor: TrainerJob | None = None
         self._held_back: list[m.Message] | None = []  # until the trainer's socket has connected
+
+    @property
+    def is_awaited(self) -> bool:
+        return not self.output.speculative
 
     def leaders(self) -> list[Stage]:
         """The stage nearest to the trainer goes first, but a cursor leads while a delivery is under way."""
@@ -126,6 +133,11 @@ class TrainerJob(Job):
             self.successor.output.before = None
             self.successor.scope.wake()
         return blocks
+
+    def give_back(self) -> None:
+        """Return to each split what the trainer, which is leaving, has not received."""
+        if self.receipts and not self.failed and (self.output.sent or not self._completed):
+            self.receipts.give_back(self.output.received)
 
     def close(self, scheduler: Scheduler) -> None:
         """Remove the job, and free the deliveries that its trainer has not taken."""
@@ -204,6 +216,8 @@ class TrainerJob(Job):
 
     def _take_progress_events(self) -> m.ProgressEvents:
         progress_events, self.scope.progress_events = self.scope.progress_events, []
+        if self.receipts:
+            self.receipts.note_sent(progress_events, self.output.received)
         return progress_events
 
     def _send(self, message: m.Message) -> None:

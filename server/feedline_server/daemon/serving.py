@@ -17,13 +17,14 @@ from typing import Any
 import uvloop
 import zmq
 
-from feedline_engine.process.machine import free_cache_bytes
+from feedline_engine.process.machine import free_cache_bytes, use_all_cores
 from feedline_protocol import __version__, codec
 from feedline_protocol.control import check_folder
 from feedline_protocol.errors import DaemonError
 from feedline_server.coordinator.coordinator import Coordinator
 from feedline_server.coordinator.launching import launch_for, worker_variables
 from feedline_server.daemon.event_loop import EventLoop
+from feedline_server.daemon.log import log_to
 from feedline_server.settings import Settings
 
 log = logging.getLogger("feedline")
@@ -39,10 +40,14 @@ def serve(
     `startup` is a command that publishes pipelines. It is a separate process, because the
     coordinator never imports users' code. If it fails, the daemon ends with its code.
     """
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", level=logging.INFO)
+    log_to()
     with suppress(ValueError, OSError):  # Each block is an open file.
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    if (
+        settings.linger is not None
+    ):  # It serves all of a job's ranks, however the one that started it was bound.
+        use_all_cores()
     gc.freeze()
     return uvloop.run(_serve(settings, startup, on_ready))
 
@@ -57,7 +62,7 @@ async def _serve(
         settings.worker_count(), settings.memory_budget(), about, settings.linger, descriptors
     )
     coordinator.pools.use_ray(settings.ray, settings.workers)
-    coordinator.payloads.caches.spill_room = free_cache_bytes() // 2
+    coordinator.memory.spill_room = free_cache_bytes() // 2
     loop = asyncio.get_running_loop()
     with ExitStack() as stack:
         listener, router = stack.enter_context(_listen(settings.address))

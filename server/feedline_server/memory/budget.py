@@ -23,6 +23,8 @@ class Memory:
         self.budget, self._most_blocks = budget, most_blocks
         self.blocks = Blocks(new_id, emit)
         self.heap, self.spill = Heap(MEMORY_HEAP, emit), Heap(SPILL_HEAP, emit)
+        #: The bytes that rows should take on disk at most.
+        self.spill_room = 1 << 62
 
     @property
     def used(self) -> int:
@@ -65,14 +67,18 @@ class Memory:
         block.pinned = pinned
 
     def store(self, nbytes: int) -> Segment:
-        """Rows between stages never wait for memory: past their share of it, they go to disk."""
+        """Rows between stages never wait for memory: past their share of it, they go to disk, if that has room."""
         size = size_class(nbytes)
-        if not self.heap_has_room(size):
-            return self.spill.reuse(size) or self.spill.allocate(size)
-        if segment := self.heap.reuse(size):
-            return segment
-        self._make_room(size)
-        return self.heap.allocate(size)
+        fits, fits_on_disk = self.heap_has_room(size), self.spill.live_bytes + size <= self.spill_room
+        if not fits and (fits_on_disk or size > self._spare):
+            segment = self.spill.reuse(size) or self.spill.allocate(size)
+        elif reused := self.heap.reuse(size):
+            segment = reused
+        else:
+            self._make_room(size)
+            segment = self.heap.allocate(size)
+        segment.is_on_loan = not fits and not fits_on_disk
+        return segment
 
     def heap_has_room(self, nbytes: int) -> bool:
         return self.heap.live_bytes + nbytes <= _HEAP_SHARE * self.budget and nbytes <= self._spare

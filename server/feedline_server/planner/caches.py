@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from feedline_protocol.elements.collate import objects
 from feedline_protocol.hashing import Indices
 from feedline_protocol.refs import Stored
-from feedline_protocol.shm.segments import SPILL_HEAP, address_of
+from feedline_protocol.shm.segments import address_of
 from feedline_server.memory.heap import ObjectStore, Segment
 
 _ABSENT, _CLAIMED = 0, -1
@@ -133,8 +133,6 @@ class Caches:
     """The caches in the daemon's memory, each found by its input's fingerprint."""
 
     def __init__(self) -> None:
-        #: The bytes on disk up to which caches keep rows that are past the memory budget.
-        self.spill_room = 1 << 62
         self._by_key: WeakValueDictionary[_Key, Rows] = WeakValueDictionary()
         # A dataset holds only its latest cache, since the old rows are useless once its files or functions change.
         self._by_payload: dict[int, Rows] = {}
@@ -155,7 +153,7 @@ class Caches:
     def has_room(self, cache: Rows, segment: Segment, max_bytes: int | None) -> bool:
         if max_bytes is not None and cache.nbytes + segment.size > max_bytes:
             return False
-        return segment.heap.file != SPILL_HEAP or segment.heap.live_bytes <= self.spill_room
+        return not segment.is_on_loan
 
     def release(self, payload_id: int) -> None:
         self._by_payload.pop(payload_id, None)

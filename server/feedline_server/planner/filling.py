@@ -21,7 +21,7 @@ from feedline_server.planner.caches import CachedRows, PlacedRows, Rows
 from feedline_server.planner.scope import Scope
 from feedline_server.planner.stage import PlannedTask
 from feedline_server.planner.storing import StoredStream, StoringStage
-from feedline_server.planner.stream import STRIDE, Backlog, OneForOne, Stream
+from feedline_server.planner.stream import STRIDE, Backlog, OneForOne, Queue, Stream
 
 _LEAST_SEGMENTS = 32  # A cache with a limit keeps whole segments, so each should be a small part of it.
 _CHUNK_SECONDS = 0.2  # Each task makes a file and waits for the disk, so tasks should be few.
@@ -182,25 +182,11 @@ class CachedPositionStream(OneForOne):
         return Cached(self._node, self._cache, refs)
 
 
-class _Claims(Stream):
-    """The positions that a reader has claimed and not yet given to a worker."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.waiting = Backlog()
-
-    def remaining(self) -> int:
-        return len(self.waiting)
-
-    def pull(self, limit: int) -> Refs | None:
-        return self.waiting.take(limit)
-
-
 class _ClaimStage(_CacheStage):
     """Makes claimed positions. It goes on whether or not its reader does, as others may be waiting for them."""
 
     def __init__(self, scope: Scope, node: Keeping, rows: PlacedRows) -> None:
-        self.claims, self._rows = _Claims(), rows
+        self.claims, self._rows = Queue(), rows
         super().__init__(scope, node, self.claims)
 
     def finish(self, planned: PlannedTask, done: Done) -> None:

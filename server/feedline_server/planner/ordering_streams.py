@@ -19,6 +19,7 @@ from feedline_engine.plan import Node
 from feedline_protocol.elements.collate import objects
 from feedline_protocol.hashing import Pass, mix_all
 from feedline_protocol.refs import Grouped, Refs, Relabelled, Stored, join
+from feedline_server.planner.compacting import Compactor
 from feedline_server.planner.scope import Scope
 from feedline_server.planner.stream import STRIDE, Backlog, Stream
 
@@ -38,6 +39,7 @@ class ShuffleStream(Stream):
         self._arrived, self._ready = Backlog(), Backlog()
         self._turn = node.resume_state.turn if node.resume_state else 0
         self._drained = False
+        self._compactor = Compactor(node, scope)
 
     def remaining(self) -> int | None:
         left = 0 if self._drained else self._source.remaining()
@@ -46,6 +48,7 @@ class ShuffleStream(Stream):
 
     def pull(self, limit: int) -> Refs | None:
         if not self._drained:
+            self._compactor.collect()
             self._advance(limit)
         refs = self._ready.take(limit)
         self.ended = self._drained and not self._ready
@@ -53,6 +56,7 @@ class ShuffleStream(Stream):
 
     def close(self) -> None:
         super().close()
+        self._compactor.close()
         self._buffer, self._arrived, self._ready, self._drained = None, Backlog(), Backlog(), True
 
     def _advance(self, limit: int) -> None:
@@ -66,6 +70,7 @@ class ShuffleStream(Stream):
             self._arrived.fill(self._source, wanted)
             if short and len(self._arrived) >= step:
                 self._exchange()
+                self._buffer = self._compactor.compacted(self._buffer)
         if self._source.ended:
             self._drain()
 
@@ -100,6 +105,7 @@ class ShuffleStream(Stream):
         self._buffer = everything[staying]
 
     def _drain(self) -> None:
+        self._compactor.close()
         self._exchange()
         if self._buffer is not None:
             size = len(self._buffer)

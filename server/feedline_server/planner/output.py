@@ -31,10 +31,10 @@ class OutputStage(Stage):
         self.paused_until = 0.0  # `slack_period` holds new tasks back until this time.
         self.in_hand = 0  # The number of elements in the delivery that the trainer took last.
         self.trainer_waits = False
-        self._taken = 0
+        self.received = 0  # The number of elements that the trainer has taken.
         self._unordered = delivers_as_finished(plan)
         self.splits = split_in(plan) is not None
-        self.urgency = MAX_DEPTH + 1
+        self.urgency = 2 * MAX_DEPTH + 1
 
     @property
     def depth(self) -> int:
@@ -66,7 +66,7 @@ class OutputStage(Stage):
         """Return how many elements may be begun under `prefetch(n)`: n past the one the trainer has or awaits."""
         if self.before:
             return self.before.most_begun() - self.before.position
-        reached = self._taken + 1 if self.trainer_waits else self._taken - max(0, self.in_hand - 1)
+        reached = self.received + 1 if self.trainer_waits else self.received - max(0, self.in_hand - 1)
         return reached + (self.bound or 0)
 
     def ready_elements(self) -> int:
@@ -97,4 +97,4 @@ class OutputStage(Stage):
         planned = self.sent.popleft()
         assert planned.done
         self.held_bytes -= planned.nbytes
-        self.in_hand, self._taken = planned.done.produced, self._taken + planned.done.produced
+        self.in_hand, self.received = planned.done.produced, self.received + planned.done.produced

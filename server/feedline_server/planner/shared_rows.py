@@ -13,7 +13,7 @@ from feedline_engine.operators.trainers import Share
 from feedline_protocol.messages import Address, Evicted, ProgressEvents, Refused
 from feedline_protocol.refs import Refs, join
 from feedline_server.planner.scope import Scope
-from feedline_server.planner.stream import Nothing, Stream
+from feedline_server.planner.stream import Backlog, Nothing, Stream
 
 _LEAST_PART = 1024
 _PARTS_IN_STEP = 3  # With `consumers`, a reader may be this many parts ahead of the slowest.
@@ -43,6 +43,7 @@ class SharedRows:
         self.waits = False  # Whether it gives nothing until more readers have joined.
         self.ended = self.failed = False
         self._parts: list[_Part] = []
+        self._returned = Backlog()  # Those of a split that a reader was dealt, and left without.
         self._end = self._weight = self._dealt = 0
         # The events and skipped elements that a late reader must be told of. None once no reader may join.
         self._history: tuple[ProgressEvents, list[tuple[str, bool]]] | None = (
@@ -55,7 +56,7 @@ class SharedRows:
 
     @property
     def is_dealt(self) -> bool:
-        return self.ended and self._dealt == self._end
+        return self.ended and self._dealt == self._end and not self._returned
 
     def admit(self, reader: SharedStream, reader_id: Hashable) -> None:
         self.readers.append(reader)
@@ -75,6 +76,8 @@ class SharedRows:
     def read(self, reader: SharedStream, limit: int) -> Refs | None:
         if self.waits:
             return None
+        if self._returned:
+            return self._returned.take(limit)
         position, parts = self._dealt if self.splits else reader.position, []
         if position + limit > self._end and not self.ended and not self._holds_back(position):
             self._extend(max(limit, _LEAST_PART))
@@ -87,6 +90,10 @@ class SharedRows:
         reader.ended = self.ended and position == self._end
         self._trim()
         return join(parts) if parts else None
+
+    def give_back(self, refs: Refs) -> None:
+        self._returned.add(refs)
+        self.wake_readers()
 
     def fail(self, fault: Refused | Evicted) -> None:
         self.failed = True
@@ -159,6 +166,8 @@ class SharedStream(Stream):
     def __init__(self, rows: SharedRows, node: Share, scope: Scope, reader_id: Hashable) -> None:
         super().__init__()
         self._rows, self._reader_id, self.scope, self.position = rows, reader_id, scope, 0
+        #: Called with the rows that it gives, if its job keeps account of them.
+        self.on_read: Callable[[Refs], None] | None = None
         self._address: Address = node.resume_state.address if node.resume_state else ()
         rows.admit(self, reader_id)
 
@@ -172,6 +181,8 @@ class SharedStream(Stream):
             return None
         self.scope.agenda.ask_again = True  # Another job makes these rows.
         refs = self._rows.read(self, limit)
+        if refs is not None and self.on_read:
+            self.on_read(refs)
         if refs is not None and self._rows.in_step:
             self._rows.wake_readers()  # This reader may have held them back.
         return refs

@@ -136,6 +136,7 @@ def rows_of(*runs: PlannedTask) -> Stored:
             addresses.append(address_of(segment.heap.file, segment.offset))
             bounds.append(bounds[-1] + planned.done.produced)
             segments.append(segment)
+            segment.movable_rows = planned.done.produced
             measures += planned.done.measures
     return Stored(
         np.array(addresses, np.int64),

@@ -100,3 +100,17 @@ class Backlog:
             if not self._used:
                 self._parts.popleft()
         return join(taken) if taken else None
+
+
+class Queue(Stream):
+    """An endless stream of whatever its owner adds to `waiting`."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.waiting = Backlog()
+
+    def remaining(self) -> int:
+        return len(self.waiting)
+
+    def pull(self, limit: int) -> Refs | None:
+        return self.waiting.take(limit)

@@ -5,6 +5,8 @@ import io
 import os
 import socket
 import sys
+from contextlib import suppress
+from pathlib import Path
 
 import zmq
 
@@ -46,6 +48,8 @@ def main(number: int, descriptor: int, parent: int, endpoint: str) -> None:
     worker = Worker(control, Storage(control))
     tasks.send(codec.encode(Ready()))
     os.nice(_NICENESS)
+    with suppress(OSError):  # Short of memory, the kernel should kill a worker, whose task can run again.
+        Path("/proc/self/oom_score_adj").write_text("1000")
     while os.getppid() == parent:
         try:
             message = codec.decode(tasks.recv())

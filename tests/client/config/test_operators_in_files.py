@@ -109,7 +109,7 @@ CASES = [
 NOT_OPERATORS = {
     "to_torch",
     *("as_numpy_iterator", "iterator", "make_initializable_iterator", "make_one_shot_iterator", "peek"),
-    *("cardinality", "explain", "fingerprint", "options", "set_epoch"),
+    *("cardinality", "explain", "fingerprint", "options", "origins", "set_epoch"),
     *("get_single_element", "reduce", "save"),
 }
 

@@ -355,14 +355,27 @@ def test_split_gives_a_slow_reader_little_and_has_no_state(daemon, readers, shar
     assert len(most) > 980
 
 
-def test_split_loses_only_what_a_dead_reader_was_sent(daemon, readers, share):
-    dead, living = readers(2)
-    code = f"ds = D.range(1000){share(mode='split')}; it = iter(ds); firsts(it, 1)"
-    lost, start = dead(code), living(code)
-    dead.kill()
-    got = lost + start + living("firsts(it)")
-    assert 980 < len(got) == len(set(got))
-    assert living("firsts(ds)") == upto(1000)
+@pytest.mark.parametrize(
+    "later",
+    [
+        "",
+        ".batch(7)",
+        ".filter(lambda n: True).shuffle(20).batch(3)",
+        ".map(lambda n: [n]).unbatch().repeat(1)",
+    ],
+)
+@pytest.mark.parametrize("dies", [True, False])
+def test_what_a_reader_of_a_split_did_not_receive_goes_to_the_others(daemon, readers, share, later, dies):
+    leaving, staying = readers(2)
+    shared = f"ds = D.range(1000){share(mode='split')}"
+    got = staying(f"{shared}{'.repeat(1)' * ('repeat' in later)}; it = iter(ds); firsts(it, 1)")
+    # One element at a time is delivered, so the reader holds none that it has not returned.
+    got += leaving(f"{shared}{later}.prefetch(2); it = iter(ds); np.hstack(list(islice(it, 40)))")
+    jobs = len(daemon.status()["jobs"])
+    leaving.kill() if dies else leaving("it.close()")
+    wait_until(lambda: len(daemon.status()["jobs"]) < jobs)
+    assert sorted(got + staying("firsts(it)")) == upto(1000)
+    assert staying("firsts(ds)") == upto(1000)
 
 
 def test_a_lone_reader_of_a_split_can_peek_and_repeat(daemon):

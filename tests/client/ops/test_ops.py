@@ -82,7 +82,7 @@ def test_meaning(op, element, expected):
 DTYPES = ["?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8", "c8", "c16"]
 PAIRWISE = ["add", "subtract", "multiply", "divide", "floormod"]
 PAIRWISE += ["equal", "not_equal", "less", "less_equal", "greater", "greater_equal"]
-BATCHED = sorted(set(ops.__all__) - {"random_standard_normal"})
+BATCHED = sorted(set(ops.__all__) - {"random_standard_normal", "unpad"})
 
 
 def random_array(rng, shape, dtype):

@@ -163,13 +163,13 @@ def test_an_index_changes_no_draw(mode, tmp_path):
 
 def test_compressed_files_are_mixed_through_a_bounded_buffer(daemon, tmp_path, monkeypatch):
     monkeypatch.setattr(TextLines, "shuffle_buffer", 100)
-    for part in range(10):
+    for part in range(20):
         write(
-            tmp_path / f"{part}.gz", gzip.compress("\n".join(NUMBERS[part * 500 : part * 500 + 500]).encode())
+            tmp_path / f"{part}.gz", gzip.compress("\n".join(NUMBERS[part * 250 : part * 250 + 250]).encode())
         )
     dataset = fl.read_text(tmp_path).map(int).shuffle(seed=0)
     assert on_daemon(dataset) == in_debug_mode(dataset) != on_daemon(dataset, epoch=1)
     order = list(dataset)
     assert sorted(order) == list(range(5000))
-    assert len({n // 500 for n in order[:200]}) == 8
-    assert "buffers 100 " in dataset.explain()
+    assert len({n // 250 for n in order[:200]}) == 10
+    assert "or 200 records" in dataset.explain()

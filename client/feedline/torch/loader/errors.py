@@ -8,6 +8,7 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from feedline_protocol.errors import ElementError
+from feedline_protocol.failure import pickled_cause, shortened
 
 _FIELDS_OF_OS_ERRORS = ("errno", "strerror", "filename")
 
@@ -26,7 +27,9 @@ class PackedError(NamedTuple):
 
 def pack_error(error: BaseException, place: int) -> bytes:
     text = "".join([*traceback.format_exception_only(error), "\n", *traceback.format_exception(error)])
-    return pickle.dumps(PackedError(_importable(type(error)), text.rstrip(), place, _pickled(error)))
+    return pickle.dumps(
+        PackedError(_importable(type(error)), shortened(text.rstrip()), place, pickled_cause(error))
+    )
 
 
 def loader_error(kind: type[BaseException], message: str, cause: BaseException | None = None) -> ElementError:
