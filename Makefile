@@ -11,7 +11,7 @@ BIN := $(VENV)/bin
 INSTALL := "$(BIN)/python" -m pip install --quiet --disable-pip-version-check
 RUN := PATH="$$(cd "$(BIN)" && pwd):$$PATH"
 
-.PHONY: demo test test-integrations lint docs bench bench-readers soak clean
+.PHONY: demo test test-integrations test-oldest lint docs bench bench-readers soak clean
 .NOTPARALLEL:
 
 demo: $(VENV)/.feedline-demo
@@ -28,6 +28,14 @@ else
 test-integrations: $(VENV)/.feedline-torch $(VENV)/.feedline-integrations
 	@$(RUN) "$(BIN)/python" -m pytest tests/integrations $(ARGS)
 endif
+
+# Every dependency at its declared lower bound, with the tests that need no other package.
+test-oldest:
+	$(PYTHON) -m venv "$(VENV)/oldest"
+	"$(VENV)/oldest/bin/python" .ci/oldest.py > "$(VENV)/oldest/constraints.txt"
+	"$(VENV)/oldest/bin/python" -m pip install --quiet --constraint "$(VENV)/oldest/constraints.txt" \
+		--editable ".[demo,http,s3,tables,tfrecord,torch]" hypothesis pytest pytest-timeout pytest-xdist
+	@PATH="$$(cd "$(VENV)/oldest/bin" && pwd):$$PATH" python -m pytest $(or $(ARGS),--numprocesses 3 tests/client tests/server)
 
 lint: $(VENV)/.feedline-dev
 	"$(BIN)/ruff" check .
@@ -51,7 +59,7 @@ bench: $(VENV)/.feedline-torch $(VENV)/.feedline-demo
 bench-readers: $(VENV)/.feedline-dev
 	@for format in parquet tar tfrecord many_files; do "$(BIN)/python" benchmarks/readers/$$format.py || exit; done
 
-soak: $(VENV)/.feedline-demo
+soak: $(VENV)/.feedline-torch $(VENV)/.feedline-dev
 	@"$(BIN)/python" benchmarks/soak.py $(ARGS)
 
 clean:

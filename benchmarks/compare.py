@@ -10,7 +10,7 @@ from pathlib import Path
 from rich.console import Console
 
 from race import HERE, LOADERS, WORKLOADS, Result, add_timing_arguments, workloads_of
-from report import Entry, Rounds, results_table, targets_table
+from report import Entry, Rounds, results_table, targets_table, unsettled
 from sample_photos import photos_in_environment
 from workloads import CORES
 
@@ -53,7 +53,10 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS)
     parser.add_argument("--loaders", nargs="+", choices=LOADERS, default=list(LOADERS))
-    parser.add_argument("--rounds", type=int, default=3, help="runs of each; the median counts (default: 3)")
+    parser.add_argument("--rounds", type=int, default=3, help="runs of each, at least (default: 3)")
+    parser.add_argument(
+        "--most-rounds", type=int, default=12, help="for a ratio that is not yet known to 10%%"
+    )
     parser.add_argument(
         "--chart", type=Path, metavar="OUT.svg", help="also draw the results; needs matplotlib"
     )
@@ -80,9 +83,11 @@ def main() -> int:
     rounds: Rounds = {}
     failed: set[Entry] = set()
     with photos_in_environment():
-        for number in range(1, args.rounds + 1):
+        for number in range(1, max(args.rounds, args.most_rounds) + 1):
+            if number > args.rounds:  # An entry that stops never goes on, so that rounds stay paired.
+                entries = [entry for entry in entries if entry in unsettled(rounds)]
             for entry in [entry for entry in entries if entry not in failed]:
-                label = f"round {number}/{args.rounds}  {entry.workload:7} {entry.loader:9}"
+                label = f"round {number}  {entry.workload:7} {entry.loader:9}"
                 try:
                     result = run(entry, args.warmup, args.seconds)
                 except RuntimeError as error:
@@ -93,7 +98,9 @@ def main() -> int:
                     rounds.setdefault(entry, []).append(result)
 
     console = Console(highlight=False)
-    console.print(f"\n{CORES} cores; the median of {args.rounds} x {args.seconds:g} s")
+    console.print(
+        f"\n{CORES} cores; rounds of {args.seconds:g} s; median rates, and ratios with 90% intervals"
+    )
     console.print(results_table(rounds), targets_table(rounds))
     if args.chart:
         from chart import draw

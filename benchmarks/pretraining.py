@@ -11,14 +11,9 @@ import os
 import subprocess
 import sys
 import tempfile
-import threading
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from functools import partial
-from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from contextlib import ExitStack
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from rich.console import Console
@@ -26,52 +21,10 @@ from rich.table import Table
 
 from pretraining_rank import SHARDS, WEIGHTS
 from race import HERE, private_daemon
+from web_server import Site, serving
 
 WORDS_IN_A_DOCUMENT = {"web": 300, "code": 1000, "books": 4000}
 WORDS_IN_A_SHARD = 400_000
-
-
-class Handler(SimpleHTTPRequestHandler):
-    """Serves ranges, and counts the bytes that it sends."""
-
-    protocol_version = "HTTP/1.1"
-
-    def do_GET(self) -> None:
-        if not (path := Path(self.translate_path(self.path))).is_file():
-            return super().do_GET()
-        size, asked = path.stat().st_size, self.headers.get("Range", "").removeprefix("bytes=")
-        first, last = (
-            int(end or default) for end, default in zip((asked or "-").split("-"), (0, size - 1), strict=True)
-        )
-        with path.open("rb") as file:
-            body = os.pread(file.fileno(), last + 1 - first, first)
-        self.send_response(206 if asked else 200)
-        self.send_header("Content-Length", str(len(body)))
-        self.send_header("Content-Range", f"bytes {first}-{first + len(body) - 1}/{size}")
-        self.end_headers()
-        self.server.sent.append(len(body))
-        self.wfile.write(body)
-
-    def log_message(self, *_: Any) -> None:
-        pass
-
-
-class Site(ThreadingHTTPServer):
-    request_queue_size = 256
-
-    def handle_error(self, *_: Any) -> None:
-        """Ranks are killed in the middle of their requests."""
-
-
-@contextmanager
-def serving(folder: Path) -> Iterator[Site]:
-    with Site(("127.0.0.1", 0), partial(Handler, directory=folder)) as site:
-        site.sent = []
-        threading.Thread(target=site.serve_forever).start()
-        try:
-            yield site
-        finally:
-            site.shutdown()
 
 
 def write_corpora(folder: Path, with_mds: bool) -> None:

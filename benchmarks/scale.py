@@ -26,7 +26,7 @@ import feedline as fl
 from feedline.session import addresses
 
 TASK_SECONDS = 0.04  # what the tuner aims at, so each task is one element
-TARGET = 10_000  # tasks a second
+TARGET = 15_000  # tasks a second
 PIPELINES = ("small", "blocks", "filter")
 _TRAINERS = 8
 _MEETINGS = 4  # tasks for each pair of a worker and a job, before timing starts

@@ -1,9 +1,11 @@
-"""Eight trainers read mixed pipelines while workers and trainers are killed at random. Then 64 clients read at once.
+"""Trainers read mixed pipelines while faults strike at random. Then 64 clients read at once.
 
-Every element is compared with debug mode. A killed trainer is started again and resumes from its last state.
+Workers, trainers and the daemon are killed, trainers get Ctrl-C, and a remote store fails. Every element is compared
+with debug mode. A killed trainer is started again and resumes from its last state.
 """
 
 import argparse
+import gzip
 import json
 import os
 import random
@@ -13,35 +15,41 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import psutil
 
 import feedline as fl
 from feedline.session.addresses import start_daemon
-from soak_trainer import PIPELINES
+from soak_trainer import PIPELINES, SHARDS
+from web_server import serving
 
 TRAINER = str(Path(__file__).with_name("soak_trainer.py"))
-TRAINERS, CLIENTS = 8, 64
+CLIENTS = 64
 HANG_SECONDS = 120
-TRAINER_KILL_SHARE = 0.15
+TRAINER_KILL_SHARE, DAEMON_KILL_SHARE, FAILING_REQUESTS = 0.15, 0.04, 0.05
 FLAT = 1.15  # the most that the last third's peak may be of the middle third's
 
 
 class Trainer:
-    def __init__(self, folder: Path, number: int) -> None:
-        self.pipeline = list(PIPELINES)[number % len(PIPELINES)]
-        self._progress = folder / f"trainer-{number}.json"
+    def __init__(self, folder: Path, pipeline: str) -> None:
+        self.pipeline, self._progress = pipeline, folder / f"trainer-{pipeline}.json"
         self._command = [sys.executable, TRAINER, "train", self.pipeline, str(folder), str(self._progress)]
-        self.process = subprocess.Popen(self._command)
+        self._start()
         self._checked, self._moved = 0, time.monotonic()
+
+    def _start(self) -> None:
+        deaf_at_first = partial(signal.signal, signal.SIGINT, signal.SIG_IGN)
+        self.process = subprocess.Popen(self._command, preexec_fn=deaf_at_first)
 
     def restart(self) -> None:
         self.process.kill()
         self.process.wait()
-        self.process = subprocess.Popen(self._command)
+        self._start()
 
     def checked(self) -> int:
         """How many elements it has compared. Exits if it has found a wrong one, failed or hung."""
@@ -55,29 +63,50 @@ class Trainer:
         return self._checked
 
 
+def start(address: str) -> psutil.Process:
+    start_daemon(address, workers=4, memory=256 << 20)
+    return psutil.Process(fl.connect(address).status()["pid"])
+
+
+def strike(trainers: list[Trainer], workers: list[int], rng: random.Random) -> str:
+    """Interrupt one trainer, and kill a trainer or a worker. Return which was killed."""
+    rng.choice(trainers).process.send_signal(signal.SIGINT)
+    if rng.random() < TRAINER_KILL_SHARE:
+        rng.choice(trainers).restart()
+        return "trainers"
+    forked = [child.pid for trainer in trainers for child in psutil.Process(trainer.process.pid).children()]
+    with suppress(ProcessLookupError, IndexError):
+        os.kill(rng.choice(workers + forked), signal.SIGKILL)
+    return "workers"
+
+
 def soak(client: fl.Client, folder: Path, seconds: float, kills: int, rng: random.Random) -> bool:
     subprocess.run([sys.executable, TRAINER, "record", str(folder)], check=True)
     daemon = psutil.Process(client.status()["pid"])
-    trainers = [Trainer(folder, number) for number in range(TRAINERS)]
-    samples, killed, end = [], {"workers": 0, "trainers": 0}, time.monotonic() + seconds
+    trainers = [Trainer(folder, pipeline) for pipeline in PIPELINES]
+    samples, killed, end = [], Counter(), time.monotonic() + seconds
     try:
         while time.monotonic() < end or sum(killed.values()) < kills:
             time.sleep(rng.expovariate(1.2 * kills / seconds))
             checked, status = sum(trainer.checked() for trainer in trainers), client.status()
             rss, memory = daemon.memory_info().rss, status["memory"]
             samples.append((rss, memory["used"] + memory["spilled"] + memory["inputs"], daemon.num_fds()))
-            if rng.random() < TRAINER_KILL_SHARE:
-                rng.choice(trainers).restart()
-                killed["trainers"] += 1
-            elif pids := [worker["pid"] for worker in status["workers"] if worker["state"] != "starting"]:
-                with suppress(ProcessLookupError):
-                    os.kill(rng.choice(pids), signal.SIGKILL)
-                    killed["workers"] += 1
+            # The last daemon lives through two thirds of the run, so that a leak would show.
+            if end - time.monotonic() > 2 / 3 * seconds and rng.random() < DAEMON_KILL_SHARE:
+                daemon.kill()
+                eventually(lambda dead=daemon: not dead.is_running() or not dead.num_fds())
+                daemon = start(client.address)
+                killed["daemons"] += 1
+            else:
+                workers = [worker["pid"] for worker in status["workers"] if worker["state"] != "starting"]
+                killed[strike(trainers, workers, rng)] += 1
     finally:
         for trainer in trainers:
             trainer.process.kill()
             trainer.process.wait()
-    print(f"Killed {killed['workers']} workers and {killed['trainers']} trainers.")
+    print(
+        f"Killed {killed['workers']} workers, {killed['trainers']} trainers and {killed['daemons']} daemons."
+    )
     print(f"{checked:,} elements compared: none wrong, and no hang.")
     third, flat = len(samples) // 3, True
     for column, (name, unit) in enumerate(
@@ -124,14 +153,21 @@ def eventually(condition: Callable[[], bool], seconds: float = 30) -> bool:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--minutes", type=float, default=15)
+    parser.add_argument("--minutes", type=float, default=30)
     parser.add_argument("--kills", type=int, default=500, help="it goes on until there have been so many")
     parser.add_argument("--crowd-seconds", type=float, default=30, help="0 leaves the 64 clients out")
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
-    with tempfile.TemporaryDirectory(prefix="feedline-") as folder:
+    with (
+        tempfile.TemporaryDirectory(prefix="feedline-") as folder,
+        serving(Path(folder), FAILING_REQUESTS) as site,
+    ):
+        for shard in range(SHARDS):
+            lines = "\n".join(map(str, range(shard * 300, shard * 300 + 300)))
+            Path(folder, f"{shard}.txt.gz").write_bytes(gzip.compress(lines.encode()))
+        os.environ["SOAK_URL"] = f"http://127.0.0.1:{site.server_port}"
         os.environ["FEEDLINE_ADDRESS"] = address = os.path.join(folder, "daemon.sock")
-        start_daemon(address, workers=4, memory=256 << 20)
+        start(address)
         client = fl.connect(address)
         try:
             rng = random.Random(arguments.seed)

@@ -3,8 +3,12 @@
 import hashlib
 import json
 import logging
+import os
+import pickle
+import signal
 import sys
 import time
+import traceback
 from itertools import count
 from pathlib import Path
 
@@ -14,8 +18,39 @@ import feedline as fl
 from feedline import Dataset
 
 EPOCHS = 3  # they are read round and round
+SHARDS = 12  # of the remote files
 STEP_SECONDS = 0.004
 STEPS_TO_A_CHECKPOINT = 7
+
+
+class Loader:
+    """`fl.torch.DataLoader`, behind as much of a Dataset's and an Iterator's methods as a trainer here uses."""
+
+    def __init__(self) -> None:
+        from torch.utils.data import DistributedSampler
+
+        import feedline.torch
+
+        rows = [np.full(4096, n) for n in range(500)]
+        self.epoch, self._sampler = 0, DistributedSampler(rows, 1, 0)
+        self._loader = feedline.torch.DataLoader(rows, 8, sampler=self._sampler, num_workers=2)
+
+    def set_epoch(self, epoch: int) -> None:
+        self.epoch = epoch
+        self._sampler.set_epoch(epoch)
+
+    def iterator(self, state: dict | None = None) -> "Loader":
+        if state:
+            self.set_epoch(state["epoch"])
+            self._loader.load_state_dict(pickle.loads(bytes.fromhex(state["loader"])))
+        self._batches = iter(self._loader)
+        return self
+
+    def state_dict(self) -> dict:
+        return {"epoch": self.epoch, "loader": pickle.dumps(self._loader.state_dict()).hex()}
+
+    def __next__(self) -> np.ndarray:
+        return next(self._batches).numpy()
 
 
 def pipelines() -> dict:
@@ -38,7 +73,14 @@ def pipelines() -> dict:
     def lanes():
         return Dataset.range(30).interleave(lambda n: Dataset.range(50 * n + 1, 50 * n + 40).map(tokens), 4)
 
+    def remote():
+        lines = fl.read_text(f"{os.environ['SOAK_URL']}/{{0..{SHARDS - 1}}}.txt.gz")
+        return lines.shuffle(seed=6).map(int)
+
     return {
+        "remote": lambda: remote().batch(32),
+        "streams": lambda: documents().repeat().pack(128).distribute(1, 2, streams=4).batch(4).take(60),
+        "loader": Loader,
         "images": lambda: images().batch(16),
         "packed": lambda: (
             documents().filter(lambda t: len(t) > 5).pack(128).shuffle(40, seed=2).distribute(1, 2).batch(4)
@@ -64,6 +106,8 @@ def digests(iterator: fl.Iterator):
             element = next(iterator)
         except StopIteration:
             return
+        except KeyboardInterrupt:
+            continue
         except fl.ElementError as error:
             yield str(error).splitlines()[0]
             continue
@@ -82,14 +126,22 @@ def digests(iterator: fl.Iterator):
 def record(folder: str) -> None:
     fl.enable_debug_mode()
     for name, make in PIPELINES.items():
-        dataset = make()
-        Path(folder, f"{name}.json").write_text(
-            json.dumps([list(digests(iter(dataset))) for _ in range(EPOCHS)])
-        )
+        dataset, epochs = make(), []
+        for epoch in range(EPOCHS):
+            dataset.set_epoch(epoch)
+            epochs.append(list(digests(dataset.iterator())))
+        Path(folder, f"{name}.json").write_text(json.dumps(epochs))
+
+
+def interrupt_next(_, frame) -> None:
+    """Act on a Ctrl-C only within `next`. Elsewhere it would upset the trainer's own count."""
+    if any(each.f_code is fl.Iterator.__next__.__code__ for each, _ in traceback.walk_stack(frame)):
+        raise KeyboardInterrupt
 
 
 def train(name: str, folder: str, progress_file: str) -> None:
     logging.getLogger("feedline").setLevel(logging.ERROR)
+    signal.signal(signal.SIGINT, interrupt_next)
     expected, path = json.loads(Path(folder, f"{name}.json").read_text()), Path(progress_file)
     saved = json.loads(path.read_text()) if path.exists() else {"checked": 0, "step": 0, "state": None}
     dataset, checked, step = PIPELINES[name](), saved["checked"], saved["step"]
@@ -112,7 +164,7 @@ def train(name: str, folder: str, progress_file: str) -> None:
                 f"WRONG: {name}, epoch {iterator.epoch} ended after {step} of {len(wanted)} steps"
             )
         dataset.set_epoch((iterator.epoch + 1) % EPOCHS)
-        iterator, step = iter(dataset), 0
+        iterator, step = dataset.iterator(), 0
 
 
 def crowd() -> None:

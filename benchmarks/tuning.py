@@ -144,7 +144,7 @@ def waiting(daemon: int) -> Iterator[Finding]:
     for size in (1 << 6, 1 << 16, 1 << 21):
         dataset = fl.Dataset.range(ENDLESS).map(lambda _, size=size: np.zeros(size, np.uint8)).batch(BATCH)
         ready = median(times_of_next(dataset, 0.04, 40))
-        yield Finding(f"next() on a ready {size * BATCH >> 10:,} KiB", "µs", 100, ready, 1, at_most=True)
+        yield Finding(f"next() on a ready {size * BATCH >> 10:,} KiB", "µs", 50, ready, 1, at_most=True)
 
 
 def idle(daemon: int) -> Iterator[Finding]:

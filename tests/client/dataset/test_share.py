@@ -7,6 +7,7 @@ import signal
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
 
 import numpy as np
 import psutil
@@ -361,7 +362,7 @@ def test_split_gives_a_slow_reader_little_and_has_no_state(daemon, readers, shar
         "",
         ".batch(7)",
         ".filter(lambda n: True).shuffle(20).batch(3)",
-        ".map(lambda n: [n]).unbatch().repeat(1)",
+        ".map(abs).repeat(1)",
     ],
 )
 @pytest.mark.parametrize("dies", [True, False])
@@ -376,6 +377,15 @@ def test_what_a_reader_of_a_split_did_not_receive_goes_to_the_others(daemon, rea
     wait_until(lambda: len(daemon.status()["jobs"]) < jobs)
     assert sorted(got + staying("firsts(it)")) == upto(1000)
     assert staying("firsts(ds)") == upto(1000)
+
+
+def test_an_element_of_a_split_that_was_received_in_part_goes_to_another_reader_whole(daemon):
+    staying = iter(fl.Dataset.range(200).share("parts", "split"))
+    got = [next(staying)]
+    leaving = iter(fl.Dataset.range(200).share("parts", "split").map(lambda n: [n, n]).unbatch().prefetch(2))
+    got += list(islice(leaving, 5))[:4:2]
+    leaving.close()
+    assert sorted([*got, *staying]) == upto(200)
 
 
 def test_a_lone_reader_of_a_split_can_peek_and_repeat(daemon):
