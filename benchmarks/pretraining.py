@@ -51,19 +51,14 @@ def write_corpora(folder: Path, with_mds: bool) -> None:
 
 
 def run(loader: str, site: Site, folder: Path, ranks: int, steps: int) -> dict[str, float]:
-    """Run the ranks on two machines, which here are two daemons or two folders, and then kill them."""
+    """Run the ranks on two machines, which here are two daemons, and then kill them."""
     site.sent.clear()
     with ExitStack() as stack:
         processes = []
         for rank in range(ranks):
             if loader == "feedline" and rank % (ranks // 2) == 0:
                 stack.enter_context(private_daemon())
-            place = {
-                "RANK": rank,
-                "WORLD_SIZE": ranks,
-                "LOCAL_WORLD_SIZE": ranks // 2,
-                "LOCAL_RANK": rank % (ranks // 2),
-            }
+            place = {"RANK": rank, "WORLD_SIZE": ranks, "LOCAL_RANK": rank, "LOCAL_WORLD_SIZE": ranks}
             place |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": 29_500 + ranks, "GLOO_SOCKET_IFNAME": "lo"}
             settings = {
                 "HF_HOME": folder / "hf",
@@ -92,7 +87,7 @@ def run(loader: str, site: Site, folder: Path, ranks: int, steps: int) -> dict[s
         path.relative_to(folder / "mds").with_suffix(""): path.stat().st_size
         for path in folder.glob("mds/*/*.gz")
     }
-    copied = sum(sizes[Path(*path.parts[-2:])] for path in folder.glob(f"cache-{ranks}-*/*/*.mds"))
+    copied = sum(sizes[Path(*path.parts[-2:])] for path in folder.glob(f"cache-{ranks}/*/*.mds"))
     return {
         "rate": sum(result["tokens"] for result in results) / max(result["seconds"] for result in results),
         "first": max(result["first"] for result in results),

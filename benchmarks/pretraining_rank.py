@@ -57,16 +57,19 @@ def datasets(url, folder, rank, ranks, states):
 
 
 def streaming(url, folder, rank, ranks, states):
-    """It has no HTTP client, so it copies its own format from a folder. It mixes by documents too."""
+    """It has no HTTP client, so it copies its own format from a folder. It mixes by documents too.
+
+    It cannot act as two machines on one host, so all its ranks share one cache.
+    """
     import streaming
 
-    cache = Path(folder, f"cache-{ranks}-{rank * 2 // ranks}")
+    cache = Path(folder, f"cache-{ranks}")
     streams = [
         streaming.Stream(remote=f"{folder}/mds/{name}", local=f"{cache}/{name}", proportion=weight)
         for name, weight in WEIGHTS.items()
     ]
     dataset = streaming.StreamingDataset(
-        streams=streams, shuffle=True, batch_size=BATCH, num_canonical_nodes=2
+        streams=streams, shuffle=True, batch_size=BATCH, num_canonical_nodes=1
     )
     if states:
         dataset.load_state_dict(states[0])

@@ -4,6 +4,7 @@ import bz2
 import gzip
 import io
 import lzma
+import sys
 import zlib
 from collections.abc import Callable
 from typing import Any, BinaryIO, cast
@@ -44,7 +45,10 @@ def decompressed(raw: BinaryIO, compression: str) -> io.BufferedIOBase:
     if compression == "gzip":
         return gzip.GzipFile(fileobj=raw)
     if compression == "zstd":
-        from backports import zstd
+        if sys.version_info >= (3, 14):
+            from compression import zstd
+        else:
+            from backports import zstd
 
         widest: dict[int, int] = {
             zstd.DecompressionParameter.window_log_max: 31

@@ -14,13 +14,13 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import fsspec
 import pytest
-from backports import zstd
 
 import feedline as fl
 from feedline.io.braces import expand_braces
 from feedline.readers import in_workers, lines
 from feedline.readers.finding import find_files
 from feedline.sources.file_names import FileNames
+from support.zstd import zstd
 
 
 def write(folder, files):

@@ -8,7 +8,6 @@ import zlib
 from pathlib import Path
 
 import pytest
-from backports import zstd
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -16,6 +15,7 @@ import feedline as fl
 from feedline.readers.finding import find_files
 from feedline.readers.text import TextLines
 from support.compare import in_debug_mode, on_daemon, outcomes
+from support.zstd import zstd
 
 LINES = ["größe\u2028one", "", "two\x0c\x85", "  ", "last"]
 NUMBERS = [str(n) for n in range(30_000)]

@@ -12,13 +12,13 @@ import tracemalloc
 import zlib
 
 import pytest
-from backports import zstd
 
 import feedline as fl
 from feedline.readers.finding import find_files
 from feedline.readers.tfrecord import TFRecords
 from support.compare import outcomes
 from support.tfrecords import checked, framed
+from support.zstd import zstd
 
 
 def plain_parse(data):
