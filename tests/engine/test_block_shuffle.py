@@ -44,14 +44,14 @@ def test_a_block_is_bounded_in_bytes(start_daemon, tmp_path):
 def test_a_resume_reads_little_and_its_state_is_small(daemon, tmp_path):
     dataset = shards(*[100] * 100, shuffle_buffer=500, log=tmp_path).shuffle(seed=0).batch(10).prefetch(1)
     with iter(dataset) as batches:
-        list(islice(batches, 705))
+        earlier = {str(n // 100) for batch in islice(batches, 705) for n in batch}
         state, rest = batches.state_dict(), plain(batches)
     assert len(json.dumps(state)) < 2000
     for mark in tmp_path.iterdir():
         mark.unlink()
     with dataset.iterator(state=state) as batches:
         assert next(batches).tolist() == rest[0]
-        assert len(list(tmp_path.iterdir())) <= 30
+        assert len(earlier & {mark.name for mark in tmp_path.iterdir()}) <= 24
 
 
 def test_it_mixes_as_well_as_the_buffer_that_it_replaces(debug):

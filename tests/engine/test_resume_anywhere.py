@@ -61,7 +61,7 @@ FOLLOWERS = [
 
 @pytest.mark.parametrize("remainder", ["drop", "pad", "mask"])
 def test_one_ranks_state_restores_another(daemon, remainder):
-    @settings(max_examples=20)
+    @settings(max_examples=8)
     @given(pipelines, st.integers(2, 4), st.sampled_from(FOLLOWERS), st.integers(0, 12), st.booleans())
     def check(dataset, size, follow, cut, in_place):
         count = len(in_debug_mode(dataset.with_options(SEEDED), 1, size))

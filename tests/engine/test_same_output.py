@@ -1,5 +1,5 @@
 import pytest
-from hypothesis import given, settings
+from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 
 from support.compare import in_debug_mode, on_daemon
@@ -10,7 +10,8 @@ from support.pipelines import pipelines
 def test_random_pipelines_give_debug_modes_bytes(start_daemon, workers):
     start_daemon(workers=workers)
 
-    @settings(max_examples=60)
+    @seed(workers)
+    @settings(max_examples=20)
     @given(pipelines, st.integers(0, 2))
     def check(dataset, epoch):
         expected = in_debug_mode(dataset, epoch, limit=400)

@@ -126,7 +126,9 @@ def test_ctrl_c_ends_a_waiting_trainer_and_no_worker(start_daemon):
 
 def test_a_killed_daemon_is_an_error_and_takes_its_workers_along(start_daemon):
     daemon = start_daemon()
-    iterator = iter(Dataset.range(10**9).map(lambda n: np.full(100_000, n)).batch(4))
+    iterator = iter(
+        Dataset.range(10**9).map(lambda n: np.full(100_000, n)).batch(4).with_options(fl.Options(reconnect=0))
+    )
     kept, workers = next(iterator), daemon.worker_pids()
     os.kill(daemon.pid, signal.SIGKILL)
     with pytest.raises(fl.DaemonError, match="lost the daemon"):

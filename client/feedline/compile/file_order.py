@@ -36,7 +36,7 @@ from feedline_protocol.errors import PipelineError
 
 _LONG_SKIP = 100_000  # To skip this many records, an index is quicker than reading past them.
 # Changing any of these would change the order that a seed gives.
-_SPLITS_IN_A_BLOCK, _SPLITS_IN_A_BUFFER, _LEAST_SPLITS_MIXED = 10, 8, 2
+_SPLITS_MIXED, _LEAST_SPLITS_MIXED = 8, 2
 _BUFFER_BYTES, _LEAST_BLOCK_RECORDS = 256 << 20, 64
 _BLOCK_OF_A_BUFFER = 2  # A block must be this much longer than a buffer to mix about as well.
 _MOST_COMPRESSION = 8  # Files that are this much smaller than the buffer are taken to fit in it.
@@ -189,9 +189,7 @@ def _mixed(streams: int, sharers: float, node: Node) -> Node:
         inputs=(replace(node, inputs=source.inputs),),
         payload=source.payload,
         length=source.length,
-        cycle_length=max(_LEAST_SPLITS_MIXED, _SPLITS_IN_A_BLOCK // streams)
-        if in_blocks
-        else _SPLITS_IN_A_BUFFER,
+        cycle_length=max(_LEAST_SPLITS_MIXED, _SPLITS_MIXED // streams),
         block_length=1,
         drawn=0,
         gives_sizes=in_blocks,

@@ -27,7 +27,7 @@ class Hold:
             os.makedirs(store, exist_ok=True)
             lock = os.open(os.path.join(store, _LOCK), os.O_RDONLY | os.O_CREAT, 0o666)
             weakref.finalize(self, os.close, lock)
-            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            fcntl.flock(lock, fcntl.LOCK_SH)  # `feedline cache` holds it only for a moment.
             os.utime(lock)
             parent = os.path.dirname(store)
             _known().mkdir(exist_ok=True)

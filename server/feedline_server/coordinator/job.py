@@ -16,7 +16,7 @@ from feedline_protocol.messages import Done, Evicted, Forget, Printed, Refused, 
 from feedline_server.autotune.tuner import Tuner, tuner_for
 from feedline_server.commands import CallLimits, Command, Send, worker_routing_id
 from feedline_server.coordinator.pools import Pool
-from feedline_server.coordinator.receipts import Receipts
+from feedline_server.coordinator.split_progress import SplitProgress
 from feedline_server.memory.blocks import Block
 from feedline_server.planner.caches import Caches
 from feedline_server.planner.scope import Scope
@@ -81,7 +81,7 @@ class Job:
         self.starved = False  # its next delivery waits for memory
         self.used_seconds = 0.0  # of workers' time, which decides whose turn is next
         self.crashes, self.call_limits = CrashLog(), CallLimits.of(options)
-        self.receipts: Receipts | None = None
+        self.split_progress: SplitProgress | None = None
         self.leak_replays = 0  # how often its cursors were replayed because their worker leaked
 
     def next_task(self, idle: Container[int], room: int) -> PlannedTask | None:
@@ -110,6 +110,10 @@ class Job:
     def is_awaited(self) -> bool:
         """Whether a trainer has asked for its results."""
         return True
+
+    def has_more_for_trainer(self) -> bool:
+        """Whether deliveries are under way, or sent and not yet taken."""
+        return False
 
     def leaders(self) -> list[Stage]:
         """Return the stages to ask before those on the agenda, the most urgent last."""

@@ -164,8 +164,9 @@ class Sharing:
         if group and rows.in_step and not rows.splits:
             group.latest[reader_id] = rows
         stream = SharedStream(rows, node, job.scope, reader_id)
-        if rows.splits and job.receipts:
-            stream.on_read = job.receipts.open(node, rows)
+        if rows.splits and job.split_progress:
+            stream.on_read = job.split_progress.open(node, rows)
+            stream.has_more_for_trainer = job.has_more_for_trainer
         self._gather(group)
         return stream
 

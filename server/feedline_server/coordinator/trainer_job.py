@@ -17,8 +17,8 @@ from feedline_server.autotune.tuner import Taken, Tuner
 from feedline_server.commands import Send, Wake
 from feedline_server.coordinator.job import Job, Services
 from feedline_server.coordinator.pools import Pool
-from feedline_server.coordinator.receipts import Receipts
 from feedline_server.coordinator.scheduler import Scheduler
+from feedline_server.coordinator.split_progress import SplitProgress
 from feedline_server.memory.blocks import Block, State
 from feedline_server.planner.agenda import FEW_STAGES
 from feedline_server.planner.lowering import filled, lower
@@ -44,8 +44,8 @@ class TrainerJob(Job):
         self.request, self.token = request, b"j%d" % self.id
         if batch := _batch_to_spread(self.plan, self.most_running):
             self.scope.spread = batch.id, lambda: self.output.most_begun()
-        if Receipts.can_trace(plan):
-            self.receipts = Receipts(plan, request.epoch)
+        if not request.position and SplitProgress.can_trace(plan):
+            self.split_progress = SplitProgress(plan, request.epoch)
         rest = self.plan
         if not self.scope.unordered_nodes:
             rest = Journal(self.plan, request.epoch, request.position, request.operator_states).rest
@@ -62,6 +62,9 @@ class TrainerJob(Job):
     @property
     def is_awaited(self) -> bool:
         return not self.output.speculative
+
+    def has_more_for_trainer(self) -> bool:
+        return bool(self.output.tasks or self.output.sent)
 
     def leaders(self) -> list[Stage]:
         """The stage nearest to the trainer goes first, but a cursor leads while a delivery is under way."""
@@ -136,8 +139,10 @@ class TrainerJob(Job):
 
     def give_back(self) -> None:
         """Return to each split what the trainer, which is leaving, has not received."""
-        if self.receipts and not self.failed and (self.output.sent or not self._completed):
-            self.receipts.give_back(self.output.received)
+        if self.split_progress and not self.failed and (self.output.sent or not self._completed):
+            self.split_progress.give_back(self.output.received)
+        if self.split_progress:
+            self.split_progress.close()
 
     def close(self, scheduler: Scheduler) -> None:
         """Remove the job, and free the deliveries that its trainer has not taken."""
@@ -216,8 +221,8 @@ class TrainerJob(Job):
 
     def _take_progress_events(self) -> m.ProgressEvents:
         progress_events, self.scope.progress_events = self.scope.progress_events, []
-        if self.receipts:
-            self.receipts.note_sent(progress_events, self.output.received)
+        if self.split_progress:
+            self.split_progress.note_sent(progress_events, self.output.received)
         return progress_events
 
     def _send(self, message: m.Message) -> None:

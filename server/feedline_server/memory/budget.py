@@ -77,7 +77,7 @@ class Memory:
         else:
             self._make_room(size)
             segment = self.heap.allocate(size)
-        segment.is_on_loan = not fits and not fits_on_disk
+        segment.is_overflow = not fits and not fits_on_disk
         return segment
 
     def heap_has_room(self, nbytes: int) -> bool:

@@ -90,11 +90,11 @@ class ObjectStore:
 class Segment:
     """An extent of a heap. References to its rows hold it, and it is freed when the last is dropped."""
 
-    __slots__ = ("heap", "is_on_loan", "movable_rows", "offset", "size")
+    __slots__ = ("heap", "is_overflow", "movable_rows", "offset", "size")
 
     def __init__(self, heap: Heap | ObjectStore, offset: int, size: int) -> None:
         self.heap, self.offset, self.size = heap, offset, size
-        self.is_on_loan = False  # Whether it lies past the room for rows, so that no cache may keep it.
+        self.is_overflow = False  # Whether it lies past the room for rows, so that no cache may keep it.
         self.movable_rows = 0  # How many rows it has, or 0 if a cache keeps it anyway.
 
     def __del__(self) -> None:

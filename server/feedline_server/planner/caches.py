@@ -153,7 +153,7 @@ class Caches:
     def has_room(self, cache: Rows, segment: Segment, max_bytes: int | None) -> bool:
         if max_bytes is not None and cache.nbytes + segment.size > max_bytes:
             return False
-        return not segment.is_on_loan
+        return not segment.is_overflow
 
     def release(self, payload_id: int) -> None:
         self._by_payload.pop(payload_id, None)

@@ -41,7 +41,7 @@ class SharedRows:
         self.left_early: set[Hashable] = set()  # The ids of those that left before the end.
         self.expects = False  # Whether one of the `consumers` has yet to join, and needs the start.
         self.waits = False  # Whether it gives nothing until more readers have joined.
-        self.ended = self.failed = False
+        self.ended = self.failed = self._closed = False
         self._parts: list[_Part] = []
         self._returned = Backlog()  # Those of a split that a reader was dealt, and left without.
         self._end = self._weight = self._dealt = 0
@@ -87,13 +87,16 @@ class SharedRows:
             parts.append(refs[position - start : min(stop, position + limit) - start])
             number, position, limit = number + 1, position + len(parts[-1]), limit - len(parts[-1])
         reader.position = self._dealt = position
-        reader.ended = self.ended and position == self._end
+        # Another reader of a split may yet leave, so this one stays open until its trainer has nothing left.
+        stays = len(self.reader_ids) > 1 and reader.has_more_for_trainer()
+        reader.ended = self.ended and position == self._end and not stays
         self._trim()
         return join(parts) if parts else None
 
     def give_back(self, refs: Refs) -> None:
-        self._returned.add(refs)
-        self.wake_readers()
+        if not self._closed:
+            self._returned.add(refs)
+            self.wake_readers()
 
     def fail(self, fault: Refused | Evicted) -> None:
         self.failed = True
@@ -105,7 +108,7 @@ class SharedRows:
     def close(self) -> None:
         self.source.close()
         self.source, self.ended, self._history, self._parts = Nothing(), True, None, []
-        self.readers, self._dealt = [], self._end
+        self.readers, self._dealt, self._returned, self._closed = [], self._end, Backlog(), True
 
     def wake_readers(self) -> None:
         for reader in self.readers:
@@ -168,6 +171,7 @@ class SharedStream(Stream):
         self._rows, self._reader_id, self.scope, self.position = rows, reader_id, scope, 0
         #: Called with the rows that it gives, if its job keeps account of them.
         self.on_read: Callable[[Refs], None] | None = None
+        self.has_more_for_trainer: Callable[[], bool] = bool
         self._address: Address = node.resume_state.address if node.resume_state else ()
         rows.admit(self, reader_id)
 

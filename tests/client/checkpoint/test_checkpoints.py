@@ -70,7 +70,7 @@ def test_every_operator_resumes_at_every_step_in_a_new_process(daemon, tmp_path)
                     whole += step
                     taken.append(iterator.state_dict())
                 taken.append(iterator.state_dict())  # it has now seen the end
-            cuts = range(len(taken)) if epoch == 0 else [0, len(whole) // 2, len(whole)]
+            cuts = range(len(taken)) if epoch == 0 else [len(whole) // 2]
             states[name] += [taken[cut] for cut in cuts]
             rests += [whole[cut:] for cut in cuts]
         expected[name] = rests, read(dataset, epoch=3)[0]

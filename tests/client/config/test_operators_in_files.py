@@ -22,6 +22,7 @@ def pairs(n): return ((i, [i] * i) for i in range(n))
 def lengths(rows): return [len(rows)] * len(rows)
 def invert(x): return 6 // int(x)
 def halves(dataset): return dataset.shard(2, 0)
+def real_tokens(row): return (row["segment_ids"] > 0).sum()
 def batched(window): return window.batch(9)
 """
 A, B = "{pipeline: [range: 2]}", "{pipeline: [range: [10, 13]]}"
@@ -99,6 +100,24 @@ CASES = [
             "bucket_by_sequence_length: {fn: builtins:len, bucket_boundaries: [2], bucket_batch_sizes: [1, 2]}",
         ],
         [[[4]], [[1, 2, 3], [5, 6, 0]]],
+    ),
+    ([DOCUMENTS, "pack: {length: 3, overflow: error, lookahead: 9}", "map: f:real_tokens"], [3, 3]),
+    ([DOCUMENTS, "batch_by_tokens: {max_tokens: 9, lookahead: 9}", "map: builtins:len"], [3]),
+    (["range: 1", "shuffle: {seed: 0, buffer_bytes: 1MiB}", "cache: {max_bytes: 1MiB}"], [0]),
+    (
+        [
+            "range: 4",
+            "repeat",
+            "distribute: {rank: 0, world_size: 1, streams: 2}",
+            "take: 4",
+            "batch: 4",
+            "map: builtins:sum",
+        ],
+        [6],
+    ),
+    (
+        [f"sample_from_datasets: {{datasets: [{{pipeline: [{DOCUMENTS}]}}], length_fn: builtins:len}}"],
+        [[1, 2, 3], [4], [5, 6]],
     ),
     ([DOCUMENTS, "batch_by_tokens: 4"], [[[1, 2, 3]], [[4, 0], [5, 6]]]),
     (

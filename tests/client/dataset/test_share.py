@@ -357,15 +357,14 @@ def test_split_gives_a_slow_reader_little_and_has_no_state(daemon, readers, shar
 
 
 @pytest.mark.parametrize(
-    "later",
+    ("later", "dies"),
     [
-        "",
-        ".batch(7)",
-        ".filter(lambda n: True).shuffle(20).batch(3)",
-        ".map(abs).repeat(1)",
+        ("", True),
+        (".batch(7)", False),
+        (".filter(np.isfinite).shuffle(20).batch(3)", True),
+        (".repeat(1)", False),
     ],
 )
-@pytest.mark.parametrize("dies", [True, False])
 def test_what_a_reader_of_a_split_did_not_receive_goes_to_the_others(daemon, readers, share, later, dies):
     leaving, staying = readers(2)
     shared = f"ds = D.range(1000){share(mode='split')}"

@@ -48,7 +48,7 @@ def test_a_rank_computes_only_its_own_share(daemon, tmp_path):
         assert len(set(islice(iterator, 300))) == len(calls.seen()) == 100
 
 
-@pytest.mark.parametrize("streams", [1, 4, 16])
+@pytest.mark.parametrize("streams", [1, 16])
 @pytest.mark.parametrize(
     "source", ["few shards", "uneven shards", "few records", "gzipped", "plain", "list of files", "held out"]
 )

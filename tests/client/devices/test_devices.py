@@ -51,7 +51,13 @@ def test_a_failure_keeps_its_place(mode):
 
 def test_elements_before_a_daemons_death_are_delivered_in_order(start_daemon):
     daemon, seen = start_daemon(workers=1), []
-    iterator = fl.Dataset.counter().prefetch(4).prefetch_to_device("cpu").iterator(0)
+    iterator = (
+        fl.Dataset.counter()
+        .with_options(fl.Options(reconnect=0))
+        .prefetch(4)
+        .prefetch_to_device("cpu")
+        .iterator(0)
+    )
     seen.append(next(iterator))
     os.kill(daemon.pid, signal.SIGKILL)
     with pytest.raises(fl.DaemonError):

@@ -171,5 +171,5 @@ def test_compressed_files_are_mixed_through_a_bounded_buffer(daemon, tmp_path, m
     assert on_daemon(dataset) == in_debug_mode(dataset) != on_daemon(dataset, epoch=1)
     order = list(dataset)
     assert sorted(order) == list(range(5000))
-    assert len({n // 250 for n in order[:200]}) == 10
+    assert len({n // 250 for n in order[:200]}) == 8
     assert "or 200 records" in dataset.explain()

@@ -32,7 +32,7 @@ class _Dealt:
         self.count += len(refs)
 
 
-class Receipts:
+class SplitProgress:
     """Traces a trainer's position back to its splits, by the rules that a checkpoint uses."""
 
     def __init__(self, plan: Node, epoch: int) -> None:
@@ -43,7 +43,7 @@ class Receipts:
     @staticmethod
     def can_trace(plan: Node) -> bool:
         """Whether the plan has a split, and nothing after it hides which inputs an element needed."""
-        later = [node for node in plan.walk() if split_in(node)]
+        later = [node for node in plan.walk() if split_in(node)] if split_in(plan) else []
         return bool(later) and not any(is_replayed(node) or isinstance(node, Keeping) for node in later)
 
     def open(self, node: Share, rows: SharedRows) -> Callable[[Refs], None]:
@@ -64,12 +64,16 @@ class Receipts:
         for dealt, wanted in self._unreceived(received):
             for start, refs in dealt.parts:
                 dealt.rows.give_back(refs[np.arange(len(refs))[wanted.rows_in(start, len(refs))]])
-        self._dealt.clear()
+
+    def close(self) -> None:
+        """Let go of the rows now, since the job's streams refer to each other until they are collected."""
+        for dealt in self._dealt.values():
+            dealt.parts.clear()
 
     def _unreceived(self, received: int) -> list[tuple[_Dealt, IndexSet]]:
         reached = self._journal.counts(received).splits
         # A walk visits neither the passes that are over nor those that have not begun.
         for key in self._dealt.keys() - reached.keys():
             if any(node == key[0] and address > key[1] for node, address in reached):
-                del self._dealt[key]
+                self._dealt.pop(key).parts.clear()
         return [(dealt, reached.get(key, EVERYTHING)) for key, dealt in self._dealt.items()]
