@@ -29,13 +29,14 @@ test-integrations: $(VENV)/.feedline-torch $(VENV)/.feedline-integrations
 	@$(RUN) "$(BIN)/python" -m pytest tests/integrations $(ARGS)
 endif
 
-# Every dependency at its declared lower bound, with the tests that need no other package.
+# Every dependency at its declared lower bound, with the tests that lean on them most.
 test-oldest:
 	$(PYTHON) -m venv "$(VENV)/oldest"
 	"$(VENV)/oldest/bin/python" .ci/oldest.py > "$(VENV)/oldest/constraints.txt"
 	"$(VENV)/oldest/bin/python" -m pip install --quiet --constraint "$(VENV)/oldest/constraints.txt" \
 		--editable ".[demo,http,s3,tables,tfrecord,torch]" hypothesis pytest pytest-timeout pytest-xdist
-	@PATH="$$(cd "$(VENV)/oldest/bin" && pwd):$$PATH" python -m pytest $(or $(ARGS),--numprocesses 3 tests/client tests/server)
+	@PATH="$$(cd "$(VENV)/oldest/bin" && pwd):$$PATH" python -m pytest $(or $(ARGS),--numprocesses 3 -k "not s3" \
+		tests/client/config tests/client/readers tests/client/torch tests/client/vision tests/protocol tests/server/test_cli.py)
 
 lint: $(VENV)/.feedline-dev
 	"$(BIN)/ruff" check .

@@ -1,5 +1,6 @@
 """Encodes messages as bytes, frames them on a stream, and checks the fields of those that arrive."""
 
+import inspect
 import pickle
 import struct
 import sys
@@ -162,8 +163,8 @@ def check_fields(holder: type, values: Iterable[tuple[str, Any]]) -> None:
 def _declared(holder: type, name: str) -> tuple[Any, frozenset[Any]]:
     """Return a field's annotation, and its alternatives: the members of a union, or else itself."""
     # `get_type_hints` would resolve every field, and some name types that are not imported.
-    owner = next(base for base in holder.__mro__ if name in vars(base).get("__annotations__", ()))
-    annotation = owner.__annotations__[name]
+    owner = next(base for base in holder.__mro__ if name in inspect.get_annotations(base))
+    annotation = inspect.get_annotations(owner)[name]
     if isinstance(annotation, str):
         annotation = eval(annotation, vars(sys.modules[owner.__module__]))
     kinds = frozenset(get_args(annotation) if isinstance(annotation, UnionType) else [annotation])

@@ -45,7 +45,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if tensors.is_tensor(value) and not value.requires_grad:
             return tensors.from_array, tensors.to_array(value)
         if type(value) is CodeType:  # cloudpickle would drop the file name that tracebacks need.
-            return marshal.loads, (marshal.dumps(value, _UNSHARED_MARSHAL),)
+            return _reduce_code(value)
         if type(value) is np.memmap:
             return np.asarray, (np.asarray(value),)
         if type(value) is _MEMOISED and _is_in_no_module(value):  # pickle would send only its name.
@@ -174,3 +174,14 @@ def _names(code: CodeType) -> Iterator[str]:
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             yield from _names(constant)
+
+
+def _reduce_code(code: CodeType) -> tuple[Any, ...]:
+    try:
+        return marshal.loads, (marshal.dumps(code, _UNSHARED_MARSHAL),)
+    except ValueError:  # Python 3.14 makes constants of slices, which that version of marshal cannot hold.
+        return _with_constants, (code.replace(co_consts=()), code.co_consts)
+
+
+def _with_constants(code: CodeType, constants: tuple[Any, ...]) -> CodeType:
+    return code.replace(co_consts=constants)

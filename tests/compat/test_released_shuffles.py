@@ -4,6 +4,7 @@ from itertools import islice
 import pytest
 from released_shuffles import PIPELINES, STORED
 
+from feedline.checkpoint.outline import PYTHON
 from support.compare import plain
 
 
@@ -11,6 +12,8 @@ from support.compare import plain
 @pytest.mark.parametrize("version", ["state-1", "state-2"])
 def test_an_epoch_goes_on_in_the_order_in_which_it_began(mode, version, name):
     stored = json.loads((STORED / f"{version}.json").read_text())[name]
+    if name != "filtered" and stored["state"]["python"] != PYTHON:
+        pytest.skip("a custom source's bytecode is compared, and differs in this Python")
     with PIPELINES[name]().iterator(state=stored["state"]) as iterator:
         found, state = plain(islice(iterator, 5)), iterator.state_dict()
     assert found + plain(PIPELINES[name]().iterator(state=state)) == stored["rest"]

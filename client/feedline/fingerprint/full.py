@@ -41,6 +41,7 @@ _IGNORED_MEMBERS = {
     *("__module__", "__doc__", "__dict__", "__weakref__", "__firstlineno__", "__static_attributes__"),
     *("__slotnames__", "__annotations__", "_abc_impl", "_value2member_map_", "__dataclass_params__"),
     *("__dataclass_fields__", "__orig_bases__", "__parameters__", "__type_params__"),
+    *("__annotate_func__", "__annotations_cache__"),
 }
 _NO_LITERAL = object()
 _LARGE_FILE = 1 << 26

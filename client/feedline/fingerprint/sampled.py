@@ -5,6 +5,7 @@ microseconds, never by the clock, so that every process stops at the same place.
 `__sampled_fingerprint__` method, voids the states that users have stored.
 """
 
+import dis
 import hashlib
 import inspect
 import sys
@@ -265,20 +266,26 @@ def _reached(value: Any, attributes: Iterable[str], depth: int) -> list[Any]:
 
 @lru_cache(maxsize=4096)
 def _code_digest(code: CodeType) -> bytes:
-    constants = list(code.co_consts)
+    constants, instructions = list(code.co_consts), bytearray(code.co_code)
     if constants and isinstance(constants[0], str) and 0 not in uses_of(code).own_constants:
         constants[0] = None  # It is the docstring.
     if "__firstlineno__" in code.co_names:  # The body of a class holds its line number.
         constants = [None if each == code.co_firstlineno else each for each in constants]
+        for each in dis.get_instructions(code):  # Python 3.14 puts a small number in its instruction.
+            if each.opname == "LOAD_SMALL_INT" and each.arg == code.co_firstlineno:
+                instructions[each.offset + 1] = 0
+                break
     counts = code.co_argcount, code.co_posonlyargcount, code.co_kwonlyargcount
     arguments = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
-    outline = code.co_code, code.co_exceptiontable, code.co_flags & _CALLING_FLAGS, counts, arguments
+    outline = bytes(instructions), code.co_exceptiontable, code.co_flags & _CALLING_FLAGS, counts, arguments
     return hashlib.sha256(encoded((outline, code.co_names, list(map(_constant, constants))))).digest()
 
 
 def _constant(value: Any) -> bytes:
     if isinstance(value, CodeType):
         return _code_digest(value)
+    if slice in map(type, value if type(value) is tuple else [value]):  # Python 3.14 makes these constants.
+        return encoded(("slices", repr(value)))
     return encoded(sorted(map(_constant, value)) if isinstance(value, frozenset) else value)
 
 
@@ -294,7 +301,9 @@ def _class_parts(kind: type) -> list[Any]:
 
 def _is_written(name: str, member: Any) -> bool:
     """Whether the user wrote a member of a class. What Python adds differs between its versions."""
-    if name == "_abc_impl" or isinstance(member, GetSetDescriptorType | MemberDescriptorType):
+    if name in ("_abc_impl", "__annotate_func__") or isinstance(
+        member, GetSetDescriptorType | MemberDescriptorType
+    ):
         return False
     if not (name.startswith("_") and name.endswith("_")):
         return True

@@ -304,3 +304,8 @@ def test_a_saved_dataset_can_move(tmp_path):
     golden = Path(__file__).parents[2] / "compat/stored/saves/every-tag"
     copy = shutil.copytree(golden, tmp_path / "copy")
     assert payloads(fl.Dataset.load(copy)) == payloads(fl.Dataset.load(golden))
+
+
+def test_a_functions_slices_count():
+    functions = [lambda x: x[1:], lambda x: x[2:], lambda x: x[1:, :2], lambda x: x[1:, :3]]
+    assert len(set(map(sampled_fingerprint, functions))) == 4

@@ -28,7 +28,7 @@ def as_lines(blocks: Iterator[bytes]) -> Iterator[bytes]:
         marks = np.frombuffer(plain, np.uint8)[places]
         inside = np.logical_xor.accumulate(np.append(in_text, marks == ord('"')))
         steps = _STEPS[marks] * ~inside[1:]
-        depths = np.cumsum(np.append(depth, steps))
+        depths = np.cumsum(np.append(np.int64(depth), steps))
         level = np.maximum(depths[:-1], depths[1:])
         lines = np.frombuffer(block, np.uint8).copy()
         lines[places[(marks == ord("\n")) & (level > 1) & ~inside[1:]]] = ord(" ")
