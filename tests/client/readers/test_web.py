@@ -3,6 +3,7 @@
 import gzip
 import os
 import random
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from email.utils import formatdate
@@ -145,7 +146,10 @@ def test_retry_after_is_honoured(debug, tmp_path, site, monkeypatch):
     (tmp_path / "a.txt").write_text("one")
     dataset, pauses = fl.read_text(f"{site.url}/a.txt"), []
     monkeypatch.setattr(stores, "FIRST_PAUSE", 0)
-    monkeypatch.setattr(time, "sleep", pauses.append)
+    reader, sleep = threading.get_ident(), time.sleep  # Other threads must still sleep.
+    monkeypatch.setattr(
+        time, "sleep", lambda s: (pauses.append if threading.get_ident() == reader else sleep)(s)
+    )
     site.faults += [
         (429, {"Retry-After": "30"}),
         (503, {"Retry-After": formatdate(time.time() + 90, usegmt=True)}),
