@@ -231,15 +231,20 @@ def test_an_unordered_loader_does_not_wait_for_a_slow_batch(gate):
         loader.state_dict()
 
 
-class Pinnable(list):
+class Pinnable:
+    def __init__(self, samples):
+        self.samples = samples
+
     def pin_memory(self):
-        return [*self, "pinned"]
+        return [*self.samples, "pinned"]
 
 
 def test_batches_are_pinned(monkeypatch):
     fakes = {"is_available": lambda: True, "current_device_index": int, "set_device_index": int}
     for name, fake in (fakes | {"current_accelerator": lambda: None}).items():
         monkeypatch.setattr(torch.accelerator, name, fake)
+    if torch.__version__ < "2.7":  # It asks CUDA itself.
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     for workers in (0, 2):
         loader = fl.torch.DataLoader(range(9), num_workers=workers, collate_fn=Pinnable, pin_memory=True)
         assert list(loader) == [[number, "pinned"] for number in range(9)]
