@@ -303,7 +303,10 @@ def _discarding(plan: Node, steps: int) -> Node:
 
 
 def check_steps(plan: Node) -> None:
-    """Refuse a distributed plan whose known length is 0 once a remainder is dropped. Its ranks must be settled."""
+    """Refuse a length that is too large, or that is 0 on each rank once a remainder is dropped.
+
+    The plan's ranks must be settled.
+    """
     for node in plan.walk():
         node.cardinality  # noqa: B018  (It refuses a length that is too large.)
     for node in _from_distribute_on(plan):

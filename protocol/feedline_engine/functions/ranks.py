@@ -33,7 +33,7 @@ def jax_group() -> tuple[int, int] | None:
         return None
     if hasattr(jax.distributed, "is_initialized"):
         started = jax.distributed.is_initialized()
-    else:  # JAX before 0.5.1 has no public way to ask.
+    else:  # An older JAX has no public way to ask.
         started = sys.modules["jax._src.distributed"].global_state.client is not None
     return (jax.process_index(), jax.process_count()) if started else None
 

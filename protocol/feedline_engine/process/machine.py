@@ -16,8 +16,12 @@ _SLURM_TASK = re.compile(r"(/step_[^/\n]+)/.*")
 
 def job_cgroups() -> str:
     """Return this process's cgroups, alike for all tasks that Slurm starts together. A step's end kills them all."""
+    return _SLURM_TASK.sub(r"\1", _membership())
+
+
+def _membership() -> str:
     try:
-        return _SLURM_TASK.sub(r"\1", _MEMBERSHIP.read_text())
+        return _MEMBERSHIP.read_text()
     except OSError:
         return ""
 
@@ -33,9 +37,8 @@ def cpu_quota() -> int | None:
     """Return how many cores' worth of time this process may use, or None if there is no limit."""
     found = [*_limits("cpu.max"), *_limits("cpu.cfs_quota_us", "cpu.cfs_period_us")]
     quotas = [math.ceil(int(quota) / int(period)) for quota, period in found]
-    if (
-        allocated := os.environ.get("SLURM_CPUS_ON_NODE", "")
-    ).isdecimal():  # Not every cluster enforces this.
+    allocated = os.environ.get("SLURM_CPUS_ON_NODE", "")  # Not every cluster enforces this with a cgroup.
+    if allocated.isdecimal():
         quotas.append(int(allocated))
     return min(quotas, default=None)
 
@@ -47,10 +50,7 @@ def memory_limit() -> int | None:
 
 def _limits(*names: str) -> Iterator[list[str]]:
     """Yield the words of the files `names` wherever they set a limit, in this process's cgroups and those above."""
-    lines: list[str] = []
-    with suppress(OSError):
-        lines = _MEMBERSHIP.read_text().splitlines()
-    for line in lines:
+    for line in _membership().splitlines():
         _, controller, path = line.split(":", 2)
         for group in (Path(path), *Path(path).parents):
             with suppress(OSError):

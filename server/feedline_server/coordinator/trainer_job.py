@@ -139,10 +139,11 @@ class TrainerJob(Job):
 
     def give_back(self) -> None:
         """Return to each split what the trainer, which is leaving, has not received."""
-        if self.split_progress and not self.failed and (self.output.sent or not self._completed):
+        if not self.split_progress:
+            return
+        if not self.failed and (self.output.sent or not self._completed):
             self.split_progress.give_back(self.output.received)
-        if self.split_progress:
-            self.split_progress.close()
+        self.split_progress.close()
 
     def close(self, scheduler: Scheduler) -> None:
         """Remove the job, and free the deliveries that its trainer has not taken."""
