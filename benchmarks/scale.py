@@ -65,7 +65,8 @@ def dataset_for(case: Case, seed: int) -> fl.Dataset:
 
 
 def train(address: str, case: Case, seeds: range, reading: Barrier) -> None:
-    os.environ["FEEDLINE_ADDRESS"] = address
+    # As ranks of one run, the trainers share their workers. Otherwise each would start its own.
+    os.environ.update(FEEDLINE_ADDRESS=address, RANK=str(seeds.start), WORLD_SIZE=str(_TRAINERS))
     steps = zip(*(dataset_for(case, seed).iterator(0) for seed in seeds), strict=True)
     for _ in range(3):
         next(steps)

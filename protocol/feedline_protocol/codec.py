@@ -18,13 +18,14 @@ from feedline_protocol.failure import shortened
 from feedline_protocol.messages import MESSAGES, Message, Refused
 from feedline_protocol.refs import KINDS, Refs
 
-VERSION = 4
+VERSION = 5
 MAX_MESSAGE = 1 << 28  # bytes
 MAX_SOCKET_PATH = 107
 _DATA_SUFFIX = ".z"
 
 _PREFIX = VERSION.to_bytes(2, "little")
 _FRAME = struct.Struct("<II")  # A frame starts with the message's length and its request number.
+_BOUNDS = struct.Struct("<qq")
 _MESSAGE, _REFS, _ARRAY, _RANGE = range(4)  # These are the codes of the msgpack extensions.
 _FAST_DEPTH = 8  # Extensions that are nested more deeply are unpacked in a slower way.
 _MAX_DEPTH = 256  # msgpack reads deeper values than it can write back.
@@ -80,31 +81,30 @@ def _unpack(data: Any, depth: int = 0) -> Any:
 
 
 def _to_extension(value: Any) -> Any:
-    parts: tuple[Any, ...]
-    if isinstance(value, Refs):
-        code, parts = _REFS, (type(value).__name__, *value.wire_fields())
-    elif isinstance(value, range):
-        code, parts = _RANGE, (value.start, value.stop)
+    if type(value) is range:
+        code, data = _RANGE, _BOUNDS.pack(value.start, value.stop)
+    elif isinstance(value, Refs):
+        code, data = _REFS, _pack((type(value).__name__, *value.wire_fields()))
     elif isinstance(value, np.ndarray):
-        code, parts = _ARRAY, (value.dtype.str, value.tobytes())
+        code, data = _ARRAY, value.dtype.str.encode() + b" " + value.tobytes()
     elif isinstance(value, Message):
-        code, parts = _MESSAGE, _as_tuple(value)
+        code, data = _MESSAGE, _pack(_as_tuple(value))
     else:
         raise TypeError(f"a message cannot hold {value!r:.100}")
-    return tuple.__new__(msgpack.ExtType, (code, _pack(parts)))  # ExtType's own checks are slow.
+    return tuple.__new__(msgpack.ExtType, (code, data))  # ExtType's own checks are slow.
 
 
 def _from_extension(depth: int, code: int, data: bytes) -> Any:
-    first, *rest = _unpack(data, depth)
-    if code == _REFS:
-        return KINDS[first].from_wire(*rest)
-    if code == _MESSAGE:
-        return MESSAGES[first](*rest)
-    (second,) = rest
     if code == _RANGE:
-        return range(first, second)
+        return range(*_BOUNDS.unpack(data))
     if code == _ARRAY:
-        return np.frombuffer(second, first)
+        dtype, _, items = data.partition(b" ")
+        return np.frombuffer(items, dtype)
+    name, *fields = _unpack(data, depth)
+    if code == _REFS:
+        return KINDS[name].from_wire(*fields)
+    if code == _MESSAGE:
+        return MESSAGES[name](*fields)
     raise ValueError(f"there is no extension {code}")
 
 

@@ -204,8 +204,8 @@ class Close(Message):
 
 
 class Release(Message):
-    block: int
-    retire: bool
+    blocks: tuple[int, ...]
+    retire: bool = False
 
 
 class Pinned(Message):
@@ -221,9 +221,9 @@ class Drop(Message):
 
 
 class Credit(Message):
-    taken: int
-    waited: float = 0.0  # The trainer waited this many seconds for the latest delivery.
-    worked: float = 0.0  # It worked this many seconds on the delivery before.
+    taken: int  # This counts the deliveries that the trainer has taken in all.
+    waited: float = 0.0  # Since its last credit, the trainer has waited this many seconds.
+    worked: float = 0.0  # It has worked this many seconds.
     waiting: bool = False  # The trainer has run out of deliveries. This is sent only under `prefetch(n)`.
 
 

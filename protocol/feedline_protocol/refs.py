@@ -6,8 +6,9 @@ References from one stream always have the same tree of classes and nodes, so th
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import Field, dataclass, fields, replace
+from dataclasses import dataclass, fields, replace
 from functools import cache
+from operator import attrgetter
 from typing import Any, ClassVar, Self, TypeAlias
 
 import numpy as np
@@ -39,19 +40,18 @@ class Refs:
     def _join(cls, parts: Sequence[Self]) -> Self:
         raise NotImplementedError
 
-    def wire_fields(self) -> list[Any]:
-        return [getattr(self, field.name) for field in _wire_fields(type(self).__name__)]
+    def wire_fields(self) -> tuple[Any, ...]:
+        """Return the values that are sent to a worker, from which `from_wire` makes these references again."""
+        return _wire_getter(type(self))(self)
 
     @classmethod
     def from_wire(cls, *values: Any) -> Self:
-        pairs = zip(_wire_fields(cls.__name__), values, strict=True)
-        return cls(*[Pass(*value) if field.type == "Pass" else value for field, value in pairs])
+        return cls(*values)
 
 
 @cache
-def _wire_fields(kind: str) -> tuple[Field[Any], ...]:
-    holder: Any = KINDS[kind]
-    return tuple(field for field in fields(holder) if field.name not in holder.local)
+def _wire_getter(kind: Any) -> Callable[[Refs], tuple[Any, ...]]:
+    return attrgetter(*(field.name for field in fields(kind) if field.name not in kind.local))
 
 
 def join(parts: Sequence[Refs]) -> Refs:
@@ -88,6 +88,14 @@ class Positions(Refs):
     positions: range | Indices
     pass_: Pass
 
+    def wire_fields(self) -> tuple[Any, ...]:
+        return self.node, self.positions, *self.pass_
+
+    @classmethod
+    def from_wire(cls, *values: Any) -> Self:
+        node, positions, *salts = values
+        return cls(node, positions, Pass(*salts))
+
     def __len__(self) -> int:
         return len(self.positions)
 
@@ -111,7 +119,7 @@ class Positions(Refs):
 
 @dataclass(slots=True)
 class Records(Refs):
-    """Records of a source. Only `locate` makes these, so they are never joined."""
+    """Records of a source. Only `locate` makes these, so they are never joined or sent."""
 
     node: int
     indices: Indices

@@ -127,7 +127,7 @@ def test_nothing_comes_before_hello_and_half_a_frame_holds_up_nobody(guarded):
 def test_anothers_blocks_and_jobs_are_out_of_reach(guarded):
     blocks = [terms.block for terms in connection_to().leases._held.values()]
     (job,) = (job["id"] for job in guarded.status()["jobs"])
-    for message in (m.Release(blocks[-1], False), m.FetchFile(blocks[-1]), m.Close(job, 9), m.Inspect(job)):
+    for message in (m.Release((blocks[-1],)), m.FetchFile(blocks[-1]), m.Close(job, 9), m.Inspect(job)):
         with peer(guarded) as (link, _):
             link.sendall(codec.frame(message))
             assert "this client" in refusal_text(link)

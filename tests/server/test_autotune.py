@@ -195,3 +195,9 @@ def test_the_verdict_does_not_advise_a_cache_that_would_freeze_a_shuffle():
     meter.of(plan.id).seconds = meter.of(plan.id).cpu_seconds = 1.0
     verdict = judge({"operators": operator_stats(plan, meter, 2, {})}, 0.5)["verdict"]
     assert "cache() after map(abs)" in verdict and "with the shuffle moved after it" in verdict
+
+
+def test_tasks_are_longer_on_a_machine_whose_workers_would_flood_the_coordinator():
+    small, large = (tuner_for({}, workers).task_seconds for workers in (128, 1024))
+    assert small == TASK_SECONDS
+    assert 1024 / large == 128 / small

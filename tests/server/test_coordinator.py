@@ -144,7 +144,7 @@ def test_releasing_anothers_block_is_refused():
     _, _, (task,) = bench.open(Dataset.range(1))
     (delivery,) = bench.finish(task, m.Delivery, size=1 << 20)
     other, _, _ = bench.open(Dataset.range(0))
-    assert bench.handle(c.FromClient(other, m.Release(delivery.message.block, False)), m.Refused)
+    assert bench.handle(c.FromClient(other, m.Release((delivery.message.block,))), m.Refused)
     assert c.Disconnect(other) in bench.commands
     assert bench.state.memory.blocks.free_bytes == 0
 
@@ -165,3 +165,13 @@ def test_the_protocol_page_covers_every_message(name):
     page = Path(__file__).parents[2].joinpath("docs", "internals", "protocol.md").read_text()
     assert f"`{name}`" in page
     assert f"version {codec.VERSION}" in page
+
+
+def test_one_credit_and_one_release_may_stand_for_several_deliveries():
+    bench = Bench(workers=3)
+    client, opened, tasks = bench.open(Dataset.range(3))
+    blocks = tuple(bench.finish(task, m.Delivery, size=1 << 16)[0].message.block for task in tasks)
+    bench.handle(c.FromClient(client, m.Release(blocks)))
+    bench.handle(c.FromIterator(opened.token, m.Credit(3, 0.0, 0.5)))
+    assert bench.state.memory.blocks.in_use == 0
+    assert bench.state.scheduler.jobs[opened.job].output.received == 3

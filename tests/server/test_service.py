@@ -200,7 +200,7 @@ def test_another_protocol_version_is_refused_clearly(daemon):
         link.connect(daemon.address)
         link.sendall(framed)
         reply, _ = codec.take_frame(bytearray(link.recv(4096)))
-    assert "speaks protocol version 999, and this side version 4" in reply.text
+    assert "speaks protocol version 999, and this side version 5" in reply.text
     assert daemon.status()["pid"] == daemon.pid
 
 

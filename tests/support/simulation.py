@@ -425,7 +425,7 @@ class Trainer:
     def _release(self, keeping):
         while len(self.held) > keeping:
             block = self.held.pop(self.rng.randrange(len(self.held)))
-            self.control.send(c.FromClient(self.number, m.Release(block, self.rng.random() < 0.05)))
+            self.control.send(c.FromClient(self.number, m.Release((block,), self.rng.random() < 0.05)))
 
     def _ask(self, message):
         return self.world.handle(c.FromClient(self.number, message))
@@ -475,7 +475,7 @@ class World:
         self.events += 1
         assert self.events < MOST_EVENTS, "the schedule never ends"
         if isinstance(event, c.FromClient) and isinstance(event.message, m.Release):
-            del self.leased[event.message.block]
+            del self.leased[event.message.blocks[0]]
         elif isinstance(event, c.FromClient) and isinstance(close := event.message, m.Close):
             token = self.tokens[close.job]
             self.leased = {b: (t, n) for b, (t, n) in self.leased.items() if t != token or n <= close.taken}
@@ -484,8 +484,8 @@ class World:
         unscheduled = not isinstance(event, c.Woken | c.Tick) and self.rng.random() < 0.3
         if unscheduled:
             self.wakes.add(self.now)
-        take = self.coordinator.handle_event if unscheduled else self.coordinator.handle
-        reply = self._carry_out(take(event, self.now))
+        commands = self.coordinator.handle_events([event], self.now)
+        reply = self._carry_out(commands if unscheduled else commands + self.coordinator.schedule(self.now))
         self._check_accounting()
         return reply
 

@@ -32,7 +32,8 @@ _SPARE_DESCRIPTORS = 8
 _SHORTEST_STEP, _LONGEST_PAUSE = 0.002, 0.025  # seconds
 _POLLS_PER_STEP = 3
 _MOST_EAGER_ELEMENTS = 16  # The thread builds the elements of a delivery that has no more than these.
-_NOBLOCK, _EVENTS, _POLLIN = int(zmq.NOBLOCK), int(zmq.EVENTS), int(zmq.POLLIN)  # Enums are slow.
+_CREDIT_SECONDS = 0.002  # A trainer that has more deliveries may hold a credit back for so long.
+_POLLIN = int(zmq.POLLIN)  # Enums are slow.
 
 
 class Unpacked(NamedTuple):
@@ -63,16 +64,16 @@ class RemoteJob:
             )
             opened = connection.control.ask(request, m.Opened)
         self.progress_events: ProgressEvents = []
-        self._inbox, self._pid = Inbox(connection, opened, not split_in(plan)), os.getpid()
+        self._bounded, self._pid = prefetch_bound(plan) is not None, os.getpid()
+        self._inbox = Inbox(connection, opened, split_in(plan) is not None, self._bounded)
         self._finalizer = weakref.finalize(self, self._inbox.close)
         self._finalizer.atexit = False  # The inbox's thread may be using the socket, and exiting closes it.
         self._last_stats: dict[str, Any] = {}
         self._refusal: m.Refused | None = None
         self._interrupted = False
-        self.can_retry = (
-            True  # False while a Ctrl-C could lose elements, so that the iterator reopens the job.
-        )
-        self._bounded, self._last_run = prefetch_bound(plan) is not None, perf_counter()
+        #: False while a Ctrl-C could lose elements, so that the iterator reopens the job.
+        self.can_retry = True
+        self._last_run = perf_counter()
 
     def next_elements(self) -> tuple[int, Iterator[Any]] | None:
         inbox, began, waited = self._inbox, perf_counter(), False
@@ -136,9 +137,9 @@ class Inbox:
     A trainer that is short of data does this work itself, which saves a switch between threads.
     """
 
-    def __init__(self, connection: Connection, opened: m.Opened, threaded: bool) -> None:
-        """A split is not `threaded`, since its daemon must know exactly what the trainer has received."""
-        self._threaded = threaded
+    def __init__(self, connection: Connection, opened: m.Opened, splits: bool, bounded: bool) -> None:
+        """If the job `splits`, or is `bounded` by `prefetch`, the daemon must hear of each delivery at once."""
+        self._threaded, self._joins_credits = not splits, not splits and not bounded
         self.control, self.job, self._leases = connection.control, opened.job, connection.leases
         self._socket = _connect(connection, opened)
         self._lock = threading.Lock()  # It guards the socket.
@@ -146,6 +147,8 @@ class Inbox:
         self._closed = self._is_socket_closed = self._interrupted = False
         #: At most one message that the thread has received. Only the trainer takes from this.
         self.ahead: deque[Unpacked | Message] = deque()
+        self._frames: deque[bytes] = deque()  # These are received, and come after `ahead`.
+        self._credit_due = 0.0
         #: For each delivery that was taken, the seconds that the trainer waited and worked.
         self._unsent_credits: deque[tuple[float, float]] = deque()
         self._unpacked = self._credited = 0
@@ -157,8 +160,9 @@ class Inbox:
         """Return the next message, or None if none has come."""
         with self._lock:
             try:
-                self._send_credits()
                 message = self.ahead.popleft() if self.ahead else self._read()
+                if not self._frames:
+                    self._send_credits()
                 return self._unpack(message) if isinstance(message, Delivery) else message
             except BaseException:
                 # A delivery may be lost, and the thread must not count a later one in its place.
@@ -168,7 +172,9 @@ class Inbox:
     def wait(self) -> bool:
         """Wait briefly, and return whether a message has come. This takes none, so a Ctrl-C here loses none."""
         with self._lock:
-            return bool(self.ahead or zmq.zmq_poll([(self._socket, _POLLIN)], _LIVENESS_MILLISECONDS))
+            return bool(
+                self.ahead or self._frames or zmq.zmq_poll([(self._socket, _POLLIN)], _LIVENESS_MILLISECONDS)
+            )
 
     def note_taken(self, waited: float, worked: float) -> None:
         self._unsent_credits.append((waited, worked))
@@ -179,8 +185,11 @@ class Inbox:
                 self._thread.start()
         else:
             self._pause = None if waited else self._pause
-            with self._lock:
-                self._send_credits()
+            # A trainer that is going quickly through a backlog sends one credit for many deliveries.
+            is_quick = self._frames and self._joins_credits and perf_counter() < self._credit_due
+            if not is_quick:
+                with self._lock:
+                    self._send_credits()
 
     def report_waiting(self) -> None:
         with self._lock:
@@ -200,6 +209,7 @@ class Inbox:
                 self.control.notify(m.Close(self.job, self._unpacked))
                 self._socket.close()
                 self.ahead.clear()
+                self._frames.clear()
 
     def _run_thread(self) -> None:
         while not self._closed:
@@ -215,7 +225,7 @@ class Inbox:
 
     def _prefetch(self) -> None:
         self._send_credits()
-        if self.ahead or not int(self._socket.getsockopt(_EVENTS)) & _POLLIN:
+        if self.ahead:
             return
         message: Unpacked | Message | None = self._read()
         if isinstance(message, Delivery):
@@ -227,10 +237,11 @@ class Inbox:
             self.ahead.append(message)
 
     def _read(self) -> Message | None:
-        try:
-            return codec.decode(self._socket.recv(_NOBLOCK))
-        except zmq.Again:
-            return None
+        if not self._frames:
+            self._credit_due = perf_counter() + _CREDIT_SECONDS
+            while zmq.zmq_poll([(self._socket, _POLLIN)], 0):
+                self._frames.append(self._socket.recv())
+        return codec.decode(self._frames.popleft()) if self._frames else None
 
     def _unpack(self, delivery: Delivery) -> Unpacked:
         # Count first: after a Ctrl-C, the daemon must not take back a block that this process will release.
@@ -246,9 +257,14 @@ class Inbox:
 
     def _send_credits(self) -> None:
         self._leases.release_ended()
-        while self._unsent_credits:
-            self._credited += 1
-            self._socket.send(codec.encode(Credit(self._credited, *self._unsent_credits.popleft())))
+        waited = worked = 0.0
+        if taken := len(self._unsent_credits):
+            for _ in range(taken):
+                pace = self._unsent_credits.popleft()
+                waited, worked = waited + pace[0], worked + pace[1]
+            self._credited += taken
+            self._socket.send(codec.encode(Credit(self._credited, waited, worked)))
+            self._credit_due = perf_counter() + _CREDIT_SECONDS
 
 
 def _draining(elements: deque[Any]) -> Iterator[Any]:

@@ -144,21 +144,30 @@ class Leases:
         held = [leased.size for leased in list(self._held.values())]
         if len(held) >= _MOST_LEASES or sum(held) + mapping.size > delivery.allowance:
             copy = mapping.array()[: delivery.size].copy()
-            self._owner.notify(Release(delivery.block, retire=False))
+            self._owner.notify(Release((delivery.block,)))
             return copy
         lease = _Lease(mapping)
         self._held[weakref.ref(lease, self._ended.append)] = _Leased(delivery.block, mapping.size, _forks)
         return np.asarray(lease)
 
     def release_ended(self) -> None:
-        with suppress(IndexError):
+        if not self._ended:
+            return
+        blocks = []
+        try:
             while True:
                 leased = self._held.pop(self._ended.popleft())
-                retire = leased.forks != _forks  # A child that was forked meanwhile may still read the block.
-                if retire:
+                if leased.forks == _forks:
+                    blocks.append(leased.block)
+                else:  # A child that was forked meanwhile may still read the block.
                     self._mappings.pop(leased.block, None)
                     self._pins.unpin(leased.block)
-                self._owner.notify(Release(leased.block, retire))
+                    self._owner.notify(Release((leased.block,), retire=True))
+        except IndexError:
+            pass
+        finally:
+            if blocks:
+                self._owner.notify(Release(tuple(blocks)))
 
     def _sweep(self) -> None:
         """Release blocks in a thread too, since the trainer may have stopped reading."""

@@ -12,6 +12,8 @@ from feedline_server.autotune.estimates import TASK_SECONDS, Pace, TaskSizer
 
 MOST_DEPTH = 512
 
+# On a very large machine, tasks are longer, so that the coordinator keeps most of its core spare.
+_MOST_TASKS_A_SECOND = 3200
 _DELIVERY_SECONDS = 0.1  # of the trainer's time that one task's results should last at most
 _MOST_SPARE_SECONDS = 2.0
 _FIRST_CALM, _LONGEST_CALM = 2.0, 64.0  # seconds with no wait, before anything is given back
@@ -27,12 +29,13 @@ _STEPS = (("task_seconds", 2.0), ("depth", 2.0), ("task_seconds", 0.5))
 
 
 class Taken(NamedTuple):
-    """The trainer has taken a delivery."""
+    """The trainer has taken one or more deliveries."""
 
-    elements: int  # of the one before, which it has now used
-    worked: float  # seconds that it spent on those
+    elements: int  # It has finished with so many elements of earlier deliveries.
+    worked: float  # It spent so many seconds on them.
     waited: float
-    ready: int  # deliveries that are left
+    ready: int  # So many deliveries are left.
+    deliveries: int = 1
 
 
 @dataclass
@@ -51,7 +54,7 @@ class Tuner:
         #: Tasks that may be running or finished ahead of the trainer; the same for an inner stage; and for
         #: any stage while its oldest task is holding up the rest.
         self.depth = self.inner_depth = self.stalled_depth = workers
-        self.task_seconds = TASK_SECONDS
+        self.task_seconds = self._usual_task_seconds = max(TASK_SECONDS, workers / _MOST_TASKS_A_SECOND)
         self.pace = Pace()
         #: These outlive a stage, which `repeat` makes anew for each pass, and an epoch.
         self.stages: dict[Hashable, StageTuning] = {}
@@ -128,7 +131,7 @@ class Pacer(Adaptive):
 
     def record_taken(self, now: float, taken: Taken) -> None:
         super().record_taken(now, taken)
-        self._takes, self._fewest_ready = self._takes + 1, min(self._fewest_ready, taken.ready)
+        self._takes, self._fewest_ready = self._takes + taken.deliveries, min(self._fewest_ready, taken.ready)
         self._choose_task_seconds()
         if taken.waited and self._gave_back:
             self._take_back()
@@ -140,7 +143,8 @@ class Pacer(Adaptive):
 
     def _choose_task_seconds(self) -> None:
         starved = self.pace.waited > _STARVED_SECONDS and self.pace.wait_share() > _STARVED_SHARE
-        if (seconds := _STARVED_TASK_SECONDS if starved else TASK_SECONDS) != self.task_seconds:
+        seconds = max(self._usual_task_seconds, _STARVED_TASK_SECONDS if starved else 0)
+        if seconds != self.task_seconds:
             self.task_seconds = seconds
             why = "the trainer does little but wait" if starved else "the trainer has work of its own"
             self.note("task_seconds", seconds, why)
@@ -184,7 +188,10 @@ class Climber(Adaptive):
 
     def record_taken(self, now: float, taken: Taken) -> None:
         super().record_taken(now, taken)
-        self._elements, self._deliveries = self._elements + taken.elements, self._deliveries + 1
+        self._elements, self._deliveries = (
+            self._elements + taken.elements,
+            self._deliveries + taken.deliveries,
+        )
         self._seconds += taken.worked + taken.waited
         if self._seconds >= _TRIAL_SECONDS and self._deliveries >= _TRIAL_DELIVERIES:
             self._end_trial(self._elements / self._seconds)

@@ -19,7 +19,7 @@ _MOST_TIMELINE_ENTRIES = 50_000  # tasks and their operators, between two collec
 _RETRY_LATER = Refused("", "")
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Assignment:
     worker: Worker
     job: Job

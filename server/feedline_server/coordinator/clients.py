@@ -63,8 +63,8 @@ class Clients:
             self.by_id[client_id] = Client(client_id, message.pid)
             return m.Welcome(self.about["pid"], self.pools.size)
         match message:
-            case m.Release(block, retire):
-                self._release(self._leased_block(client, block), retire)
+            case m.Release(blocks, retire):
+                self._release(client, blocks, retire)
             case m.Pinned(block, pinned):
                 self.memory.note_pinned(client.id, block, pinned)
             case m.Close(job, taken):
@@ -187,14 +187,17 @@ class Clients:
             raise ProtocolError(f"block {block_id!r:.40} is not leased to this client")
         return block
 
-    def _release(self, block: Block, retire: bool) -> None:
-        if isinstance(job := self.scheduler.jobs.get(block.delivery[0]), TrainerJob):
-            job.note_released(block)
-        if retire:
-            self.memory.blocks.destroy(block)
-            self.scheduler.memory_freed()
-        else:
-            self.scheduler.free(block)
+    def _release(self, client: Client, blocks: tuple[int, ...], retire: bool) -> None:
+        for block_id in blocks:
+            block = self._leased_block(client, block_id)
+            if job := client.jobs.get(block.delivery[0]):
+                job.note_released(block)
+            if retire:
+                self.memory.blocks.destroy(block)
+            else:
+                self.memory.blocks.free(block, self.scheduler.now)
+        self.memory.return_to_budget()
+        self.scheduler.memory_freed()
 
     def _publish(self, client: Client, message: m.Publish) -> m.Accepted:
         check_plan(message.plan)

@@ -1,6 +1,7 @@
-"""The coordinator's entry points: `handle_event` takes events, and `schedule` starts tasks. Both return commands."""
+"""The coordinator's entry points: `handle_events` takes events, and `schedule` starts tasks. Both return commands."""
 
 import logging
+from collections.abc import Iterable
 from itertools import count
 from math import inf
 from typing import Any
@@ -21,10 +22,8 @@ from feedline_server.memory.budget import Memory
 
 log = logging.getLogger("feedline")
 
-_WORKER_TAIL, _DRIVER_TAIL = (
-    1 << 14,
-    1 << 12,
-)  # characters of a process's output that are kept to explain its death
+# So many characters of a process's output are kept to explain its death.
+_WORKER_TAIL, _DRIVER_TAIL = 1 << 14, 1 << 12
 _FIRST_CLIENT_SECONDS = 4.0  # that a daemon which ends by itself waits for its first client
 _SPARE_DESCRIPTORS = 64  # the daemon's own, and for clients and workers that are yet to come
 _DESCRIPTORS_OF_A_WORKER = 4
@@ -44,7 +43,7 @@ class Coordinator:
         emit = self._emit = self._commands.append
         #: Clients, workers, jobs and files are numbered from one series.
         self.new_id = count(SPILL_HEAP + 1).__next__
-        self.memory = Memory(budget, self.new_id, emit, self._most_blocks)
+        self.memory = Memory(budget, self.new_id, emit)
         self.pools = Pools(workers, self.new_id, emit)
         self.scheduler = Scheduler(self.pools, self.memory, emit)
         self.payloads = self.scheduler.payloads
@@ -59,32 +58,33 @@ class Coordinator:
         return self.handle(c.Tick(), now)
 
     def handle(self, event: c.Event, now: float) -> list[c.Command]:
-        return self.handle_event(event, now) + self.schedule(now)
+        return self.handle_events([event], now) + self.schedule(now)
 
-    def handle_event(self, event: c.Event, now: float) -> list[c.Command]:
-        """Take in an event, but start no task. One `schedule` may serve for many of these."""
-        self.scheduler.now = now
-        match event:
-            case c.FromIterator():
-                self._from_iterator(event)
-            case c.FromWorker() | c.WorkerWrote() | c.WorkerLost() | c.WorkerStarted():
-                if worker := self.pools.workers.get(event.worker):
-                    self._from_worker(worker, event)
-                elif driver := self.pools.drivers.get(event.worker):
-                    self._from_driver(driver, event)
-            case c.FromClient():
-                self._from_client(event)
-            case c.ClientLost():
-                self._remove_client(event.client)
-            case c.Woken(int(job)):
-                self.scheduler.wake_by_id(job)
-            case c.Tick():
-                self._tick(now)
+    def handle_events(self, events: Iterable[c.Event], now: float) -> list[c.Command]:
+        """Take in events, but start no task. One `schedule` may serve for many calls of this."""
+        self.scheduler.now, self.memory.most_blocks = now, self._most_blocks()
+        for event in events:
+            match event:
+                case c.FromWorker() | c.WorkerWrote() | c.WorkerLost() | c.WorkerStarted():
+                    if worker := self.pools.workers.get(event.worker):
+                        self._from_worker(worker, event)
+                    elif driver := self.pools.drivers.get(event.worker):
+                        self._from_driver(driver, event)
+                case c.FromIterator():
+                    self._from_iterator(event)
+                case c.FromClient():
+                    self._from_client(event)
+                case c.ClientLost():
+                    self._remove_client(event.client)
+                case c.Woken(int(job)):
+                    self.scheduler.wake_by_id(job)
+                case c.Tick():
+                    self._tick(now)
         return self._take_commands()
 
     def schedule(self, now: float) -> list[c.Command]:
         """Start the jobs and tasks that the events so far allow."""
-        self.scheduler.now = now
+        self.scheduler.now, self.memory.most_blocks = now, self._most_blocks()
         self.clients.next_epoch.start_due()
         self.clients.sharing.tidy()
         if self.memory.collect():
@@ -100,7 +100,7 @@ class Coordinator:
         return commands
 
     def _most_blocks(self) -> int:
-        """Each block is an open file, so blocks may have only the descriptors that nothing else needs."""
+        """Return the number of descriptors that nothing but blocks needs."""
         peers = len(self.clients.by_id) + len(self.scheduler.jobs)
         peers += _DESCRIPTORS_OF_A_WORKER * len(self.pools.workers)
         return self._descriptors - _SPARE_DESCRIPTORS - peers - self.payloads.file_count
@@ -176,14 +176,10 @@ class Coordinator:
         if client not in self.clients.by_id and client != NO_CLIENT:
             self.memory.blocks.drop_owner(client)
 
-    def job_of(self, token: bytes) -> TrainerJob | None:
-        job = self.scheduler.jobs.get(int(token[1:])) if token[1:].isdigit() else None
-        return job if isinstance(job, TrainerJob) else None
-
     def _from_iterator(self, event: c.FromIterator) -> None:
-        job = self.job_of(event.token)
+        job = self.scheduler.jobs.get(int(event.token[1:])) if event.token[1:].isdigit() else None
         credit = event.message
-        if job and isinstance(credit, m.Credit) and _is_valid(credit):
+        if isinstance(job, TrainerJob) and isinstance(credit, m.Credit) and _is_valid(credit):
             self.scheduler.totals.trainer_wait_seconds += credit.waited
             job.record_pace(credit)
             self.scheduler.wake_soon(job)

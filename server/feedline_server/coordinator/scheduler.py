@@ -148,7 +148,8 @@ class Scheduler:
         self.pools.release(job.pool)
 
     def free(self, block: Block) -> None:
-        self.memory.free(block, self.now)
+        self.memory.blocks.free(block, self.now)
+        self.memory.return_to_budget()
         self.memory_freed()
 
     def memory_freed(self) -> None:

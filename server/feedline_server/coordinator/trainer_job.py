@@ -155,13 +155,16 @@ class TrainerJob(Job):
     def record_pace(self, credit: m.Credit) -> None:
         """Take in a credit from the trainer's socket, and tell the tuner of the trainer's pace."""
         output, now = self.output, self.scope.clock()
-        used, before = output.in_hand, self.taken
+        used, before = output.in_hand - output.received, self.taken
         self.credit(credit.taken)
+        used += output.received - output.in_hand  # The trainer has used all but the latest delivery.
         output.trainer_waits, self._last_credit = credit.waiting, now
         if not before or self.taken == before:  # Every trainer waits for its first delivery.
             return
-        self.scope.tuner.record_taken(now, Taken(used, credit.worked, credit.waited, len(output.sent)))
-        if self._slack_period and credit.worked and not credit.waited and not self.taken % self._slack_period:
+        taken = Taken(used, credit.worked, credit.waited, len(output.sent), self.taken - before)
+        self.scope.tuner.record_taken(now, taken)
+        period = self._slack_period
+        if period and credit.worked and not credit.waited and self.taken // period > before // period:
             pause = _SLACK_SHARE * credit.worked / max(1, used)
             output.paused_until = now + pause
             self.services.emit(Wake(pause, self.id))

@@ -17,8 +17,8 @@ from feedline_protocol.control import peer_uid
 from feedline_server import commands as c
 from feedline_server.coordinator.coordinator import Coordinator
 from feedline_server.daemon.files import Files
-from feedline_server.daemon.sockets import Link, Router, Tokens
-from feedline_server.daemon.workers import Actors, WorkerProcess
+from feedline_server.daemon.sockets import Link, Readers, Router, Tokens
+from feedline_server.daemon.workers import Actors, WorkerProcess, has_dead_child
 
 log = logging.getLogger("feedline")
 
@@ -32,7 +32,7 @@ class EventLoop:
     ) -> None:
         self._coordinator, self._listener = coordinator, listener
         self._loop = asyncio.get_running_loop()
-        self._files, self._tokens = Files(), Tokens()
+        self._files, self._tokens, self._readers = Files(), Tokens(), Readers()
         self._router = Router(router, self._tokens)
         self._clients: dict[int, Link] = {}
         self._workers: dict[int, WorkerProcess] = {}
@@ -71,10 +71,8 @@ class EventLoop:
         if isinstance(event, c.WorkerLost):
             self._workers.pop(event.worker, None)
         if not self.finished.done():
-            if commands := self._coordinator.handle_event(event, monotonic()):
-                self._carry_out(commands)
-            if not self._will_turn:
-                self._turn_soon()
+            self._carry_out(self._coordinator.handle_events([event], monotonic()))
+            self._turn_soon()
 
     def _carry_out(self, commands: list[c.Command]) -> None:
         # A command can cause an event, whose commands must wait their turn.
@@ -89,8 +87,8 @@ class EventLoop:
         if self._actors.drivers:
             command = self._actors.redirect(command)
         match command:
-            case c.Send(routing_id, message):
-                self._router.send(routing_id, message)
+            case c.Send():
+                self._router.send(command.routing_id, command.message)
             case c.Reply():
                 self._reply(command)
             case c.ResizeFile(file, size):
@@ -133,7 +131,7 @@ class EventLoop:
         alias = int(self._tokens.seal(c.worker_routing_id(number))[1:])
         report = self._actors.open_driver(number) if launch.cluster else self.report
         try:
-            self._workers[number] = WorkerProcess(number, alias, launch, endpoint, report)
+            self._workers[number] = WorkerProcess(number, alias, launch, endpoint, self._readers, report)
         except (OSError, ValueError) as error:
             self.report(c.WorkerWrote(number, 2, str(error)))
             report(c.WorkerLost(number, 1))
@@ -150,18 +148,10 @@ class EventLoop:
         if self.finished.done():
             return
         self._will_turn = True
-        credited = set()
-        for routing_id, message in self._router.receive():
-            if not routing_id.startswith(b"w"):
-                credited.add(routing_id)
-                self.report(c.FromIterator(routing_id, message))
-            elif worker := self._workers.get(number := int(routing_id[1:])):
-                worker.catch_up()  # What it printed or announced during a task comes before the task's end.
-                self.report(c.FromWorker(number, message))
-        # What a trainer released before its credit must be free before the credit starts a task.
-        for job in map(self._coordinator.job_of, credited if self._coordinator.memory.blocks.in_use else ()):
-            if job and job.client in self._clients:
-                self._clients[job.client].catch_up()
+        events = self._router.receive()
+        # What a worker printed comes before its task's end, and what a trainer released before its credit.
+        self._readers.catch_up()
+        self._carry_out(self._coordinator.handle_events(events, monotonic()))
         self._will_turn = False
         self._carry_out(self._coordinator.schedule(monotonic()))
         if self._router.flush():
@@ -177,7 +167,9 @@ class EventLoop:
             self._loop.remove_reader(self._listener.fileno())  # until the next tick
             return
         number = self._coordinator.new_id()
-        link = Link(connection, partial(self._from_client, number), partial(self._client_lost, number))
+        link = Link(
+            connection, self._readers, partial(self._from_client, number), partial(self._client_lost, number)
+        )
         if peer_uid(connection) == os.getuid():
             self._clients[number] = link
         else:
@@ -202,7 +194,7 @@ class EventLoop:
     def _tick(self) -> None:
         if not self.finished.done():
             self._loop.add_reader(self._listener.fileno(), self._accept)
-            for worker in list(self._workers.values()):
+            for worker in list(self._workers.values()) if has_dead_child() else ():
                 worker.check()
             self.report(c.Tick())
             self._loop.call_later(_TICK_SECONDS, self._tick)

@@ -5,18 +5,21 @@ import hashlib
 import logging
 import os
 import secrets
-import select
+import selectors
 import socket
 import struct
 from collections import deque
-from collections.abc import Callable, Iterator
-from functools import lru_cache
+from collections.abc import Callable
+from contextlib import suppress
+from functools import lru_cache, partial
 
 import zmq
+import zmq.backend
 
 from feedline_protocol import codec
 from feedline_protocol.errors import ProtocolError
 from feedline_protocol.messages import Message
+from feedline_server.commands import Event, FromIterator, FromWorker
 
 log = logging.getLogger("feedline")
 
@@ -24,11 +27,36 @@ _MOST_UNREAD_REPLIES = 64  # a peer asks one thing at a time
 # Descriptors are packed here, since `socket.send_fds` and `recv_fds` cost several times the system call.
 _DESCRIPTOR = struct.Struct("i")
 _ONE_DESCRIPTOR, _RIGHTS = socket.CMSG_LEN(_DESCRIPTOR.size), (socket.SOL_SOCKET, int(socket.SCM_RIGHTS))
+_READ_BYTES, _READS_TO_CATCH_UP = 1 << 16, 4  # Together, these empty a full socket.
 _SECRET_BYTES = 12
 _LONGEST_TOKEN = 64
 _FRAMES_PER_TURN = 256
 _EVENTS, _POLLIN = int(zmq.EVENTS), int(zmq.POLLIN)  # enums are slow
 _SNDMORE, _NOBLOCK = int(zmq.SNDMORE), int(zmq.NOBLOCK)
+
+
+class Readers:
+    """The descriptors that the event loop reads, besides the data socket. One system call checks them all."""
+
+    def __init__(self) -> None:
+        self._selector = selectors.DefaultSelector()
+        self._loop = asyncio.get_running_loop()
+
+    def add(self, descriptor: int, read: Callable[[], object]) -> None:
+        self._loop.add_reader(descriptor, read)
+        self._selector.register(descriptor, selectors.EVENT_READ, read)
+
+    def remove(self, descriptor: int) -> None:
+        self._loop.remove_reader(descriptor)
+        self._selector.unregister(descriptor)
+
+    def catch_up(self) -> None:
+        """Read what has arrived so far, without waiting for the event loop to notice it."""
+        for _ in range(_READS_TO_CATCH_UP):
+            if not (ready := self._selector.select(0)):
+                return
+            for key, _ in ready:
+                key.data()
 
 
 class Link:
@@ -37,31 +65,25 @@ class Link:
     def __init__(
         self,
         connection: socket.socket,
+        readers: Readers,
         on_message: Callable[[Message, int], None],
         on_end: Callable[[], None],
     ) -> None:
         self._socket, self._on_message, self._on_end = connection, on_message, on_end
-        self._loop = asyncio.get_running_loop()
+        self._loop, self._readers = asyncio.get_running_loop(), readers
         self._received = bytearray()
         self._unsent: deque[tuple[bytes, int | None]] = deque()
         self.descriptors: deque[int] = deque()
         self.open = True
         connection.setblocking(False)
-        self._loop.add_reader(connection.fileno(), self.read)
-        self._unread = select.poll()
-        self._unread.register(connection, select.POLLIN)
-
-    def catch_up(self) -> None:
-        """As `read`, but cheaper when there is nothing."""
-        if self.open and self._unread.poll(0):
-            self.read()
+        readers.add(connection.fileno(), self.read)
 
     def read(self) -> bool:
         """Handle what has arrived. Return whether there was anything."""
         if not self.open:
             return False
         try:
-            data, extras, _, _ = self._socket.recvmsg(1 << 16, _ONE_DESCRIPTOR)
+            data, extras, _, _ = self._socket.recvmsg(_READ_BYTES, _ONE_DESCRIPTOR)
         except BlockingIOError:
             return False
         except OSError:
@@ -93,7 +115,7 @@ class Link:
     def close(self) -> None:
         if self.open:
             self.open = False
-            self._loop.remove_reader(self._socket.fileno())
+            self._readers.remove(self._socket.fileno())
             self._loop.remove_writer(self._socket.fileno())
             self._socket.close()
             for descriptor in (*self.descriptors, *(d for _, d in self._unsent if d is not None)):
@@ -154,17 +176,18 @@ class Router:
         self._unsent: list[tuple[bytes, bytes]] = []
         self.descriptor = socket.fileno()
 
-    def receive(self) -> Iterator[tuple[bytes, Message]]:
-        """Yield a turn's worth of what has arrived, with each sender's routing id.
+    def receive(self) -> list[Event]:
+        """Return a turn's worth of what has arrived.
 
         A message is the frame after a sealed id. That spares asking ZeroMQ where each one ends, and a
         stranger's bytes are never decoded.
         """
-        for _ in range(_FRAMES_PER_TURN):
-            try:
-                frame = self._socket.recv(_NOBLOCK)
-            except zmq.Again:
-                return
+        frames = []
+        with suppress(zmq.Again):
+            for _ in range(_FRAMES_PER_TURN):
+                frames.append(self._socket.recv(_NOBLOCK))
+        events: list[Event] = []
+        for frame in frames:
             sender, self._sender = self._sender, self._tokens.unseal(frame)
             if sender and not self._sender:
                 try:
@@ -172,7 +195,11 @@ class Router:
                 except ProtocolError as error:
                     log.warning("Ignored a message: %r", str(error))
                 else:
-                    yield sender, message
+                    is_worker = sender.startswith(b"w")
+                    events.append(
+                        FromWorker(int(sender[1:]), message) if is_worker else FromIterator(sender, message)
+                    )
+        return events
 
     def send(self, routing_id: bytes, message: Message) -> None:
         """Queue a message for the next `flush`, so that ZeroMQ's thread is woken once for many."""
@@ -180,8 +207,9 @@ class Router:
 
     def flush(self) -> bool:
         """Send, and return whether more has arrived. The descriptor may not say so: sending can swallow its edge."""
+        send = partial(zmq.backend.Socket.send, self._socket)  # The wrapper costs five times the call.
         for sealed, data in self._unsent:
-            self._socket.send(sealed, _SNDMORE)
-            self._socket.send(data)
+            send(sealed, _SNDMORE)
+            send(data)
         self._unsent.clear()
         return bool(int(self._socket.getsockopt(_EVENTS)) & _POLLIN)

@@ -3,7 +3,6 @@
 import asyncio
 import codecs
 import os
-import select
 import signal
 import socket
 import subprocess
@@ -17,7 +16,7 @@ from feedline_engine.process.modules import stamp
 from feedline_protocol import messages as m
 from feedline_server import commands as c
 from feedline_server.coordinator.launching import VERSION_VARIABLE
-from feedline_server.daemon.sockets import Link
+from feedline_server.daemon.sockets import Link, Readers
 
 _VERSION_TIMEOUT = 2.0
 _EXIT_POLL_SECONDS = 0.005
@@ -62,14 +61,28 @@ def _version_of(python: str, _stamp: tuple[int, int]) -> str | None:
     return answer.stdout.decode(errors="replace").strip().rpartition("\n")[2] or None
 
 
+def has_dead_child() -> bool:
+    """Whether any child process waits to be reaped. This is one system call, however many workers there are."""
+    try:
+        return os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT) is not None
+    except ChildProcessError:
+        return False
+
+
 class WorkerProcess:
     """The process of a local worker or of a Ray driver, with its control socket and its output."""
 
     def __init__(
-        self, number: int, alias: int, launch: c.Launch, endpoint: str, report: Callable[[c.Event], None]
+        self,
+        number: int,
+        alias: int,
+        launch: c.Launch,
+        endpoint: str,
+        readers: Readers,
+        report: Callable[[c.Event], None],
     ) -> None:
         """`alias` is the number that the worker goes by on the data socket."""
-        self._number, self._report = number, report
+        self._number, self._readers, self._report = number, readers, report
         self._loop = asyncio.get_running_loop()
         python, variables = _interpreter_for(launch)
         ours, theirs = socket.socketpair()
@@ -89,33 +102,25 @@ class WorkerProcess:
             )
         self.pid = self._process.pid
         self.link = Link(
-            ours, lambda message, request: report(c.FromWorker(number, message, request)), self._await_exit
+            ours,
+            readers,
+            lambda message, request: report(c.FromWorker(number, message, request)),
+            self._await_exit,
         )
         assert self._process.stdout and self._process.stderr
         self._pipes = {1: self._process.stdout, 2: self._process.stderr}
         self._decoders = {stream: codecs.getincrementaldecoder("utf-8")("replace") for stream in self._pipes}
         for stream, pipe in self._pipes.items():
             os.set_blocking(pipe.fileno(), False)
-            self._loop.add_reader(pipe.fileno(), self._read, stream)
-        self._unread = select.poll()
-        for descriptor in (ours.fileno(), *(pipe.fileno() for pipe in self._pipes.values())):
-            self._unread.register(descriptor, select.POLLIN)
+            readers.add(pipe.fileno(), partial(self._read, stream))
         self._reported = False
-
-    def catch_up(self) -> None:
-        """Report what the worker has written to its pipes and its control socket so far."""
-        if self._unread.poll(0):
-            while self.link.read():
-                pass
-            for stream in list(self._pipes):
-                self._read(stream)
 
     def kill(self) -> None:
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(self.pid, signal.SIGKILL)  # with whatever a user's function started
 
     def dump_stack(self) -> None:
-        self._process.send_signal(signal.SIGUSR1)
+        os.kill(self.pid, signal.SIGUSR1)  # `send_signal` would reap a dead worker, which `check` must do.
 
     def reap(self) -> None:
         self._process.wait()
@@ -125,8 +130,11 @@ class WorkerProcess:
         if not self._reported and self._process.poll() is not None:
             self._reported = True
             self.kill()
-            self.catch_up()
+            while self.link.read():
+                pass
             self.link.close()
+            for stream in list(self._pipes):
+                self._read(stream)
             for stream in list(self._pipes):
                 self._close_pipe(stream)
             self._report(c.WorkerLost(self._number, self._process.returncode))
@@ -140,6 +148,8 @@ class WorkerProcess:
 
     def _read(self, stream: int) -> None:
         with suppress(BlockingIOError):
+            if stream not in self._pipes:  # The worker's death was seen first, in the same turn.
+                return
             if data := os.read(self._pipes[stream].fileno(), 1 << 16):
                 self._report(c.WorkerWrote(self._number, stream, self._decoders[stream].decode(data)))
             else:
@@ -147,7 +157,7 @@ class WorkerProcess:
 
     def _close_pipe(self, stream: int) -> None:
         pipe = self._pipes.pop(stream)
-        self._loop.remove_reader(pipe.fileno())
+        self._readers.remove(pipe.fileno())
         pipe.close()
 
 

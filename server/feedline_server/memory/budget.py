@@ -18,9 +18,10 @@ class Memory:
         budget: int,
         new_id: Callable[[], int],
         emit: Callable[[Command], None],
-        most_blocks: Callable[[], int],
     ) -> None:
-        self.budget, self._most_blocks = budget, most_blocks
+        self.budget = budget
+        #: Each block is an open file, so there may be only as many as the daemon has descriptors to spare.
+        self.most_blocks = 1 << 20
         self.blocks = Blocks(new_id, emit)
         self.heap, self.spill = Heap(MEMORY_HEAP, emit), Heap(SPILL_HEAP, emit)
         #: The bytes that rows should take on disk at most.
@@ -33,7 +34,7 @@ class Memory:
     @property
     def room(self) -> int:
         """The bytes that read-ahead may take."""
-        return self._spare if self.blocks.in_use < self._most_blocks() else 0
+        return self._spare if self.blocks.in_use < self.most_blocks else 0
 
     @property
     def _spare(self) -> int:
@@ -42,7 +43,7 @@ class Memory:
 
     def lease_allowance(self, trainers: int) -> int:
         """Return the bytes of blocks that each trainer may keep before it must copy."""
-        if 2 * self.blocks.in_use > self._most_blocks():
+        if 2 * self.blocks.in_use > self.most_blocks:
             return 0  # Each batch that a trainer kept would hold a descriptor.
         return (self.budget - self.heap.live_bytes) // (2 * trainers)
 
@@ -55,9 +56,8 @@ class Memory:
             self.blocks.grow(block, size)
         return block
 
-    def free(self, block: Block, now: float) -> None:
-        """Free a block, and return to the budget, which an awaited task may have exceeded meanwhile."""
-        self.blocks.free(block, now)
+    def return_to_budget(self) -> None:
+        """Give back free pages that are over the budget, which an awaited task may have exceeded."""
         self._make_room(0)
 
     def note_pinned(self, owner: int, block_id: int, pinned: bool) -> None:
@@ -98,8 +98,7 @@ class Memory:
     def _make_room(self, nbytes: int) -> None:
         if self.used + nbytes > self.budget:
             self.heap.discard_pages(self.used + nbytes - self.budget)
-        most = self._most_blocks()
-        while (self.used + nbytes > self.budget or len(self.blocks.by_id) > most) and (
+        while (self.used + nbytes > self.budget or len(self.blocks.by_id) > self.most_blocks) and (
             block := self.blocks.oldest_free()
         ):
             self.blocks.destroy(block)

@@ -45,7 +45,8 @@ class ExpandingStage(StoringStage):
 
     def parts_of(self, planned: PlannedTask) -> tuple[Any, ...]:
         assert planned.refs is not None
-        parts = self._state.parts if self._state else {}
+        if not self._state or planned.position >= len(parts := self._state.parts):
+            return ()
         numbers = range(planned.position, min(len(parts), planned.position + len(planned.refs)))
         return tuple((n - planned.position, parts[n].held, parts[n].start, parts[n].stop) for n in numbers)
 

@@ -18,7 +18,7 @@ from feedline_server.planner.stage import Stage
 from feedline_server.planner.stream import Stream
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Scope:
     workers: int
     tuner: Tuner

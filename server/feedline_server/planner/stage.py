@@ -37,7 +37,7 @@ class JobScope(Protocol):
     def read_ahead_bytes(self) -> Callable[[], int]: ...
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class PlannedTask:
     """The coordinator's record of one task, from when it is cut until its results are taken."""
 

@@ -60,6 +60,8 @@ class StoringStage(Stage):
         return self._shrunk(super().stalled_depth)
 
     def _shrunk(self, depth: int) -> int:
+        if len(self.scope.stages) <= FEW_STAGES:
+            return depth
         return min(depth, max(_LEAST_DEPTH, ceil(depth * FEW_STAGES * self._share)))
 
     def note_asked(self) -> None:

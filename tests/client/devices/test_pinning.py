@@ -81,11 +81,11 @@ def test_a_block_that_a_fork_retires_is_unpinned_at_once(cuda):
 
 
 def test_the_daemon_destroys_a_block_only_once_it_is_unpinned():
-    memory = Memory(1 << 20, iter(range(10, 99)).__next__, lambda command: None, lambda: 99)
+    memory = Memory(1 << 20, iter(range(10, 99)).__next__, lambda command: None)
     pinned, other = (memory.provide(1, None, 1 << 19, 0) for _ in range(2))
     memory.note_pinned(1, pinned.id, True)
     for block in (pinned, other):
-        memory.free(block, 0.0)
+        memory.blocks.free(block, 0.0)
     memory.provide(2, None, 1 << 20, 0)
     memory.trim(60.0, True)
     assert pinned.id in memory.blocks.by_id and other.id not in memory.blocks.by_id

@@ -168,8 +168,10 @@ class Blocks:
         return File(message.file, os.fstat(descriptor).st_size), descriptor
 
     def notify(self, message: Message) -> None:
+        if not isinstance(message, Release):
+            return
         with self._lock:
-            if isinstance(message, Release) and (block := self._by_number.get(message.block)):
+            for block in filter(None, map(self._by_number.get, message.blocks)):
                 if message.retire:
                     self._remove(block)
                 else:

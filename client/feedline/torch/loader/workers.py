@@ -231,7 +231,7 @@ class WorkerPool:
 
     def free(self, request: Request) -> None:
         if request.block:
-            self._blocks.notify(Release(request.block.number, retire=False))
+            self._blocks.notify(Release((request.block.number,)))
             request.block = None
 
     def pending_indices(self) -> list[Any]:
