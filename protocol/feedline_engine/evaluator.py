@@ -16,7 +16,7 @@ from feedline_engine.order.index_set import EVERYTHING, IndexSet
 from feedline_engine.plan import Node
 from feedline_engine.process.file_tracking import TRACKERS, note_paths
 from feedline_engine.runtime import Item, Runtime
-from feedline_protocol.elements.collate import Allocate, Stacker, stack_scalars
+from feedline_protocol.elements.collate import Allocate, Stacker, objects, stack_scalars
 from feedline_protocol.elements.columns import (
     Columns,
     Values,
@@ -26,7 +26,6 @@ from feedline_protocol.elements.columns import (
     scatter,
 )
 from feedline_protocol.elements.lazy import pick
-from feedline_protocol.elements.strings import Strings
 from feedline_protocol.elements.structure import fill, rough_size
 from feedline_protocol.failure import ELEMENT_ERRORS, Failure, first_failure
 from feedline_protocol.hashing import Hashes, Indices, Pass, mix_all
@@ -49,6 +48,7 @@ from feedline_protocol.refs import (
 _SLICE_SECONDS = 0.003
 # Slow functions push the evaluator itself out of the cache, so slices that make little may last longer.
 _LIGHT_SLICE_SECONDS, _LIGHT_BYTES, _LEAST_ROW_BYTES = 0.016, 8 << 20, 64
+_MOST_SLICE_OBJECTS = 8192  # More Python objects would leave the processor's cache between two operators.
 _MOST_SLICE_BYTES = 128 << 20
 
 
@@ -61,7 +61,7 @@ class Slicer:
 
     def __init__(self) -> None:
         self._lengths: dict[object, int] = {}
-        self._made_bytes = 0
+        self._made_bytes = self._made_objects = 0
         self._divisible = False  # Whether the slice that is being made can be cut again.
 
     def slices(
@@ -71,11 +71,12 @@ class Slicer:
         start, total = 0, len(refs)
         while start < total:
             length = 1 if singly else max(self._lengths.get(purpose, first_length), least(refs))
-            began, made = perf_counter(), self._made_bytes
+            began, made, objects_made = perf_counter(), self._made_bytes, self._made_objects
             yield refs if length >= total and not start else refs[start : start + length]
             elapsed = perf_counter() - began
             goal = _LIGHT_SLICE_SECONDS if self._made_bytes - made < _LIGHT_BYTES else _SLICE_SECONDS
-            if elapsed < goal and start + length <= total:
+            is_roomy = 2 * (self._made_objects - objects_made) <= _MOST_SLICE_OBJECTS
+            if elapsed < goal and start + length <= total and is_roomy:
                 self._lengths[purpose] = length * 2
             elif elapsed > 4 * goal:
                 self._lengths[purpose] = max(1, length // 2)
@@ -91,8 +92,9 @@ class Slicer:
             self._lengths[purpose] = 1
         return values
 
-    def note_made(self, rows: int, nbytes: int) -> None:
-        self._made_bytes += max(nbytes, _LEAST_ROW_BYTES * rows)
+    def note_made(self, values: Values, nbytes: int) -> None:
+        self._made_bytes += max(nbytes, _LEAST_ROW_BYTES * len(values))
+        self._made_objects += len(values) if isinstance(values, list) else 0
 
     def watch_growth(self, made: list[Any], total: int, began: float) -> None:
         """Abort an `attempt` if the values in `made` show that the rest of `total` would be too large."""
@@ -154,7 +156,7 @@ class Evaluator:
         """Make the elements of resolved `refs`. Without `copy`, they may be views that expire soon."""
         if not isinstance(refs, Records | Applied | Grouped | Zipped):
             values = self._make(refs, allocate, copy)
-            self._slicer.note_made(len(values), rough_bytes(values))
+            self._slicer.note_made(values, rough_bytes(values))
             if TRACKERS:
                 note_paths(values)
             return values
@@ -163,7 +165,7 @@ class Evaluator:
         nbytes = rough_bytes(values)
         cost.bytes, cost.elements = cost.bytes + nbytes, cost.elements + len(values)
         if type(refs) is not Grouped:
-            self._slicer.note_made(len(values), nbytes)
+            self._slicer.note_made(values, nbytes)
         if TRACKERS:
             note_paths(values)
         return values
@@ -389,8 +391,7 @@ class Evaluator:
         spans = list(pairwise(refs.bounds.tolist()))
         if node.stacks and isinstance(members, list):
             types = self._types(members)
-            # Text that goes straight to a trainer need never be in an array here.
-            column = Strings.of(members) if types == {str} and not copy else stack_scalars(members, types)
+            column = objects(members) if types == {str} else stack_scalars(members, types)
             members = members if column is None else Columns(len(members), column)
         if isinstance(members, Columns) and (batches := node.combine_columns(members, refs.bounds, allocate)):
             return batches

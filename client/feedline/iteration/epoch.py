@@ -96,8 +96,8 @@ class Epoch:
         #: Guards the journal, and is never held during a wait, so that any thread can take a state at once.
         self.lock = threading.RLock()
         # A window's elements are in this process already, so it needs no daemon.
-        is_window = all(isinstance(node.user, Owned) for node in inputs.plan.walk() if not node.inputs)
-        self._in_place = runs_in_place() or is_window
+        self._is_window = all(isinstance(node.user, Owned) for node in inputs.plan.walk() if not node.inputs)
+        self._in_place = runs_in_place() or self._is_window
         self._joined_shares: list[tuple[Node, str, tuple[Any, ...]]] = []  # to join again after a reconnect
 
         plan = transform(inputs.plan, follow_files)
@@ -127,8 +127,6 @@ class Epoch:
         self._resumed = bool(state)
         for source_state in inputs.source_states:  # This comes last: a refused state must leave no trace.
             source_state.restored_seeds |= fit.drawn
-        if not is_inside_pipeline() and not is_window:
-            self._description  # noqa: B018  (It must describe the functions before any has run and changed.)
 
     def _journal_from(self, position: int) -> Journal:
         return Journal(self.plan, self.number, position, self._operator_states)
@@ -136,6 +134,9 @@ class Epoch:
     def open(self, position: int) -> Feed:
         """Start a job at `position`: the epoch's start, or else the end of what an earlier job delivered."""
         feed = self._job(position)
+        if not is_inside_pipeline() and not self._is_window:
+            # The functions are described before any can change here, and while the first delivery is on its way.
+            self._description  # noqa: B018
         return MonitoredFeed(self._monitor, feed, position - self.start) if self._monitor else feed
 
     def check_may_be_empty(self) -> None:

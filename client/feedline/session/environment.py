@@ -4,6 +4,7 @@ import json
 import os
 import re
 import sys
+from functools import lru_cache
 
 from feedline import ranks
 from feedline_engine.functions.context import Context
@@ -27,6 +28,9 @@ _PER_PROCESS = re.compile(
 )
 
 
+_is_per_process = lru_cache(4096)(_PER_PROCESS.fullmatch)
+
+
 def import_path() -> tuple[str, ...]:
     folder = _working_folder()
     return tuple(os.path.normpath(os.path.join(folder, entry)) for entry in sys.path)
@@ -36,7 +40,7 @@ def current_environment(plan: Node, context: Context | None = None) -> Environme
     """Describe where the functions of a prepared plan are to run."""
     options = options_of(plan)
     executor = options.get("executor")
-    variables = {name: value for name, value in os.environ.items() if not _PER_PROCESS.fullmatch(name)}
+    variables = {name: value for name, value in os.environ.items() if not _is_per_process(name)}
     rank, world_size = _rank(plan)
     return Environment(
         sys.executable,

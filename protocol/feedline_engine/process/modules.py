@@ -11,6 +11,8 @@ from feedline_protocol.pickling import SCRIPTS
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 #: Each module's spec, which a reload replaces, and its file's stamp.
 _seen: dict[str, tuple[Any, Stamps]] = {}
+_users_modules: set[str] = set()
+_module_ids: list[int] = []  # These were in `sys.modules` at the last look.
 
 
 def is_users_file(path: str) -> bool:
@@ -29,15 +31,21 @@ def stamp(path: str) -> tuple[int, int]:
 
 def imported_sources() -> Stamps:
     """Return the stamp that each of the user's modules had when this function first saw it."""
+    global _module_ids
+    modules = sys.modules.copy()
+    # Looking at thousands of libraries' modules again would take milliseconds, at the start of each epoch.
+    ids = list(map(id, modules.values()))
     stamps: Stamps = {}
-    for name, module in sys.modules.copy().items():
-        spec = module_spec(module)
+    for name in _users_modules.intersection(modules) if ids == _module_ids else modules:
+        spec = module_spec(modules[name])
         known = _seen.get(name)
         if known is None or known[0] is not spec:
             path = spec.origin if name not in SCRIPTS and getattr(spec, "has_location", False) else None
             known = _seen[name] = spec, {path: stamp(path)} if path and is_users_file(path) else {}
         if known[1]:
+            _users_modules.add(name)
             stamps |= known[1]
+    _module_ids = ids
     return stamps
 
 

@@ -8,6 +8,7 @@ from itertools import accumulate, repeat
 from math import prod
 from typing import Any
 
+import msgpack
 import numpy as np
 from numpy.typing import NDArray
 
@@ -76,6 +77,10 @@ def read_column(
             return read_column(values, buffer, count, rows, copy)
         case "texts", shapes, items:
             return _read_texts(shapes, items, buffer, range(count) if rows is None else rows.tolist())
+        case "packed", shapes, (_, values, bounds):
+            packed = map(_view(values, buffer).data.__getitem__, _slices(bounds, buffer, rows))
+            row_shapes = shapes if rows is None else [shapes[row] for row in rows.tolist()]
+            return map(np.ndarray.reshape, map(objects, map(msgpack.unpackb, packed)), row_shapes)
         case "splits", (values, splits):
             return map(Ragged, *(read_column(half, buffer, count, rows, copy) for half in (values, splits)))
         case "tensor", name, values:

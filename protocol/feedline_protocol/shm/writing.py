@@ -5,11 +5,14 @@ A column is a tuple of plain values that says where its buffers are, so that it 
 
 import pickle
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from itertools import chain
 from math import prod
 from types import NoneType
 from typing import Any, TypeAlias
 from weakref import WeakSet
 
+import msgpack
 import numpy as np
 from numpy.typing import NDArray
 
@@ -89,8 +92,8 @@ def write_column(values: Values, sink: BufferLayout) -> Column:
     kind = type(first) if len(kinds) == 1 else object
     if kind is np.ndarray and _one_plain_dtype(values):
         return _write_arrays(values, sink)
-    if kind is np.ndarray and (texts := _texts_in(values)):
-        return "texts", tuple(array.shape for array in values), write_column(texts, sink)
+    if kind is np.ndarray and (texts := _write_text_arrays(values, sink)):
+        return texts
     if issubclass(kind, np.number | np.bool_) and _one_plain_dtype(values):
         return _dense(np.array(values), sink)
     if kind in (bool, float) or (kind is int and min(values) >= -(1 << 63) and max(values) < 1 << 63):
@@ -134,12 +137,19 @@ def _one_plain_dtype(values: list[Any]) -> bool:
     return values[0].dtype.kind in _PLAIN_KINDS and len({value.dtype for value in values}) == 1
 
 
-def _texts_in(arrays: list[NDArray[Any]]) -> list[Any]:
-    """Return the items of object arrays if all are `str` or all are `bytes`, or else an empty list."""
+def _write_text_arrays(arrays: list[NDArray[Any]], sink: BufferLayout) -> Column | None:
+    """Lay out object arrays whose items are all `str` or all `bytes`. Return None for any others."""
     if any(array.dtype.kind != "O" for array in arrays):
-        return []
-    items = np.concatenate(arrays, axis=None).tolist()
-    return items if set(map(type, items)) in ({str}, {bytes}) else []
+        return None
+    rows, shapes = [array.ravel().tolist() for array in arrays], tuple(array.shape for array in arrays)
+    kinds = set(map(type, chain.from_iterable(rows)))
+    if kinds == {str}:
+        # msgpack makes a batch's strings again four times as fast as slicing does, but it refuses surrogates.
+        with suppress(UnicodeEncodeError):
+            return "packed", shapes, _write_strings("bytes", list(map(msgpack.Packer().pack, rows)), sink)
+    if kinds in ({str}, {bytes}):
+        return "texts", shapes, write_column(list(chain.from_iterable(rows)), sink)
+    return None
 
 
 def _one_structure(kind: type, values: list[Any]) -> bool:
