@@ -69,6 +69,11 @@ def stem_and_suffix(path: str) -> tuple[str, str]:
     return stem, suffix.lower()
 
 
+def is_document(path: str) -> bool:
+    """Whether a file, such as a README or a list of checksums, only describes the data beside it."""
+    return bool(_DOCUMENT.fullmatch(path.rpartition("/")[2]))
+
+
 def kind_of(path: str) -> frozenset[str]:
     """Return the suffixes of a file's kind, which for pictures, sounds, films and arrays has several."""
     suffix = stem_and_suffix(path)[1]
@@ -102,10 +107,7 @@ def own_files(root: str, names: list[str], format: Format, reader: str) -> list[
             for name, (_, suffix), is_own in zip(names, parts, own, strict=True)
         ]
     if format is ARROW:
-        own = [
-            is_own and not _DOCUMENT.fullmatch(os.path.basename(n))
-            for n, is_own in zip(names, own, strict=True)
-        ]
+        own = [is_own and not is_document(name) for name, is_own in zip(names, own, strict=True)]
     if all(own) or not any(own):
         return own
     stems = {stem for (stem, _), is_own in zip(parts, own, strict=True) if is_own}

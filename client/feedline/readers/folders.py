@@ -56,7 +56,7 @@ def read_image_folder(
     if not given:
         raise _error(_IMAGE_FOLDER, "path must be a folder, a glob or a list of them, not an empty list.")
     if _are_urls(_IMAGE_FOLDER, given):
-        roots, found = list(map(public, given)), _remote_classes(given, access)
+        roots, found = list(map(public, given)), _remote_classes(given, access, class_names)
     else:
         found = _local_classes(roots := _local_roots(given), class_names)
     classes = _classes(_IMAGE_FOLDER, roots, sorted(found), class_names)
@@ -168,7 +168,17 @@ def _add_classes(found: ClassFolders, listing: Listing, depth: int) -> None:
                     found.setdefault(entry, [])
 
 
-def _remote_classes(urls: list[str], access: Access) -> ClassFolders:
+def _refuse_stray_images(root: str, names: list[str]) -> None:
+    """One picture beside the class folders may be a cover, but several may be data that has no label."""
+    if len(strays := [name for name in names if "/" not in name and kind_of(name) == IMAGES.own]) > 1:
+        raise _error(
+            _IMAGE_FOLDER,
+            f"{root} has {len(strays):,} images that are in no class folder, such as {min(strays)}. Move them into "
+            "one, or give class_names= to leave them out. To read images with no labels, use read_files.",
+        )
+
+
+def _remote_classes(urls: list[str], access: Access, wanted: Any) -> ClassFolders:
     found: ClassFolders = {}
     for url in urls:
         # As for local folders, a glob stands for one level.
@@ -177,6 +187,8 @@ def _remote_classes(urls: list[str], access: Access) -> ClassFolders:
         assert listing.location
         store, root = listing.location
         wildcards = store.path.rstrip("/")[len(root) :].strip("/")
+        if wanted is None and listing.is_folder and any("/" in name for name in listing.names):
+            _refuse_stray_images(public(url), listing.names)
         _add_classes(found, listing, 0 if listing.is_folder else wildcards.count("/") + 1)
     return found
 
@@ -184,7 +196,10 @@ def _remote_classes(urls: list[str], access: Access) -> ClassFolders:
 def _local_classes(roots: list[str], wanted: Any) -> ClassFolders:
     found: ClassFolders = {}
     for root in roots:
-        for entry, is_folder in visible_entries(root):
+        entries = list(visible_entries(root))
+        if wanted is None and any(is_folder for _, is_folder in entries):
+            _refuse_stray_images(root, [entry for entry, is_folder in entries if not is_folder])
+        for entry, is_folder in entries:
             if is_folder:
                 folder = os.path.join(root, entry)
                 unwanted = isinstance(wanted, list | tuple) and entry not in wanted

@@ -17,7 +17,7 @@ from feedline.io.files import File
 from feedline_engine.process.machine import index_folder
 from feedline_protocol.hashing import Indices
 
-_VERSION = 4
+_VERSION = 5
 
 
 class Index(NamedTuple):

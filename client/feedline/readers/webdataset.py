@@ -64,12 +64,11 @@ class _IndexBuilder:
         self._spans = array("q")
         self._faults: dict[int, str] = {}
         self._rows: dict[str, int] = {}  # where each key's position is in the spans
-        self._contents: dict[
-            str, list[int] | str
-        ] = {}  # by name: a file's position and size, or a link's target
-        self._links: list[
-            tuple[str, tar.Member, list[int] | str]
-        ] = []  # each with its sample's key, and its content
+        #: By name, a file's position and size, or a link's target.
+        self._contents: dict[str, list[int] | str] = {}
+        #: Each link, with its sample's key and its content.
+        self._links: list[tuple[str, tar.Member, list[int] | str]] = []
+        self._documents: set[int] = set()  # These rows hold only files such as a README.
         self._key: str | None = None  # of the sample to which the next member may belong
         self._extensions: set[str] = set()
         self._end = 0
@@ -101,8 +100,11 @@ class _IndexBuilder:
                 )
             else:
                 self._rows[key] = len(self._spans)
+                self._documents.add(len(self._spans))
                 self._spans.extend((member.position, 0))
         row = self._rows[key]
+        if row in self._documents and not data_names.is_document(member.name):
+            self._documents.remove(row)
         length = member.end - self._spans[row]
         if length > LARGEST_SAMPLE:
             self._fail(key, f"has {length:,} bytes, over the limit of {LARGEST_SAMPLE:,}.")
@@ -144,7 +146,9 @@ class _IndexBuilder:
                 )
             else:
                 links[member.position] = content
-        return Index(np.array(self._spans, np.int64).reshape(-1, 2), self._faults, links)
+        spans = np.array(self._spans, np.int64).reshape(-1, 2)
+        documents = [row // 2 for row in self._documents if self._spans[row] not in self._faults]
+        return Index(np.delete(spans, documents, axis=0), self._faults, links)
 
 
 def _scan(file: File) -> Index:

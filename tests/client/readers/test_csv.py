@@ -98,6 +98,10 @@ def test_files_as_people_save_them(mode, tmp_path, data, arguments):
         ("ham\thello\nspam\twin\nham\tbye\nham\tok\n", "'ham' is also a value"),
         ("a,a\nkg,m\n3,4\n5,6\n", "'a' twice"),
         ("a,a\n3,4\n", "'a' twice"),
+        ("img/1.jpg,cat\nimg/2.jpg,dog\nimg/3.jpg,cow\n", "like the values below"),
+        ("It was a fine day.,good\nI did not like it!,bad\n", "like the values below"),
+        ("a,b,c\n1,2,3\n4,5,6\n\nx,y\n" + "7,8\n" * 9, "another table above"),
+        ("year,n\n2020,2\n2021,5\n\nx,y,z\n" + "7,8,9\n" * 9, "another table above"),
         ("a,b\n1,2\n".encode("utf-16"), "encoding='utf-16'"),
         (b"gr\xf6\xdfe,b\n1,2\n", "encoding="),
     ],
@@ -113,6 +117,7 @@ def test_a_file_that_would_be_misread_names_the_argument(tmp_path, data, advice)
         ("Report\na;b\n1;2\n3;4\n", [{"a": 1, "b": 2}, {"a": 3, "b": 4}]),
         ("Sales, March\nname,n\nx,1\ny,2\n", [{"name": "x", "n": 1}, {"name": "y", "n": 2}]),
         ("Made,today\nBy,us\n\nname,n\nx,1\ny,2\n", [{"name": "x", "n": 1}, {"name": "y", "n": 2}]),
+        ("Device,pump\nRate,100\nGain,2\n\nx,y,z\n" + "7,8,9\n" * 5, [{"x": 7, "y": 8, "z": 9}] * 5),
         ("Trees\n\na,b\noak,red\n", [{"a": "oak", "b": "red"}]),
         ("Prices\n\nprice\n1.5\n2.5\n3\n", [{"price": 1.5}, {"price": 2.5}, {"price": 3}]),
         ("Price, net;n\n1,5;3\n1;2\n", [{"Price, net": 1.5, "n": 3}, {"Price, net": 1, "n": 2}]),
@@ -155,6 +160,9 @@ def test_stray_quotes_after_the_sample_merge_no_rows(debug, tmp_path, monkeypatc
         ("1\xa0250,5|NA|2", {}, [1250.5, None, 2.0]),
         ("12,50,000|1,250|7", {}, [1_250_000, 1250, 7]),
         ("950|1,250", {}, [950, ValueError]),
+        ("255,128,100|200,150,120", {}, [ValueError, ValueError]),
+        ("1.100.200|1.100.201", {}, [ValueError, ValueError]),
+        ("1,100,200|3,000,000", {}, [1_100_200, 3_000_000]),
         ("950|1.250", {}, [950, ValueError]),
         ("950|1,250", {"thousands": ","}, [950, 1250]),
         ("950|1.250", {"thousands": "."}, [950, 1250]),
@@ -367,3 +375,33 @@ def test_ip_addresses_are_not_numbers_with_thousands_marks(debug, tmp_path):
 def test_a_scale_of_whole_numbers_above_fractions_is_a_header(debug, tmp_path):
     path = write(tmp_path / "a.csv", "id,400,410,420\n" + "a,0.5,1.0,2.5\n" * 2)
     assert list(fl.read_csv(path)) == [{"id": "a", "400": 0.5, "410": 1.0, "420": 2.5}] * 2
+
+
+@pytest.mark.parametrize(
+    ("cells", "numbers"),
+    [
+        ("8,20|1,2|5", None),
+        ("2,3|1,4|3,7", None),
+        ("8,20|1,05", [8.2, 1.05]),
+        ("0,5|0,25", [0.5, 0.25]),
+        ("7,5|1,25", [7.5, 1.25]),
+    ],
+)
+def test_cells_that_may_be_pairs_are_not_read_as_fractions(debug, tmp_path, cells, numbers):
+    path = write(
+        tmp_path / "a.csv", "w,x\n" + "".join(f'w{n},"{x}"\n' for n, x in enumerate(cells.split("|")))
+    )
+    if numbers:
+        assert [row["x"] for row in fl.read_csv(path)] == numbers
+        return
+    with pytest.raises(fl.ElementError, match=r"decimal=.*column_types="):
+        list(fl.read_csv(path))
+    assert [row["x"] for row in fl.read_csv(path, column_types={"x": str})] == cells.split("|")
+    assert next(iter(fl.read_csv(path, decimal=",")))["x"] == float(cells.split("|")[0].replace(",", "."))
+
+
+def test_a_header_that_is_repeated_among_text_is_no_row(debug, tmp_path):
+    dataset = fl.read_csv(write(tmp_path / "a.csv", "a,b\noak,red\n\ufeffa,b\nelm,tan\n"))
+    assert "repeats the header" in outcomes(iter(dataset))[1][1]
+    assert outcomes(iter(dataset.shard(1, 0))) == outcomes(iter(dataset))
+    assert [row["a"] for row in dataset.ignore_errors()] == ["oak", "elm"]

@@ -178,3 +178,10 @@ def test_a_content_encoding_is_undone_with_a_cache_too(debug, tmp_path):
         site.always_gzip = True
         rows = fl.read_files(f"{site.url}/a.wav", cache_dir=tmp_path / "cache")
         assert [row["bytes"] for row in rows] == [b"a.wav"]
+
+
+def test_several_images_beside_the_class_folders_are_named(debug, tmp_path):
+    write(tmp_path, "cat/1.jpg", "2.jpg", "3.png")
+    with pytest.raises(fl.PipelineError, match=r"2 images that are in no class folder, such as 2\.jpg"):
+        fl.read_image_folder(tmp_path)
+    assert contents(fl.read_image_folder(tmp_path, ["cat"])) == [("cat/1.jpg", 0)]

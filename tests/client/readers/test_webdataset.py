@@ -239,3 +239,13 @@ def test_a_cut_jpeg_names_its_shard(mode, tmp_path):
     with pytest.raises(fl.ElementError, match=r"a\.tar, byte 0"):
         next(images)
     assert next(images)["jpg"].shape == (64, 64, 3)
+
+
+@pytest.mark.parametrize("name", ["a.tar", "a.tar.gz"])
+def test_a_readme_is_no_sample_but_a_sample_may_have_its_name(debug, tmp_path, name):
+    members = [("README.md", b"about"), *pairs(2), ("license.txt", b"plate"), ("license.cls", b"7")]
+    assert keys_and_errors(fl.read_webdataset(write(tmp_path / name, archive(members)))) == [
+        "0",
+        "1",
+        "license",
+    ]

@@ -15,7 +15,7 @@ import pyarrow.csv as arrow_csv
 
 from feedline.io.files import BLOCK_BYTES, File, Stamp
 from feedline.readers.lines import Rewrite
-from feedline.readers.tables.cells import Cells
+from feedline.readers.tables.cells import TEXT, Cells
 from feedline.readers.tables.dialect import has_lone_return
 from feedline.readers.tables.header import SEPARATOR_LINE, Header, Layout
 from feedline.readers.tables.inference import refined
@@ -31,6 +31,7 @@ _HEADER_BYTES = BLOCK_BYTES - 1
 _SAMPLE_BYTES = 1 << 22
 _SNIFFED_BYTES = 1 << 16
 _FILES_SAMPLED = 8
+_AROUND_NAMES = " \t\ufeff"
 _QUOTED = re.compile(rb'"[^"]*(?:"|\Z)')
 
 
@@ -259,16 +260,29 @@ class Csv(EncodedLines):
         header = self.header(file)
         assert header
         offsets, texts = self._parse_with_arrow(data, header)
-        if texts:
+        if texts and not self._may_repeat_header(texts):
             with suppress(ValueError):
                 columns = {c.name: c.column(text) for c, text in zip(self._cells, texts, strict=True)}
                 return first + offsets, Columns(len(offsets), columns)
         return super().decode_lines(data, file, first)
 
+    def _may_repeat_header(self, texts: list[Any]) -> bool:
+        """In a column of numbers, a name fails as any other word does."""
+        if any(cells.kind != TEXT for cells in self._cells):
+            return False
+        return bool(pc.equal(pc.utf8_trim(texts[-1], _AROUND_NAMES), self._cells[-1].name).true_count)
+
     def decode_span(self, data: bytes, file: File, position: int) -> dict[str, Any]:
         header = self._headers.get(file.stamp) or self.header(file)
         assert header
         fields, places = self._fields(data, header), header.places
+        if len(places) > 1 and all(
+            fields[place].strip(_AROUND_NAMES) == name for name, place in places.items() if name != "index"
+        ):
+            raise ValueError(
+                "the row repeats the header, as where files were joined. Remove it, or drop such rows with "
+                "ignore_errors()."
+            )
         return {cells.name: cells.value(fields[places[cells.name]]) for cells in self._cells}
 
     def _fields(self, row: bytes, header: Header) -> list[str]:

@@ -5,7 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import pairwise, takewhile
+from itertools import groupby, pairwise, takewhile
 from typing import NamedTuple
 
 from feedline.readers.tables.dialect import Dialect
@@ -16,8 +16,15 @@ from feedline_protocol.errors import PipelineError
 SEPARATOR_LINE = re.compile(rb'(?:\xef\xbb\xbf)?"?(?i:sep)=([\t -~])"?[,;\t|]*\r*\n')
 
 _ROWS_CHECKED = 100
+_MOST_NOTES = 8
+_LONGEST_SHAPED = 500  # Longer text is not matched, since that could be slow.
 _NUMBER = re.compile(r"[-+]?[0-9]*[.,]?[0-9]+([eE][-+]?[0-9]+)?")
 _DATE = re.compile(r"[0-9]+[-/.:][0-9][-+0-9/.: TZ]*")
+#: Text of these shapes is seldom a column's name: a URL, a mail address, a file's name, and a sentence.
+_VALUE_SHAPES = [
+    re.compile(pattern)
+    for pattern in (r"\w+://\S+", r"[^@\s]+@\w\S+", r"\S*[\d/]\S*\.[A-Za-z]\w{1,3}", r"(\S+ ){4,}\S+[.!]")
+]
 _YEAR = re.compile(r"(19|20)[0-9][0-9]")
 
 
@@ -62,12 +69,14 @@ class Layout:
                     f"column_names has {len(self.names)} names, but {path} has rows such as {rows[0].text!r:.200}."
                 )
             return Header({name: n for n, name in enumerate(self.names)}, len(self.names), start)
-        top, *below = rows[0 if placed else _below_titles(rows) :]
+        place = 0 if placed else _below_titles(rows)
+        top, *below = rows[place:]
         try:
             names = [name.strip() for name in self.dialect.fields(decode(data[top.start : top.stop]))]
         except ValueError as error:
             raise PipelineError(f"cannot read the header of {path}: {error}") from None
-        if (problem := _problem(names, below) or _sign_of_data(top, below, placed)) is None:
+        problem = _problem(names, below) or _sign_of_data(top, below, placed) or _table_in(rows[:place])
+        if problem is None:
             # pandas leaves its index unnamed. Other unnamed columns are empty here.
             places = {
                 name or "index": n
@@ -183,6 +192,19 @@ def _below_titles(rows: list[Row]) -> int:
     return 0
 
 
+def _table_in(titles: list[Row]) -> str | None:
+    """Refuse to pass over another table. A few rows of a word and a value are only notes."""
+    for width, run in groupby(titles, lambda row: sum(map(bool, row.fields))):
+        rows = [row for row in run if not row.text.startswith("#") and ", " not in row.text]
+        if width > 1 and len(rows) > 2:
+            has_keys = width == 2 and 0 not in _typed_columns(rows[1:], len(rows[0].fields))
+            if not has_keys or (
+                len(rows) > _MOST_NOTES and len({_sort_of(row.fields[1]) for row in rows[1:]}) == 1
+            ):
+                return f"has another table above it, from {rows[0].text!r:.200}"
+    return None
+
+
 def _is_note(row: Row, width: int) -> bool:
     """Whether a row is unlike the table's. R's header, which is one name short, is not a note."""
     filled = sum(map(bool, row.fields))
@@ -217,4 +239,11 @@ def _sign_of_data(top: Row, below: list[Row], placed: bool) -> str | None:
         for place, name in enumerate(names):
             if name and sum(fields[place] == name for fields in rows) > 1:
                 return f"looks like a row of data, since {name!r} is also a value in its column"
+            for shape in (
+                shape for shape in _VALUE_SHAPES if len(name) < _LONGEST_SHAPED and shape.fullmatch(name)
+            ):
+                if 2 * sum(bool(shape.fullmatch(fields[place][:_LONGEST_SHAPED])) for fields in rows) > len(
+                    rows
+                ):
+                    return f"looks like a row of data, since {name!r:.80} is like the values below it"
     return None

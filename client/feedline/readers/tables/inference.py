@@ -16,17 +16,12 @@ _SPREADSHEET_ERROR = r"#[^#\s]+[!?]|#N/?[AVD]|#+|Err:\d+"
 _CODE = r"-?0\d+|\+\d+"
 _LIST = r"\d+(,\d+){2,}"
 _IP_ADDRESS = r"\.".join([r"(1?\d?\d|2[0-4]\d|25[0-5])"] * 4)
-_GROUPINGS = (
-    (",", "."),
-    (".", ","),
-    (" ", ","),
-    (" ", "."),
-    ("'", "."),
-)  # a thousands mark, and a decimal mark
-_MOST_WORDS, _MOST_WORD_SHARE = (
-    3,
-    0.05,
-)  # With more of both, a column holds identifiers of which many are numbers.
+# A part of a colour, such as 255,128,100, or of a version, such as 1.100.200.
+_SMALL_GROUP = r"(1\d\d|2[0-4]\d|25[0-5])"
+# Each is a thousands mark, and a decimal mark.
+_GROUPINGS = ((",", "."), (".", ","), (" ", ","), (" ", "."), ("'", "."))
+# With more words than both of these, a column holds identifiers of which many are numbers.
+_MOST_WORDS, _MOST_WORD_SHARE = 3, 0.05
 
 
 class _Style(NamedTuple):
@@ -83,9 +78,8 @@ def _style(texts: Any) -> _Style:
     for mark, point in _GROUPINGS:
         digits = grouped_digits(mark)
         # Groups of digits with spaces may be a telephone number, unless a fraction follows.
-        several = (
-            _count(texts, digits) - _count(texts, rf"-?[1-9]\d{{0,2}}[{mark}]\d{{3}}") if mark != " " else 0
-        )
+        in_doubt = rf"-?[1-9]\d{{0,2}}[{mark}]\d{{3}}|([1-9]\d?|{_SMALL_GROUP})([{mark}]{_SMALL_GROUP})+"
+        several = _count(texts, digits) - _count(texts, in_doubt) if mark != " " else 0
         proofs[mark, point] = _count(texts, rf"{digits}[{point}]\d+") + several
     if any(proofs.values()):
         mark, point = max(proofs, key=proofs.__getitem__)
@@ -93,6 +87,19 @@ def _style(texts: Any) -> _Style:
     either = {mark: _count(texts, rf"-?[1-9]\d{{0,2}}[{mark}]\d{{3}}") for mark in ".,"}
     sure = {mark: _count(texts, _fraction(mark)) - either[mark] for mark in ".,"}
     return _Style(max(sure, key=sure.__getitem__)) if any(sure.values()) else _Style(in_doubt=either["."] > 0)
+
+
+def _may_be_pairs(texts: Any) -> bool:
+    """Whether cells such as 8,20 may each be two labels, and not one number."""
+    marked = texts.filter(pc.match_substring(texts, ",")).unique()
+    if _count(marked, r"(0|[1-9]\d{0,8}),(0|[1-9]\d{0,8})") < len(marked):
+        return False
+    pairs = [tuple(map(int, text.split(","))) for text in marked.to_pylist()]
+    seconds = {second for _, second in pairs}
+    # A program writes zeros at the end of a fraction only to give all fractions one length.
+    if len({len(str(each)) for each in seconds}) > 1 and any(each and not each % 10 for each in seconds):
+        return True
+    return len(seconds) > 1 and any(first for first, _ in pairs) and all(a < b for a, b in pairs)
 
 
 def refined(
@@ -112,6 +119,12 @@ def refined(
             present[cells] = texts = _present(cells, sample)
             if cells.kind != TEXT or _holds_numbers(texts):
                 styles[cells] = _Style() if cells.kind == "int64" and not cells.stated else _style(texts)
+    if (
+        not semicolons and not decimal
+    ):  # A column that may hold pairs is left to fail, unless another has 1,5.
+        commas = [cells for cells, style in styles.items() if style.decimal == ","]
+        if all(_may_be_pairs(present[cells]) for cells in commas):
+            styles |= dict.fromkeys(commas, _Style("."))
     marks = {style.decimal for style in styles.values()} - {None}
 
     def converted(cells: Cells, style: _Style) -> Cells:
@@ -120,14 +133,10 @@ def refined(
         elif style.decimal:
             # Beside decimal points, 8,20 may be a pair of labels, so it is left to fail.
             point = "." if "." in marks and not semicolons and not style.thousands else style.decimal
+        elif marks == {","}:
+            point = ","
         else:
-            point = (
-                ","
-                if marks == {","}
-                else UNKNOWN_MARK
-                if style.in_doubt and semicolons and not marks
-                else "."
-            )
+            point = UNKNOWN_MARK if style.in_doubt and semicolons and not marks else "."
         mark = thousands or (style.thousands if style.decimal == point else None)
         kind = cells.kind
         if not cells.stated and (kind == TEXT or point != cells.decimal or mark):
