@@ -8,24 +8,27 @@ from feedline_engine.functions.ranks import jax_group
 from feedline_protocol.errors import PipelineError
 
 # The variables for the rank and the size. A launcher comes before those that it may run inside, whose variables its
-# processes inherit: torchrun, then Open MPI, then MVAPICH, then Hydra (MPICH and Intel MPI). Slurm is the last.
+# processes inherit: torchrun, then Open MPI, then MVAPICH, then Hydra (MPICH and Intel MPI), and then
+# Horovod, LSF's jsrun and Flux. Slurm is the last.
 _LAUNCHERS = (
     ("RANK", "WORLD_SIZE"),
     ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
     ("MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE"),
     ("PMI_RANK", "PMI_SIZE"),
+    ("HOROVOD_RANK", "HOROVOD_SIZE"),
+    ("JSM_NAMESPACE_RANK", "JSM_NAMESPACE_SIZE"),
+    ("FLUX_TASK_RANK", "FLUX_JOB_SIZE"),
 )
 # At these values or above, these variables show that the process is one of several, but not of how many. Lower values
 # mean nothing: Hugging Face's launchers write LOCAL_RANK=-1 for none, and a shell that Slurm started may have rank 0.
-_LAUNCHER_HINTS = {"LOCAL_RANK": 0, "PMIX_RANK": 1, "PMI_ID": 1}
+_LAUNCHER_HINTS = {"LOCAL_RANK": 0, "PMIX_RANK": 1, "PMI_ID": 1, "PALS_RANKID": 1}
 # These variables are the same for all ranks of a launch.
 _LAUNCH_NAMES = (
     *("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT"),
     *("PMIX_NAMESPACE", "SLURM_JOB_ID", "SLURM_STEP_ID"),
 )
-_FIRST_SPECIAL_STEP = (
-    0xFFFFFFF0  # Slurm's step numbers from this one on mean a batch script or salloc's shell.
-)
+# Slurm's step numbers from this one on mean a batch script or salloc's shell.
+_FIRST_SPECIAL_STEP = 0xFFFFFFF0
 _ADVICE = "Set both, start the process group before reading, or pass rank= and world_size= to distribute."
 
 

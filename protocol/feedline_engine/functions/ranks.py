@@ -15,7 +15,8 @@ from typing import Any
 #: The environment variables that differ between the ranks of one run.
 RANK_VARIABLE = re.compile(
     r"(LOCAL_|GROUP_|ROLE_|NODE_)?RANK|(OMPI|MV2)_COMM_WORLD_(LOCAL_|NODE_)?RANK|PMIX?_RANK|MPI_LOCALRANKID"
-    r"|SLURM_(PROCID|LOCALID|NODEID)"
+    r"|SLURM_(PROCID|LOCALID|NODEID)|HOROVOD_(LOCAL_|CROSS_)?RANK|JSM_NAMESPACE_(LOCAL_)?RANK"
+    r"|FLUX_TASK_(RANK|LOCAL_ID)|PALS_(LOCAL_)?RANKID"
 )
 #: The functions that give a rank.
 RANK_FUNCTIONS = frozenset({"get_rank", "process_index"})

@@ -75,6 +75,9 @@ SRUN = SBATCH | {"SLURM_STEP_ID": 0, "SLURM_STEP_NUM_TASKS": 2, "SLURM_NTASKS": 
         ({"LOCAL_RANK": -1, "RANK": "", "WORLD_SIZE": ""}, [0, 1, 2, 3, 4, 5]),
         (OPEN_MPI, [1, 4]),
         (HYDRA, [2, 5]),
+        (SRUN | {"FLUX_TASK_RANK": 2, "FLUX_JOB_SIZE": 3}, [2, 5]),
+        ({"JSM_NAMESPACE_RANK": 1, "JSM_NAMESPACE_SIZE": 3}, [1, 4]),
+        ({"HOROVOD_RANK": 1, "HOROVOD_SIZE": 3}, [1, 4]),
         (SBATCH, [0, 1, 2, 3, 4, 5]),
         (SBATCH | {"SLURM_NTASKS": 3}, [0, 1, 2, 3, 4, 5]),
         ({"SLURM_JOB_ID": 7, "SLURM_NTASKS": 3}, [0, 1, 2, 3, 4, 5]),  # salloc's shell
