@@ -99,7 +99,7 @@ def _from_extension(depth: int, code: int, data: bytes) -> Any:
         return range(*_BOUNDS.unpack(data))
     if code == _ARRAY:
         dtype, _, items = data.partition(b" ")
-        return np.frombuffer(items, dtype)
+        return np.frombuffer(items, dtype.decode())
     name, *fields = _unpack(data, depth)
     if code == _REFS:
         return KINDS[name].from_wire(*fields)

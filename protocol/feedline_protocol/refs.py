@@ -42,7 +42,7 @@ class Refs:
 
     def wire_fields(self) -> tuple[Any, ...]:
         """Return the values that are sent to a worker, from which `from_wire` makes these references again."""
-        return _wire_getter(type(self))(self)
+        return _wire_getter(type(self).__name__)(self)
 
     @classmethod
     def from_wire(cls, *values: Any) -> Self:
@@ -50,7 +50,8 @@ class Refs:
 
 
 @cache
-def _wire_getter(kind: Any) -> Callable[[Refs], tuple[Any, ...]]:
+def _wire_getter(name: str) -> Callable[[Refs], tuple[Any, ...]]:
+    kind: Any = KINDS[name]
     return attrgetter(*(field.name for field in fields(kind) if field.name not in kind.local))
 
 

@@ -29,9 +29,10 @@ class Bench:
         self.commands = self.state.handle(event, 0.0)
         return [command for command in self.commands if isinstance(getattr(command, "message", None), kind)]
 
-    def open(self, dataset):
-        client = self.state.new_id()
-        self.handle(c.FromClient(client, m.Hello(7)))
+    def open(self, dataset, client=None):
+        if not client:
+            client = self.state.new_id()
+            self.handle(c.FromClient(client, m.Hello(7)))
         (uploaded,) = self.handle(c.FromClient(client, m.Upload(m.PickledPayload(b"opaque"))))
         plan = encode_plan(dataset._prepared_plan(), lambda _: uploaded.message.payload)
         sent = self.handle(c.FromClient(client, m.Open(plan, 0, ENVIRONMENT)))
@@ -175,3 +176,16 @@ def test_one_credit_and_one_release_may_stand_for_several_deliveries():
     bench.handle(c.FromIterator(opened.token, m.Credit(3, 0.0, 0.5)))
     assert bench.state.memory.blocks.in_use == 0
     assert bench.state.scheduler.jobs[opened.job].output.received == 3
+
+
+def test_a_worker_that_stood_in_for_a_hung_one_is_retired():
+    bench = Bench(workers=1)
+    client, _, (hung,) = bench.open(Dataset.range(1))
+    bench.open(Dataset.range(1), client)
+    (spawn,) = (each for each in bench.state.handle(c.Tick(), 20.0) if isinstance(each, c.Spawn))
+    (task,) = bench.handle(c.FromWorker(spawn.worker, m.Ready()), m.Task)
+    assert bench.finish(task, m.Delivery) and bench.finish(hung, m.Delivery)
+    assert not bench.state.handle(c.Tick(), 30.0)
+    (kill,) = bench.state.handle(c.Tick(), 90.0)
+    bench.handle(c.WorkerLost(kill.worker, -9))
+    assert len(bench.state.pools.workers) == 1

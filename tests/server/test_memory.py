@@ -131,7 +131,7 @@ def test_a_slow_trainers_batches_are_unpacked_ahead_and_all_given_back(start_dae
 
     def has_arrived():
         with inbox._lock:
-            return inbox.ahead or inbox._socket.poll(0)
+            return inbox.ahead or inbox._frames or inbox._socket.poll(0)
 
     for expected in range(20):
         wait_until(has_arrived)  # a trainer that has had to wait is not a slow one
@@ -142,3 +142,17 @@ def test_a_slow_trainers_batches_are_unpacked_ahead_and_all_given_back(start_dae
     iterator.close()
     wait_until(lambda: daemon.status()["jobs"] == [])
     wait_until(lambda: not iterator._feed._connection.leases._held)
+
+
+def test_the_rows_of_a_rare_bucket_do_not_hold_their_neighbours_memory(start_daemon):
+    daemon = start_daemon()
+    rows = Dataset.range(12_000).map(lambda n: np.full(4000 + (n % 100 == 0), n))
+    buckets = rows.bucket_by_sequence_length(len, [4001], [8, 200])
+    peak, firsts = 0, []
+    for number, batch in enumerate(buckets):
+        firsts += batch[:, 0].tolist()
+        assert (batch == batch[:, :1]).all()
+        if number % 100 == 0:
+            peak = max(peak, daemon.status()["memory"]["rows"])
+    assert sorted(firsts) == list(range(12_000)) and firsts[-120:] == list(range(0, 12_000, 100))
+    assert peak < 150 * MIB  # All the rows take 366 MiB.

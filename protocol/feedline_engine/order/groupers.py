@@ -82,3 +82,6 @@ class Resumed(Grouper):
 
     def finish(self) -> list[Group]:
         return self._inner.finish()
+
+    def save(self) -> tuple[list[Any], list[Any]]:
+        return (self.rows, self._state.notes) if self._missing else self._inner.save()

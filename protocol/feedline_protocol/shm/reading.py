@@ -79,8 +79,8 @@ def read_column(
             return _read_texts(shapes, items, buffer, range(count) if rows is None else rows.tolist())
         case "packed", shapes, (_, values, bounds):
             packed = map(_view(values, buffer).data.__getitem__, _slices(bounds, buffer, rows))
-            row_shapes = shapes if rows is None else [shapes[row] for row in rows.tolist()]
-            return map(np.ndarray.reshape, map(objects, map(msgpack.unpackb, packed)), row_shapes)
+            wanted_shapes = shapes if rows is None else [shapes[row] for row in rows.tolist()]
+            return map(np.ndarray.reshape, map(objects, map(msgpack.unpackb, packed)), wanted_shapes)
         case "splits", (values, splits):
             return map(Ragged, *(read_column(half, buffer, count, rows, copy) for half in (values, splits)))
         case "tensor", name, values:

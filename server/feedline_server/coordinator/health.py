@@ -21,11 +21,13 @@ _SILENCE_GRACE = 3 * HEARTBEAT_SECONDS
 _ANSWER_SECONDS = 1.0  # for a signalled worker to name its call
 _LEAST_LEAK, _MOST_LEAK = 128 << 20, 512 << 20
 _REPLAY_FACTOR = 4  # times the limit, for a worker whose cursors must be replayed
+_SPARE_SECONDS = 60.0  # Spare workers are kept for so long after the last overdue task.
 
 
 class Health:
     def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler, self._pools, self._emit = scheduler, scheduler.pools, scheduler.emit
+        self._last_overdue = 0.0
 
     def heard(self, assignment: Assignment, message: Alive | Stuck) -> None:
         """Take in a message from a worker's watchdog."""
@@ -97,10 +99,22 @@ class Health:
                 self._check_silence(assignment, now)
                 self._check_overdue(assignment, now)
         self._scheduler.replace_overdue()
+        if now - self._last_overdue > _SPARE_SECONDS:
+            self._retire_spares()
+
+    def _retire_spares(self) -> None:
+        """End the workers that stood in for hung ones. One that is busy, or has a cursor, waits for a later tick."""
+        for pool in (pool for pool in self._pools.pools if pool.spares):
+            jobs = [job for job in self._scheduler.jobs.values() if job.pool is pool]
+            free = [worker for worker in pool.idle.values() if not any(job.needs(worker.id) for job in jobs)]
+            for worker in free[: pool.spares]:
+                pool.spares -= 1
+                self._kill(worker)
 
     def _check_overdue(self, assignment: Assignment, now: float) -> None:
         if now - assignment.began > (_OVERDUE_IMPORT_SECONDS if assignment.loading else _OVERDUE_SECONDS):
             self._scheduler.note_overdue(assignment.worker)
+            self._last_overdue = now
         if now - assignment.began > assignment.job.call_limits.warning:
             self._scheduler.move_cursors(assignment.worker)
 

@@ -36,6 +36,13 @@ class Compactor:
         if self._stream and self._moving is not None:
             self._copies.fill(self._stream, min(len(self._moving), len(self._copies) + STRIDE))
 
+    @property
+    def is_due(self) -> bool:
+        """Whether `compacted` has anything to do."""
+        if self._moving is None:
+            return self._scope.made_bytes >= self._next_look
+        return len(self._copies) == len(self._moving)
+
     def compacted(self, held: Refs) -> Refs:
         """Return references to the same elements, and begin to copy those that are now in sparse segments."""
         if self._moving is not None and len(self._copies) == len(self._moving):

@@ -1,8 +1,9 @@
 """Streams that hold references back, to reorder, group or divide them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from itertools import chain
+from typing import Any
 
 import numpy as np
 
@@ -166,9 +167,8 @@ class BlockShuffleStream(Stream):
         self._arrived_bytes -= int(rows.measures[:length].sum())
         self._block = replace(rows[:length], measures=None)
         self._arrived.take(length)
-        if (
-            rest := self._arrived.take(len(self._arrived))
-        ) is not None:  # This lets go of the block's segments.
+        # Copying the remaining references lets go of the block's segments.
+        if (rest := self._arrived.take(len(self._arrived))) is not None:
             self._arrived.add(rest[np.arange(len(rest))])
         self._number, self._given = self._number + 1, 0
         if state := self._node.resume_state:
@@ -232,11 +232,14 @@ class GroupedByValueStream(Stream):
         super().__init__(measured)
         self._node, self._source, self._scope = node, measured, scope
         self._grouper = node.resumed_grouper(pass_, scope.skip)
-        self._ready = Backlog()
+        self._ready, self._compactor = Backlog(), Compactor(node, scope)
 
     def pull(self, limit: int) -> Refs | None:
+        self._compactor.collect()
         if len(self._ready) < limit and self.inputs:
             self._add(self._group())
+            if self.inputs and self._compactor.is_due:
+                self._compact()
         refs = self._ready.take(limit)
         self.ended = not self.inputs and not self._ready
         return refs
@@ -244,26 +247,47 @@ class GroupedByValueStream(Stream):
     def _group(self) -> list[Group]:
         groups, grouper = [], self._grouper
         if isinstance(rows := self._source.pull(_ROWS_PER_PULL), Stored):
-            rows = rows.row_by_row()
-            assert rows.holds is not None and rows.measures is not None
-            handles = zip(rows.addresses.tolist(), rows.rows.tolist(), rows.holds, strict=True)
-            for handle, measure in zip(handles, rows.measures, strict=True):
+            assert rows.measures is not None
+            for handle, measure in zip(_handles_of(rows), rows.measures, strict=True):
                 groups += grouper.offer(handle, measure)
                 if grouper.stopped:
                     break
             self._scope.needs_another_pull = True
         if grouper.stopped or self._source.ended:
             self.inputs.pop().close()
+            self._compactor.close()
             groups += grouper.finish()
         return groups
 
     def _add(self, groups: list[Group]) -> None:
         if groups:
             members, numbers = zip(*groups, strict=True)
-            addresses, rows, holds = zip(*chain.from_iterable(members), strict=True)
-            stored = Stored(np.array(addresses), np.array(rows), None, objects(list(holds)))
             bounds = np.cumsum([0, *map(len, members)])
-            self._ready.add(Grouped(self._node.id, stored, bounds, np.array(numbers)))
+            self._ready.add(Grouped(self._node.id, _rows_of(chain(*members)), bounds, np.array(numbers)))
+
+    def _compact(self) -> None:
+        """The rows of a rare bucket wait for long, each in a segment whose other rows have gone."""
+        waiting = self._grouper.save()[0]
+        moved = self._compactor.compacted(_rows_of(waiting))
+        assert isinstance(moved, Stored)
+        for handle, new in zip(waiting, _handles_of(moved), strict=True):
+            handle[:] = new
+
+    def close(self) -> None:
+        super().close()
+        self._compactor.close()
+
+
+def _handles_of(rows: Stored) -> Iterator[list[Any]]:
+    """Give each row's address, number and segment, in a list so that the row can move while a grouper has it."""
+    rows = rows.row_by_row()
+    assert rows.holds is not None
+    return map(list, zip(rows.addresses.tolist(), rows.rows.tolist(), rows.holds, strict=True))
+
+
+def _rows_of(handles: Iterable[list[Any]]) -> Stored:
+    addresses, rows, holds = list(zip(*handles, strict=True)) or ((), (), ())
+    return Stored(np.array(addresses, np.int64), np.array(rows, np.int64), None, objects(list(holds)))
 
 
 class WindowStream(Stream):
