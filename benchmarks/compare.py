@@ -9,6 +9,7 @@ from pathlib import Path
 
 from rich.console import Console
 
+from intervals import MOST_ROUNDS
 from race import HERE, LOADERS, WORKLOADS, Result, add_timing_arguments, workloads_of
 from report import Entry, Rounds, results_table, targets_table, unsettled
 from sample_photos import photos_in_environment
@@ -55,7 +56,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--loaders", nargs="+", choices=LOADERS, default=list(LOADERS))
     parser.add_argument("--rounds", type=int, default=3, help="runs of each, at least (default: 3)")
     parser.add_argument(
-        "--most-rounds", type=int, default=12, help="for a ratio that is not yet known to 10%%"
+        "--most-rounds", type=int, default=MOST_ROUNDS, help="for a ratio that is not yet known to 10%%"
     )
     parser.add_argument(
         "--chart", type=Path, metavar="OUT.svg", help="also draw the results; needs matplotlib"

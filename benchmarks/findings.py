@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from rich.console import Console
 from rich.table import Table
 
+from intervals import Comparison
 from race import private_daemon
 from workloads import CORES
 
@@ -21,13 +22,19 @@ class Finding:
     measured: float
     target: float
     at_most: bool = False
+    comparison: Comparison | None = None
+
+    @classmethod
+    def of(cls, what: str, unit: str, comparison: Comparison, target: float) -> "Finding":
+        ours, theirs = comparison.medians
+        return cls(what, unit, theirs, ours, target, comparison=comparison)
 
     def row(self) -> list[str]:
-        ratio = self.measured / self.base
+        ratio = self.comparison.ratio if self.comparison else self.measured / self.base
         met = ratio <= self.target if self.at_most else ratio >= self.target
         figures = [f"{figure:,.0f} {self.unit}" for figure in (self.measured, self.base)]
         target = f"{'≤' if self.at_most else '≥'} {self.target:g}"
-        return [self.what, *figures, f"{ratio:.2f}", target, "yes" if met else "NO"]
+        return [self.what, *figures, str(self.comparison or f"{ratio:.2f}x"), target, "yes" if met else "NO"]
 
 
 def run_checks(

@@ -4,7 +4,6 @@ Usage: benchmarks/loopback-only python benchmarks/ray_executor.py [ROUNDS]
 """
 
 import os
-import statistics
 import sys
 import tempfile
 from contextlib import suppress
@@ -16,6 +15,7 @@ import ray
 import feedline as fl
 import workloads as w
 from feedline.session.addresses import start_daemon
+from intervals import alternate
 from sample_photos import photos_in_environment
 
 BATCH, WARM_BATCHES, SECONDS = 64, 8, 4.0
@@ -43,14 +43,15 @@ def rates(dataset: fl.Dataset) -> tuple[float, float]:
 
 def compare(rounds: int) -> None:
     photos = fl.Dataset.from_sequence(w.photo_paths()).shuffle(seed=0).repeat().map(w.photo).batch(BATCH)
-    ratios = []
-    for _ in range(rounds):  # in turns, so that other load on the machine falls on both
+
+    def one_round() -> tuple[float, ...]:
         local, on_ray = (rates(photos.with_options(fl.Options(executor=name))) for name in ("local", "ray"))
-        ratios.append((on_ray[0] / local[0], on_ray[1] / local[1]))
         for name, (rate, for_cpu) in (("local", local), ("Ray", on_ray)):
             print(f"{name:5} {rate:7,.0f} photos/s {for_cpu:7,.0f} for each CPU second", flush=True)
-    rate, for_cpu = map(statistics.median, zip(*ratios, strict=True))
-    print(f"Ray against local, median: {rate:.2f} in rate, {for_cpu:.2f} for each CPU second")
+        return on_ray[0], local[0], on_ray[1] / local[1]
+
+    comparison = alternate(one_round, rounds)
+    print(f"Ray against local: {comparison} in rate, {comparison.medians[2]:.2f}x for each CPU second")
 
 
 if __name__ == "__main__":

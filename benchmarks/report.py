@@ -1,13 +1,13 @@
 """Prints the results of a comparison, and how they stand against Feedline's targets."""
 
 from dataclasses import astuple
-from math import exp, inf, log, sqrt
-from statistics import fmean, median, stdev
+from statistics import median
 from typing import NamedTuple
 
 from rich import box
 from rich.table import Table
 
+from intervals import Comparison
 from race import WORKLOADS, Result
 
 
@@ -44,8 +44,6 @@ TARGETS = [
         for name in WORKLOADS
     ),
 ]
-MARGIN = 0.1
-_STUDENT = (6.31, 2.92, 2.35, 2.13, 2.02, 1.94, 1.89, 1.86, 1.83)  # Student's t at 90%, from two rounds on
 Rounds = dict[Entry, list[Result]]
 
 
@@ -53,25 +51,18 @@ def middle(results: list[Result]) -> Result:
     return Result(*map(median, zip(*map(astuple, results), strict=True)))
 
 
-def ratio(ours: list[Result], theirs: list[Result]) -> tuple[float, float]:
-    """Return the ratio of two rates over the rounds that both ran, and the relative margin of its 90% interval."""
-    logs = [log(a.samples_per_second / b.samples_per_second) for a, b in zip(ours, theirs, strict=False)]
-    if len(logs) < 2:
-        return exp(logs[0]), inf
-    student = _STUDENT[min(len(logs) - 2, len(_STUDENT) - 1)]
-    return exp(fmean(logs)), exp(student * stdev(logs) / sqrt(len(logs))) - 1
-
-
-def shown(ours: list[Result], theirs: list[Result]) -> str:
-    value, margin = ratio(ours, theirs)
-    return f"{value:,.2f}x" + (f" ±{margin:.0%}" if margin < inf else "")
+def compared(ours: list[Result], theirs: list[Result]) -> Comparison:
+    """Compare the rates of the rounds that both ran."""
+    return Comparison(
+        [(a.samples_per_second, b.samples_per_second) for a, b in zip(ours, theirs, strict=False)]
+    )
 
 
 def unsettled(rounds: Rounds) -> set[Entry]:
     """Return the entries that need another round: those of each target whose ratio is not yet known well."""
     pairs = [(Entry(target.workload, target.loader), target.baseline) for target in TARGETS]
     ran = [(ours, theirs) for ours, theirs in pairs if ours in rounds and theirs in rounds]
-    return {entry for pair in ran if ratio(*map(rounds.get, pair))[1] > MARGIN for entry in pair}
+    return {entry for pair in ran if not compared(*map(rounds.get, pair)).is_settled for entry in pair}
 
 
 def results_table(rounds: Rounds) -> Table:
@@ -87,7 +78,7 @@ def results_table(rounds: Rounds) -> Table:
                 *entry,
                 f"{rate:,.0f}",
                 f"{(max(rates) - min(rates)) / rate:.0%}" if len(rates) > 1 else "",
-                shown(ours, rounds[entry]) if ours and entry.loader != "feedline" else "",
+                str(compared(ours, rounds[entry])) if ours and entry.loader != "feedline" else "",
                 f"{result.cpu_seconds_per_sample * 1e6:,.2f}",
                 f"{result.pss_bytes / 1e6:,.0f}",
             )
@@ -107,8 +98,8 @@ def targets_table(rounds: Rounds) -> Table:
             continue
         target = f"{loader}: {least}x {baseline.loader} on {baseline.workload}"
         if baseline in rates:
-            pair = rounds[Entry(workload, loader)], rounds[baseline]
-            table.add_row(workload, target, shown(*pair), _verdict(ratio(*pair)[0] >= least))
+            comparison = compared(rounds[Entry(workload, loader)], rounds[baseline])
+            table.add_row(workload, target, str(comparison), _verdict(comparison.ratio >= least))
         else:
             table.add_row(workload, target, "", "peer not run")
     return table

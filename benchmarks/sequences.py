@@ -13,6 +13,7 @@ import psutil
 
 import feedline as fl
 from findings import Finding, run_checks
+from intervals import alternate
 from race import private_daemon
 
 LENGTHS = np.clip(np.random.default_rng(0).lognormal(6.2, 0.8, 20_000), 20, 2040).astype(int)
@@ -120,8 +121,8 @@ def token_files(daemon: int) -> Iterator[Finding]:
     with tempfile.NamedTemporaryFile(suffix=".bin") as file:
         np.ones(100_001 * 2048, np.uint16).tofile(file.name)
         dataset = fl.read_tokens(file.name, 2048, np.uint16, overlap=1).shuffle(seed=0).batch(64)
-        rounds = [(rate(loop(np.memmap(file.name, np.uint16, "r"))), rate(dataset)) for _ in range(5)]
-    yield Finding("read_tokens, against a loop over a memory map", "rows/s", *np.median(rounds, axis=0), 1)
+        comparison = alternate(lambda: (rate(dataset), rate(loop(np.memmap(file.name, np.uint16, "r")))), 5)
+    yield Finding.of("read_tokens, against a loop over a memory map", "rows/s", comparison, 1)
 
 
 if __name__ == "__main__":

@@ -3,19 +3,18 @@
 import os
 import time
 from collections.abc import Callable, Iterable, Iterator
-from itertools import cycle, islice
+from itertools import count, cycle, islice
 from pathlib import Path
-from statistics import median
 
 import numpy as np
 
 import feedline as fl
 from findings import Finding, run_checks
+from intervals import alternate
 from sample_photos import photos_in_environment
 from usage import pss_bytes
 from workloads import CORES, SIDE, photo_paths
 
-ROUNDS = 3
 IMAGES = 1024
 UNEVEN_ELEMENTS = 3000 * CORES
 QUICK_SECONDS = 0.0002
@@ -40,16 +39,19 @@ def random_crop(image: np.ndarray, rng: np.random.Generator) -> np.ndarray:
 
 
 def cache(daemon: int) -> Iterator[Finding]:
-    def epochs(number: int) -> tuple[float, float]:
+    numbers = count()
+
+    def epochs() -> tuple[float, float]:
+        number = next(numbers)
         paths = list(islice(cycle(photo_paths()), number, number + IMAGES))  # each round has its own cache
         decoded = fl.Dataset.from_sequence(paths).map(read_file).map(fl.vision.decode())
         dataset = decoded.cache().random_map(random_crop).batch(64)
-        return rate(dataset), rate(dataset)
+        first = rate(dataset)
+        return rate(dataset), first
 
     with photos_in_environment():
-        epochs(ROUNDS)  # the workers import the decoder
-        first, second = map(median, zip(*map(epochs, range(ROUNDS)), strict=True))
-    yield Finding("second epoch from cache(), against the first", "images/s", first, second, 4)
+        epochs()  # the workers import the decoder
+        yield Finding.of("second epoch from cache(), against the first", "images/s", alternate(epochs), 4)
 
 
 def uneven(n: int) -> int:
@@ -63,10 +65,10 @@ def uneven(n: int) -> int:
 
 def order(daemon: int) -> Iterator[Finding]:
     dataset = fl.Dataset.range(UNEVEN_ELEMENTS).map(uneven).batch(16)
-    both = dataset, dataset.with_options(fl.Options(deterministic=False))
+    unordered = dataset.with_options(fl.Options(deterministic=False))
     dataset.peek()
-    ordered, unordered = map(median, zip(*(map(rate, both) for _ in range(ROUNDS)), strict=True))
-    yield Finding("ordered, against unordered", "elements/s", unordered, ordered, 0.85)
+    comparison = alternate(lambda: (rate(dataset), rate(unordered)))
+    yield Finding.of("ordered, against unordered", "elements/s", comparison, 0.85)
 
 
 def memory(daemon: int) -> Iterator[Finding]:

@@ -19,12 +19,13 @@ from feedline_engine.operators.tuning import runtime_for
 from feedline_engine.plan import bind
 from feedline_protocol.hashing import Pass
 from findings import Finding, run_checks
+from intervals import MOST_ROUNDS, Comparison
 from usage import cpu_seconds
 from workloads import CORES, fetch, tiny
 
 SETTLING, MEASURING = 2.5, 2.5  # seconds: the tuner has five in all
 TRIAL_SETTLING, TRIAL = 0.25, 0.45  # for each setting of the sweep; the best is then measured again
-ROUNDS = 3  # in which the tuner and the best setting take turns, since machines drift
+ROUNDS = 5  # in which the tuner and the best setting take turns, since machines drift
 BATCH, ENDLESS = 16, 10**9
 
 
@@ -87,11 +88,11 @@ class Scenario:
         return max(settings.items(), key=lambda setting: self.rate_of(setting[1], TRIAL_SETTLING, TRIAL))
 
     def take_turns(self, before: fl.Dataset, after: fl.Dataset) -> tuple[tuple[float, float], ...]:
-        """Return the rates by hand and untuned, before the costs change and after."""
+        """Return the rates untuned and by hand, before the costs change and after."""
         first = self.rate_of(before, 3 * TRIAL_SETTLING, MEASURING)
         with self.dataset(time.monotonic() + SETTLING + MEASURING).iterator(0) as batches:
             untuned = [self.rate(batches, SETTLING, MEASURING) for _ in range(2)]
-        return (first, untuned[0]), (self.rate_of(after, 3 * TRIAL_SETTLING, MEASURING), untuned[1])
+        return (untuned[0], first), (untuned[1], self.rate_of(after, 3 * TRIAL_SETTLING, MEASURING))
 
 
 SCENARIOS = {
@@ -112,10 +113,14 @@ def untuned(daemon: int) -> Iterator[Finding]:
         with scenario.dataset(inf).iterator(0) as batches:
             next(batches)  # the workers start
         settings, datasets = zip(*map(scenario.best_by_hand, (inf, 0.0)), strict=True)
-        phases = zip(*(scenario.take_turns(*datasets) for _ in range(ROUNDS)), strict=True)
-        for what, setting, rounds in zip((name, "  after a change"), settings, phases, strict=True):
-            best, rate = sorted(rounds, key=lambda rates: rates[1] / rates[0])[ROUNDS // 2]
-            yield Finding(f"{what}, against {setting}", "/s", best, rate, 0.95)
+        phases = Comparison(), Comparison()
+        for number in range(MOST_ROUNDS):
+            if number >= ROUNDS and all(phase.is_settled for phase in phases):
+                break
+            for phase, rates in zip(phases, scenario.take_turns(*datasets), strict=True):
+                phase.rounds.append(rates)
+        for what, setting, phase in zip((name, "  after a change"), settings, phases, strict=True):
+            yield Finding.of(f"{what}, against {setting}", "/s", phase, 0.95)
 
 
 def fetching(daemon: int) -> Iterator[Finding]:

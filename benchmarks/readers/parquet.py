@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from statistics import median
 from typing import Any
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
@@ -22,6 +21,7 @@ import pyarrow.parquet as pq
 
 import feedline as fl
 from feedline.session import addresses
+from intervals import alternate
 from usage import cpu_seconds, pss_bytes
 
 ROWS = 400_000
@@ -83,6 +83,12 @@ def measure(epoch: Callable[[], Iterable[Any]], seconds: float, pid: int) -> tup
     return rate, (time.process_time() + cpu_seconds([pid]) - cpu) / count * 1e6
 
 
+def one_round(entrants: Iterable[Callable[[], Iterable[Any]]], seconds: float, pid: int) -> list[float]:
+    """Return each entrant's rate, and then the CPU time of each."""
+    rates, costs = zip(*(measure(epoch, seconds, pid) for epoch in entrants), strict=True)
+    return [*rates, *costs]
+
+
 def compare_rates(folder: Path, table: pa.Table, args: argparse.Namespace) -> None:
     """Each kind of column is read beside the 22 numeric ones, or with `--alone` beside the label only."""
     numbers, others = table.column_names[: 1 if args.alone else -1], other_columns(ROWS)
@@ -101,16 +107,12 @@ def compare_rates(folder: Path, table: pa.Table, args: argparse.Namespace) -> No
             rows = fl.read_parquet(path, columns := numbers + more, **options)
             ours = rows.ragged_batch(args.batch) if label == "ragged" else rows.batch(args.batch)
             entrants = ours.__iter__, partial(numpy_batches, path, columns, args.batch, options.get("filter"))
-            rounds = np.array(
-                [
-                    [measure(epoch, seconds, pid) for epoch in entrants]
-                    for seconds in [0, *[args.seconds] * args.rounds]
-                ]
-            )[1:]  # the first warms up
-            (rate, cpu), (peer, peer_cpu) = np.median(rounds, axis=0)
+            one_round(entrants, 0, pid)  # This warms up.
+            comparison = alternate(partial(one_round, entrants, args.seconds, pid), args.rounds)
+            rate, peer, cpu, peer_cpu = comparison.medians
             print(
                 f"{label:17}{rate:12,.0f} rows/s ({cpu:.2f} CPU µs a row), pyarrow{peer:12,.0f} ({peer_cpu:.2f}): "
-                f"{median(rounds[:, 0, 0] / rounds[:, 1, 0]):.2f}x (target 0.9)"
+                f"{comparison} (target 0.9)"
             )
 
 

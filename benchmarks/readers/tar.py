@@ -9,14 +9,17 @@ import importlib.util
 import io
 import os
 import random
-import statistics
+import sys
 import tarfile
 import tempfile
 import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
+sys.path.insert(0, str(Path(__file__).parent.parent))
+
 import feedline as fl
+from intervals import Comparison, alternate
 
 BATCH = 64
 
@@ -62,18 +65,23 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         os.environ["XDG_CACHE_HOME"] = folder
         readers = entrants(write_shards(Path(folder), arguments.shards, arguments.samples, arguments.bytes))
-        rates: dict[str, list[float]] = {name: [] for name in readers}
-        for _ in range(1 + arguments.rounds):  # the first starts workers and makes the index
-            for name, epoch in readers.items():
-                began = time.perf_counter()
-                assert sum(epoch()) == arguments.samples
-                rates[name].append(arguments.samples / (time.perf_counter() - began))
-    medians = {name: statistics.median(each[1:]) for name, each in rates.items()}
-    for name, median in medians.items():
-        print(f"{name:24}{median:10,.0f} samples/s (first epoch {rates[name][0]:,.0f})")
-    ours = medians.pop("feedline")
-    if medians:
-        print(f"ratio {ours / max(medians.values()):.2f} (target 2)")
+
+        def rate(epoch: Callable[[], Iterable[int]]) -> float:
+            began = time.perf_counter()
+            assert sum(epoch()) == arguments.samples
+            return arguments.samples / (time.perf_counter() - began)
+
+        def one_round() -> list[float]:
+            ours, *peers = map(rate, readers.values())
+            return [ours, max(peers, default=ours), *peers]
+
+        first = Comparison([one_round()])  # This starts the workers and makes the index.
+        later = alternate(one_round, arguments.rounds)
+    for title, comparison in (("first epoch", first), ("later epochs (target 2)", later)):
+        ours, _, *peers = comparison.medians
+        print(f"{title}: {comparison}" if peers else title)
+        for name, median in zip(readers, [ours, *peers], strict=True):
+            print(f"  {name:24}{median:10,.0f} samples/s")
 
 
 if __name__ == "__main__":

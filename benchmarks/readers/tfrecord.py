@@ -9,8 +9,8 @@ import tempfile
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
-from statistics import median
 from typing import Any
 
 #: The bytes of a record, the records in the file, and the records in a batch.
@@ -62,6 +62,7 @@ def compare(stack: ExitStack, args: argparse.Namespace) -> None:
     sys.path[0] = str(Path(__file__).parent.parent)
     import feedline as fl
     from feedline.session import addresses
+    from intervals import alternate
     from usage import cpu_seconds
 
     pipes: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
@@ -76,30 +77,26 @@ def compare(stack: ExitStack, args: argparse.Namespace) -> None:
     if not (has_peer := bool(peer.stdout.readline())):
         print("Leaving out tf.data: it is not installed.", file=sys.stderr)
 
+    def one_round(path: Path, batch: int, dataset: Any, seconds: float) -> tuple[float, ...]:
+        rate, cpu = measure(dataset, seconds, lambda: time.process_time() + cpu_seconds([daemon]))
+        peer_rate, peer_cpu = ask(peer, path, batch, seconds) if has_peer else (rate, cpu)
+        return rate, peer_rate, cpu, peer_cpu
+
     for label, (length, count, batch) in SIZES.items():
         write_file(path := folder / f"{length}.tfrecord", length, count)
-        dataset = fl.read_tfrecord(path).batch(batch)
-        rounds: dict[str, list[tuple[float, float]]] = {"feedline": []} | (
-            {"tf.data": []} if has_peer else {}
-        )
-        for seconds in [0, *[args.seconds] * args.rounds]:  # the first warms up
-            rounds["feedline"].append(
-                measure(dataset, seconds, lambda: time.process_time() + cpu_seconds([daemon]))
-            )
-            if has_peer:
-                rounds["tf.data"].append(ask(peer, path, batch, seconds))
-        rates = []
-        for loader, results in rounds.items():
-            rate, cpu = map(median, zip(*results[1:], strict=True))
-            rates.append(rate)
-            print(f"{label:>7} {loader:<9}{rate:>12,.0f} records/s {cpu:>8.2f} CPU µs a record")
+        run = partial(one_round, path, batch, fl.read_tfrecord(path).batch(batch))
+        run(0)  # This warms up.
+        comparison = alternate(partial(run, args.seconds), args.rounds)
+        rate, peer_rate, cpu, peer_cpu = comparison.medians
+        print(f"{label:>7} feedline {rate:>12,.0f} records/s {cpu:>8.2f} CPU µs a record")
         if has_peer:
-            print(f"{label:>7} ratio    {rates[0] / rates[1]:>12.2f} (target: at least 1)")
+            print(f"{label:>7} tf.data  {peer_rate:>12,.0f} records/s {peer_cpu:>8.2f} CPU µs a record")
+            print(f"{label:>7} ratio    {comparison} (target: at least 1)")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=3, help="runs of each; the median counts (default: 3)")
+    parser.add_argument("--rounds", type=int, default=3, help="runs of each, at least (default: 3)")
     parser.add_argument("--seconds", type=float, default=0.6, help="the least length of a run (default: 0.6)")
     parser.add_argument("--peer-python", default=sys.executable, help="a Python that has TensorFlow")
     parser.add_argument("--serve", action="store_true", help=argparse.SUPPRESS)
