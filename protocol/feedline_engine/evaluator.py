@@ -1,7 +1,7 @@
 """Turning references into values, one operator at a time over a slice of elements."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
 from itertools import chain, count, islice, pairwise, repeat
 from threading import get_ident
@@ -16,6 +16,7 @@ from feedline_engine.order.index_set import EVERYTHING, IndexSet
 from feedline_engine.plan import Node
 from feedline_engine.process.file_tracking import TRACKERS, note_paths
 from feedline_engine.runtime import Item, Runtime
+from feedline_engine.slicing import Slicer
 from feedline_protocol.elements.collate import Allocate, Stacker, objects, stack_scalars
 from feedline_protocol.elements.columns import (
     Columns,
@@ -26,7 +27,7 @@ from feedline_protocol.elements.columns import (
     scatter,
 )
 from feedline_protocol.elements.lazy import pick
-from feedline_protocol.elements.structure import fill, rough_size
+from feedline_protocol.elements.structure import fill
 from feedline_protocol.failure import ELEMENT_ERRORS, Failure, first_failure
 from feedline_protocol.hashing import Hashes, Indices, Pass, mix_all
 from feedline_protocol.indices import places
@@ -43,65 +44,6 @@ from feedline_protocol.refs import (
     as_indices,
     with_leaves,
 )
-
-# A slice this long hides Python's overhead, while what it makes stays in the processor's cache.
-_SLICE_SECONDS = 0.003
-# Slow functions push the evaluator itself out of the cache, so slices that make little may last longer.
-_LIGHT_SLICE_SECONDS, _LIGHT_BYTES, _LEAST_ROW_BYTES = 0.016, 8 << 20, 64
-_MOST_SLICE_OBJECTS = 8192  # More Python objects would leave the processor's cache between two operators.
-_MOST_SLICE_BYTES = 128 << 20
-
-
-class _SliceTooLarge(BaseException):
-    """Raised when elements have grown too large for their slice. It is not an Exception, so no element fails."""
-
-
-class Slicer:
-    """Cuts references into slices, and learns a good length for each `purpose`, such as a stage."""
-
-    def __init__(self) -> None:
-        self._lengths: dict[object, int] = {}
-        self._made_bytes = self._made_objects = 0
-        self._divisible = False  # Whether the slice that is being made can be cut again.
-
-    def slices(
-        self, refs: Refs, purpose: object, least: Callable[[Refs], int], singly: bool, first_length: int = 1
-    ) -> Iterator[Refs]:
-        """Cut `refs` so that the caller spends a few milliseconds on each slice."""
-        start, total = 0, len(refs)
-        while start < total:
-            length = 1 if singly else max(self._lengths.get(purpose, first_length), least(refs))
-            began, made, objects_made = perf_counter(), self._made_bytes, self._made_objects
-            yield refs if length >= total and not start else refs[start : start + length]
-            elapsed = perf_counter() - began
-            goal = _LIGHT_SLICE_SECONDS if self._made_bytes - made < _LIGHT_BYTES else _SLICE_SECONDS
-            is_roomy = 2 * (self._made_objects - objects_made) <= _MOST_SLICE_OBJECTS
-            if elapsed < goal and start + length <= total and is_roomy:
-                self._lengths[purpose] = length * 2
-            elif elapsed > 4 * goal:
-                self._lengths[purpose] = max(1, length // 2)
-            start += length
-
-    def attempt(self, make: Callable[[], Values], purpose: object, divisible: bool) -> Values | None:
-        """Return a slice's values, or None if they would use too much memory and it must be cut again."""
-        self._divisible, values = divisible, None
-        with suppress(_SliceTooLarge):
-            values = make()
-        self._divisible = False
-        if values is None:
-            self._lengths[purpose] = 1
-        return values
-
-    def note_made(self, values: Values, nbytes: int) -> None:
-        self._made_bytes += max(nbytes, _LEAST_ROW_BYTES * len(values))
-        self._made_objects += len(values) if isinstance(values, list) else 0
-
-    def watch_growth(self, made: list[Any], total: int, began: float) -> None:
-        """Abort an `attempt` if the values in `made` show that the rest of `total` would be too large."""
-        overdue = self._divisible and perf_counter() - began > 4 * _SLICE_SECONDS
-        if overdue and (total - len(made)) * rough_size(made[-1]) > _MOST_SLICE_BYTES:
-            raise _SliceTooLarge
-
 
 Trace: TypeAlias = tuple[Hashes, Indices, Indices]  # The keys, source nodes and records of some elements.
 Function: TypeAlias = Callable[[Any], Any]
@@ -154,17 +96,16 @@ class Evaluator:
 
     def values(self, refs: Refs, allocate: Allocate = np.empty, copy: bool = True) -> Values:
         """Make the elements of resolved `refs`. Without `copy`, they may be views that expire soon."""
-        if not isinstance(refs, Records | Applied | Grouped | Zipped):
+        if isinstance(refs, Records | Applied | Grouped | Zipped):
+            with self.runtime.meter.timing(refs.node) as cost:
+                values = self._make(refs, allocate, copy)
+            nbytes = rough_bytes(values)
+            cost.bytes += nbytes
+            cost.elements += len(values)
+        else:
             values = self._make(refs, allocate, copy)
-            self._slicer.note_made(values, rough_bytes(values))
-            if TRACKERS:
-                note_paths(values)
-            return values
-        with self.runtime.meter.timing(refs.node) as cost:
-            values = self._make(refs, allocate, copy)
-        nbytes = rough_bytes(values)
-        cost.bytes, cost.elements = cost.bytes + nbytes, cost.elements + len(values)
-        if type(refs) is not Grouped:
+            nbytes = rough_bytes(values)
+        if type(refs) is not Grouped:  # A group's members have been counted already.
             self._slicer.note_made(values, nbytes)
         if TRACKERS:
             note_paths(values)
@@ -192,6 +133,7 @@ class Evaluator:
         return self.store.values(refs, copy, allocate)
 
     def trace(self, refs: Refs) -> Trace:
+        """Return the keys and origins of resolved `refs`, without making their values."""
         match refs:
             case Records():
                 return mix_all(refs.pass_.keys, refs.indices), np.full(len(refs), refs.node), refs.indices
@@ -206,9 +148,8 @@ class Evaluator:
                     return self._joined(keys, [origins[a:b] for a, b in pairwise(refs.bounds.tolist())])
                 return keys, sources, records
             case Zipped() if self.runtime.lineage:
-                return self._joined(
-                    self.trace(refs.parts[0])[0], zip(*map(self._origins, refs.parts), strict=True)
-                )
+                keys = self.trace(refs.parts[0])[0]
+                return self._joined(keys, zip(*map(self._origins, refs.parts), strict=True))
             case Zipped():
                 return self.trace(refs.parts[0])
             case Merged():
@@ -328,7 +269,8 @@ class Evaluator:
         if not caller.may_keep(node, read_only=not copy):
             return self.call_all(node, caller.protected(node, fn), inputs, refs)
         results = self.call_all(node, fn, inputs, refs)
-        if (types := self._types(results)) <= IMMUTABLE:
+        types = self._types(results)
+        if types <= IMMUTABLE:
             self._last_types = results, types
         else:
             caller.check_kept(node, results, inputs)
@@ -360,7 +302,7 @@ class Evaluator:
         for part in self.slices(refs.members, node.id):
             direct = len(part) == len(refs.members) and type(part) in (Records, Stored)
             members = self.values(part, allocate if direct else np.empty, copy=False)
-            if failure := isinstance(members, list) and first_failure(members):
+            if isinstance(members, list) and (failure := first_failure(members)):
                 return [failure]
             if isinstance(members, Columns) and made == sum(map(len, columns)):
                 columns.append(members)
@@ -369,8 +311,10 @@ class Evaluator:
                 columns = []
             made += len(part)
         if columns:
-            if isinstance(whole := concatenate(columns, allocate), Columns):
-                whole = _owned(whole, refs) if copy and len(columns) == 1 else whole
+            whole = concatenate(columns, allocate)
+            if isinstance(whole, Columns):
+                if copy and len(columns) == 1:  # Joining several slices has copied them already.
+                    whole = _owned(whole, refs)
                 if is_plain(whole):
                     return [whole.arrays]
                 if batch := node.combine_columns(whole, np.array([0, len(whole)]), allocate):
