@@ -26,7 +26,11 @@ def caller_for(plan: Node, context: Context | None = None) -> Caller | None:
         return None
     searched = nodes if context is None or context.holds_generators else []
     reaches = {node.id: Reach.through_modules([Reach([node.user])]) for node in searched}
-    if context.imports_torch if context else any("torch" in reach.imported for reach in reaches.values()):
+    if context:
+        imports_torch = context.imports_torch
+    else:
+        imports_torch = any("torch" in reach.imported for reach in reaches.values())
+    if imports_torch:
         with suppress(ImportError):  # Otherwise the first call would import it, and draw from it unseeded.
             import torch  # noqa: F401
     held = {node: generators.salted(reach.generators) for node, reach in reaches.items()}
@@ -52,9 +56,8 @@ def _seeds(plan: Node) -> _Seeds:
 def _in_scope(root: Node, option: int | None, last_resort: int | None) -> _Seeds:
     seeded = [node for node in root.walk() if isinstance(node, Seeded) and node.drawn]  # `split` draws none.
     given = [node.seed for node in seeded if node.seed is not None]
-    seed = _first(
-        option, reduce(mix, given) if given else None, *(node.drawn for node in seeded), last_resort
-    )
+    combined = reduce(mix, given) if given else None
+    seed = _first(option, combined, *(node.drawn for node in seeded), last_resort)
     return _visit(root, seed, option, last_resort)
 
 

@@ -167,11 +167,9 @@ class Expanding(Parallel):
 
     def resumed_outputs(self, runtime: Runtime, item: Item, pass_: Pass, part: IndexSet) -> Outputs:
         """Return the outputs that a resume still wants. Those that wait in later buffers must keep their places."""
-        return (
-            [item] * len(part.held)
-            if is_dropped(item.value)
-            else self.expand_part(runtime, item, pass_, part)
-        )
+        if is_dropped(item.value):
+            return [item] * len(part.held)
+        return self.expand_part(runtime, item, pass_, part)
 
     def outputs_of(self, runtime: Runtime, item: Item, pass_: Pass, number: int) -> Iterator[Item]:
         """Yield the outputs of the input with this number. After a resume, only some may be wanted."""

@@ -47,11 +47,11 @@ class _Timing:
 
 class Meter:
     def __init__(self) -> None:
-        self.costs: dict[int, Cost] = {}  # By node id.
-        self.turns: Counter[tuple[int, int]] = Counter()  # Elements taken, by mixture and input.
-        self.tokens: Counter[int] = (
-            Counter()
-        )  # Tokens that were packed or batched, by the id of their source.
+        self.costs: dict[int, Cost] = {}  # The keys are node ids.
+        #: The elements that each mixture has taken, by its id and the input's number.
+        self.turns: Counter[tuple[int, int]] = Counter()
+        #: The tokens that were packed or batched, by the id of their source.
+        self.tokens: Counter[int] = Counter()
         self._seconds = self._cpu_seconds = 0.0  # The totals charged to all nodes so far.
         self._sleeps = 0
         self.node: int | None = None  # The node that is being timed.
@@ -75,17 +75,18 @@ class Meter:
         return readings
 
     def add(self, readings: Readings) -> None:
-        for node, (seconds, cpu_seconds, nbytes, elements, sleeps) in readings[0].items():
+        costs, turns, tokens = readings
+        for node, (seconds, cpu_seconds, nbytes, elements, sleeps) in costs.items():
             cost = self.of(node)
             cost.seconds += seconds
             cost.cpu_seconds += cpu_seconds
             cost.bytes += nbytes
             cost.elements += elements
             cost.sleeps += sleeps
-        if readings[1]:
-            self.turns.update(readings[1])
-        if readings[2]:
-            self.tokens.update(readings[2])
+        if turns:
+            self.turns.update(turns)
+        if tokens:
+            self.tokens.update(tokens)
 
 
 class NestedMeter(Meter):

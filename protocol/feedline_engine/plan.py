@@ -20,7 +20,8 @@ UNKNOWN = -2
 MAX_DEPTH = 200
 MAX_NODES = 20_000
 MAX_LENGTH = 2**63 - 1
-_FRAMES_PER_OPERATOR, _OTHER_FRAMES = 10, 500  # of Python's stack, to plan, resume or run a pipeline
+# Planning, resuming or running a pipeline takes up to this much of Python's stack.
+_FRAMES_PER_OPERATOR, _OTHER_FRAMES = 10, 500
 
 # A field decides its operator's output, and so counts in fingerprints and states, unless it has one of these marks.
 #: The field is a label, says how the operator runs, or is worked out from the others.
@@ -105,9 +106,8 @@ class Node:
                 raise TypeError(
                     f"{type(self).__name__} takes the fields {sorted(self._names)}, not {sorted(values)}"
                 )
-            vars(self).update(
-                {name: make() for name, make in self._factories.items() if name not in values}, **values
-            )
+            made = {name: make() for name, make in self._factories.items() if name not in values}
+            vars(self).update(made, **values)
 
         def __setattr__(self, name, value):
             raise FrozenInstanceError(f"cannot assign to {name!r}: a plan is immutable")
@@ -117,9 +117,8 @@ class Node:
 
         With `resuming`, return only those that must be equal for a state to resume.
         """
-        return {
-            name: getattr(self, name) for name in (self._fixed_fields if resuming else self._output_fields)
-        }
+        names = self._fixed_fields if resuming else self._output_fields
+        return {name: getattr(self, name) for name in names}
 
     @property
     def input(self) -> Node:
@@ -252,8 +251,10 @@ class Node:
 
     def chain(self) -> str:
         """Describe the pipeline on one line."""
-        if self.is_internal or self.hides_inputs:
-            return self.input.chain() if self.is_internal else self.short_label
+        if self.is_internal:
+            return self.input.chain()
+        if self.hides_inputs:
+            return self.short_label
         inputs = ", ".join(node.chain() for node in self.inputs)
         if len(self.inputs) > 1:
             return f"{self.short_label}({inputs})"

@@ -103,9 +103,9 @@ def private_copy(value: Any) -> Any:
 
 
 def _is_plain_container(value: Any) -> bool:
-    return type(value) in (tuple, list, dict, ListValue) or (
-        isinstance(value, tuple) and hasattr(value, "_fields")
-    )
+    if type(value) in (tuple, list, dict, ListValue):
+        return True
+    return isinstance(value, tuple) and hasattr(value, "_fields")
 
 
 def _copy_leaf(leaf: Any) -> Any:

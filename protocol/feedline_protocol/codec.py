@@ -25,7 +25,7 @@ _DATA_SUFFIX = ".z"
 
 _PREFIX = VERSION.to_bytes(2, "little")
 _FRAME = struct.Struct("<II")  # A frame starts with the message's length and its request number.
-_BOUNDS = struct.Struct("<qq")
+_RANGE_BOUNDS = struct.Struct("<qq")
 _MESSAGE, _REFS, _ARRAY, _RANGE = range(4)  # These are the codes of the msgpack extensions.
 _FAST_DEPTH = 8  # Extensions that are nested more deeply are unpacked in a slower way.
 _MAX_DEPTH = 256  # msgpack reads deeper values than it can write back.
@@ -82,7 +82,7 @@ def _unpack(data: Any, depth: int = 0) -> Any:
 
 def _to_extension(value: Any) -> Any:
     if type(value) is range:
-        code, data = _RANGE, _BOUNDS.pack(value.start, value.stop)
+        code, data = _RANGE, _RANGE_BOUNDS.pack(value.start, value.stop)
     elif isinstance(value, Refs):
         code, data = _REFS, _pack((type(value).__name__, *value.wire_fields()))
     elif isinstance(value, np.ndarray):
@@ -96,7 +96,7 @@ def _to_extension(value: Any) -> Any:
 
 def _from_extension(depth: int, code: int, data: bytes) -> Any:
     if code == _RANGE:
-        return range(*_BOUNDS.unpack(data))
+        return range(*_RANGE_BOUNDS.unpack(data))
     if code == _ARRAY:
         dtype, _, items = data.partition(b" ")
         return np.frombuffer(items, dtype.decode())
@@ -170,7 +170,9 @@ def _declared(holder: type, name: str) -> tuple[Any, frozenset[Any]]:
     kinds = frozenset(get_args(annotation) if isinstance(annotation, UnionType) else [annotation])
     if bool in kinds:  # A flag is only tested for truth.
         kinds |= {int, NoneType}
-    return annotation, kinds | {bool} if kinds & {int, float} else kinds
+    if kinds & {int, float}:
+        kinds |= {bool}
+    return annotation, kinds
 
 
 def _fits(holder: type, name: str, value: Any) -> bool:

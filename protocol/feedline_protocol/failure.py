@@ -89,7 +89,9 @@ def _revive(operator: str, element: str, reason: str, trace: str, pickled: bytes
 def users_frames(stack: list[traceback.FrameSummary]) -> list[traceback.FrameSummary]:
     """Return the frames that follow Feedline's last one in a stack."""
     own = [n for n, frame in enumerate(stack) if frame.filename.startswith(_OWN_FOLDERS)]
-    return stack[own[-1] + 1 :] or stack[-1:] if own else stack
+    if not own:
+        return stack
+    return stack[own[-1] + 1 :] or stack[-1:]
 
 
 def is_transient(error: BaseException) -> bool:

@@ -344,9 +344,8 @@ class Done(Message):
     seconds: float = 0.0
     measures: tuple[Any, ...] = ()  # There is one for each row.
     counts: Indices | None = None  # EXPAND gives the number of rows from each input.
-    sizes: Indices | None = (
-        None  # A reader before a shuffle in blocks gives the bytes that each row counts for.
-    )
+    #: A reader before a shuffle in blocks gives the bytes that each row counts for.
+    sizes: Indices | None = None
     #: A filter whose input is stored already names the rows that it keeps, instead of writing a segment.
     kept: Indices | None = None
     written: Indices | None = None  # These positions are now in a chunk store that fills in any order.

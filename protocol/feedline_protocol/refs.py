@@ -23,6 +23,8 @@ KINDS: dict[str, type[Refs]] = {}
 
 
 class Refs:
+    """The base of all references. Each is a sequence that can be sliced, indexed by an array, and joined."""
+
     __slots__ = ()
     #: These fields stay in the coordinator, and are not sent to workers.
     local: ClassVar[tuple[str, ...]] = ()
@@ -234,6 +236,8 @@ class Grouped(Refs):
 
 @dataclass(slots=True)
 class Zipped(Refs):
+    """Element i holds element i of each part, in the structure that the node gives."""
+
     node: int
     parts: tuple[Refs, ...]
 
@@ -311,8 +315,11 @@ def leaves(refs: Refs) -> Iterator[Refs]:
             yield from leaves(refs.input)
         case Grouped():
             yield from leaves(refs.members)
-        case Zipped() | Merged():
-            for part in refs.parts.values() if isinstance(refs, Merged) else refs.parts:
+        case Zipped():
+            for part in refs.parts:
+                yield from leaves(part)
+        case Merged():
+            for part in refs.parts.values():
                 yield from leaves(part)
         case _:
             yield refs

@@ -113,7 +113,9 @@ def changed_settings(of_values: bool = False) -> dict[str, Any]:
 def apply_settings(changed: dict[str, Any]) -> None:
     """Give the `changed` settings those values, and all others their defaults."""
     now = changed_settings()
-    for name in (now | changed).keys() if now != changed else ():
+    if now == changed:
+        return
+    for name in now | changed:
         setting = _SETTINGS[name]
         setting.write(importlib.import_module(setting.module), changed.get(name, setting.default))
 
@@ -166,4 +168,6 @@ class Context:
     def checksums(self) -> dict[str, int]:
         """Return checksums that must agree for ranks to share workers, since a function may memoise these values."""
         found = {str(place): value.checksum() for place, value in self.variables.items()}
-        return found | {"rank": Value.of(self.ranks).checksum()} if self.mentions_rank else found
+        if self.mentions_rank:
+            found["rank"] = Value.of(self.ranks).checksum()
+        return found

@@ -110,9 +110,11 @@ def _patched(framework: str, original: Callable[..., Any]) -> Callable[..., Any]
             return original() if group is None else original(group)
         if name == "is_initialized":
             return True
-        if name in RANK_FUNCTIONS:
-            _note_asked(f"{name}()")
-        return _current.groups[framework][name not in RANK_FUNCTIONS]
+        rank, size = _current.groups[framework]
+        if name not in RANK_FUNCTIONS:
+            return size
+        _note_asked(f"{name}()")
+        return rank
 
     return answer
 

@@ -98,14 +98,16 @@ class Reach(pickle.Pickler):
     def _parts_of(self, value: Any) -> list[Any]:
         kind = type(value)
         if is_generator(value):
-            self.generators += [] if any(value is own for own in global_generators()) else [value]
+            if not any(value is own for own in global_generators()):
+                self.generators.append(value)
             return []
         if issubclass(kind, np.ndarray):
             return [value.tolist()] if value.dtype.hasobject else []
         if issubclass(kind, (np.generic, tensor_class())):
             return []
         if issubclass(kind, ModuleType):
-            self._named += [value] if is_users_module(value.__name__) else []
+            if is_users_module(value.__name__):
+                self._named.append(value)
             return []
         if kind is FunctionType or issubclass(kind, type):
             return self._parts_of_code(value)

@@ -115,10 +115,12 @@ def shared_parts(results: list[Any], given: list[Any]) -> list[Any]:
         shared += _on_shared_arrays(views)
     if tensor := tensor_class():
         shared += [part for part in parts if isinstance(part, tensor) and _has_shared_storage(part)]
-    if shared := [part for part in {id(part): part for part in shared}.values() if _can_change(part)]:
-        passed_on = set(map(_memory, _parts(given)))
-        return [part for part in shared if _memory(part) not in passed_on]
-    return []
+    distinct = {id(part): part for part in shared}
+    shared = list(filter(_can_change, distinct.values()))
+    if not shared:
+        return []
+    passed_on = set(map(_memory, _parts(given)))
+    return [part for part in shared if _memory(part) not in passed_on]
 
 
 def _parts(values: list[Any]) -> list[Any]:

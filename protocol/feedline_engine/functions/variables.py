@@ -86,8 +86,9 @@ def install(values: Mapping[Place, Value]) -> None:
     changed = [_install(place, holders[place], value) for place, value in stale.items()]
     members = [_read(holder, place) for place, holder in holders.items()]
     _memoised.update(member for member in members if hasattr(type(member), "cache_clear"))
-    for function in _memoised if any(changed) else ():
-        function.cache_clear()  # Its cached results may have come from the old values.
+    if any(changed):
+        for function in _memoised:
+            function.cache_clear()  # Its cached results may have come from the old values.
 
 
 def _install(place: Place, holder: Any, value: Value) -> bool:

@@ -28,9 +28,8 @@ from feedline_protocol.hashing import Indices, Pass, mix
 from feedline_protocol.refs import Records, Refs
 
 FIRST_EPOCH = Pass.of_epoch(0)
-_MOST_POSITIONS = (
-    1 << 27
-)  # The coordinator keeps 8 bytes for each position of a cache that fills in any order.
+# The coordinator keeps 8 bytes for each position of a cache that fills in any order.
+_MOST_POSITIONS = 1 << 27
 _CHUNK_ELEMENTS, _CHUNK_BYTES, _CHUNK_SECONDS = 4096, 8 << 20, 10.0
 
 
@@ -96,7 +95,8 @@ class Cache(Keeping):
     ends_stage = True
 
     def note(self) -> str:
-        return "one copy in the daemon's memory" + ", filled as it is read" * self.by_position
+        note = "one copy in the daemon's memory"
+        return f"{note}, filled as it is read" if self.by_position else note
 
     def iterate(self, runtime: Runtime, pass_: Pass) -> Iterator[Item]:
         cache: LocalCache = self.user
@@ -135,8 +135,9 @@ class WriteChunks(Keeping):
     whole: bool = field(default=False, metadata=NO_EFFECT)
     #: Whether the files that its input reads are recorded as it fills.
     tracks_files: bool = field(default=False, metadata=NO_EFFECT)
-    #: Whether it should fill in the order in which it is read, and a bit for each position that it has had so.
+    #: Whether it should fill in the order in which it is read, rather than from its first position on.
     scatters: bool = field(default=False, metadata=NO_EFFECT)
+    #: A bit for each position, which is set if that element was written in such an order.
     scattered: bytes = field(default=b"", metadata=NO_EFFECT)
 
     @property
@@ -151,7 +152,8 @@ class WriteChunks(Keeping):
         """Return whether the chunk store had each position when the iteration began."""
         found = np.zeros(self.cardinality, bool)
         bits = np.unpackbits(np.frombuffer(self.scattered, np.uint8))[: len(found)]
-        found[: len(bits)], found[: self.stored] = bits, True
+        found[: len(bits)] = bits
+        found[: self.stored] = True
         return found
 
     @property
@@ -169,8 +171,10 @@ class WriteChunks(Keeping):
         return self.stored if self.whole else self.input.cardinality
 
     def note(self) -> str:
+        if self.whole:
+            return f"reads {self.folder}"
         stored = int(self.on_disk().sum()) if self.by_position else self.stored
-        return f"{'reads' if self.whole else f'has {stored:,} elements, and fills'} {self.folder}"
+        return f"has {stored:,} elements, and fills {self.folder}"
 
     def locate(self, positions: Indices, pass_: Pass) -> Refs:
         return Records(self.id, positions, pass_)
@@ -233,7 +237,9 @@ class WriteChunks(Keeping):
                 self.record_files(tracker)
         good = np.flatnonzero([type(value) is not Failure for value in values])
         written = 0
-        for rows in [good] if scatter else np.split(good, np.flatnonzero(np.diff(good) > 1) + 1):
+        # A chunk that is written in order holds consecutive positions, so a failure ends it.
+        chunks = [good] if scatter else np.split(good, np.flatnonzero(np.diff(good) > 1) + 1)
+        for rows in chunks:
             run = [values[row] for row in rows.tolist()]
             with self._writing():
                 if run and self.is_save:

@@ -26,12 +26,14 @@ from feedline_protocol.errors import PipelineError
 from feedline_protocol.failure import DROPPED, ELEMENT_ERRORS, Failure, is_dropped
 from feedline_protocol.hashing import Indices, Pass, mix
 
+_END = object()  # This marks the end of a generator.
+
 
 class FilterHistory(Flag):
     """How a filter differs from the one with which its epoch began."""
 
     ADDED = auto()  # The epoch began without it.
-    ADDED_NOW = auto()  # So did the state that is being resumed.
+    ADDED_NOW = auto()  # The state that is being resumed was taken without it.
     CHANGED_BEFORE = auto()  # It was added or changed before that state was taken.
     CHANGED_NOW = auto()
 
@@ -206,6 +208,3 @@ class Generate(Expanding):
             return InferredSpec(signature)
         values = self._values()
         return InferredSpec.of(try_each(lambda _: next(values), range(REAL_EXAMPLES))[0])
-
-
-_END = object()

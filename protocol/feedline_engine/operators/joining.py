@@ -21,6 +21,7 @@ from feedline_protocol.hashing import Indices, Pass, mix, mix_all
 from feedline_protocol.refs import Merged, Refs, Zipped
 
 MOST_STREAMS = 4096
+FIRST_TURN = TurnResumeState(lead=NONE, turn=0, step=1, exhausted=frozenset())
 
 
 @operator
@@ -34,9 +35,8 @@ class Zip(Node):
             values = [item.value for item in items]
             zipped = items[0].holding(first_failure(values) or fill(self.user, values))
             if runtime.lineage:
-                zipped.source, zipped.record = runtime.lineage.join(
-                    (item.source, item.record) for item in items
-                )
+                origins = [(item.source, item.record) for item in items]
+                zipped.source, zipped.record = runtime.lineage.join(origins)
             yield zipped
 
     def count(self) -> int:
@@ -52,7 +52,9 @@ class Zip(Node):
 
 
 def _total(counts: list[int]) -> int:
-    return INFINITE if INFINITE in counts else UNKNOWN if UNKNOWN in counts else sum(counts)
+    if INFINITE in counts:
+        return INFINITE
+    return UNKNOWN if UNKNOWN in counts else sum(counts)
 
 
 @operator
@@ -101,7 +103,9 @@ class Choose(Measuring):
         *branches, choices = (node.iterate(runtime, pass_.within(n)) for n, node in enumerate(self.inputs))
         exhausted: set[int] = set()
         for choice, branch in self.with_measures(runtime, choices):
-            if item := choice if branch is None else next(branches[branch], None):
+            # A choice that failed has no branch, and is itself the element.
+            item = choice if branch is None else next(branches[branch], None)
+            if item:
                 runtime.meter.turns[self.id, branch] += 1
                 yield item
                 continue
@@ -149,9 +153,6 @@ class TakingTurns(Node):
         return InferredSpec.merged(inputs, 3)
 
 
-FIRST_TURN = TurnResumeState(NONE, 0, 1, frozenset())
-
-
 @operator
 class Mix(Seeded, TakingTurns):
     """Each turn draws, by weight, one of the inputs that have not yet run out."""
@@ -191,7 +192,8 @@ class Streams(TakingTurns):
         return turns % len(self.inputs)
 
     def ends_with(self, exhausted: set[int]) -> bool:
-        for branch in exhausted:
+        if exhausted:
+            branch = next(iter(exhausted))
             raise PipelineError(
                 f"{self.label} needs endless datasets, but number {branch} has ended. "
                 "End each with repeat(), and see that none is empty."

@@ -19,7 +19,8 @@ from feedline_engine.runtime import Item, Runtime
 from feedline_protocol.elements.structure import call
 from feedline_protocol.hashing import Indices, Pass
 
-_TICKS, _MOST_TICKS = 1 << 12, 1 << 32  # of a unit of length, in the heaviest input and in the lightest
+_TICKS = 1 << 12  # A unit of length moves the heaviest input's clock on by this much.
+_MOST_TICKS = 1 << 32  # It moves no clock on by more than this.
 _LONGEST = 1 << 26
 
 
@@ -30,7 +31,8 @@ class WithLength(Measuring):
     calls_user = True
 
     def measure(self, value: Any) -> int:
-        if not 0 <= (length := index(call(self.user, value))) <= _LONGEST:
+        length = index(call(self.user, value))
+        if not 0 <= length <= _LONGEST:
             raise ValueError(f"length_fn must return a whole number from 0 to {_LONGEST:,}, not {length}")
         return length
 

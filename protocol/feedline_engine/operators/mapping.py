@@ -35,7 +35,6 @@ class Map(Elementwise):
     component: int | str | None = None
     #: Whether the function's `batched` method may run on many elements at once.
     vectorized: bool = field(default=False, metadata=NO_EFFECT)
-
     #: Whether its results go straight to `batch`, so that the function's `into_batch` may be called in its place.
     feeds_batch: bool = field(default=False, metadata=NO_EFFECT)
     #: Whether the function's `many` method may be called on a slice of elements.
@@ -45,11 +44,9 @@ class Map(Elementwise):
 
     def note(self) -> str:
         fn = self.user[0]
-        return (
-            str(fn.note())
-            if type(fn).__module__.startswith("feedline.") and hasattr(fn, "note")
-            else super().note()
-        )
+        if type(fn).__module__.startswith("feedline.") and hasattr(fn, "note"):
+            return str(fn.note())
+        return super().note()
 
     def apply(self, value: Any, key: int, number: int) -> Any:
         fn, signature = self.user
@@ -117,8 +114,11 @@ def run_batched(op: Any, columns: Columns, apply: Callable[..., Any] = call) -> 
 def replace_component(value: Any, component: int | str, fn: Callable[..., Any], *extra: Any) -> Any:
     if isinstance(value, tuple) and component in (names := getattr(value, "_fields", ())):
         component = names.index(component)
-    keys = value if isinstance(value, Mapping) else range(-len(value), len(value)) if is_nested(value) else ()
-    if component not in keys:
+    if isinstance(value, Mapping):
+        exists = component in value
+    else:
+        exists = is_nested(value) and component in range(-len(value), len(value))
+    if not exists:
         raise LookupError(f"there is no component {component!r} in {outline(value)}")
     parts = dict(value) if isinstance(value, Mapping) else list(value)
     parts[component] = fn(parts[component], *extra)  # type: ignore[index]

@@ -209,7 +209,8 @@ class BlockShuffle(Seeded):
             block, nbytes = [], 0
             for item in islice(items, self.most_records):
                 block.append(item)
-                if (nbytes := nbytes + item.size) >= self.most_bytes:
+                nbytes += item.size
+                if nbytes >= self.most_bytes:
                     break
             if not block:
                 return

@@ -70,8 +70,8 @@ class Pack(GroupingByValue):
 
     def without_dropped(self, members: list[Any], number: int) -> tuple[list[Any], int]:
         # A last document that goes on in the next sequence would grow into the gap, and so repeat tokens.
-        runs_on = self.overflow == "split" and type(self) is Pack
-        kept, _ = super().without_dropped(members[:-1] if runs_on else members, number)
+        may_continue = self.overflow == "split" and type(self) is Pack
+        kept, _ = super().without_dropped(members[:-1] if may_continue else members, number)
         return kept, 0 if is_dropped(members[0]) else number
 
     def combine(self, members: list[Any], number: int, allocate: Allocate) -> Any:
@@ -107,9 +107,8 @@ class Pack(GroupingByValue):
         # A long document is in many sequences, so each looks only at its own part.
         parts = [slice(max(start - 1, 0), start + self.length), *[slice(self.length)] * (len(arrays) - 1)]
         labels = [array[part] for array, part in zip(arrays, parts, strict=True)]
-        shifted = labels_equal_tokens(
-            labels, [array[part] for array, part in zip(tokens, parts, strict=True)]
-        )
+        tokens = [array[part] for array, part in zip(tokens, parts, strict=True)]
+        shifted = labels_equal_tokens(labels, tokens)
         if eos is None and shifted:
             eos = _setting(self.user[0], inputs, True)
         result, sizes = self._pack_field(fields, "labels", eos, IGNORED if pad is None else pad, start, dtype)
@@ -142,8 +141,10 @@ class Pack(GroupingByValue):
             size = len(part)
             result[used : used + size] = part
             if self.user[0] is not None and used + size < self.length:
-                # A field with no `eos`, such as a mask, repeats its last value.
-                result[used + size] = eos if eos is not None else array[-1] if len(array) else 0
+                if eos is not None:
+                    result[used + size] = eos
+                else:  # A field with no `eos`, such as a mask, repeats its last value.
+                    result[used + size] = array[-1] if len(array) else 0
                 size += 1
             sizes.append(size)
             used, start = used + size, 0
@@ -174,7 +175,10 @@ def inputs_of(names: Collection[Any]) -> str | None:
 
 
 def _setting(setting: Any, name: Any, takes_single: bool) -> Any:
-    return setting.get(name) if isinstance(setting, Mapping) else setting if takes_single else None
+    """Return a field's `eos` or `pad`. One that is a single value, and no dict, applies only with `takes_single`."""
+    if isinstance(setting, Mapping):
+        return setting.get(name)
+    return setting if takes_single else None
 
 
 def _shapes(value: Any) -> dict[Any, tuple[int, ...]]:
@@ -235,12 +239,10 @@ class _BestFitPacker(Grouper):
     def __init__(self, node: PackBestFit) -> None:
         super().__init__()
         self._length, self._overflow, self._lookahead = node.length, node.overflow, node.lookahead
-        self._waiting: OrderedDict[int, tuple[Any, int]] = (
-            OrderedDict()
-        )  # each row and its length, by arrival
-        self._by_length: list[
-            tuple[int, int]
-        ] = []  # Arrivals are negated, so that the oldest of a length is last.
+        #: Each waiting row and its length, by the number of its arrival.
+        self._waiting: OrderedDict[int, tuple[Any, int]] = OrderedDict()
+        #: Sorted pairs of a length and an arrival, which is negated so that the oldest of a length is last.
+        self._by_length: list[tuple[int, int]] = []
         self._arrivals = 0
 
     def add(self, row: Any, measure: int) -> list[Group]:
@@ -255,9 +257,8 @@ class _BestFitPacker(Grouper):
 
     def finish(self) -> list[Group]:
         groups = []
-        while (
-            self._waiting
-        ):  # With no more to come, the longest go first, and leave the short ones to fill gaps.
+        # With no more to come, the longest go first, and leave the short ones to fill gaps.
+        while self._waiting:
             groups.append((self._filled(*self._take(-self._by_length[-1][1])), 0))
         return groups
 

@@ -49,7 +49,7 @@ class Counted(_ResumeNode):
 
 @with_fields
 class NewFilter(Node):
-    """Stands in for a filter that a state's pipeline lacked, and keeps all, as the elements so far have been."""
+    """Stands in for a filter that a state's pipeline lacked. It counts as having kept every element so far."""
 
     filter: Node = field(metadata=LOCAL)
 

@@ -23,7 +23,8 @@ from feedline_protocol.hashing import Indices, Pass, mix, mix_all
 from feedline_protocol.refs import Records, Refs, Relabelled
 
 _READ_SINGLY = 3  # Up to this many records, reading them together costs more than it saves.
-WHOLE, _GOLDEN = 1 << 32, 0x9E3779B9
+WHOLE = 1 << 32  # The bounds of a share of a split run from 0 to this.
+_GOLDEN = 0x9E3779B9  # This is WHOLE divided by the golden ratio.
 
 
 def _is_users(source: Any) -> bool:
@@ -125,23 +126,20 @@ class ReadSplits(Expanding):
         split, low, high = item.value.tolist() if np.ndim(item.value) else (int(item.value), 0, WHOLE)
         parts, sizer, seen = _OpenSplit(self.user, split), RecordSizes(), 0
         for number in count():
+            # A negative record stands for a whole split, so that `describe` can name it in an error.
             step = Item(None, mix(item.key, number), self.id, ~split)
             part = runtime.call(self, step, parts.next_part)
             if part is None:
                 return
             if type(part) is Failure:
-                yield Items(
-                    [part],
-                    np.array([step.key], np.uint64),
-                    self.id,
-                    np.array([~split]),
-                    self._sizes(sizer, [0]),
-                )
+                keys = np.array([step.key], np.uint64)
+                yield Items([part], keys, self.id, np.array([~split]), self._sizes(sizer, [0]))
                 return
             records, values = np.asarray(part[0], np.int64), part[1]
             if high - low < WHOLE:
                 # Multiples of the golden ratio spread evenly, so a share gets its due of even a few records.
-                places = np.arange(seen, seen := seen + len(records), dtype=np.uint64) * _GOLDEN % WHOLE
+                places = np.arange(seen, seen + len(records), dtype=np.uint64) * _GOLDEN % WHOLE
+                seen += len(records)
                 own = np.flatnonzero((places >= low) & (places < high))
                 records, values = records[own], take(values, own)
             sizes = self._sizes(sizer, values)

@@ -49,8 +49,9 @@ class Distribute(Elementwise):
 
     def flagged(self, refs: Refs, valid: Any) -> Refs:
         """With a mask, pair each element with its flag, which reaches `apply` as the element's number."""
-        flags = np.full(len(refs), valid, np.int64) if self.remainder == "mask" else None
-        return refs if flags is None else Applied(self.id, refs, flags)
+        if self.remainder != "mask":
+            return refs
+        return Applied(self.id, refs, np.full(len(refs), valid, np.int64))
 
     @property
     def divides_streams(self) -> bool:
@@ -77,8 +78,8 @@ class Distribute(Elementwise):
         if self.indexed:
             yield from read_in_order(self, runtime, pass_)
             return
+        masked = self.remainder == "mask"
         for item, valid in self._own(runtime, pass_):
-            masked = self.remainder == "mask"
             yield item.holding(self.process(runtime, item, valid)) if masked else item
 
     def _own(self, runtime: Runtime, pass_: Pass) -> Iterator[tuple[Item, bool]]:
@@ -107,8 +108,10 @@ class Distribute(Elementwise):
 
     def count(self) -> int:
         total = self.input.cardinality
-        if self.regrouped or total < 0:
-            return UNKNOWN if self.regrouped else total
+        if self.regrouped:
+            return UNKNOWN
+        if total < 0:
+            return total
         return total // self.parts if self.remainder == "drop" else -(-total // self.parts)
 
     def note(self) -> str:

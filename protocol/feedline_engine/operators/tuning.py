@@ -144,7 +144,8 @@ def options_of(plan: Node) -> dict[str, Any]:
 def runtime_for(plan: Node) -> Runtime:
     """Set up to run a bound plan."""
     runtime = Runtime(list(plan.walk()))
-    if isinstance(root := plan.input if isinstance(plan, Discard) else plan, WithVariables):
+    root = plan.input if isinstance(plan, Discard) else plan
+    if isinstance(root, WithVariables):
         runtime.variables = root.user
     if distribute := distribution_of(plan):
         runtime.agreed_below = distribute.id

@@ -37,4 +37,5 @@ def _size(value: Any) -> int:
         return sum(map(_size, value.flat))
     if isinstance(value, Mapping | list | tuple):
         return sum(map(_size, value.values() if isinstance(value, Mapping) else value))
-    return nbytes if isinstance(nbytes := getattr(value, "nbytes", None), int) else 8
+    nbytes = getattr(value, "nbytes", None)
+    return nbytes if isinstance(nbytes, int) else 8

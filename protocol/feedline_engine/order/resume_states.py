@@ -2,7 +2,8 @@
 
 `feedline_engine.resume` computes them, and both debug mode and the planner follow them. A resumed operator's input
 gives only the elements that are still needed, so the numbers here count those. An `address` names the operator in
-the tree of operator states.
+the tree of operator states. `lead` describes the first elements after a resume, which had passed the operator
+before the checkpoint and are still needed, for example by a later buffer.
 """
 
 from collections.abc import Callable, Sequence
@@ -45,7 +46,7 @@ class ExpansionResumeState:
     address: Address
     inputs: IndexSet
     parts: dict[int, IndexSet]  # The outputs that are still wanted from each input that had begun.
-    lead: int  # So many outputs were reported before the checkpoint.
+    lead: int  # This many outputs were reported before the checkpoint.
 
     def report_counts(self, events: ProgressEvents, first: int, counts: Indices, made: int) -> None:
         """Report how many more outputs each input from number `first` gave, after `made` outputs in all."""
@@ -72,7 +73,7 @@ class InterleaveResumeState(ExpansionResumeState):
 @dataclass(frozen=True)
 class MeasureResumeState:
     address: Address
-    lead: int  # So many inputs were reported before the checkpoint.
+    lead: int  # This many inputs were reported before the checkpoint.
 
     def report_measures(self, events: ProgressEvents, first: int, measures: Sequence[Any]) -> None:
         if len(fresh := measures[max(0, self.lead - first) :]):

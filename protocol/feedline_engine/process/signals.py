@@ -15,8 +15,9 @@ _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGALRM, signal.SIGUSR1, signa
 @contextmanager
 def signals_deferred(seconds: float = inf) -> Iterator[None]:
     """Run signal handlers only after the block. A signal that comes over `seconds` into it is handled at once."""
-    is_main = threading.current_thread() is threading.main_thread()  # No other thread runs handlers.
-    handlers = {each: found for each in _SIGNALS if is_main and callable(found := signal.getsignal(each))}
+    handlers = {}
+    if threading.current_thread() is threading.main_thread():  # No other thread runs handlers.
+        handlers = {each: found for each in _SIGNALS if callable(found := signal.getsignal(each))}
     pending: dict[Any, Any] = {}
     deadline = monotonic() + seconds
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
-from operator import itemgetter
 from typing import Any
 
 from feedline_engine.kinds import Expanding, Parallel
@@ -17,14 +16,21 @@ from feedline_engine.operators.tuning import PassThrough
 from feedline_engine.plan import AUTOTUNE, INFINITE, Node, Seeded
 from feedline_protocol.sizes import format_size
 
+_STARVED_SHARE = 0.1  # The pipeline is the bottleneck if the trainer waits for this share of its time.
+_WAITING_SHARE = 0.4  # An operator that computes for less of its time than this mostly waits.
+_SLEEPS_EACH = 0.5  # It must also sleep this often for each element, or the machine is just busy.
+_WORTH_CACHING = 0.2
+
+Entry = Mapping[str, Any]
+
 
 def operator_stats(plan: Node, meter: Meter, workers: int, threads: dict[int, int]) -> list[dict[str, Any]]:
     """Return the statistics of each operator, after those of its inputs."""
     entries, cacheable, shuffled = [], set[Node](), set[Node]()
-    no_use = any(isinstance(node, Keeping) for node in plan.walk())
+    has_cache = any(isinstance(node, Keeping) for node in plan.walk())
     # What an endless mixture reads may never come round again.
-    mixed = (node for node in plan.walk() if isinstance(node, TakingTurns) and node.cardinality == INFINITE)
-    no_use |= any(mixed)
+    mixes_endlessly = any(isinstance(n, TakingTurns) and n.cardinality == INFINITE for n in plan.walk())
+    cache_may_help = not has_cache and not mixes_endlessly
     for node in plan.walk():
         varies = isinstance(node, Keeping | Share) or node.cardinality == INFINITE
         varies |= isinstance(node, Seeded) and not isinstance(node, Shuffle | Expanding)
@@ -40,25 +46,24 @@ def operator_stats(plan: Node, meter: Meter, workers: int, threads: dict[int, in
             "workers": min(workers, _most_calls(node) or workers),
             "threads": threads.get(node.id, 1),
             "could_use_threads": isinstance(node, Map) and node.parallel_calls is None,
-            "cacheable": node in cacheable and not no_use,
+            "cacheable": cache_may_help and node in cacheable,
             "shuffled": node in shuffled,
             "length": node.cardinality,
         }
         if isinstance(node, TakingTurns | Choose):
             entry["sources"] = _sources(node, meter)
         entries.append((node, entry))
-    return (
-        _joined(entries)
-        if any(isinstance(node, Streams) for node in plan.walk())
-        else list(map(itemgetter(1), entries))
-    )
+    if any(isinstance(node, Streams) for node in plan.walk()):
+        return _joined(entries)
+    return [entry for _, entry in entries]
 
 
 def _joined(entries: list[tuple[Node, dict[str, Any]]]) -> list[dict[str, Any]]:
     """Add up the copies of each operator that `distribute(streams=)` has made."""
     joined: dict[Any, dict[str, Any]] = {}
     for node, entry in entries:
-        if (first := joined.setdefault((type(node), node.nonce, node.site, node.title), entry)) is not entry:
+        first = joined.setdefault((type(node), node.nonce, node.site, node.title), entry)
+        if first is not entry:
             first |= {name: first[name] + entry[name] for name in asdict(Cost())}
             for label, count in entry.get("sources", {}).items():
                 first["sources"][label] = first["sources"].get(label, 0) + count
@@ -91,14 +96,6 @@ def input_labels(mixture: Node) -> list[str]:
     return list(labels)
 
 
-_STARVED_SHARE = 0.1  # The pipeline is the bottleneck if the trainer waits for this share of its time.
-_WAITING_SHARE = 0.4  # An operator that computes for less of its time than this mostly waits.
-_SLEEPS_EACH = 0.5  # It must also sleep this often for each element, or the machine is just busy.
-_WORTH_CACHING = 0.2
-
-Entry = Mapping[str, Any]
-
-
 def judge(stats: Entry, wait_share: float) -> dict[str, Any]:
     """Return the `bottleneck` and the `verdict`."""
     operators: Sequence[Entry] = stats.get("operators", ())
@@ -110,12 +107,13 @@ def judge(stats: Entry, wait_share: float) -> dict[str, Any]:
     cost = f"{slowest['name']} takes {slowest['seconds'] / total:.0%} of worker time"
     if "busy_workers" in stats:
         busy, cores = max(1, round(stats["busy_workers"])), stats["cores"]
-        cost += f" on {busy} of {cores} core{'s' * (cores > 1)}"
-    advice = _advice(stats, slowest, total)
-    return {"bottleneck": slowest["name"], "verdict": f"{waits} {cost}{f'; {advice}' if advice else ''}."}
+        cost += f" on {busy} of {cores} {'cores' if cores > 1 else 'core'}"
+    if advice := _advice(stats, slowest):
+        cost += f"; {advice}"
+    return {"bottleneck": slowest["name"], "verdict": f"{waits} {cost}."}
 
 
-def _advice(stats: Entry, slowest: Entry, total: float) -> str:
+def _advice(stats: Entry, slowest: Entry) -> str:
     computing = slowest["cpu_seconds"] / slowest["seconds"]
     sleeps = slowest["sleeps"] >= _SLEEPS_EACH * max(1, slowest["elements"])
     if slowest["could_use_threads"] and sleeps and computing < _WAITING_SHARE:
@@ -131,8 +129,10 @@ def cache_advice(operators: Sequence[Entry]) -> str:
     """Say where a cache would pay and how large it would be, or nothing if none would."""
     total = sum(entry["seconds"] for entry in operators)
     kept = [entry for entry in operators if entry["cacheable"]]
-    if not total or (saved := sum(entry["seconds"] for entry in kept) / total) < _WORTH_CACHING:
+    saved = sum(entry["seconds"] for entry in kept) / total if total else 0.0
+    if saved < _WORTH_CACHING:
         return ""
+    # The cache goes after the last operator that costs at least a tenth of their mean.
     last = next(entry for entry in reversed(kept) if entry["seconds"] >= saved * total / 10 / len(kept))
     # A cache after a shuffle would freeze its order.
     order = ", with the shuffle moved after it" if last.get("shuffled") else ""

@@ -17,7 +17,8 @@ from feedline_engine.resume.operator_states import StateMismatch, Visit
 from feedline_protocol.hashing import Indices, mix_all
 from feedline_protocol.indices import runs
 
-_LEAST_SCAN = 4096
+_LEAST_SCAN = 4096  # Looking back through a shuffle's turns takes at least this many at a time.
+_NO_MORE = object()  # None cannot mark the end of the measures, since it is a failure's measure.
 
 
 def shuffle(node: Shuffle, wanted: IndexSet, visit: Visit) -> Node:
@@ -79,10 +80,8 @@ def block_shuffle(node: BlockShuffle, wanted: IndexSet, visit: Visit) -> Node:
         raise StateMismatch(f"the block of {node.label} is {state.saved['block']}")
     fields = {"most_records": records, "most_bytes": nbytes}
     resume_state = BlockResumeState(visit.address, number + passed)
-    return picked(
-        visit.with_input(node, IndexSet.onward(start), resume_state=resume_state, **fields),
-        wanted.after(start),
-    )
+    resumed = visit.with_input(node, IndexSet.onward(start), resume_state=resume_state, **fields)
+    return picked(resumed, wanted.after(start))
 
 
 def reorder(node: Reordering, wanted: IndexSet, visit: Visit) -> Node:
@@ -127,9 +126,8 @@ def _losses(node: GroupingByValue, wanted: IndexSet, visit: Visit) -> dict[str, 
     """Count what has been cut or dropped so far. At the end, that includes the inputs after the last group."""
     state = visit.state
     has_ended = state.total is not None and wanted.start >= state.total
-    return _added(
-        state.saved.get("losses", {}), node.losses(_measures_in(state.progress_events) if has_ended else [])
-    )
+    trailing = _measures_in(state.progress_events) if has_ended else []
+    return _added(state.saved.get("losses", {}), node.losses(trailing))
 
 
 def _added(one: dict[str, int], other: dict[str, int]) -> dict[str, int]:
@@ -155,15 +153,14 @@ def _advance(node: GroupingByValue, goal: int, held: set[int], visit: Visit) -> 
     grouper = node.grouper(visit.pass_, lambda *_: None)
     if "notes" in state.saved:
         grouper.restore(state.saved["waiting"], state.saved["notes"])
-    grouper.drop(
-        [place for event in state.progress_events if isinstance(event, dict) for place in event["dropped"]]
-    )
+    drops = [event for event in state.progress_events if isinstance(event, dict)]
+    grouper.drop([place for event in drops for place in event["dropped"]])
     made, offered = state.saved.get("made", 0), state.saved.get("offered", 0)
     kept = state.saved.get("groups", [])
     reported, before = _measures_in(state.progress_events), offered
     measures, offer = iter(reported), grouper.offer
     while made < goal:
-        if (measure := next(measures, measures)) is not measures:
+        if (measure := next(measures, _NO_MORE)) is not _NO_MORE:
             groups = offer(offered, measure)
             offered += 1
         elif not (groups := grouper.finish()):
@@ -174,8 +171,7 @@ def _advance(node: GroupingByValue, goal: int, held: set[int], visit: Visit) -> 
             made += 1
     waiting, notes = grouper.save()
     state.saved |= {"made": made, "offered": offered, "groups": kept, "waiting": waiting, "notes": notes}
-    if any(
-        (losses := _added(state.saved.get("losses", {}), node.losses(reported[: offered - before]))).values()
-    ):
+    losses = _added(state.saved.get("losses", {}), node.losses(reported[: offered - before]))
+    if any(losses.values()):
         state.saved["losses"] = losses
     state.progress_events = [list(measures)]

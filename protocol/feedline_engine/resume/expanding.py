@@ -65,13 +65,15 @@ def _advance(state: OperatorState, wanted: IndexSet, fans_out: bool) -> Indices:
 
 
 def _parts(inputs: Indices, origins: Indices, offsets: Indices, begun: dict[int, int]) -> dict[int, IndexSet]:
+    """Return the outputs that are still wanted of each input: its held ones, and the rest if it is still open."""
     held = {origin: offsets[rows] for origin, rows in places(origins)}
-    return {
-        number: IndexSet(held.get(origin, NONE), begun[origin])
-        if origin in begun
-        else IndexSet.only(held[origin])
-        for number, origin in enumerate(inputs.tolist())
-    }
+    parts = {}
+    for number, origin in enumerate(inputs.tolist()):
+        if origin in begun:
+            parts[number] = IndexSet(held.get(origin, NONE), begun[origin])
+        else:
+            parts[number] = IndexSet.only(held[origin])
+    return parts
 
 
 def interleave(node: Interleave, wanted: IndexSet, visit: Visit) -> Node:
@@ -96,7 +98,7 @@ class _Cycle:
     """Replays an interleave's turns from its inner datasets' lengths. A slot holds [input, outputs given]."""
 
     def __init__(self, node: Interleave, state: OperatorState, input_count: int | None) -> None:
-        self._block, self._mark, self._input_count = node.block_length, state, input_count
+        self._block, self._state, self._input_count = node.block_length, state, input_count
         self._lengths: dict[int, int] = dict(state.progress_events)
         self.slots: list[list[int] | None] = state.saved.get("cycle") or [None] * node.cycle_length
         self.made, self.opened, self.slot, self.given = state.saved.get("turn", (0, 0, 0, 0))
@@ -107,8 +109,11 @@ class _Cycle:
             if not self._whole_rounds(wanted, found):
                 self._turn(wanted, found)
         if self.made:
-            self._mark.saved |= {"cycle": self.slots, "turn": [self.made, self.opened, self.slot, self.given]}
-        self._mark.progress_events = list(self._lengths.items())
+            self._state.saved |= {
+                "cycle": self.slots,
+                "turn": [self.made, self.opened, self.slot, self.given],
+            }
+        self._state.progress_events = list(self._lengths.items())
         return found
 
     def _left(self, entry: list[int]) -> int:

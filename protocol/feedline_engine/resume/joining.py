@@ -43,12 +43,8 @@ def mix(node: Mix, wanted: IndexSet, visit: Visit) -> Node:
     if made:
         saved |= {"turn": turn, "counts": counts, "exhausted": sorted(exhausted)}
     lead, numbers = visit.state.origins(wanted, found)
-    inputs = (
-        inner[n].resume(source, IndexSet(numbers[lead == n], int(counts[n])))
-        for n, source in enumerate(node.inputs)
-    )
-    resume_state = TurnResumeState(lead, turn, 1, frozenset(exhausted))
-    return replace(node, inputs=tuple(inputs), resume_state=resume_state)
+    inputs = _resumed_inputs(node, inner, lead, numbers, counts.tolist())
+    return replace(node, inputs=inputs, resume_state=TurnResumeState(lead, turn, 1, frozenset(exhausted)))
 
 
 def mix_by_length(node: MixByLength, wanted: IndexSet, visit: Visit) -> Node:
@@ -62,30 +58,32 @@ def mix_by_length(node: MixByLength, wanted: IndexSet, visit: Visit) -> Node:
         lengths = list(map(lengths_in, measures))
         ended = np.add(counts, list(map(len, lengths))) >= _totals(node.inputs, inner)
         which, times, _ = node.merge(clocks, lengths, ended.tolist())
-        if len(which := which[: wanted.start - made]) < wanted.start - made:
+        which = which[: wanted.start - made]
+        if made + len(which) < wanted.start:
             raise StateMismatch(f"{node.label} has fewer elements than it says")
-        held, taken = (
-            held_between(wanted, made, wanted.start),
-            np.bincount(which, minlength=len(inner)).tolist(),
-        )
+        held = held_between(wanted, made, wanted.start)
         found.append(np.stack([held, which[held - made], _numbered(which, np.array(counts))[held - made]]))
-        clocks = node.clocks_after(
-            clocks, [own[:n] for own, n in zip(lengths, taken, strict=True)], int(times[len(which) - 1])
-        )
+        taken = np.bincount(which, minlength=len(inner)).tolist()
+        taken_lengths = [own[:n] for own, n in zip(lengths, taken, strict=True)]
+        clocks = node.clocks_after(clocks, taken_lengths, now=int(times[len(which) - 1]))
         for n, at in enumerate(inner):
-            counts[n], tokens[n] = (
-                counts[n] + taken[n],
-                tokens[n] + sum(filter(None, measures[n][: taken[n]])),
-            )
+            counts[n] += taken[n]
+            tokens[n] += sum(filter(None, measures[n][: taken[n]]))
             at.state.progress_events = [measures[n][taken[n] :]]
         saved |= {"counts": counts, "lengths": tokens, "clocks": clocks}
     visit.walk.counts[node.id] = tokens
     lead, numbers = visit.state.origins(wanted, found)
-    inputs = (
-        inner[n].resume(each, IndexSet(numbers[lead == n], counts[n])) for n, each in enumerate(node.inputs)
-    )
-    return replace(
-        node, inputs=tuple(inputs), resume_state=TurnResumeState(lead, 0, 1, frozenset(), tuple(clocks))
+    inputs = _resumed_inputs(node, inner, lead, numbers, counts)
+    return replace(node, inputs=inputs, resume_state=TurnResumeState(lead, 0, 1, frozenset(), tuple(clocks)))
+
+
+def _resumed_inputs(
+    node: Mix, inner: list[Visit], lead: Indices, numbers: Indices, counts: list[int]
+) -> tuple[Node, ...]:
+    """Resume each input with its held elements, and then from its count. `lead` says whose each number is."""
+    return tuple(
+        inner[n].resume(source, IndexSet(numbers[lead == n], counts[n]))
+        for n, source in enumerate(node.inputs)
     )
 
 
@@ -140,9 +138,8 @@ def _catching_up(node: Node, wanted: IndexSet, visit: Visit) -> Node:
     state, known = visit.state, visit.state.saved.get("known", 0)
     if visit.walk.restoring:
         state.resumed_at = wanted.start
-    if "outdated" in state.saved or (
-        node.id in visit.walk.edited and not node.indexed and known != wanted.start
-    ):
+    is_edited = node.id in visit.walk.edited and not node.indexed
+    if "outdated" in state.saved or (is_edited and known != wanted.start):
         raise PipelineError(
             f"this state does not cover stream {visit.address[-1]}, which cannot be made again, since a filter has "
             "changed. Resume from fl.merge_states of all the ranks' states."

@@ -22,8 +22,9 @@ from feedline_protocol.messages import ProgressEvents
 _MOST_UNREAD = 1 << 17
 _WEIGHT_OF_AN_OBJECT = 32
 _UNREAD_FOR_EACH_HELD = 2
-_WALKS_APART = 20
-_LONGEST_APART = 30.0  # Seconds. A mixture reports no events, but its turns must still be counted.
+# A mixture reports no events, but its turns must still be counted. So a walk also comes after this many seconds,
+# or after this many times as long as the last one took, if that is longer.
+_LONGEST_APART, _WALKS_APART = 30.0, 20
 
 
 class Journal:
@@ -90,7 +91,8 @@ class Journal:
         return self._latest
 
     def _walk(self, position: int, walk: Walk | None = None) -> Node:
-        self._latest = (root := self._root_visit(walk)).walk
+        root = self._root_visit(walk)
+        self._latest = root.walk
         with nullcontext() if walk else signals_deferred():  # A walk changes the states in place.
             return root.resume(self._plan, IndexSet.onward(position))
 

@@ -61,10 +61,12 @@ def trace(node: Node, wanted: IndexSet, visit: Visit) -> Node:
             return _share(node, wanted, visit)
         return replace(node, inputs=(trace(node.input, wanted, visit),))
     total = visit.total(node)
-    if ended := total is not None and wanted.start >= total:
+    ended = total is not None and wanted.start >= total
+    if ended:
         wanted = wanted.before(total or 0).unstopped()
         visit.state.saved["total"] = total
-    made = rule(node, wanted, visit) if (rule := _rule_for(node)) else picked(node, wanted)
+    rule = _rule_for(node)
+    made = rule(node, wanted, visit) if rule else picked(node, wanted)
     if ended:
         made = picked(made, IndexSet.onward(0, stop=len(wanted.held)))
     return Counted(inputs=(made,), id=node.id, wanted=wanted, address=visit.address)
@@ -73,6 +75,10 @@ def trace(node: Node, wanted: IndexSet, visit: Visit) -> Node:
 def _batch(node: Batch, wanted: IndexSet, visit: Visit) -> Node:
     members, _ = runs(wanted.held * node.size, np.full(len(wanted.held), node.size))
     return visit.with_input(node, IndexSet(members, wanted.start * node.size))
+
+
+def _with_length(node: WithLength, wanted: IndexSet, visit: Visit) -> Node:
+    return visit.with_input(node, wanted, resume_state=MeasureResumeState(visit.address, len(wanted.held)))
 
 
 def _zip(node: Zip, wanted: IndexSet, visit: Visit) -> Node:
@@ -151,18 +157,15 @@ def _repeat(node: Repeat, wanted: IndexSet, visit: Visit) -> Node:
         if begun or rest.first < total:
             begun[number] = inner.resume(node.input, rest.before(total).unstopped())
         else:
-            first, state.saved["pass"], state.saved["start"] = number + 1, number + 1, start + total
+            first = number + 1
+            state.saved |= {"pass": first, "start": start + total}
         number, start = number + 1, start + total
     visit.walk.counts[node.id] = number
     state.children = {step: children for step, children in state.children.items() if step >= first}
 
     def fresh(number: int) -> Node:
-        apart = Walk(trace, visit.walk.restoring)
-        return (
-            replace(visit, state=OperatorState(), walk=apart)
-            .into(number, salted=True)
-            .resume(node.input, EVERYTHING)
-        )
+        apart = replace(visit, state=OperatorState(), walk=Walk(trace, visit.walk.restoring))
+        return apart.into(number, salted=True).resume(node.input, EVERYTHING)
 
     return replace(node, resume_state=RepeatResumeState(first, begun, fresh))
 
@@ -172,9 +175,11 @@ def _concatenate(node: Concatenate, wanted: IndexSet, visit: Visit) -> Node:
     for branch, source in enumerate(node.inputs):
         inner = visit.into(branch, salted=True)
         total = inner.total(source)
-        passed = total is not None and wanted.start > total
-        inputs.append(inner.resume(source, wanted.before(total or 0).unstopped() if passed else wanted))
-        wanted = wanted.after(total or 0) if passed else EVERYTHING
+        if total is not None and wanted.start > total:
+            own, wanted = wanted.before(total).unstopped(), wanted.after(total)
+        else:
+            own, wanted = wanted, EVERYTHING
+        inputs.append(inner.resume(source, own))
     return replace(node, inputs=tuple(inputs))
 
 
@@ -201,8 +206,6 @@ _RULES: dict[type[Node], Callable[[Any, IndexSet, Visit], Node]] = {
     Slice: _slice,
     Streams: joining.streams,
     Window: _window,
-    WithLength: lambda node, wanted, visit: visit.with_input(
-        node, wanted, resume_state=MeasureResumeState(visit.address, len(wanted.held))
-    ),
+    WithLength: _with_length,
     Zip: _zip,
 }

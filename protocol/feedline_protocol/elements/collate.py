@@ -89,15 +89,10 @@ def stack_leaves(allocate: Allocate, values: list[Any], path: str) -> Any:
         return scalars
     if list in kinds or ListValue in kinds:
         return _stack_lists(allocate, values, path)
-    if (
-        len(kinds) == 2
-        and NoneType in kinds
-        and issubclass(other := next(iter(kinds - {NoneType})), np.generic)
-    ):
-        as_they_are = not issubclass(other, np.integer | np.floating | np.bool_) or issubclass(
-            other, np.timedelta64
-        )
-        return objects([value if as_they_are or value is None else value.item() for value in values])
+    if len(kinds) == 2 and NoneType in kinds:
+        (other,) = kinds - {NoneType}
+        if issubclass(other, np.generic):
+            return _stack_with_nulls(values, other)
     if kinds == {int}:
         return np.array(values, np.uint64) if min(values) >= 0 and max(values) < 1 << 64 else objects(values)
     if not any(issubclass(kind, NUMERIC) for kind in kinds) and not tensors.is_any_tensor(values[0]):
@@ -119,6 +114,13 @@ def stack_leaves(allocate: Allocate, values: list[Any], path: str) -> Any:
     for row, array in enumerate(arrays):
         batch[row, ...] = array
     return like_inputs(batch, values)
+
+
+def _stack_with_nulls(values: list[Any], kind: type) -> NDArray[np.object_]:
+    """Stack numpy scalars among which are Nones. Numbers become Python's own, and others stay as they are."""
+    if issubclass(kind, np.integer | np.floating | np.bool_) and not issubclass(kind, np.timedelta64):
+        return objects([None if value is None else value.item() for value in values])
+    return objects(values)
 
 
 def _stack_lists(allocate: Allocate, values: list[Any], path: str) -> Any:
@@ -191,9 +193,8 @@ class _Column:
             for value, row in zip(values, rows, strict=True):
                 value.write(row)
         else:
-            copy_rows(
-                [tensors.to_array(value)[0] for value in values] if self._tensor_dtype else values, rows
-            )
+            arrays = [tensors.to_array(value)[0] for value in values] if self._tensor_dtype else values
+            copy_rows(arrays, rows)
         self._placed += len(values)
 
     def values(self) -> list[Any]:

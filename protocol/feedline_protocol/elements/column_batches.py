@@ -28,26 +28,28 @@ class _Batched:
 
 
 def stacked(columns: Columns, bounds: Indices, nulls: NullColumns) -> Columns:
-    return Columns(len(bounds) - 1, map_leaves(partial(_stacked, bounds), _settled(columns, bounds, nulls)))
+    arrays = _with_null_batches(columns, bounds, nulls)
+    return Columns(len(bounds) - 1, map_leaves(partial(_stacked, bounds), arrays))
 
 
 def padded(
     columns: Columns, bounds: Indices, nulls: NullColumns, allocate: Allocate, shapes: Any, values: Any
 ) -> Columns:
+    arrays = _with_null_batches(columns, bounds, nulls)
     pad = partial(_padded, bounds, allocate)
-    return Columns(
-        len(bounds) - 1, for_each_leaf(pad, _settled(columns, bounds, nulls), shapes, values, pads=True)
-    )
+    return Columns(len(bounds) - 1, for_each_leaf(pad, arrays, shapes, values, pads=True))
 
 
 def ragged(columns: Columns, bounds: Indices, nulls: NullColumns, splits_dtype: str) -> Columns:
-    join = partial(_ragged, bounds, splits_dtype)
-    return Columns(len(bounds) - 1, map_leaves(join, _settled(columns, bounds, nulls)))
+    arrays = _with_null_batches(columns, bounds, nulls)
+    return Columns(len(bounds) - 1, map_leaves(partial(_ragged, bounds, splits_dtype), arrays))
 
 
-def _settled(columns: Columns, bounds: Indices, nulls: NullColumns) -> Any:
-    """Batch the columns whose dtype does not depend on their values."""
-    arrays = map_leaves(lambda leaf: leaf, columns.arrays) if nulls else columns.arrays
+def _with_null_batches(columns: Columns, bounds: Indices, nulls: NullColumns) -> Any:
+    """Return the arrays, in which each column that has nulls is batched already, as object arrays."""
+    if not nulls:
+        return columns.arrays
+    arrays = map_leaves(lambda leaf: leaf, columns.arrays)  # This copies the dicts, which change below.
     for path, kind in nulls:
         parent = arrays
         for key in path[:-1]:

@@ -27,6 +27,5 @@ class Deferred:
         return out
 
     def __reduce__(self) -> Any:
-        return (
-            self.array().__reduce__()
-        )  # A row that is stored before it is batched becomes an ordinary array.
+        # A row that is stored before it is batched becomes an ordinary array.
+        return self.array().__reduce__()

@@ -117,9 +117,9 @@ class Objects(LazyColumn):
         return len(self.values)
 
     def __getitem__(self, rows: Indices | slice) -> "Objects":
-        return Objects(
-            self.values[rows] if isinstance(rows, slice) else [self.values[n] for n in rows.tolist()]
-        )
+        if isinstance(rows, slice):
+            return Objects(self.values[rows])
+        return Objects([self.values[n] for n in rows.tolist()])
 
     @property
     def nbytes(self) -> int:

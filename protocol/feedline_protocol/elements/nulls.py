@@ -13,9 +13,9 @@ from feedline_protocol.hashing import Indices
 
 #: A column of numbers or times that has nulls. All of its batches are object arrays.
 HAS_NULLS = "has nulls"
-#: Such a column, of which the files do not say. A null in it is an error, since earlier batches were numbers.
+#: The files do not say whether such a column has nulls. One is an error, since earlier batches were numbers.
 MAY_HAVE_NULLS = "may have nulls"
-#: Each is the keys that lead to a column, and one of the two above or else, for lists of numbers, their dtype.
+#: Each entry has the keys that lead to a column, and its kind: one of the two above, or the dtype of its lists.
 NullColumns: TypeAlias = tuple[tuple[tuple[str, ...], str], ...]
 
 

@@ -27,7 +27,9 @@ _SHORT_ROW = 512  # Up to this many items, copying a row twice costs less than a
 
 def label_dtype(dtype: np.dtype[Any]) -> np.dtype[Any] | None:
     """Return a dtype that holds both labels of `dtype` and IGNORED, or None if the labels are not numbers."""
-    return np.dtype(np.int64) if dtype.kind == "u" else dtype if dtype.kind in "if" else None
+    if dtype.kind == "u":
+        return np.dtype(np.int64)
+    return dtype if dtype.kind in "if" else None
 
 
 class LabelPadding:
@@ -116,7 +118,9 @@ def part_of(setting: Any, key: Any) -> Any:
 
 def padded_dims(shape: Any, rank: int, open_size: int | None = None) -> tuple[int | None, ...]:
     """Return a padded shape as a tuple, with `open_size` for each dimension that it leaves open."""
-    dims = [None] * rank if shape is None else [shape] if np.ndim(shape) == 0 else list(shape)
+    if shape is None:
+        return (open_size,) * rank
+    dims = [shape] if np.ndim(shape) == 0 else list(shape)
     if len(dims) != rank:
         raise ValueError(f"padded_shapes has {dims}, but the leaf has {rank} dimensions")
     return tuple(open_size if size is None or size < 0 else int(size) for size in dims)
@@ -184,9 +188,8 @@ def _with_empty_rows(leaves: list[Any], rank: int = 0) -> list[Any]:
         return leaves
     known = [leaf for leaf in leaves if leaf is not None]
     if all(empty):
-        like = max(
-            known, key=lambda leaf: (leaf.ndim, leaf.shape), default=np.empty((0,) * min(rank, 1), np.int64)
-        )
+        default = np.empty((0,) * min(rank, 1), np.int64)
+        like = max(known, key=lambda leaf: (leaf.ndim, leaf.shape), default=default)
         inner = like.shape[1:] + (0,) * (rank - like.ndim)
     else:
         like = leaves[empty.index(False)]

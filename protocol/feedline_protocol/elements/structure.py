@@ -42,12 +42,15 @@ def is_list_value(value: Any, parent: Any) -> bool:
 
 
 def _holds_arrays(items: Any) -> bool:
-    return not _PYTHON_SCALARS.issuperset(map(type, items)) and any(
-        _holds_arrays(item)
-        if isinstance(item, list | tuple)
-        else hasattr(item, "shape") and not isinstance(item, np.generic)
-        for item in items
-    )
+    if _PYTHON_SCALARS.issuperset(map(type, items)):
+        return False
+    for item in items:
+        if isinstance(item, list | tuple):
+            if _holds_arrays(item):
+                return True
+        elif hasattr(item, "shape") and not isinstance(item, np.generic):
+            return True
+    return False
 
 
 def map_fields(
@@ -172,12 +175,13 @@ def _zip(fn: Callable[[list[Any], str], Any], values: list[Any], path: str, fiel
     if has_lists and all(is_list_value(value, parent) or not is_nested(value) for value in values):
         return fn(values, path)
     if nested and len(kinds) == 1 and not isinstance(first, Mapping):
-        suspect = len(set(map(len, values))) > 1
+        may_differ = len(set(map(len, values))) > 1
     else:
-        suspect = nested or len(kinds) > 1
-    if suspect:
+        may_differ = nested or len(kinds) > 1
+    if may_differ:
         for number, value in enumerate(values):
-            if not same_container(first, value) if nested else is_nested(value):
+            matches = same_container(first, value) if nested else not is_nested(value)
+            if not matches:
                 raise ValueError(
                     f"element{path} is {outline(first)} in sample 0 but {outline(value)} in sample {number}. "
                     "Give every sample the same structure. If a list is one sequence, make it an array."

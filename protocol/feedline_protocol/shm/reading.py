@@ -63,12 +63,12 @@ def read_column(
             return (array if rows is None else array[rows]).tolist()  # type: ignore[no-any-return]
         case "optional", valid, values:
             flags = _view(valid, buffer)
-            return with_nulls(
-                read_column(values, buffer, count, rows, copy), flags if rows is None else flags[rows]
-            )
+            filled = read_column(values, buffer, count, rows, copy)
+            return with_nulls(filled, flags if rows is None else flags[rows])
         case "lists", *_:
-            wanted = rows if rows is not None else np.arange(count) if copy else slice(0, count)
-            lists = read_stacked(column, buffer, count, wanted)
+            if rows is None and copy:  # Indices give copies, where a slice gives views.
+                rows = np.arange(count)
+            lists = read_stacked(column, buffer, count, slice(0, count) if rows is None else rows)
             if lists.form != "objects":
                 return lists.items()  # type: ignore[no-any-return]
             # These are batches. Made one at a time, their objects die before the collector has to look at them.

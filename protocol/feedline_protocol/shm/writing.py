@@ -141,7 +141,8 @@ def _write_text_arrays(arrays: list[NDArray[Any]], sink: BufferLayout) -> Column
     """Lay out object arrays whose items are all `str` or all `bytes`. Return None for any others."""
     if any(array.dtype.kind != "O" for array in arrays):
         return None
-    rows, shapes = [array.ravel().tolist() for array in arrays], tuple(array.shape for array in arrays)
+    rows = [array.ravel().tolist() for array in arrays]
+    shapes = tuple(array.shape for array in arrays)
     kinds = set(map(type, chain.from_iterable(rows)))
     if kinds == {str}:
         # msgpack makes a batch's strings again four times as fast as slicing does, but it refuses surrogates.
@@ -186,7 +187,7 @@ def _write_stacked(arrays: Any, sink: BufferLayout) -> Column:
         return "tensor", name, _dense(array, sink)
     if arrays.dtype.kind in _PLAIN_KINDS:
         return _dense(arrays, sink)
-    if not len(arrays):  # The items of lists that are all empty.
+    if not len(arrays):  # These are the items of lists that are all empty.
         return _write_lazy(Objects([]), sink)
     rows = arrays.tolist() if arrays.dtype.kind == "O" and arrays.ndim == 1 else list(arrays)
     return write_column(rows, sink)
