@@ -39,7 +39,7 @@ _OTHER_FORMATS = {
     "SVG": rb"\s*(<\?xml.{0,200})?<svg",
 }
 _ORIENTATION_TAG, _BITS_TAG, _FORMAT_TAG = 274, 258, 339
-_UNDOING = {6: 8, 8: 6}  # Every other orientation undoes itself.
+_INVERSES = {6: 8, 8: 6}  # Every other orientation is its own inverse.
 _DIM = 1 << 12  # 16-bit values below this would come out nearly black.
 _USE_UNCHANGED = f"Decode it with mode={UNCHANGED!r}, and scale it yourself."
 
@@ -87,19 +87,21 @@ def _unknown(data: bytes, formats: list[str]) -> ValueError:
 
 
 def _decode_tiff(image: Any, data: bytes, mode: str, orient: bool) -> tuple[NDArray[Any], int]:
-    bits, kinds = (np.ravel(image.tag_v2.get(tag, 1)) for tag in (_BITS_TAG, _FORMAT_TAG))
+    bits, formats = (np.ravel(image.tag_v2.get(tag, 1)) for tag in (_BITS_TAG, _FORMAT_TAG))
     bands = len(image.getbands())
-    # Pillow would misread the sign, or lose depth or bands.
-    if (
-        (kinds != 1).any()
-        or bits.max() > 16
-        or (bits.max() > 8 and bands > 1)
-        or (len(bits) > bands and mode == UNCHANGED)
-    ):
+    # Pillow would misread signed numbers and floats, or lose depth or bands.
+    is_unsigned = (formats == 1).all()
+    loses_depth = bits.max() > (16 if bands == 1 else 8)
+    loses_bands = len(bits) > bands and mode == UNCHANGED
+    if not is_unsigned or loses_depth or loses_bands:
         return _with_tifffile(data, mode, orient)
-    tag = image.tag_v2.get(_ORIENTATION_TAG)
-    # Pillow turns a TIFF upright by itself.
-    return in_mode(image, mode, is_tiff=True), _UNDOING.get(tag, tag) if not orient and tag in TURNS else 1
+    orientation = _orientation_after_turning(image.tag_v2.get(_ORIENTATION_TAG), orient)
+    return in_mode(image, mode, is_tiff=True), orientation
+
+
+def _orientation_after_turning(stored: Any, orient: bool) -> int:
+    """Return the orientation that is left to apply. Pillow and OpenCV turn a TIFF upright, even if that is unwanted."""
+    return 1 if orient or stored not in TURNS else _INVERSES.get(stored, stored)
 
 
 def _with_tifffile(data: bytes, mode: str, orient: bool) -> tuple[NDArray[Any], int]:
@@ -108,31 +110,27 @@ def _with_tifffile(data: bytes, mode: str, orient: bool) -> tuple[NDArray[Any], 
     try:
         with tifffile.TiffFile(io.BytesIO(data)) as file:
             page: Any = file.pages[0]
-            size, tag = (
-                (page.imagelength, page.imagewidth * max(1, page.samplesperpixel // 4)),
-                page.tags.get(_ORIENTATION_TAG),
-            )
-            orientation = int(tag.value) if orient and tag and tag.value in TURNS else 1
-            too_large = size[0] * size[1] > MAX_PIXELS
-            decodable = (
+            # Each four bands count as one pixel towards the limit.
+            height, width = page.imagelength, page.imagewidth * max(1, page.samplesperpixel // 4)
+            tag = page.tags.get(_ORIENTATION_TAG)
+            stored = int(tag.value) if tag and tag.value in TURNS else 1
+            has_codecs = (
                 page.compression in tifffile.TIFF.DECOMPRESSORS
                 and page.predictor in tifffile.TIFF.UNPREDICTORS
             )
-            pixels = page.asarray() if decodable and not too_large else None
+            pixels = page.asarray() if has_codecs and height * width <= MAX_PIXELS else None
     except Exception as error:  # Each of its codecs has errors of its own.
         raise damaged(error) from error
-    check_size(*size)
+    check_size(height, width)
+    orientation = stored if orient else 1
     if pixels is None:
         if page.samplesperpixel not in (1, 3, 4):
             raise ValueError(
                 f"The TIFF has {page.samplesperpixel} bands, and its compression needs the imagecodecs package. "
                 "Run: pip install imagecodecs"
             )
-        pixels, orientation = (
-            _with_opencv(data),
-            _UNDOING.get(tag.value, tag.value) if tag and not orient else 1,
-        )
-    elif page.axes.startswith("S"):
+        pixels, orientation = _with_opencv(data), _orientation_after_turning(stored, orient)
+    elif page.axes.startswith("S"):  # The file stores one band after another.
         pixels = np.moveaxis(pixels, 0, -1)
     if mode == UNCHANGED or (mode == "P" and pixels.ndim == 2):
         return np.ascontiguousarray(pixels), orientation

@@ -1,6 +1,7 @@
 """Orientation, modes and depths."""
 
 import io
+import struct
 
 import cv2
 import numpy as np
@@ -41,6 +42,15 @@ def test_an_image_arrives_upright_also_on_the_cropped_path(format, orientation):
         for seed in range(4):
             ours, expected = (function(image, np.random.default_rng(seed)) for image in (data, upright))
             assert np.abs(ours.astype(int) - expected).mean() < 2.5
+
+
+@pytest.mark.parametrize("orient", [True, False])
+def test_a_tiff_with_an_invalid_orientation_is_upright(orient):
+    floats = np.arange(24, dtype=np.float32).reshape(4, 6)
+    data = saved(floats, "TIFF", compression="tiff_lzw", tiffinfo={0x0112: 1})
+    valid, invalid = (struct.pack("<HHIH", 0x0112, 3, 1, orientation) for orientation in (1, 0))
+    assert valid in data
+    assert exact(vision.decode("unchanged", orient=orient)(data.replace(valid, invalid))) == exact(floats)
 
 
 def test_damaged_exif_never_fails_an_image():
