@@ -44,9 +44,10 @@ def serve(
     with suppress(ValueError, OSError):  # Each block is an open file.
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    if (
-        settings.linger is not None
-    ):  # It serves all of a job's ranks, however the one that started it was bound.
+    # If the process that started the daemon ignores this signal, the kernel would reap dead workers unseen.
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    # A daemon that a trainer started serves all of its job's ranks, whichever cores that trainer was bound to.
+    if settings.linger is not None:
         use_all_cores()
     gc.freeze()
     return uvloop.run(_serve(settings, startup, on_ready))
