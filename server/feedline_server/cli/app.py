@@ -133,7 +133,8 @@ def run(
 ) -> None:
     """Read a pipeline through; print its rate and bottleneck."""
     from feedline_server.cli.loading import load
-    from feedline_server.cli.running import TraceFile, read_through
+    from feedline_server.cli.running import read_through
+    from feedline_server.cli.tracing import TraceFile
 
     name, dataset = load(file, sets, address)
     with nullcontext() if trace is None else TraceFile(trace) as timeline:

@@ -18,11 +18,12 @@ from feedline_protocol.payloads import file_size
 from feedline_server.commands import Exit, FromClient
 from feedline_server.coordinator.assignment import Timeline
 from feedline_server.coordinator.job import Services
+from feedline_server.coordinator.next_epoch import NextEpochPrefetch
 from feedline_server.coordinator.pools import Pool
 from feedline_server.coordinator.rank_progress import RankProgress
 from feedline_server.coordinator.scheduler import Scheduler
 from feedline_server.coordinator.sharing import SharedJob, Sharing
-from feedline_server.coordinator.trainer_job import NextEpochPrefetch, TrainerJob
+from feedline_server.coordinator.trainer_job import TrainerJob
 from feedline_server.memory.blocks import Block, State
 
 _MOST_REFERENCES = 1 << 27  # in one batch or buffer; the coordinator holds 8 to 24 bytes for each

@@ -1,7 +1,5 @@
-"""The jobs that deliver to a trainer: the epoch that it has opened, and the next one, which starts unasked."""
+"""The job that delivers one epoch to a trainer."""
 
-from collections.abc import Callable
-from dataclasses import replace
 from math import inf
 from typing import Any
 
@@ -28,9 +26,6 @@ from feedline_server.planner.stage import PlannedTask, Stage
 _SLACK_SHARE = 0.2  # of a step, for which `slack_period` holds refills back
 _MOST_LISTED_SKIPS = 10_000
 _MOST_UNREAD_TEXT = 1 << 24  # characters that workers may print while the trainer is not reading
-_MOST_GUESSES = 4  # jobs for the next epoch that one client may have
-# How long such a job is kept while its trainer reads nothing. After a first epoch, nothing says that more will follow.
-_KEPT_SECONDS, _FIRST_KEPT_SECONDS = 60.0, 3.0
 
 
 class TrainerJob(Job):
@@ -244,69 +239,3 @@ def _batch_to_spread(plan: Node, workers: int) -> Batch | None:
     if bound is None or bound + 1 >= workers or not isinstance(last, Batch) or last.sequential:
         return None
     return last if any(node.calls_user for node in last.input.fused()) else None
-
-
-class NextEpochPrefetch:
-    """Starts a job for the next epoch unasked. That job is a guess until the trainer opens exactly the same."""
-
-    def __init__(self, scheduler: Scheduler) -> None:
-        self.scheduler = scheduler
-        self._due: dict[TrainerJob, float] = {}  # jobs that have cut their last task, and when to follow each
-        self._guesses: dict[TrainerJob, float] = {}  # and for how long each is kept
-        self._active: dict[int, float] = {}  # when each guess's client last had a job of its own
-
-    def note_nearly_done(self, job: TrainerJob) -> None:
-        assert job.request.next_epoch_delay is not None
-        self._due[job] = self.scheduler.now + job.request.next_epoch_delay
-        self.scheduler.emit(Wake(job.request.next_epoch_delay))
-
-    def start_due(self) -> None:
-        if not self._due or min(self._due.values()) > self.scheduler.now:
-            return
-        for job in [job for job, due in self._due.items() if due <= self.scheduler.now]:
-            del self._due[job]
-            if job.failed or not job.pool.users:
-                continue
-            request = replace(job.request, position=0, operator_states={}, next_epoch_delay=None)
-            request.epoch += 1
-            job.successor = successor = TrainerJob(
-                job.client, request, job.pool, job.services, job.scope.tuner
-            )
-            successor.output.speculative = True
-            successor.output.before = job.output if job.id in self.scheduler.jobs else None
-            self._guesses[successor] = _FIRST_KEPT_SECONDS if job.request.next_epoch_delay else _KEPT_SECONDS
-            self.scheduler.add(successor)
-            guesses = [other for other in self._guesses if other.client == job.client]
-            for oldest in guesses[:-_MOST_GUESSES]:
-                self._discard(oldest)
-
-    def adopt(self, client: int, request: m.Open, pool: Pool) -> TrainerJob | None:
-        """Return the job that has begun what is asked for. Any other for the same plan was a wrong guess."""
-        for job in self._guesses if request.next_epoch_delay is not None else ():
-            guessed = replace(
-                job.request, environment=request.environment, next_epoch_delay=request.next_epoch_delay
-            )
-            if job.client == client and job.pool is pool and guessed == request and not job.failed:
-                del self._guesses[job]
-                job.request, job.output.speculative, job.output.before = request, False, None
-                self.scheduler.wake(job)
-                return job
-        self.forget(lambda job: job.client == client and job.skeleton == request.plan)
-        return None
-
-    def forget(self, unwanted: Callable[[TrainerJob], bool]) -> None:
-        self._due = {job: due for job, due in self._due.items() if not unwanted(job)}
-        for job in list(filter(unwanted, self._guesses)):
-            self._discard(job)
-
-    def expire(self) -> None:
-        """Discard the guesses of trainers that have read nothing for too long."""
-        now, guesses = self.scheduler.now, self._guesses
-        reading = {job.client for job in self.scheduler.jobs.values() if job not in guesses}
-        self._active = {job.client: self._active.get(job.client, now) for job in guesses}
-        self._active |= dict.fromkeys(reading, now)
-        self.forget(lambda job: job in guesses and now - self._active[job.client] > guesses[job])
-
-    def _discard(self, job: TrainerJob) -> None:
-        del self._guesses[job]
-        job.close(self.scheduler)

@@ -1,16 +1,15 @@
-"""Streams that keep their input's order."""
+"""Streams that pass on some or all of their input's references, in order."""
 
 import numpy as np
 
 from feedline_engine.kinds import Elementwise
-from feedline_engine.operators.batching import Batch
 from feedline_engine.operators.picking import Counted
 from feedline_engine.order.index_set import EVERYTHING, IndexSet
 from feedline_engine.plan import Node
 from feedline_protocol.hashing import Pass, mix_all
-from feedline_protocol.refs import Applied, Grouped, Positions, Refs, Relabelled
+from feedline_protocol.refs import Applied, Positions, Refs, Relabelled
 from feedline_server.planner.scope import Scope
-from feedline_server.planner.stream import STRIDE, Backlog, OneForOne, Stream
+from feedline_server.planner.stream import STRIDE, OneForOne, Stream
 
 
 class PositionStream(Stream):
@@ -59,28 +58,6 @@ class CountedStream(OneForOne):
         if self.ended:
             self._node.report(self._scope.progress_events, self.given)
         return refs
-
-
-class BatchStream(Stream):
-    def __init__(self, node: Batch, source: Stream) -> None:
-        super().__init__(source)
-        self._node, self._source, self._members = node, source, Backlog()
-
-    def remaining(self) -> int | None:
-        left = self._source.remaining()
-        return None if left is None else -(-(left + len(self._members)) // self._node.size)
-
-    def pull(self, limit: int) -> Refs | None:
-        size = self._node.size
-        self._members.fill(self._source, limit * size)
-        count = min(len(self._members), limit * size)
-        if self._node.drop_remainder or not self._source.ended:
-            count -= count % size
-        members = self._members.take(count)
-        self.ended = self._source.ended and len(self._members) < (size if self._node.drop_remainder else 1)
-        if members is None:
-            return None
-        return Grouped(self._node.id, members, np.append(np.arange(0, count, size), count))
 
 
 class PickStream(Stream):

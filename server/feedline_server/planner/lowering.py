@@ -19,7 +19,6 @@ from feedline_engine.plan import Node
 from feedline_protocol.hashing import Pass
 from feedline_server.planner.basic_streams import (
     AppliedStream,
-    BatchStream,
     CountedStream,
     DiscardStream,
     PickStream,
@@ -34,6 +33,12 @@ from feedline_server.planner.filling import (
     ChunkWritingStage,
     FillingStream,
 )
+from feedline_server.planner.grouping_streams import (
+    BatchStream,
+    GroupedByValueStream,
+    RankStream,
+    WindowStream,
+)
 from feedline_server.planner.joining_streams import (
     BranchStream,
     ChainStream,
@@ -42,14 +47,7 @@ from feedline_server.planner.joining_streams import (
     TurnStream,
     ZipStream,
 )
-from feedline_server.planner.ordering_streams import (
-    BlockShuffleStream,
-    GroupedByValueStream,
-    RankStream,
-    ReorderingStream,
-    ShuffleStream,
-    WindowStream,
-)
+from feedline_server.planner.ordering_streams import BlockShuffleStream, ReorderingStream, ShuffleStream
 from feedline_server.planner.scope import Scope
 from feedline_server.planner.storing import (
     CursorStage,

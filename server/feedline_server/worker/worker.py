@@ -16,10 +16,11 @@ from feedline_protocol import codec
 from feedline_protocol import messages as m
 from feedline_protocol.errors import DaemonError, FeedlineError
 from feedline_protocol.failure import Disagreement
+from feedline_server.worker.expanding import Expander
 from feedline_server.worker.health import LeakMeter, Watchdog
 from feedline_server.worker.plans import LoadedJob, Plans
 from feedline_server.worker.storage import NoRoom, Notices, Storage
-from feedline_server.worker.tasks import Expander, deliver, store, tracking_files
+from feedline_server.worker.tasks import deliver, store, tracking_files
 from feedline_server.worker.threads import ThreadedEvaluator
 
 
