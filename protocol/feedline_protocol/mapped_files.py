@@ -2,13 +2,14 @@
 
 import mmap
 import os
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 _COPIED_BELOW = 1 << 20  # bytes
 _TOO_LARGE_TO_READ = 1 << 28  # A state's check reads no more of a file than this.
-_DEEPEST = 4
+_DEEPEST, _MOST_PARTS = 4, 1000  # The search for a map leaves out deeper or longer containers.
 
 
 class MappedArray(NamedTuple):
@@ -68,6 +69,6 @@ def maps_large_file(holder: Any, depth: int = _DEEPEST) -> bool:
     if isinstance(holder, np.ndarray) or not depth:
         return mapped_array(holder, _TOO_LARGE_TO_READ) is not None
     parts = holder if isinstance(holder, dict | list | tuple) else getattr(holder, "__dict__", ())
-    return len(parts) < 1000 and any(
-        maps_large_file(part, depth - 1) for part in (parts.values() if hasattr(parts, "values") else parts)
-    )
+    if isinstance(parts, Mapping):
+        parts = parts.values()
+    return len(parts) < _MOST_PARTS and any(maps_large_file(part, depth - 1) for part in parts)

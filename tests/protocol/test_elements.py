@@ -1,6 +1,7 @@
 """What can be an element, and what `batch` makes of it."""
 
 import threading
+from collections import namedtuple
 
 import numpy as np
 import pytest
@@ -108,3 +109,11 @@ def test_a_sparse_tensor_passes_through(mode):
 def test_a_component_may_be_a_named_tuples_field(mode):
     (found,) = Dataset.range(1).map(lambda n: Point(1, 2)).map(lambda y: -y, component="y").iterator(0)
     assert (found.x, found.y) == (1, -2)
+
+
+def test_a_named_tuple_with_a_field_called_values_can_be_resumed(debug):
+    sparse = namedtuple("Sparse", ["indices", "values"])
+    dataset = Dataset.from_tensor_slices(sparse(np.arange(3), np.arange(3) * 10))
+    rows = iter(dataset)
+    next(rows)
+    assert [row.values for row in dataset.iterator(state=rows.state_dict())] == [10, 20]
