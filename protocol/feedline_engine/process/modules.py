@@ -12,7 +12,8 @@ _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 #: Each module's spec, which a reload replaces, and its file's stamp.
 _seen: dict[str, tuple[Any, Stamps]] = {}
 _users_modules: set[str] = set()
-_module_ids: list[int] = []  # These were in `sys.modules` at the last look.
+#: The names and ids in `sys.modules` at the last look. A new module may get the id of one that was freed.
+_last_listing: tuple[list[str], list[int]] = [], []
 
 
 def is_users_file(path: str) -> bool:
@@ -31,12 +32,13 @@ def stamp(path: str) -> tuple[int, int]:
 
 def imported_sources() -> Stamps:
     """Return the stamp that each of the user's modules had when this function first saw it."""
-    global _module_ids
+    global _last_listing
     modules = sys.modules.copy()
+    listing = list(modules), list(map(id, modules.values()))
     # Looking at thousands of libraries' modules again would take milliseconds, at the start of each epoch.
-    ids = list(map(id, modules.values()))
+    names = _users_modules.intersection(modules) if listing == _last_listing else modules
     stamps: Stamps = {}
-    for name in _users_modules.intersection(modules) if ids == _module_ids else modules:
+    for name in names:
         spec = module_spec(modules[name])
         known = _seen.get(name)
         if known is None or known[0] is not spec:
@@ -45,7 +47,7 @@ def imported_sources() -> Stamps:
         if known[1]:
             _users_modules.add(name)
             stamps |= known[1]
-    _module_ids = ids
+    _last_listing = listing
     return stamps
 
 
