@@ -145,8 +145,8 @@ class Inbox:
         self._lock = threading.Lock()  # It guards the socket.
         self._pid = os.getpid()
         self._closed = self._is_socket_closed = self._interrupted = False
-        #: At most one message that the thread has received. Only the trainer takes from this.
-        self.ahead: deque[Unpacked | Message] = deque()
+        #: At most one message that the thread has received, and then any error. Only the trainer takes from this.
+        self.ahead: deque[Unpacked | Message | Exception] = deque()
         self._frames: deque[bytes] = deque()  # These are received, and come after `ahead`.
         self._credit_due = 0.0
         #: For each delivery that was taken, the seconds that the trainer waited and worked.
@@ -161,6 +161,8 @@ class Inbox:
         with self._lock:
             try:
                 message = self.ahead.popleft() if self.ahead else self._read()
+                if isinstance(message, Exception):
+                    raise message
                 if not self._frames:
                     self._send_credits()
                 return self._unpack(message) if isinstance(message, Delivery) else message
@@ -219,6 +221,9 @@ class Inbox:
                 try:
                     if not self._closed and not self._interrupted:
                         self._prefetch()
+                except Exception as error:  # A delivery may be lost, so the trainer must reopen the job.
+                    self._interrupted = True
+                    self.ahead.append(error)
                 finally:
                     self._lock.release()
         self._close_socket()
@@ -260,8 +265,8 @@ class Inbox:
         waited = worked = 0.0
         if taken := len(self._unsent_credits):
             for _ in range(taken):
-                pace = self._unsent_credits.popleft()
-                waited, worked = waited + pace[0], worked + pace[1]
+                its_wait, its_work = self._unsent_credits.popleft()
+                waited, worked = waited + its_wait, worked + its_work
             self._credited += taken
             self._socket.send(codec.encode(Credit(self._credited, waited, worked)))
             self._credit_due = perf_counter() + _CREDIT_SECONDS

@@ -1,11 +1,15 @@
 """Trainers that read from several threads."""
 
 import sys
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import pytest
 
 from feedline import Dataset
+from feedline_protocol.shm.reading import read_column
 from support.service import run_trainer
 
 
@@ -44,3 +48,21 @@ def test_dropping_a_batch_runs_no_python_code_that_could_swallow_ctrl_c(daemon):
     finally:
         sys.setprofile(None)
     assert calls == []
+
+
+def test_a_delivery_that_the_inbox_thread_cannot_unpack_is_not_lost(daemon, monkeypatch):
+    failed = []
+
+    def fail_once_in_the_thread(*arguments):
+        if threading.current_thread().name == "feedline-inbox" and not failed:
+            failed.append(True)
+            raise MemoryError("no room to unpack")
+        return read_column(*arguments)
+
+    monkeypatch.setattr("feedline.session.job.read_column", fail_once_in_the_thread)
+    iterator, seen = iter(Dataset.range(200).map(lambda n: np.full(100_000, n)).prefetch(4)), []
+    with pytest.raises(MemoryError, match="no room"):
+        for row in iterator:
+            seen.append(row[0])
+            time.sleep(0.02)  # The thread unpacks only for a trainer that has time to spare.
+    assert seen + [row[0] for row in iterator] == list(range(200))
