@@ -36,6 +36,11 @@ def runs_in_place() -> bool:
     return _enabled or is_inside_pipeline()
 
 
+def in_debug_mode() -> bool:
+    """Whether debug mode applies here. Inside a pipeline's function, it makes no difference."""
+    return _enabled and not is_inside_pipeline()
+
+
 class LocalJob:
     """A Feed that runs its plan in this thread, one element at a time."""
 
@@ -66,7 +71,8 @@ class LocalJob:
         return None if item is None else (1, iter([private_copy(item.value)]))
 
     def _next_item(self) -> Item | None:
-        session = caller.session(in_worker=False) if (caller := self._runtime.caller) else nullcontext()
+        caller = self._runtime.caller
+        session = caller.session(in_worker=False) if caller else nullcontext()
         with session, _environment(self._worker_env):
             try:
                 item = next_inside_pipeline(self._runtime.variables, self._items)

@@ -9,7 +9,7 @@ from dataclasses import replace
 from itertools import count
 from typing import Any
 
-from feedline.checkpoint.outline import mismatch
+from feedline.checkpoint.states import mismatch
 from feedline_engine.kinds import Expanding, GroupingByValue
 from feedline_engine.operators.batching import Batch, Lists
 from feedline_engine.operators.expanding import Filter, FilterHistory, Sweep
@@ -37,22 +37,27 @@ def with_stand_ins(plan: Node, history: FilterHistory = FilterHistory.ADDED) -> 
     return transform(plan, stand_in)
 
 
-def settled(plan: Node, epoch: int, position: int, states: dict[str, Any]) -> tuple[Node, dict[str, Any]]:
+def with_new_filters(
+    plan: Node, epoch: int, position: int, states: dict[str, Any]
+) -> tuple[Node, dict[str, Any]]:
     """Return a bound plan with its filters and sweeps in place, and the operator states that go with it."""
     if not any(isinstance(node, NewFilter) or getattr(node, "has_changed", False) for node in plan.walk()):
         return plan, states
-    plan = transform(transform(plan, _shuffled_first), _real)
-    head = distribute.input if (distribute := distribution_of(plan)) else plan
-    _check(head, [])
-    swept, ids = _swept(head), count()
+    plan = transform(transform(plan, _shuffled_first), _without_stand_in)
+    distribute = distribution_of(plan)
+    head = distribute.input if distribute else plan
+    _check_change(head, [])
+    swept, ids = _with_sweeps(head), count()
     plan = transform(plan, lambda node: swept if node is head else node) if distribute else swept
     plan = transform(plan, lambda node: replace(node, id=next(ids)))
     edited = frozenset(node.id for node in plan.walk() if any(each.history & _NOW for each in _filters(node)))
+    if not edited:
+        return plan, states
     before = with_stand_ins(plan, FilterHistory.ADDED_NOW)
-    return plan, Journal(before, epoch, position, states, edited).saved() if edited else states
+    return plan, Journal(before, epoch, position, states, edited).saved()
 
 
-def _real(node: Node) -> Node:
+def _without_stand_in(node: Node) -> Node:
     if not isinstance(node, NewFilter):
         return node
     return replace(
@@ -66,8 +71,9 @@ def _filters(plan: Node) -> Iterator[Filter]:
 
 def _shuffled_first(node: Node) -> Node:
     """A shuffle of positions must go on permuting the same ones, so it moves before the filters that were added."""
-    if not isinstance(node, Shuffle) or not node.indexed or not _has_stand_in(below := node.input):
+    if not isinstance(node, Shuffle) or not node.indexed or not _has_stand_in(node.input):
         return node
+    below = node.input
     if not isinstance(below, NewFilter) and not below.keeps_positions:
         raise _refusal(next(each for each in below.walk() if isinstance(each, NewFilter)), node)
     return replace(below, inputs=(_shuffled_first(replace(node, inputs=below.inputs)),))
@@ -78,12 +84,11 @@ def _has_stand_in(plan: Node) -> bool:
 
 
 def _is_buffer(node: Node) -> bool:
-    return isinstance(node, Shuffle | Reordering | GroupingByValue | Expanding) and not isinstance(
-        node, Filter
-    )
+    holds_elements = isinstance(node, Shuffle | Reordering | GroupingByValue | Expanding)
+    return holds_elements and not isinstance(node, Filter)
 
 
-def _check(node: Node, later: list[Node]) -> None:
+def _check_change(node: Node, later: list[Node]) -> None:
     """Refuse a change before an operator that would then repeat or lose elements."""
     if isinstance(node, Filter) and node.history & _NOW:
         for number, other in enumerate(later):
@@ -92,7 +97,7 @@ def _check(node: Node, later: list[Node]) -> None:
             if is_replayed(other) or counts_places or (joins and any(map(_is_buffer, later[:number]))):
                 raise _refusal(node, other)
     for each in node.inputs:
-        _check(each, [*later, node])
+        _check_change(each, [*later, node])
 
 
 def _refusal(changed: Node, later: Node) -> Exception:
@@ -102,13 +107,13 @@ def _refusal(changed: Node, later: Node) -> Exception:
     )
 
 
-def _swept(node: Node) -> Node:
+def _with_sweeps(node: Node) -> Node:
     """Put a Sweep after the last buffer that follows each changed filter."""
     changed = [each for each in _filters(node) if each.has_changed]
     if not changed:
         return node
     if not _is_buffer(node):
-        return replace(node, inputs=tuple(map(_swept, node.inputs)))
+        return replace(node, inputs=tuple(map(_with_sweeps, node.inputs)))
     is_old = any(FilterHistory.CHANGED_BEFORE in each.history for each in changed)
     history = FilterHistory(0) if is_old else FilterHistory.ADDED_NOW
     return Sweep(inputs=(node,), title=node.title, has_changed=True, history=history)

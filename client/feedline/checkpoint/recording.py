@@ -118,9 +118,10 @@ def merge_states(states: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
         >>> print(next(alone), next(alone))
         1 101
     """
-    if isinstance(states, Mapping) or not isinstance(states, Iterable) or not (given := list(states)):
+    given = list(states) if isinstance(states, Iterable) and not isinstance(states, Mapping) else []
+    if not given:
         raise PipelineError(f"merge_states takes a list with each rank's state, not {states!r:.80}.")
-    first, *others = every = list(map(checked, given))
+    first, *others = map(checked, given)
     for number, other in enumerate(others, 1):
         if _structure(other["pipeline"]) != _structure(first["pipeline"]) or other["salts"] != first["salts"]:
             raise PipelineError(f"merge_states: states 0 and {number} are of different pipelines.")
@@ -134,7 +135,8 @@ def merge_states(states: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
                 f"merge_states: state 0 is at step {first['position']} of epoch {first['epoch']}, and state {number} "
                 f"at step {other['position']} of epoch {other['epoch']}. Take them all at one step of one run."
             )
-    return with_checksum(first | {"marks": reduce(_furthest, (state["marks"] for state in every))})
+    operator_states = reduce(_furthest, (other["marks"] for other in others), first["marks"])
+    return with_checksum(first | {"marks": operator_states})
 
 
 def _structure(described: Outline) -> Any:

@@ -1,4 +1,4 @@
-"""The outer form of a state: its version, and the checksum by which a damaged one is refused."""
+"""The outer form of a state: its version, its checksum, and the errors with which one is refused."""
 
 import hashlib
 import json
@@ -80,3 +80,7 @@ def damaged(how: str) -> PipelineError:
     return PipelineError(
         f"the state is damaged: {how}. Give it as state_dict() returned it, or through JSON."
     )
+
+
+def mismatch(how: str, advice: str = "Undo the change, or start the epoch anew.") -> PipelineError:
+    return PipelineError(f"the state is of another pipeline: {how}. {advice}")

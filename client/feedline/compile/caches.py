@@ -16,26 +16,28 @@ from feedline_engine.operators.caching import Cache, WriteChunks, is_users_sourc
 from feedline_engine.plan import Node, Payload, Seeded
 from feedline_engine.process.file_tracking import FileStamps, files_named
 
-_MOST_WRAPPERS = 4  # of datasets around datasets, such as PyTorch's Subset
+_MOST_WRAPPERS = (
+    4  # Paths are looked for through so many datasets that wrap another, as PyTorch's Subset does.
+)
 
 
 def find_cached(options: dict[str, Any], node: Node) -> Node:
     """Give a cache in memory its key, and a cache on disk its chunk store."""
     if isinstance(node, Cache):
         return _in_memory(node, options)
-    return _on_disk(node, options) if isinstance(node, WriteChunks) and not node.payload else node
+    if isinstance(node, WriteChunks) and not node.payload:
+        return _on_disk(node, options)
+    return node
 
 
 def key_of(plan: Node, options: dict[str, Any], drawn: bool) -> str:
     """Name the elements of `plan`. With `drawn`, the seeds that were drawn for its operators count."""
     random = options.get("seed_globals") or any(isinstance(node, Seeded) for node in plan.walk())
     seed = options.get("seed") if random else None
-    digest, missed = fingerprint.cache_fingerprint(
-        plan, drawn and seed is None and any(unseeded_in(plan, {}))
-    )
-    extras = filter(
-        None, [missed, _shared_orders(plan)]
-    )  # Stored keys have no place for those that are empty.
+    counts_drawn = drawn and seed is None and any(unseeded_in(plan, {}))
+    digest, missed = fingerprint.cache_fingerprint(plan, counts_drawn)
+    # Empty parts are left out, as they were from the keys that users have stored.
+    extras = filter(None, [missed, _shared_orders(plan)])
     return _digest(digest, seed, options.get("seed_globals"), options.get("worker_env"), *extras)
 
 
@@ -73,7 +75,8 @@ def _on_disk(node: WriteChunks, options: dict[str, Any]) -> Node:
     if changed:
         logging.getLogger("feedline").warning("%s is filled anew, since %s has changed.", node.label, changed)
     chunk_store = ChunkStore(folder, node.compression)
-    if (total := chunk_store.total()) is None and 0 <= node.cardinality <= chunk_store.stored():
+    total = chunk_store.total()
+    if total is None and 0 <= node.cardinality <= chunk_store.stored():
         total = node.cardinality if chunk_store.finish(node.cardinality) else None
     # Any process may go on with this fill, so all must draw the same seeds for it.
     fixed = _for_chunk_store(node.input, int(key[:15], 16), options, folder)
@@ -83,13 +86,15 @@ def _on_disk(node: WriteChunks, options: dict[str, Any]) -> Node:
                 inputs.inherit(folder, earlier)
             if not chunk_store.stored() and (held := _files_held(filter(is_users_source, fixed.walk()))):
                 chunk_store.note_inputs({"read": {}, "named": held, "written": []})
+    stored = chunk_store.stored() if total is None else total
+    scattered = chunk_store.scattered_positions() if total is None else b""
     return replace(
         node,
         inputs=(fixed,),
         payload=Payload(chunk_store),
-        stored=chunk_store.stored() if total is None else total,
+        stored=stored,
         whole=total is not None,
-        scattered=(scattered := b"" if total is not None else chunk_store.scattered_positions()),
+        scattered=scattered,
         scatters=bool(scattered or node.max_bytes),
         tracks_files=total is None and _runs_users_code(fixed),
     )

@@ -74,19 +74,28 @@ def _labels(node: Node) -> dict[str, Any]:
 
 def with_indexes(plan: Node, map_all: MapAll, helps: Callable[[Node], bool]) -> Node:
     """Replace a plan's sources by their indexes, if that `helps`. An index is built only then."""
-
-    def swap(node: Node, pretend: bool) -> Node:
-        if type(node) is not ReadSplits or node.payload is None or not node.user.can_index():
-            return node
-        if not pretend and node.payload not in _indexes:
-            _indexes[node.payload] = Payload(node.user.indexed(map_all))
-        payload = None if pretend else _indexes[node.payload]
-        length = len(payload.value) if payload else 1
-        return ReadIndexed(payload=payload, length=length, **_labels(node))
-
-    if helps(plan) or not helps(transform(plan, lambda node: swap(node, pretend=True))):
+    if helps(plan) or not helps(transform(plan, _with_unbuilt_index)):
         return plan
-    return transform(plan, lambda node: swap(node, pretend=False))
+    return transform(plan, partial(_with_index, map_all))
+
+
+def _can_index(node: Node) -> bool:
+    return type(node) is ReadSplits and node.payload is not None and node.user.can_index()
+
+
+def _with_unbuilt_index(node: Node) -> Node:
+    """Pretend that a source has its index, to see what that would change."""
+    return ReadIndexed(length=1, **_labels(node)) if _can_index(node) else node
+
+
+def _with_index(map_all: MapAll, node: Node) -> Node:
+    if not _can_index(node):
+        return node
+    assert node.payload
+    if node.payload not in _indexes:
+        _indexes[node.payload] = Payload(node.user.indexed(map_all))
+    index = _indexes[node.payload]
+    return ReadIndexed(payload=index, length=len(index.value), **_labels(node))
 
 
 def use_index(map_all: MapAll, node: Node) -> Node:
@@ -131,27 +140,27 @@ def _can_skip(plan: Node) -> bool:
     return plan.can_locate and all(map(_can_skip, plan.inputs))
 
 
-def buffered(plan: Node, everywhere: bool) -> Node:
-    """Mark the whole shuffles whose order users have stored with an earlier release: in a state, or in a cache."""
-    inside = everywhere or (isinstance(plan, Keeping) and not getattr(plan, "is_save", False))
-    inputs = tuple(buffered(node, inside) for node in plan.inputs)
+def with_buffered_shuffles(plan: Node, everywhere: bool) -> Node:
+    """Mark the whole shuffles that keep an earlier release's order, because users have stored that order.
+
+    These are the shuffles before a cache, or with `everywhere` all of them, as for an old state.
+    """
+    is_cache = isinstance(plan, Keeping) and not (isinstance(plan, WriteChunks) and plan.is_save)
+    inputs = tuple(with_buffered_shuffles(node, everywhere or is_cache) for node in plan.inputs)
     plan = plan if inputs == plan.inputs else replace(plan, inputs=inputs)
-    if (
-        everywhere
-        and isinstance(plan, Shuffle)
-        and plan.buffer_size is None
-        and not isinstance(plan, SizedShuffle)
-    ):
-        return replace(plan, is_buffered=True)
-    return plan
+    if not everywhere or not isinstance(plan, Shuffle) or isinstance(plan, SizedShuffle):
+        return plan
+    return replace(plan, is_buffered=True) if plan.buffer_size is None else plan
 
 
 def mix_splits(plan: Node, streams: int = 1) -> Node:
     """Turn each whole shuffle of files with no index into an interleave of shuffled splits, permuted in blocks."""
-    shuffles = sum(map(bool, map(_files_before, plan.walk())))
+    shuffles = sum(1 for node in plan.walk() if _files_before(node))
+    if not shuffles:
+        return plan
     if shuffles > _FULL_BUFFERS:
         plan = transform(plan, _mixed_if_sliced)
-    return transform(plan, partial(_mixed, streams, max(1, shuffles / _FULL_BUFFERS))) if shuffles else plan
+    return transform(plan, partial(_mixed, streams, max(1, shuffles / _FULL_BUFFERS)))
 
 
 def _mixed_if_sliced(node: Node) -> Node:
@@ -170,14 +179,15 @@ def _files_before(node: Node) -> list[Node]:
 
 
 def _mixed(streams: int, sharers: float, node: Node) -> Node:
+    """Rewrite one shuffle. Its buffer is divided among `streams`, and a default buffer also among `sharers`."""
     if not (between := _files_before(node)):
         return node
     source = between.pop()
     assert isinstance(node, Shuffle) and isinstance(source, ReadSplits)
     records, is_sized = source.user.shuffle_buffer, isinstance(node, SizedShuffle)
-    streams = (
-        streams if isinstance(source.input.user, Slices) else 1
-    )  # A source that is read whole has a Range.
+    # A source that was not divided among the streams has a Range of splits, and gets a whole buffer.
+    if not isinstance(source.input.user, Slices):
+        streams = 1
     block_bytes = int(getattr(node, "buffer_bytes", _BUFFER_BYTES / sharers) / 2 / streams)
     # Users divide a fixed order into training and validation sets, so it must stay as it was released.
     in_blocks = is_sized or streams > 1 or (node.reshuffle and not node.is_buffered)

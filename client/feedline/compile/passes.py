@@ -5,19 +5,18 @@ from functools import partial
 
 from feedline.compile.caches import find_cached, key_of
 from feedline.compile.distributing import check_agreement, with_rank
-from feedline.compile.file_order import buffered, follow_files, mix_splits, use_index
+from feedline.compile.file_order import follow_files, mix_splits, use_index, with_buffered_shuffles
 from feedline.compile.function_copies import with_fresh_state
 from feedline.compile.rewrites import Rewriter
-from feedline.compile.sharing import JoinName, joined, shared_among_ranks
+from feedline.compile.sharing import JoinName, shared_among_ranks, with_first_readers_seeds
 from feedline.compile.streams import divide_streams
-from feedline.debug import runs_in_place
+from feedline.debug import in_debug_mode
 from feedline_engine.operators.caching import WriteChunks
 from feedline_engine.operators.ordering import Sample
 from feedline_engine.operators.reading import ReadSplits
 from feedline_engine.operators.trainers import distribution_of
 from feedline_engine.operators.tuning import WithVariables, options_of
 from feedline_engine.plan import Node, Payload, bind, transform
-from feedline_engine.runtime import is_inside_pipeline
 from feedline_engine.source import MapAll
 from feedline_protocol.errors import PipelineError
 
@@ -37,22 +36,18 @@ def prepare(
     options = options_of(plan)
     if distribute := distribution_of(plan):
         check_agreement(distribute, options)
-    for change in (
-        follow_files,
-        with_rank,
-        partial(joined, join, options),
-        partial(find_cached, options),
-        partial(use_index, map_all),
-    ):
-        plan = transform(plan, change)
-    plan = mix_splits(transform(buffered(plan, buffers_shuffles), partial(divide_streams, map_all)))
-    for change in (
-        (rewriter or Rewriter(plan)).rewrite,
-        partial(shared_among_ranks, partial(key_of, options=options, drawn=False)),
-        _with_sample_table,
-    ):
-        plan = transform(plan, change)
-    if runs_in_place() and not is_inside_pipeline():  # This is debug mode.
+    plan = transform(plan, follow_files)
+    plan = transform(plan, with_rank)
+    plan = transform(plan, partial(with_first_readers_seeds, join, options))
+    plan = transform(plan, partial(find_cached, options))
+    plan = transform(plan, partial(use_index, map_all))
+    plan = with_buffered_shuffles(plan, buffers_shuffles)
+    plan = transform(plan, partial(divide_streams, map_all))
+    plan = mix_splits(plan)
+    plan = transform(plan, (rewriter or Rewriter(plan)).rewrite)
+    plan = transform(plan, partial(shared_among_ranks, partial(key_of, options=options, drawn=False)))
+    plan = transform(plan, _with_sample_table)
+    if in_debug_mode():
         plan = transform(plan, with_fresh_state)
     if variables and variables.value:
         plan = WithVariables(inputs=(plan,), payload=variables, title="the values of fl.Variable")
@@ -67,7 +62,8 @@ def prepare_nested(plan: Node, fallback_seed: int) -> Node:
             f"{distribute.label} is inside a pipeline's function. Move it to the outer pipeline."
         )
     if any(isinstance(node, WriteChunks | ReadSplits) for node in plan.walk()):
-        plan = mix_splits(buffered(transform(plan, partial(find_cached, options)), True))
+        plan = transform(plan, partial(find_cached, options))
+        plan = mix_splits(with_buffered_shuffles(plan, everywhere=True))
     return bind(plan, options.get("seed"), fallback_seed)
 
 

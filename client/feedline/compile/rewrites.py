@@ -47,7 +47,7 @@ class Rewriter:
         if _is_image_function(node) and node.parallel_calls is None:
             node = replace(node, takes_many=True)
         follows_map = node.inputs and isinstance(node.input, Map) and not node.input.sequential
-        if follows_map and not getattr(node, "sequential", False):
+        if follows_map and not node.sequential:
             for name, fuses in _FUSIONS.items():
                 if fuses(node) and not self._applies(name, node):
                     return replace(node, inputs=(Materialize(inputs=node.inputs, title=node.input.title),))
@@ -65,9 +65,8 @@ def _is_image_function(node: Node) -> TypeGuard[Map]:
     if type(node) not in (Map, RandomMap):
         return False
     fn, signature = node.user
-    return (
-        type(fn).__module__.startswith("feedline.vision") and hasattr(fn, "into_batch") and signature is None
-    )
+    is_ours = type(fn).__module__.startswith("feedline.vision")
+    return is_ours and hasattr(fn, "into_batch") and signature is None
 
 
 def _has_fast_path(node: Node) -> TypeGuard[Map | Filter]:

@@ -24,18 +24,16 @@ class ShareHandle:
     frozen = True
 
 
-def joined(join: JoinName | None, options: dict[str, Any], node: Node) -> Node:
+def with_first_readers_seeds(join: JoinName | None, options: dict[str, Any], node: Node) -> Node:
     """Give a share's input the first reader's seeds."""
     if not isinstance(node, Share) or join is None:
         return node
-    with (
-        inside_pipeline({}),
-        not_stored(),
-    ):  # Variables' values are left out, since the first reader's apply to all.
+    # Variables' values are left out, since the first reader's apply to all.
+    with inside_pipeline({}), not_stored():
         signature = f"{node.mode} {fingerprint.fingerprint(transform(node.input, _without_seeds))}"
     own = tuple((each.seed, each.drawn) for each in node.input.walk() if isinstance(each, Seeded))
-    option, *firsts = join(node, signature, (options.get("seed"), *own))
-    remaining = iter(firsts)
+    options_seed, *operator_seeds = join(node, signature, (options.get("seed"), *own))
+    remaining = iter(operator_seeds)
 
     def reseeded(each: Node) -> Node:
         if not isinstance(each, Seeded):
@@ -43,7 +41,7 @@ def joined(join: JoinName | None, options: dict[str, Any], node: Node) -> Node:
         seed, drawn = next(remaining)
         return replace(each, seed=seed, drawn=drawn)
 
-    return replace(node, inputs=(transform(node.input, reseeded),), first_seed=(option,), key=signature)
+    return replace(node, inputs=(transform(node.input, reseeded),), first_seed=(options_seed,), key=signature)
 
 
 def _without_seeds(node: Node) -> Node:

@@ -139,7 +139,9 @@ def _span_of(node: Node) -> tuple[_Span | None, Node]:
             start, step = node.start + start * node.step, step * node.step
             stop = min(node.start + stop * node.step, float("inf") if node.stop is None else node.stop)
         elif isinstance(node, Batch):
-            start, stop, step = start * node.size, stop * node.size, step * node.size if step > 1 else 1
+            start, stop = start * node.size, stop * node.size
+            if step > 1:
+                step *= node.size
         elif isinstance(node, Distribute) or not isinstance(node, _KEEP_ORDER):
             break
         node = node.input

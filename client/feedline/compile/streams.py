@@ -4,10 +4,13 @@ The shares are part of the order that a seed gives, so the way that they are cut
 """
 
 import heapq
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import pairwise
+from typing import TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
 from feedline.compile.file_order import by_position, mix_splits
 from feedline.sources.memory import Slices
@@ -23,8 +26,11 @@ from feedline_engine.operators.tuning import PassThrough
 from feedline_engine.plan import UNKNOWN, Node, Payload, check_size
 from feedline_engine.source import MapAll
 
+#: A split's number, and the bounds of a share of its records, out of `WHOLE`.
+_SplitShare: TypeAlias = tuple[int, int, int]
+
 _LEAST_SHARE = 8  # With fewer elements for each stream, one more or less would matter.
-_SLACK = 1.02  # times its due, up to which a stream takes whole splits
+_SLACK = 1.02  # A stream takes whole splits up to this many times an even share.
 _SMALL_BYTES = 1 << 16  # The sizes of so little data say more of its headers than of its records.
 _OF_EACH_ELEMENT = (
     Expanding,
@@ -41,9 +47,10 @@ _OF_EACH_ELEMENT = (
 
 
 def divide_streams(map_all: MapAll, node: Node) -> Node:
+    """Replace an InStreams by a copy of its input for each stream."""
     if not isinstance(node, InStreams):
         return node
-    copies = _shares(node.input, node.streams, map_all, False)
+    copies = _shares(node.input, node.streams, map_all, fans_out=False)
     streams = Streams(
         inputs=tuple(mix_splits(copy, node.streams) for copy in copies), title=node.title, site=node.site
     )
@@ -59,8 +66,8 @@ def _shares(node: Node, count: int, map_all: MapAll, fans_out: bool) -> list[Nod
         return [replace(node, inputs=own) for own in inputs]
     node = by_position(node, map_all)
     if type(node) is ReadSplits and not 0 <= node.length < _LEAST_SHARE * count:
-        pieces = divide(node.user.split_sizes(), count)
-        lists = (Read(title="splits", payload=Payload(Slices(own)), length=len(own)) for own in pieces)
+        divided = divide(node.user.split_sizes(), count)
+        lists = (Read(title="splits", payload=Payload(Slices(own)), length=len(own)) for own in divided)
         return [replace(node, inputs=(own,), length=UNKNOWN) for own in lists]
     node, length = mix_splits(node), node.cardinality
     if 0 < length < _LEAST_SHARE * count and (length % count or fans_out):
@@ -79,50 +86,52 @@ def _works_on_shares(node: Node) -> bool:
     return isinstance(node, _OF_EACH_ELEMENT) or (isinstance(node, Elementwise) and node.keeps_positions)
 
 
-def divide(sizes: Sequence[float], count: int) -> list[np.ndarray[tuple[int, ...], np.dtype[np.int64]]]:
+def divide(sizes: Sequence[float], count: int) -> list[NDArray[np.int64]]:
     """Return each stream's splits, as rows of a split and the bounds of its share of that split's records.
 
     Splits stay whole where they can, since each stream that has a share of one must read all of it.
     """
-    pieces: list[list[tuple[int, int, int]]] = [[] for _ in range(count)]
-    total = sum(sizes)
-    if total <= _SMALL_BYTES and len(set(sizes)) > 1:
-        for stream, own in enumerate(pieces):
-            own += [
-                (split, stream * WHOLE // count, (stream + 1) * WHOLE // count) for split in range(len(sizes))
-            ]
+    if sum(sizes) <= _SMALL_BYTES and len(set(sizes)) > 1:
+        shares = _equal_shares(len(sizes), count)
     else:
-        loads, left = [(0.0, stream) for stream in range(count)], []
-        for split in sorted(range(len(sizes)), key=lambda split: -sizes[split]):
-            load, stream = loads[0]
-            if load + sizes[split] <= _SLACK * total / count or not sizes[split]:
-                heapq.heapreplace(loads, (load + sizes[split], stream))
-                pieces[stream].append((split, 0, WHOLE))
-            else:
-                left.append(split)
-        for stream, piece in _poured(sorted(loads), [(split, sizes[split]) for split in left]):
-            pieces[stream].append(piece)
-    return [np.array(sorted(own), np.int64).reshape(-1, 3) for own in pieces]
+        shares = _balanced_shares(sizes, count)
+    return [np.array(sorted(own), np.int64).reshape(-1, 3) for own in shares]
 
 
-def _poured(
+def _equal_shares(splits: int, count: int) -> list[list[_SplitShare]]:
+    """Give each stream an equal share of every split."""
+    bounds = pairwise(stream * WHOLE // count for stream in range(count + 1))
+    return [[(split, start, stop) for split in range(splits)] for start, stop in bounds]
+
+
+def _balanced_shares(sizes: Sequence[float], count: int) -> list[list[_SplitShare]]:
+    """Give each split, largest first, to the least loaded stream. Cut those that would overload it."""
+    shares: list[list[_SplitShare]] = [[] for _ in range(count)]
+    loads = [(0.0, stream) for stream in range(count)]
+    most_load, left = _SLACK * sum(sizes) / count, []
+    for split in sorted(range(len(sizes)), key=lambda split: -sizes[split]):
+        load, stream = loads[0]
+        if load + sizes[split] <= most_load or not sizes[split]:
+            heapq.heapreplace(loads, (load + sizes[split], stream))
+            shares[stream].append((split, 0, WHOLE))
+        else:
+            left.append((split, sizes[split]))
+    for stream, share in _cut_to_level(sorted(loads), left):
+        shares[stream].append(share)
+    return shares
+
+
+def _cut_to_level(
     loads: list[tuple[float, int]], left: list[tuple[int, float]]
-) -> list[tuple[int, tuple[int, int, int]]]:
+) -> Iterator[tuple[int, _SplitShare]]:
     """Cut the splits that are left, so that they raise the least loaded streams to one level."""
     amount = sum(size for _, size in left)
     level = float(((np.cumsum([load for load, _ in loads]) + amount) / np.arange(1, len(loads) + 1)).min())
     ends = np.cumsum([max(0.0, level - load) for load, _ in loads])
-    poured, start = [], 0.0
+    offset = 0.0
     for split, size in left:
-        bounds = [
-            0,
-            *np.round(((ends[:-1] - start) / size).clip(0, 1) * WHOLE).astype(np.int64).tolist(),
-            WHOLE,
-        ]
-        poured += [
-            (stream, (split, bounds[n], bounds[n + 1]))
-            for n, (_, stream) in enumerate(loads)
-            if bounds[n] < bounds[n + 1]
-        ]
-        start += size
-    return poured
+        cuts = np.round(((ends[:-1] - offset) / size).clip(0, 1) * WHOLE).astype(np.int64).tolist()
+        for (_, stream), (start, stop) in zip(loads, pairwise([0, *cuts, WHOLE]), strict=True):
+            if start < stop:
+                yield stream, (split, start, stop)
+        offset += size

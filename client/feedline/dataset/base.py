@@ -21,8 +21,9 @@ from feedline.compile.rewrites import Rewriter
 from feedline.feed import Feed
 from feedline.iteration.epoch import Epoch, EpochInputs, SourceState, check_steps
 from feedline.iteration.epoch_counter import EpochCount, EpochCounter
-from feedline.iteration.iterator import HasSpec, Iterator
+from feedline.iteration.iterator import Iterator
 from feedline.iteration.origins import Origin, origins_after
+from feedline.iteration.specs import HasSpec
 from feedline.sources.memory import Items
 from feedline_engine.operators.mapping import Map
 from feedline_engine.operators.reading import Read, ReadSplits
@@ -56,9 +57,8 @@ class DatasetBase(HasPlan, HasSpec):
     def __init__(self, plan: Node, parents: Sequence["DatasetBase"] = ()) -> None:
         check_size(plan)
         self._plan = plan
-        self._source_states: tuple[SourceState, ...] = tuple(
-            {state: None for parent in parents for state in parent._source_states}
-        ) or (SourceState(),)
+        inherited = dict.fromkeys(state for parent in parents for state in parent._source_states)
+        self._source_states: tuple[SourceState, ...] = tuple(inherited) or (SourceState(),)
         if parents and not is_inside_pipeline():  # A function may build a dataset for each element.
             self._counter = EpochCounter([parent._counter for parent in parents])
         self._address: str | None = next((parent._address for parent in parents if parent._address), None)
@@ -197,15 +197,20 @@ class DatasetBase(HasPlan, HasSpec):
             >>> print(*Dataset.range(9, name="digits").shuffle(seed=7).batch(2).origins(step=1), sep="; ")
             digits: index ...; digits: index ...
         """
-        saved, step = None if state is None else checked(state), checks.integer(step, "origins' step", 0)
+        saved = None if state is None else checked(state)
+        step = checks.integer(step, "origins' step", 0)
         number = _epoch_of(checks.optional_integer(epoch, "epoch", 0), saved) or 0
-        if (first := saved["position"] if saved else 0) > step:
+        first = saved["position"] if saved else 0
+        if first > step:
             raise PipelineError(
                 f"the state is of step {first:,}, which is after step {step:,}. Give an earlier one."
             )
         # The state's seeds must not reach this dataset's own epochs.
-        apart = tuple(replace(each, restored_seeds=dict(each.restored_seeds)) for each in self._source_states)
-        begun = Epoch(EpochInputs(self._plan, apart, self._address, self._map_all), number, None, saved, True)
+        copies = tuple(
+            replace(each, restored_seeds=dict(each.restored_seeds)) for each in self._source_states
+        )
+        inputs = EpochInputs(self._plan, copies, self._address, self._map_all)
+        begun = Epoch(inputs, number, count=None, state=saved, strict=True)
         return origins_after(begun, step - first, step, self._map_all)
 
     @property
@@ -214,18 +219,19 @@ class DatasetBase(HasPlan, HasSpec):
 
     def _begin(self, epoch: int | None, state: Any, strict: bool) -> tuple[Epoch, Feed]:
         """Start the given epoch, or that of the state, or else the next."""
-        _epoch_of(epoch, state)
+        _epoch_of(epoch, state)  # This refuses an epoch that is not the state's.
         inputs = EpochInputs(self._plan, self._source_states, self._address, self._map_all)
-        patiently = partial(self._source_states[0].with_reconnect, options_of(self._plan).get("reconnect"))
+        seconds = options_of(self._plan).get("reconnect")
+        with_reconnect = partial(self._source_states[0].with_reconnect, seconds)
 
         def start(number: int, count: EpochCount | None) -> tuple[Epoch, Feed]:
             begun = Epoch(inputs, number, count, state, strict)
             return begun, begun.open(begun.start)
 
         if epoch is not None and not state:
-            return patiently(partial(start, epoch, None))
+            return with_reconnect(partial(start, epoch, None))
         with self._counter.starting(self._plan, state["epoch"] if state else None) as count:
-            started = patiently(partial(start, count.epoch, count))
+            started = with_reconnect(partial(start, count.epoch, count))
         for source_state in self._source_states:
             source_state.epochs_started += 1
         return started
@@ -328,14 +334,16 @@ def has_certain_spec(plan: Node) -> bool:
 
 
 def common_class_names(datasets: Iterable[DatasetBase]) -> tuple[list[Any] | None, str | None]:
-    """Return the list that names all the datasets' labels, if one does, and else how two lists conflict.
+    """Return the list that names all the datasets' labels, and how two lists conflict. At least one is None.
 
     A list that is the start of another agrees with it.
     """
     named = [dataset.class_names for dataset in datasets if dataset.class_names is not None]
-    longest = max(named, key=len, default=None)
+    if not named:
+        return None, None
+    longest = max(named, key=len)
     for names in named:
-        if longest is not None and names is not longest:
+        if names is not longest:
             for label, (one, other) in enumerate(zip(names, longest, strict=False)):
                 if one != other:
                     return None, f"label {label} is {one!r:.80} in one and {other!r:.80} in another"

@@ -101,9 +101,11 @@ class BatchMethods(SourceMethods):
             [0] [1 2 3 4] [5]
         """
         rows, title = self.unbatch(name), f"rebatch({batch_size})"
-        if not np.iterable(batch_size):
-            sizes: tuple[int, ...] = (checks.integer(batch_size, "rebatch's batch_size", 1),)
-        elif not (sizes := checks.integers(batch_size, "rebatch's batch_size", 1)):
+        if np.iterable(batch_size):
+            sizes = checks.integers(batch_size, "rebatch's batch_size", 1)
+        else:
+            sizes = (checks.integer(batch_size, "rebatch's batch_size", 1),)
+        if not sizes:
             raise PipelineError("rebatch's list of sizes is empty.")
         drop = checks.flag(drop_remainder, "rebatch's drop_remainder")
         if len(set(sizes)) == 1:
@@ -196,9 +198,8 @@ class BatchMethods(SourceMethods):
             >>> Dataset.from_sequence([[1, 2, 3], [4]]).padded_batch(2, padding_values=-1).peek()[0].tolist()
             [[1, 2, 3], [4, -1, -1]]
         """
-        fields = _batch_fields("padded_batch", batch_size, drop_remainder) | {
-            "null_columns": null_columns(self._plan)
-        }
+        fields = _batch_fields("padded_batch", batch_size, drop_remainder)
+        fields["null_columns"] = null_columns(self._plan)
         payload = Payload((padded_shapes, padding_values))
         return self._then(PaddedBatch, f"padded_batch({batch_size})", name, payload=payload, **fields)
 
@@ -221,9 +222,8 @@ class BatchMethods(SourceMethods):
             >>> print(Dataset.from_sequence([[1, 2, 3], [4]]).ragged_batch(2).peek()[0].row_splits)
             [0 3 4]
         """
-        fields = _batch_fields("ragged_batch", batch_size, drop_remainder) | {
-            "null_columns": null_columns(self._plan)
-        }
+        fields = _batch_fields("ragged_batch", batch_size, drop_remainder)
+        fields["null_columns"] = null_columns(self._plan)
         dtype = checks.dtype(row_splits_dtype, "row_splits_dtype").name
         if dtype not in ("int32", "int64"):
             raise PipelineError(f"row_splits_dtype must be int32 or int64, not {dtype}.")
@@ -307,7 +307,7 @@ class BatchMethods(SourceMethods):
         functions = tuple(None if fn is None else checks.function(fn, what) for what, fn in given.items())
         payload = Payload(functions if padding_values is None else (*functions, padding_values))
         most = checks.integer(max_tokens, "max_tokens", 1)
-        ahead = _lookahead(lookahead, "batch_by_tokens")
+        ahead = _lookahead_fields(lookahead, "batch_by_tokens")
         kind = BatchLikeLengths if ahead else BatchByTokens
         return self._then(kind, f"batch_by_tokens({most})", name, payload=payload, most=most, **ahead)
 
@@ -344,19 +344,17 @@ class BatchMethods(SourceMethods):
         """
         checks.choice(overflow, "pack's overflow", OVERFLOWS)
         size, payload = checks.integer(length, "pack's length", 1), Payload((eos, pad))
-        ahead = _lookahead(lookahead, "pack")
+        ahead = _lookahead_fields(lookahead, "pack")
         kind = PackBestFit if ahead else Pack
         return self._then(
             kind, f"pack({size})", name, payload=payload, length=size, overflow=overflow, **ahead
         )
 
 
-def _lookahead(given: Any, where: str) -> dict[str, int]:
-    return (
-        {}
-        if given is None
-        else {"lookahead": checks.integer(given, f"{where}'s lookahead", 1, _MOST_LOOKAHEAD)}
-    )
+def _lookahead_fields(given: Any, where: str) -> dict[str, int]:
+    if given is None:
+        return {}
+    return {"lookahead": checks.integer(given, f"{where}'s lookahead", 1, _MOST_LOOKAHEAD)}
 
 
 def _batch_fields(where: str, size: Any, drop_remainder: Any) -> dict[str, Any]:

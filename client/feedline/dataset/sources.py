@@ -13,7 +13,7 @@ from feedline.compile.file_order import splits_node
 from feedline.dataset.base import DatasetBase, common_class_names, has_certain_spec
 from feedline.dataset.transforms import TransformMethods
 from feedline.io.files import PathName, PathNames
-from feedline.iteration.iterator import spec_from
+from feedline.iteration.specs import spec_from
 from feedline.sources.file_names import FileNames, matching_names
 from feedline.sources.memory import Factory, Items, Owned, Range, Single, Slices
 from feedline_engine.operators.expanding import Generate
@@ -281,7 +281,9 @@ class SourceMethods(TransformMethods):
         """
         if args and datasets is not None:
             raise PipelineError("zip takes its datasets either by position or as `datasets=`, not both.")
-        given = _lists_as_tuples(datasets if not args else args[0] if len(args) == 1 else args)
+        if args:
+            datasets = args[0] if len(args) == 1 else args
+        given = _lists_as_tuples(datasets)
         inputs = _datasets(list(leaves(given)), "zip")
         return cls._make(Zip, inputs, "zip", name, payload=Payload(map_leaves(lambda _: None, given)))
 
@@ -381,8 +383,10 @@ class SourceMethods(TransformMethods):
             "zero_weighted": tuple(inputs[n]._plan for n in np.flatnonzero(shares == 0)),
             **_seed_fields(where, seed, rerandomize_each_iteration),
         }
-        kind, seeds = (Mix, {}) if length_fn is None else (MixByLength, {"drawn": 0})
-        return cls._make(kind, [inputs[n] for n in np.flatnonzero(shares)], where, name, **fields, **seeds)
+        weighted = [inputs[n] for n in np.flatnonzero(shares)]
+        if length_fn is None:
+            return cls._make(Mix, weighted, where, name, **fields)
+        return cls._make(MixByLength, weighted, where, name, drawn=0, **fields)
 
     @classmethod
     def from_streams(cls, make: Callable[[int], Any], count: int, name: str | None = None) -> Self:

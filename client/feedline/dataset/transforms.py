@@ -453,12 +453,11 @@ class TransformMethods(DatasetBase):
             )
         order = self._then(FixedShuffle, "split", name, order_seed=salt)._plan
         total = self.cardinality()
-        return tuple(
-            self._with_plan(
-                splits.with_part(self._plan, salt, partial(splits.part, order, total, n, *bounds))
-            )
-            for n, bounds in enumerate(splits.position_bounds(shares, total))
-        )
+        parts = []
+        for number, (start, stop) in enumerate(splits.position_bounds(shares, total)):
+            choose = partial(splits.part, order, total, number, start, stop)
+            parts.append(self._with_plan(splits.with_part(self._plan, salt, choose)))
+        return tuple(parts)
 
 
 def _map_fields(

@@ -11,7 +11,7 @@ import numpy as np
 
 from feedline import variable
 from feedline.checkpoint import recording, restoring, seeds
-from feedline.checkpoint.new_filters import settled, with_stand_ins
+from feedline.checkpoint.new_filters import with_new_filters, with_stand_ins
 from feedline.checkpoint.states import BLOCK_ORDER, BUFFERED_ORDER
 from feedline.compile.distributing import depends_on_epoch
 from feedline.compile.file_order import follow_files
@@ -19,10 +19,10 @@ from feedline.compile.function_copies import with_fresh_state
 from feedline.compile.passes import prepare
 from feedline.compile.sharing import with_reader_id
 from feedline.compile.slices import check_slices
-from feedline.debug import LocalJob, runs_in_place
+from feedline.debug import LocalJob, in_debug_mode, runs_in_place
 from feedline.feed import Feed, JobEvicted
-from feedline.iteration.agreement import EpochMonitor, MonitoredFeed
 from feedline.iteration.epoch_counter import EpochCount
+from feedline.iteration.epoch_monitor import EpochMonitor, MonitoredFeed
 from feedline.session.addresses import chosen_address, user_address
 from feedline.session.connection import Connection, connection_to, with_reconnect
 from feedline.session.job import RemoteJob
@@ -60,17 +60,22 @@ class SourceState:
     restored_seeds: dict[int, int] = field(default_factory=dict)
     #: The latest values of the Variables. They are one payload, which is sent again only when they change.
     variables: Payload = field(default_factory=lambda: Payload({}))
-    reader_id: int = field(default_factory=lambda: secrets.randbits(63))  # among the readers of a share
-    awaited_address: str | None = None  # of the daemon that `reconnect` waits for
+    #: The number by which a share knows this reader.
+    reader_id: int = field(default_factory=lambda: secrets.randbits(63))
+    #: The address of the daemon that `reconnect` waits for.
+    awaited_address: str | None = None
     #: For each cache on disk, by its operator's nonce, what keeps it from being pruned between epochs too.
     held_caches: dict[int, object] = field(default_factory=dict)
 
     def with_reconnect(
-        self, seconds: float | None, attempt: Callable[[], Result], given_up: Callable[[], bool] = bool
+        self,
+        seconds: float | None,
+        attempt: Callable[[], Result],
+        cancelled: Callable[[], bool] | None = None,
     ) -> Result:
         """Wait for a lost daemon. After a wait in vain, the next epoch may start one of its own."""
         try:
-            return with_reconnect(seconds, attempt, given_up)
+            return with_reconnect(seconds, attempt, cancelled)
         except DaemonError:
             self.awaited_address = None
             raise
@@ -98,7 +103,8 @@ class Epoch:
         # A window's elements are in this process already, so it needs no daemon.
         self._is_window = all(isinstance(node.user, Owned) for node in inputs.plan.walk() if not node.inputs)
         self._in_place = runs_in_place() or self._is_window
-        self._joined_shares: list[tuple[Node, str, tuple[Any, ...]]] = []  # to join again after a reconnect
+        #: The arguments of each `_join`, which is called again after a reconnect.
+        self._joined_shares: list[tuple[Node, str, tuple[Any, ...]]] = []
 
         plan = transform(inputs.plan, follow_files)
         fit = restoring.fitted(plan, state, strict) if state else restoring.Fit(plan, {}, {})
@@ -109,12 +115,11 @@ class Epoch:
         self._order = state.get("order", BUFFERED_ORDER) if state else BLOCK_ORDER
         plan = self._prepared(with_stand_ins(self._unprepared_plan) if state else self._unprepared_plan)
         check_steps(plan)
-        plan, self.start, self._operator_states = (
-            restoring.resume_point(plan, state) if state else (plan, 0, {})
-        )
-        self._salted_plan = plan
+        self._salted_plan, self.start = plan, 0
+        self._operator_states: dict[str, Any] = {}
         if state:
-            plan, self._operator_states = settled(plan, number, self.start, self._operator_states)
+            self._salted_plan, self.start, saved = restoring.resume_point(plan, state)
+            plan, self._operator_states = with_new_filters(self._salted_plan, number, self.start, saved)
         self.plan = transform(plan, partial(with_reader_id, self._source_state.reader_id))
 
         self._held_caches = _hold_caches(self.plan)
@@ -139,13 +144,16 @@ class Epoch:
             self._description  # noqa: B018
         return MonitoredFeed(self._monitor, feed, position - self.start) if self._monitor else feed
 
-    def check_may_be_empty(self) -> None:
+    def check_empty_epoch(self) -> None:
         """Raise if an epoch of unknown length gave no element because a batch after `distribute` was dropped."""
-        nodes = [] if self._resumed or self.plan.cardinality >= 0 else _from_distribute_on(self.plan)
-        if not any(isinstance(node, Slice | Repeat) and node.cardinality == 0 for node in nodes):
-            for node in nodes:
-                if isinstance(node, Batch) and node.drop_remainder:
-                    raise _no_full_batch(node)
+        if self._resumed or self.plan.cardinality >= 0:
+            return
+        nodes = _from_distribute_on(self.plan)
+        if any(isinstance(node, Slice | Repeat) and node.cardinality == 0 for node in nodes):
+            return  # The user has asked for no elements, as with take(0).
+        for node in nodes:
+            if isinstance(node, Batch) and node.drop_remainder:
+                raise _no_full_batch(node)
 
     def _job(self, position: int, discarded: int = 0) -> Feed:
         """With `discarded`, the job gives only placeholders, for so many elements."""
@@ -158,21 +166,22 @@ class Epoch:
         self._opened = True
         if self._in_place:
             rest = self._journal.rest if self._journal else self.plan
-            if runs_in_place() and not is_inside_pipeline():
+            if in_debug_mode():
                 # A later job replays a function that keeps state, so this one must leave it unused.
                 rest = transform(rest, with_fresh_state)
             return LocalJob(self.plan, self.number, _discarding(rest, discarded))
-        plan, delay = _discarding(self.plan, discarded), None if discarded else self._next_epoch_delay()
+        plan = _discarding(self.plan, discarded)
+        delay = None if discarded else self._next_epoch_delay()
         return RemoteJob(self._connection(), plan, self.number, position, self._operator_states, delay)
 
     @property
-    def can_pass_over(self) -> bool:
+    def can_skip(self) -> bool:
         """Whether a new job may start further on. The readers of a share must stay with each other."""
         shares = (node for node in self.plan.walk() if isinstance(node, Share) and not node.is_internal)
         return self._journal is not None and not any(shares)
 
-    def pass_over(self, position: int, count: int) -> Iterator[int]:
-        """Find out what a state needs to know of the next `count` elements. Yield the numbers passed, in parts."""
+    def skip(self, position: int, count: int) -> Iterator[int]:
+        """Skip `count` elements, and record their progress events. Yield the length of each run that is skipped."""
         goal = position + count
         if is_located(self.plan):
             length = self.plan.cardinality
@@ -191,7 +200,7 @@ class Epoch:
             except JobEvicted:
                 continue
             except DaemonGone as lost:
-                self.reconnect(lost, position, bool).close()
+                self.reconnect(lost, position).close()
             finally:
                 feed.close()
 
@@ -204,7 +213,7 @@ class Epoch:
         """Return what the elements before `position` were made of. `tokens` has those that each source gave."""
         return accounts(self.plan, self._journal.counts(position) if self._journal else None, tokens)
 
-    def reconnect(self, lost: DaemonGone, position: int, given_up: Callable[[], bool]) -> Feed:
+    def reconnect(self, lost: DaemonGone, position: int, cancelled: Callable[[], bool] | None = None) -> Feed:
         """Go on once a daemon is back, if the options allow that and the pipeline has a state."""
         seconds = options_of(self.plan).get("reconnect")
         if seconds == 0 or not self._journal or split_in(self.plan):
@@ -215,7 +224,7 @@ class Epoch:
                 self._join(*share)
             return self.open(position)
 
-        return self._source_state.with_reconnect(seconds, attempt, given_up)
+        return self._source_state.with_reconnect(seconds, attempt, cancelled)
 
     def _rank_monitor(self) -> EpochMonitor | None:
         distribute = distribution_of(self.plan)
@@ -253,13 +262,9 @@ class Epoch:
         if not _equal(self._source_state.variables.value, self._variables):
             self._source_state.variables = Payload(self._variables)
         join = None if self._in_place else self._join
+        buffers = self._order == BUFFERED_ORDER
         return prepare(
-            plan,
-            self._inputs.map_all,
-            self._source_state.variables,
-            join,
-            None,
-            self._order == BUFFERED_ORDER,
+            plan, self._inputs.map_all, self._source_state.variables, join, buffers_shuffles=buffers
         )
 
     def _join(self, node: Node, signature: str, own_seeds: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -289,7 +294,8 @@ class Epoch:
 
 
 def _hold_caches(plan: Node) -> dict[int, object]:
-    if not (caches := [node for node in plan.walk() if isinstance(node, WriteChunks) and not node.is_save]):
+    caches = [node for node in plan.walk() if isinstance(node, WriteChunks) and not node.is_save]
+    if not caches:
         return {}
     from feedline.storage.usage import Hold  # Most pipelines have no cache on disk, and need not import it.
 
@@ -319,7 +325,9 @@ def check_steps(plan: Node) -> None:
 
 
 def _from_distribute_on(plan: Node) -> list[Node]:
-    return list(plan.walk())[distribute.extent - 1 :] if (distribute := distribution_of(plan)) else []
+    """Return the plan's `distribute` and the operators after it, or nothing if it has none."""
+    distribute = distribution_of(plan)
+    return list(plan.walk())[distribute.extent - 1 :] if distribute else []
 
 
 def _no_full_batch(batch: Batch) -> PipelineError:

@@ -20,7 +20,7 @@ from feedline.checkpoint.outline import settings_of
 from feedline_engine.plan import Node, Payload
 from feedline_engine.runtime import is_inside_pipeline
 
-_MOST_REMEMBERED = 1024  # counts under one key
+_MOST_REMEMBERED = 1024  # A source keeps so many counts under one match key.
 # Datasets that differ in one of these fields are different parts or orders of the data, so they count apart.
 _IDENTIFYING_FIELDS = ("name", "start", "step", "rank", "seed", "order_seed")
 

@@ -14,32 +14,17 @@ from feedline.checkpoint.states import checked
 from feedline.devices.prefetch import device_wrapper
 from feedline.feed import Feed, JobEvicted
 from feedline.iteration.epoch import Epoch
+from feedline.iteration.specs import HasSpec, check_fits, spec_from
 from feedline_engine.plan import Node
 from feedline_engine.process.signals import signals_deferred
 from feedline_engine.reporting.statistics import judge
-from feedline_protocol.elements.padding import for_each_leaf
-from feedline_protocol.elements.specs import ANYTHING, DatasetSpec, TensorSpec, same_layout
-from feedline_protocol.elements.structure import leaves, map_leaves, zip_leaves
 from feedline_protocol.errors import DaemonGone, ElementError, PipelineError
 from feedline_protocol.failure import Failure
 
-
-class HasSpec:
-    """tf.data's older views of `element_spec`, which Dataset and Iterator both offer."""
-
-    @property
-    def element_spec(self) -> Any:
-        raise NotImplementedError
-
-    @property
-    def output_types(self) -> Any:
-        """The elements' structure, with a dtype for each leaf."""
-        return map_leaves(lambda spec: getattr(spec, "dtype", spec), self.element_spec)
-
-    @property
-    def output_shapes(self) -> Any:
-        """The elements' structure, with a shape for each leaf. None stands for a dimension that varies."""
-        return map_leaves(lambda spec: getattr(spec, "shape", ()), self.element_spec)
+_NOTHING: Any = object()
+_NOT_STARTED = "this iterator has not started. Call its initializer first."
+_REOPEN_SECONDS = 2.0
+_MOST_LOSSES = 5  # After so many lost daemons with no element between, this pipeline may be the cause.
 
 
 class Optional:
@@ -55,36 +40,6 @@ class Optional:
         if not self._value:
             raise PipelineError("this Optional is empty: the iterator had ended. Check has_value() first.")
         return self._value[0]
-
-
-def spec_from(types: Any, shapes: Any) -> Any:
-    """Return a spec, given as itself or as dtypes and shapes."""
-
-    def leaf_spec(dtype: Any, shape: Any) -> Any:
-        return dtype if isinstance(dtype, TensorSpec | DatasetSpec) else TensorSpec(shape, dtype)
-
-    try:
-        return for_each_leaf(leaf_spec, types, shapes)
-    except (TypeError, ValueError) as error:
-        raise PipelineError(
-            f"cannot make a spec of the types {types!r:.200} and shapes {shapes!r:.200}: {error}"
-        ) from None
-
-
-def _check_fits(spec: Any, found: Any) -> None:
-    def allowed(pair: list[Any], _: str) -> bool:
-        return not isinstance(pair[0], TensorSpec) or pair[0].allows(pair[1].shape)
-
-    if ANYTHING not in (spec, found) and not (
-        same_layout(spec, found) and all(leaves(zip_leaves(allowed, [spec, found])))
-    ):
-        raise PipelineError(f"this iterator is for elements like {spec}, but the dataset's are {found}.")
-
-
-_NOTHING: Any = object()
-_NOT_STARTED = "this iterator has not started. Call its initializer first."
-_REOPEN_SECONDS = 2.0
-_MOST_LOSSES = 5  # After so many lost daemons with no element between, this pipeline may be the cause.
 
 
 class Readable(Protocol):
@@ -120,17 +75,18 @@ class Iterator(HasSpec):
     def _reset(self, epoch: Epoch | None) -> None:
         self._epoch = epoch
         self._run: collections.abc.Iterator[Any] = _NOTHING
-        self._left = self._received = 0  # elements left of the current run, and those of all runs so far
+        self._received = 0  # This counts the elements of all runs so far.
+        self._left = 0  # So many of the current run's elements have not been taken yet.
         self._open, self._closing, self._must_reopen = True, False, False
         self._first_arrival = self._first_wait = self._waited = self._ended = 0.0
 
     def _start(
         self, dataset: Readable, epoch: int | None = None, state: Any = None, strict: bool = True
     ) -> Self:
-        if state is None:
+        if state is None:  # With a state, the present epoch stays open until that state is accepted.
             self.close()
         deliver = device_wrapper(dataset._plan)
-        begun, feed = dataset._begin(epoch, state, strict)  # If a state is refused, nothing has changed yet.
+        begun, feed = dataset._begin(epoch, state, strict)
         self.close()
         with self._lock:
             self.epoch, self._current_dataset = begun.number, dataset
@@ -170,7 +126,7 @@ class Iterator(HasSpec):
             name: Unused.
         """
         if dataset is not self._dataset:
-            _check_fits(self.element_spec, dataset.element_spec)
+            check_fits(self.element_spec, dataset.element_spec)
 
         def initialize() -> None:
             self._start(dataset)
@@ -255,19 +211,25 @@ class Iterator(HasSpec):
         with self._lock:
             if self._feed is None or self._epoch is None:
                 raise PipelineError(_NOT_STARTED)
-            first = self._received - self._left
-            while (missing := first + count - self._received + self._left) and self._open:
-                if missing > self._left and self._epoch.can_pass_over:
+            first = self._taken
+            while self._open and self._taken < first + count:
+                before = self._taken
+                missing = first + count - before
+                if missing > self._left and self._epoch.can_skip:
                     self._drop_run()
                     self._feed.close()
-                    for passed in self._epoch.pass_over(self._epoch.start + self._received, missing):
-                        self._received += passed
+                    for skipped in self._epoch.skip(self._epoch.start + self._received, missing):
+                        self._received += skipped
                     break
                 with suppress(ElementError, StopIteration):
                     next(self)
-                if self._received - self._left == first + count - missing and self._open:
+                if self._taken == before and self._open:
                     next(self)  # That error has ended the iteration, so the caller must see it.
-            return self._received - self._left - first
+            return self._taken - first
+
+    @property
+    def _taken(self) -> int:
+        return self._received - self._left
 
     def _wait(self) -> None:
         """Wait for the next run of elements, or raise StopIteration."""
@@ -281,7 +243,7 @@ class Iterator(HasSpec):
         try:
             run = self._next_elements(position)
             if run is None and not position and not self._closing:
-                self._epoch.check_may_be_empty()
+                self._epoch.check_empty_epoch()
             self._epoch.record_progress(self._feed.progress_events, position)
             self._feed.progress_events.clear()
             arrival = perf_counter()
@@ -289,7 +251,8 @@ class Iterator(HasSpec):
             self._must_reopen = not self._feed.can_retry
             raise
         if run is None:
-            self._waited += arrival - began if self._received else 0
+            if self._received:
+                self._waited += arrival - began
             self.close()
             raise StopIteration
         self._left, self._run = run
@@ -357,7 +320,8 @@ class Iterator(HasSpec):
         """Call `read` with the epoch and the number of elements taken, without waiting for a thread in `next`."""
         while epoch := self._epoch:
             with epoch.lock:
-                # Threads switch only at calls and loops, and these three never change with one between them.
+                # Threads switch only at calls and loops. There is none between these reads of `_epoch`, `_received`
+                # and `_left`, nor between their writes, so the three agree.
                 if self._epoch is epoch:
                     return read(epoch, self._received - self._left)
         raise PipelineError(_NOT_STARTED)
@@ -409,17 +373,15 @@ class Iterator(HasSpec):
         tokens, counts = dict(report.get("tokens", ())), {}
         if self._epoch:
             counts = self._at_position(lambda epoch, taken: epoch.counts(epoch.start + taken, tokens))
-        return (
-            judge(report, wait_share)
-            | counts
-            | {
-                "prefetch": report.get("prefetch", 0),
-                "skipped": list(report.get("skipped", ())),
-                "elements": self._received - self._left,
-                "wait_seconds": self._waited,
-                "wait_share": wait_share,
-                "operators": operators,
-                "stages": list(report.get("stages", ())),
-                "choices": list(report.get("choices", ())),
-            }
-        )
+        return {
+            **judge(report, wait_share),
+            **counts,
+            "prefetch": report.get("prefetch", 0),
+            "skipped": list(report.get("skipped", ())),
+            "elements": self._received - self._left,
+            "wait_seconds": self._waited,
+            "wait_share": wait_share,
+            "operators": operators,
+            "stages": list(report.get("stages", ())),
+            "choices": list(report.get("choices", ())),
+        }

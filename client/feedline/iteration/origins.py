@@ -59,19 +59,19 @@ class _Uncached(Node):
         return (Item(item.value, mix(pass_.keys, number), item.source, item.record) for number, item in items)
 
 
+def _uncached(node: Node) -> Node:
+    return _Uncached(inputs=node.inputs, id=node.id) if isinstance(node, Keeping) else node
+
+
 def origins_after(epoch: Epoch, steps: int, step: int, map_all: MapAll) -> list[Origin]:
     """Return the origins of the element `steps` after the epoch's start. Messages call that one `step`."""
-    position = epoch.start + sum(epoch.pass_over(epoch.start, steps))
+    position = epoch.start + sum(epoch.skip(epoch.start, steps))
     states = epoch.operator_states(position)
-    plan = transform(
-        epoch.plan,
-        lambda node: _Uncached(inputs=node.inputs, id=node.id) if isinstance(node, Keeping) else node,
-    )
+    plan = transform(epoch.plan, _uncached)
     rest = transform(Journal(plan, epoch.number, position, states).rest, with_fresh_state)
-    if (
-        position < epoch.start + steps
-        or (records := LocalJob(plan, epoch.number, rest).next_records()) is None
-    ):
+    has_reached = position >= epoch.start + steps
+    records = LocalJob(plan, epoch.number, rest).next_records() if has_reached else None
+    if records is None:
         length = position - epoch.start + step - steps
         raise PipelineError(
             f"epoch {epoch.number} has {length:,} steps, so it has no step {step:,}. They count from 0."
@@ -80,8 +80,8 @@ def origins_after(epoch: Epoch, steps: int, step: int, map_all: MapAll) -> list[
     try:
         # In the order of the files, each needs to be read only once to find its lines.
         found = {
-            key: _origin(nodes[key[0]], key[1], key[2], map_all)
-            for key in sorted(records, key=lambda key: key[:2])
+            (node_id, record, description): _origin(nodes[node_id], record, description, map_all)
+            for node_id, record, description in sorted(records, key=lambda each: each[:2])
         }
     finally:
         describes_fully.reset(token)
@@ -90,12 +90,10 @@ def origins_after(epoch: Epoch, steps: int, step: int, map_all: MapAll) -> list[
 
 def _origin(source: Node, record: int, description: str | None, map_all: MapAll) -> Origin:
     index = record
-    if (
-        isinstance(source, ReadSplits)
-        and record >= 0
-        and (other := with_indexes(source, map_all, lambda plan: plan.indexed)).indexed
-    ):
-        index = bisect_left(
-            range(other.cardinality), record, key=lambda at: other.user.numbers(np.array([at]))[0]
-        )
+    if isinstance(source, ReadSplits) and record >= 0:
+        # A record of a split has a number that only rises with its position, so the position is searched for.
+        reader = with_indexes(source, map_all, lambda plan: plan.indexed)
+        if reader.indexed:
+            positions = range(reader.cardinality)
+            index = bisect_left(positions, record, key=lambda at: reader.user.numbers(np.array([at]))[0])
     return Origin(source.short_label, index, description or source.describe(record))

@@ -60,17 +60,20 @@ class Connection:
 def connection_to(address: str | os.PathLike[str] | None = None, start: bool = True) -> Connection:
     """Connect to the named daemon, else to this user's, else to one that starts by itself."""
     with _connecting:
-        if named := addresses.chosen_address(address):
-            if found := _existing(named):
-                return found
-            return _automatic(named) if start and named == addresses.automatic_address() else _fail(named)
-        found = _existing(addresses.user_address())
-        if found or not start:
-            return found or _existing(addresses.automatic_address()) or _fail(addresses.user_address())
-        return _automatic(addresses.automatic_address())
+        named = addresses.chosen_address(address)
+        first = named or addresses.user_address()
+        if found := _existing(first):
+            return found
+        automatic = addresses.automatic_address()
+        if start and named in (None, automatic):
+            return _start_automatic(automatic)
+        if not named and (found := _existing(automatic)):
+            return found
+        raise _no_daemon(first)
 
 
 def _existing(address: str) -> Connection | None:
+    """Return this process's connection to the daemon at `address`, or None if none listens there."""
     known = _connections.get(address)
     if known and known.control.alive:
         return known
@@ -90,14 +93,15 @@ def _existing(address: str) -> Connection | None:
     return _connections[address]
 
 
-def _fail(address: str) -> Connection:
-    raise (DaemonGone if address in _reached else NoDaemon)(
+def _no_daemon(address: str) -> DaemonGone:
+    kind = DaemonGone if address in _reached else NoDaemon
+    return kind(
         f"no daemon answers at {address}. Start one with `feedline serve`, or correct "
         f"--address or {addresses.ADDRESS_VARIABLE}."
     )
 
 
-def _automatic(address: str) -> Connection:
+def _start_automatic(address: str) -> Connection:
     # Another process may be starting the same daemon, or the last one may be just ending.
     deadline = time.monotonic() + _START_TIMEOUT
     while True:
@@ -105,7 +109,9 @@ def _automatic(address: str) -> Connection:
             if found := _existing(address):
                 return found
             addresses.start_daemon(address, linger=_LINGER)
-            return _existing(address) or _fail(address)
+            if found := _existing(address):
+                return found
+            raise _no_daemon(address)
         except DaemonError:
             if time.monotonic() > deadline:
                 # On a busy machine, a start that lost the race may itself have taken long.
@@ -116,7 +122,7 @@ def _automatic(address: str) -> Connection:
             time.sleep(0.05)
 
 
-def _in_child() -> None:
+def _forget_after_fork() -> None:
     global _connecting
     _connecting = threading.RLock()
     for connection in _connections.values():
@@ -124,11 +130,11 @@ def _in_child() -> None:
     _connections.clear()
 
 
-os.register_at_fork(after_in_child=_in_child)
+os.register_at_fork(after_in_child=_forget_after_fork)
 
 
 def with_reconnect(
-    seconds: float | None, attempt: Callable[[], Result], given_up: Callable[[], bool] = bool
+    seconds: float | None, attempt: Callable[[], Result], cancelled: Callable[[], bool] | None = None
 ) -> Result:
     """Try `attempt` again for as long as it finds no daemon, up to `seconds`.
 
@@ -140,13 +146,12 @@ def with_reconnect(
         try:
             return attempt()
         except DaemonGone as error:
-            if not limit or given_up() or (seconds is None and isinstance(error, NoDaemon)):
+            if not limit or (cancelled and cancelled()) or (seconds is None and isinstance(error, NoDaemon)):
                 raise
             if time.monotonic() > deadline:
                 raise DaemonError(f"no daemon came back within reconnect={limit:g} s: {error}") from None
             failures += 1
-            if (
-                failures == 2
-            ):  # The first may come from a daemon that is just ending, and will start by itself.
+            # The first failure may come from a daemon that is just ending, and whose successor starts by itself.
+            if failures == 2:
                 log.warning("The daemon is gone. Waiting up to %g s for it.", limit)
             time.sleep(_PAUSE_SECONDS)
