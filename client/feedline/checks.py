@@ -148,9 +148,14 @@ def weights(values: Any, what: str, count: int | None = None) -> NDArray[np.floa
 
 def size(value: Any, what: str) -> int:
     """Return a number of bytes, which may be given as text."""
-    if isinstance(value, str) and (value := parse_size(text := value)) is None:
-        raise PipelineError(f"{what} must be a size such as '50GB', not {text!r:.80}.")
-    return integer(int(value) if isinstance(value, float) and value.is_integer() else value, what, 1)
+    count = value
+    if isinstance(value, str):
+        count = parse_size(value)
+        if count is None:
+            raise PipelineError(f"{what} must be a size such as '50GB', not {value!r:.80}.")
+    if isinstance(count, float) and count.is_integer():
+        count = int(count)
+    return integer(count, what, 1)
 
 
 def folder(path: Any, where: str) -> str:

@@ -144,14 +144,18 @@ class Options(_Group):
     def __setattr__(self, name: str, value: Any) -> None:
         group, _, setting = name.partition(".")
         if setting and group in self.GROUPS:
-            return setattr(getattr(self, group), setting, value)
-        if name not in self.GROUPS:
-            return super().__setattr__(name, value)
-        if isinstance(value, _Group):
-            value = {field: getattr(value, field) for field in value.FIELDS}
-        if not isinstance(value, Mapping):
-            raise PipelineError(f"the option {name} must be a dict of its settings, not {value!r:.80}.")
-        return self.GROUPS[name](self._values)._update(value)
+            setattr(getattr(self, group), setting, value)
+        elif name in self.GROUPS:
+            self._set_group(name, value)
+        else:
+            super().__setattr__(name, value)
+
+    def _set_group(self, name: str, settings: Any) -> None:
+        if isinstance(settings, _Group):
+            settings = {field: getattr(settings, field) for field in settings.FIELDS}
+        if not isinstance(settings, Mapping):
+            raise PipelineError(f"the option {name} must be a dict of its settings, not {settings!r:.80}.")
+        self.GROUPS[name](self._values)._update(settings)
 
     def __dir__(self) -> list[str]:
         return [*super().__dir__(), *self.GROUPS]

@@ -119,8 +119,8 @@ def _lightning_rank(size: int) -> int | None:
     local, node = _number("LOCAL_RANK"), _number("NODE_RANK")
     if local is None or node is None or min(local, node) < 0:
         return None
-    fitting = (each for each in range(local + 1, size // (node + 1) + 1) if size % each == 0)
-    ranks = {node * on_a_node + local for on_a_node in fitting}
+    node_sizes = (each for each in range(local + 1, size // (node + 1) + 1) if size % each == 0)
+    ranks = {node * node_size + local for node_size in node_sizes}
     return ranks.pop() if len(ranks) == 1 else None
 
 

@@ -34,10 +34,8 @@ def table() -> Table:
         for name in entry["names"]:
             stored = found.renamed.get(name, name)
             found.stored[name] = module, stored
-            found.current[name] = found.current[stored] = (
-                entry.get("moved", {}).get(name, entry["now_in"]),
-                name,
-            )
+            now_in = entry.get("moved", {}).get(name, entry["now_in"])
+            found.current[name] = found.current[stored] = now_in, name
     for heading, methods in given["methods"].items():
         module, owner = heading.split(":")
         found.stored.update({f"Dataset.{name}": (module, f"{owner}.{name}") for name in methods})

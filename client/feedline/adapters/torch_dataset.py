@@ -97,7 +97,8 @@ class Tensors(IterableDataset):  # type: ignore[misc]
         self._resuming, self._chosen = found, None
 
     def _begin(self) -> "_Epoch":
-        state, pipeline, epoch = self._resuming, self._pipeline, lightning.unannounced_epoch()
+        state, pipeline = self._resuming, self._pipeline
+        epoch = lightning.unannounced_epoch()
         # After a checkpoint of an epoch's last step, Lightning keeps this iterator for the epoch that follows.
         if epoch is not None and not (state and state["finished"] and state["epoch"] == epoch):
             self.set_epoch(epoch)

@@ -12,10 +12,11 @@ from feedline_protocol.elements.structure import map_leaves
 
 def map_arrays(fn: Callable[[Any], Any], element: Any) -> Any:
     """Like `map_leaves`, but reach both parts of a Ragged."""
-    return map_leaves(
-        lambda leaf: Ragged(fn(leaf.values), fn(leaf.row_splits)) if type(leaf) is Ragged else fn(leaf),
-        element,
-    )
+
+    def apply(leaf: Any) -> Any:
+        return Ragged(fn(leaf.values), fn(leaf.row_splits)) if type(leaf) is Ragged else fn(leaf)
+
+    return map_leaves(apply, element)
 
 
 def _is_numeric(leaf: Any) -> bool:

@@ -42,7 +42,8 @@ class CudaCopier(Copier):
         return partial(self._hand_over, placed, copies, ended)
 
     def _copy(self, sources: list[Any], copies: list[Any], leaf: Any) -> Any:
-        if not tensors.is_any_tensor(leaf := as_tensor(leaf)):
+        leaf = as_tensor(leaf)
+        if not tensors.is_any_tensor(leaf):
             return leaf
         sources.append(self._pinned(leaf))
         copies.append(sources[-1].to(self._device, non_blocking=True))

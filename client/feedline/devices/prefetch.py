@@ -54,6 +54,7 @@ class DeviceFeed:
             self._begun.append(self._begin(self._arrived[0]))
             self._arrived.popleft()  # This comes last, so that a Ctrl-C during the copy loses nothing.
         if self._begun:
+            # A generator defers `finish`, so that a failed copy counts as that element's error.
             return 1, (finish() for finish in [self._begun.popleft()])
         error, self._error = self._error, None
         if error:

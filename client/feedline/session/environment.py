@@ -59,10 +59,12 @@ def current_environment(plan: Node, context: Context | None = None) -> Environme
 
 def _rank(plan: Node) -> tuple[int, int]:
     try:
-        if (detected := ranks.detect())[1] > 1:
-            return detected
+        rank, world_size = ranks.detect()
+        if world_size > 1:
+            return rank, world_size
     except PipelineError:  # Only `distribute` depends on a launcher's variables being complete.
-        if (named := os.environ.get("RANK") or os.environ.get("LOCAL_RANK") or "").isdecimal():
+        named = os.environ.get("RANK") or os.environ.get("LOCAL_RANK") or ""
+        if named.isdecimal():
             return int(named), 0
     given = distribution_of(plan)
     return (given.rank or 0, given.world_size or 1) if given else (0, 1)

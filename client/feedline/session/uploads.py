@@ -92,7 +92,8 @@ class Uploader:
         try:
             parts = payloads.pickle_parts(node.user)
         except Exception as error:
-            held = f", because it holds `{path}`" if (path := path_to_unpicklable(node.user)) else ""
+            path = path_to_unpicklable(node.user)
+            held = f", because it holds `{path}`" if path else ""
             raise PipelineError(
                 f"{node.label} cannot be sent to the workers{held}: {error}. Open files, locks and connections "
                 "inside the function, or in the function given to Dataset.from_factory."

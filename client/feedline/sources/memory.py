@@ -20,8 +20,8 @@ from feedline_protocol.hashing import Indices
 from feedline_protocol.shm.reading import read_column
 from feedline_protocol.shm.writing import Buffer, BufferLayout, Column, write_column
 
-_COPIED_BELOW = 1 << 20  # bytes; larger arrays are not held twice
-_PACKED_FROM = 1024  # items
+_COPIED_BELOW = 1 << 20  # An array of so many bytes or more is not copied, so that it is not held twice.
+_PACKED_FROM = 1024  # A list of so many items or more travels as a _PackedList.
 
 
 class Range(Source):
@@ -149,7 +149,7 @@ class Slices(Source):
 def _take(array: Any, indices: Indices, allocate: Allocate) -> Any:
     if isinstance(array, np.ndarray):
         rows = allocate((len(indices), *array.shape[1:]), array.dtype)
-        return array.take(indices, 0, rows, "clip")  # the default mode goes through a buffer
+        return array.take(indices, 0, rows, "clip")  # The default mode would copy through a buffer.
     if isinstance(array, _PackedList):
         return objects(array.take(indices))
     values, name = tensors.to_array(array)
@@ -221,7 +221,7 @@ def _read_items(items: Any, indices: Indices) -> Iterable[Any]:
         return (indices * items.step + items.start).tolist()  # type: ignore[no-any-return]
     if len(indices) > 1 and _reads_in_batches(items):
         rows = items.__getitems__(indices.tolist())
-        if isinstance(rows, list) and len(rows) == len(indices):  # some return a batch, already collated
+        if isinstance(rows, list) and len(rows) == len(indices):  # Some return a collated batch instead.
             return rows
     values = map(items.__getitem__, indices.tolist())
     # A function may write to its input, which must not reach the next epoch.
@@ -231,7 +231,7 @@ def _read_items(items: Any, indices: Indices) -> Iterable[Any]:
 class Items(Source):
     """Any object with `__len__` and `__getitem__`, for `from_sequence`."""
 
-    fingerprint_is_fixed = True  # applies only if `frozen` is true
+    fingerprint_is_fixed = True  # This applies only if `frozen` is true.
 
     def __init__(self, items: Any) -> None:
         self._length = _length_of(items, "from_sequence's argument")
@@ -271,7 +271,9 @@ class Factory(Source):
     def __init__(self, make: Callable[[], Any]) -> None:
         self._make = make
         self._length = _length_of(make(), "the result of from_factory's function")
-        self._made: tuple[int, Any] | None = None  # with the process that made it
+        self._made: tuple[int, Any] | None = (
+            None  # The pid of the process that made the object, and the object.
+        )
 
     def __len__(self) -> int:
         return self._length
