@@ -1,4 +1,4 @@
-"""Estimating what a cache of decoded images would save. A recipe decodes within its own call, so no meter sees it."""
+"""Estimates what caching decoded images would save. Statistics cannot tell, since a recipe decodes in its own call."""
 
 from collections.abc import Mapping, Sequence
 from time import perf_counter

@@ -1,32 +1,24 @@
-"""The base class of the image functions, and the checks of their arguments.
+"""The base classes of the image functions.
 
 Fingerprints store each function's class name and fields, so do not rename them.
 """
 
-import math
 from collections.abc import Sequence
 from dataclasses import MISSING, fields
 from itertools import takewhile
-from numbers import Integral, Real
-from typing import Any, ClassVar, Literal, TypeAlias
+from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
 
 from feedline.vision.sample import Sample
-from feedline_protocol.errors import PipelineError
 
-Size: TypeAlias = int | Sequence[int]
-PerChannel: TypeAlias = float | Sequence[float]
-Interpolation: TypeAlias = Literal["nearest", "bilinear", "bicubic"]
 Generator: TypeAlias = np.random.Generator
-
-MAX_SIDE = 8192
 
 
 class Step:
     """An image function. A subclass is a frozen dataclass that defines `apply`."""
 
-    #: Whether it may be given a generator that it does not need, since whether it draws depends on its arguments.
+    #: Whether any arguments could make it draw at random. If so, it accepts a generator even when it needs none.
     may_draw: ClassVar[bool] = True
 
     #: Whether it only moves pixels, so that it may leave them undecoded.
@@ -37,13 +29,15 @@ class Step:
 
     @property
     def draws(self) -> bool:
+        """Whether it draws at random with the arguments that it has."""
         return self.may_draw
 
     def open(self, image: Any) -> Sample:
-        """The first step of a recipe says how its image is decoded."""
+        """Open an image with this step's `mode` and `orient`. Only the first step of a recipe is asked to."""
         return Sample(image, getattr(self, "mode", "RGB"), getattr(self, "orient", True))
 
     def run(self, image: Any, rng: Any, deferred: bool) -> Any:
+        """Return the result for one image. `deferred` is as in `Sample.result`."""
         return self._run_together([image], [rng], deferred)[0]
 
     def many(self, images: list[Any], rngs: list[Any], deferred: bool) -> list[Any] | None:
@@ -56,16 +50,17 @@ class Step:
         return [self]
 
     def _run_together(self, images: list[Any], rngs: list[Any], deferred: bool) -> list[Any]:
-        # A decode leaves Python's own code out of the CPU's caches, so each small step has a loop of its own.
+        # Decoding evicts Python's own code from the CPU's caches, so each phase loops over all the images.
         steps = self.steps_in_turn()
         samples = list(map(self.open, images))
-        moves = list(takewhile(lambda step: step.is_geometric, steps))
-        _apply_all(moves, samples, rngs)
+        geometric = list(takewhile(lambda step: step.is_geometric, steps))
+        _apply_all(geometric, samples, rngs)
         frames = [frame for sample in samples for frame in sample.frames]
-        plans = [frame.plan() for frame in frames]
-        for frame, image in zip(frames, [make() for make in plans], strict=True):
-            frame.show(image)
-        _apply_all(steps[len(moves) :], samples, rngs)
+        renderers = [frame.renderer() for frame in frames]
+        rendered = [render() for render in renderers]
+        for frame, image in zip(frames, rendered, strict=True):
+            frame.set_rendered(image)
+        _apply_all(steps[len(geometric) :], samples, rngs)
         return [sample.result(deferred) for sample in samples]
 
     def __call__(self, image: Any, *others: Any) -> Any:
@@ -96,6 +91,16 @@ class Step:
         } or None
 
 
+class ByChance(Step):
+    """A step that changes an image with the probability `p`, and otherwise leaves it alone."""
+
+    p: float
+
+    @property
+    def draws(self) -> bool:
+        return 0 < self.p < 1
+
+
 def _apply_all(steps: Sequence[Step], samples: list[Sample], rngs: list[Any]) -> None:
     for step in steps:
         for sample, rng in zip(samples, rngs, strict=True):
@@ -103,66 +108,5 @@ def _apply_all(steps: Sequence[Step], samples: list[Sample], rngs: list[Any]) ->
 
 
 def happens(p: float, rng: Generator) -> bool:
+    """Return True with the probability `p`. A certain outcome draws nothing, and so needs no generator."""
     return p >= 1 or (p > 0 and rng.random() < p)
-
-
-class Arguments:
-    """Checks the arguments of the function called `function`."""
-
-    def __init__(self, function: str) -> None:
-        self._function = function
-
-    def bad(self, name: str, value: object, expected: str) -> PipelineError:
-        return PipelineError(f"vision.{self._function}: {name} must be {expected}, not {value!r:.200}.")
-
-    def size(self, name: str, value: Any) -> tuple[int, int]:
-        sides = numbers(value, 2, Integral)
-        if not sides or not 1 <= min(sides) <= max(sides) <= MAX_SIDE:
-            raise self.bad(name, value, f"a whole number from 1 to {MAX_SIDE}, or (height, width)")
-        return int(sides[0]), int(sides[1])
-
-    def whole(self, name: str, value: Any, least: int, most: int) -> int:
-        if not numbers([value], 1, Integral) or not least <= value <= most:
-            raise self.bad(name, value, f"a whole number from {least:,} to {most:,}")
-        return int(value)
-
-    def real(self, name: str, value: Any, most: float = 1) -> float:
-        if not numbers([value], 1, Real) or not 0 <= value <= most:
-            raise self.bad(name, value, f"a number from 0 to {most:g}")
-        return float(value)
-
-    def interval(self, name: str, value: Any, most: float = math.inf) -> tuple[float, float]:
-        ends = numbers(value, 2, Real)
-        if not ends or not 0 < ends[0] <= ends[1] <= most:
-            limit = f" <= {most:g}" if most < math.inf else ""
-            raise self.bad(name, value, f"(low, high) with 0 < low <= high{limit}")
-        return float(ends[0]), float(ends[1])
-
-    def flag(self, name: str, value: Any) -> bool:
-        if not isinstance(value, bool):
-            raise self.bad(name, value, "True or False")
-        return value
-
-    def choice(self, name: str, value: Any, choices: Sequence[str]) -> str:
-        if not isinstance(value, str) or value not in choices:
-            raise self.bad(name, value, " or ".join(f'"{each}"' for each in choices))
-        return value
-
-    def interpolation(self, value: Any) -> str:
-        return self.choice("interpolation", value, ("nearest", "bilinear", "bicubic"))
-
-    def colour(self, name: str, value: Any) -> tuple[int, ...]:
-        levels = numbers(value, 3, Integral)
-        if not levels or not 0 <= min(levels) <= max(levels) <= 255:
-            raise self.bad(name, value, "one level or three, from 0 to 255")
-        return tuple(map(int, levels))
-
-
-def numbers(value: object, count: int, kind: type) -> list[Any]:
-    """Return `count` finite numbers, repeating a single one, or an empty list if `value` is anything else."""
-    if isinstance(value, np.ndarray):
-        value = value.tolist()
-    items: list[Any] = list(value) if isinstance(value, tuple | list) else [value] * count
-    if len(items) != count or any(isinstance(item, bool) or not isinstance(item, kind) for item in items):
-        return []
-    return items if all(-math.inf < item < math.inf for item in items) else []

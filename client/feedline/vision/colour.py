@@ -1,5 +1,6 @@
 """Colour jitter, greyscale, blur and solarizing."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from numbers import Real
@@ -8,7 +9,8 @@ from typing import Any, TypeAlias
 import cv2
 
 from feedline.vision import adjustments
-from feedline.vision.base import Arguments, Generator, Step, happens, numbers
+from feedline.vision.arguments import Arguments, numbers
+from feedline.vision.base import ByChance, Generator, Step, happens
 from feedline.vision.sample import Sample
 
 Jitter: TypeAlias = float | Sequence[float]
@@ -25,22 +27,17 @@ class ColorJitter(Step):
 
     def apply(self, sample: Sample, rng: Generator) -> None:
         if happens(self.p, rng):
-            # Sorting by one draw each gives every order the same chance.
-            for _, number, share in sorted(
-                zip(rng.random(4).tolist(), range(4), rng.random(4).tolist(), strict=True)
-            ):
+            sort_keys, shares = rng.random(4).tolist(), rng.random(4).tolist()
+            # Sorting by random keys gives every order of the four changes the same chance.
+            for _, number, share in sorted(zip(sort_keys, range(4), shares, strict=True)):
                 if ends := self.ranges[number]:
                     _JITTERS[number](sample, ends[0] + share * (ends[1] - ends[0]))
 
 
 @dataclass(frozen=True)
-class Grayscale(Step):
+class Grayscale(ByChance):
     p: float
     channels: int | None  # None keeps the image's own.
-
-    @property
-    def draws(self) -> bool:
-        return 0 < self.p < 1
 
     def apply(self, sample: Sample, rng: Generator) -> None:
         if happens(self.p, rng):
@@ -50,14 +47,14 @@ class Grayscale(Step):
 
 
 @dataclass(frozen=True)
-class GaussianBlur(Step):
+class GaussianBlur(ByChance):
     kernel: tuple[int, int]  # its width and height
     sigma: tuple[float, float]
     p: float
 
     @property
     def draws(self) -> bool:
-        return 0 < self.p < 1 or self.sigma[0] < self.sigma[1]
+        return super().draws or self.sigma[0] < self.sigma[1]
 
     def apply(self, sample: Sample, rng: Generator) -> None:
         if happens(self.p, rng):
@@ -68,13 +65,9 @@ class GaussianBlur(Step):
 
 
 @dataclass(frozen=True)
-class Solarize(Step):
+class Solarize(ByChance):
     threshold: float
     p: float
-
-    @property
-    def draws(self) -> bool:
-        return 0 < self.p < 1
 
     def apply(self, sample: Sample, rng: Generator) -> None:
         if happens(self.p, rng):
@@ -94,24 +87,27 @@ def color_jitter(
         p: The chance that an image is changed.
     """
     check = Arguments("color_jitter")
-
-    def ends(name: str, given: Any, middle: float, least: float, most: float) -> Range:
-        is_width = bool(numbers([given], 1, Real))
-        found = numbers(
-            [max(0, 1 - given) if middle else -given, middle + given] if is_width else given, 2, Real
-        )
-        if not found or not least <= found[0] <= found[1] <= most:
-            raise check.bad(
-                name, given, f"a number that is not negative, or (low, high) from {least:g} to {most:g}"
-            )
-        return None if found[0] == found[1] == middle else (float(found[0]), float(found[1]))
-
-    factors = {"brightness": brightness, "contrast": contrast, "saturation": saturation}
     ranges = (
-        *(ends(name, given, 1, 0, float("inf")) for name, given in factors.items()),
-        ends("hue", hue, 0, -0.5, 0.5),
+        _jitter_range(check, "brightness", brightness),
+        _jitter_range(check, "contrast", contrast),
+        _jitter_range(check, "saturation", saturation),
+        _jitter_range(check, "hue", hue, neutral=0, least=-0.5, most=0.5),
     )
     return ColorJitter(ranges, check.real("p", p))
+
+
+def _jitter_range(
+    check: Arguments, name: str, given: Any, neutral: float = 1, least: float = 0, most: float = math.inf
+) -> Range:
+    """Return an argument of `color_jitter` as (low, high), or None if it changes nothing."""
+    ends = given
+    if numbers([given], 1, Real):  # One number is the greatest distance from `neutral`.
+        ends = (max(0, 1 - given), 1 + given) if neutral else (-given, given)
+    found = numbers(ends, 2, Real)
+    if not found or not least <= found[0] <= found[1] <= most:
+        expected = f"a number that is not negative, or (low, high) from {least:g} to {most:g}"
+        raise check.bad(name, given, expected)
+    return None if found[0] == found[1] == neutral else (float(found[0]), float(found[1]))
 
 
 def grayscale(p: float = 1.0, channels: int | None = None) -> Grayscale:

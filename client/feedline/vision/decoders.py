@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, UnidentifiedImageError
 
-from feedline.vision.exif import TURNS, orientation_in
+from feedline.vision.exif import ORIENTATIONS, orientation_in
 
 Pixels: TypeAlias = NDArray[np.uint8]
 
@@ -46,10 +46,9 @@ _USE_UNCHANGED = f"Decode it with mode={UNCHANGED!r}, and scale it yourself."
 
 def decode_file(data: bytes, mode: str = "RGB", orient: bool = True) -> tuple[NDArray[Any], int]:
     """Return a file's pixels, and the orientation that is still to be applied to them."""
+    exif = None
     if data.startswith(PNG_SIGNATURE):
         data, exif = _without_png_metadata(data, mode)
-    else:
-        exif = None
     Image.init()
     formats = [name for name in FORMATS if name in Image.OPEN]
     try:
@@ -57,9 +56,8 @@ def decode_file(data: bytes, mode: str = "RGB", orient: bool = True) -> tuple[ND
             check_size(image.height, image.width)
             if image.format == "TIFF":
                 return _decode_tiff(image, data, mode, orient)
-            is_deep_colour = (
-                image.format == "PNG" and data[24:25] == b"\x10" and not image.mode.startswith("I")
-            )
+            is_16_bit_png = image.format == "PNG" and data[24:25] == b"\x10"  # This byte is the bit depth.
+            is_deep_colour = is_16_bit_png and not image.mode.startswith("I")
             pixels = _with_opencv(data) if is_deep_colour and mode == UNCHANGED else in_mode(image, mode)
             exif = exif or image.info.get("exif")
             return pixels, orientation_in(exif) if orient and isinstance(exif, bytes) else 1
@@ -101,7 +99,7 @@ def _decode_tiff(image: Any, data: bytes, mode: str, orient: bool) -> tuple[NDAr
 
 def _orientation_after_turning(stored: Any, orient: bool) -> int:
     """Return the orientation that is left to apply. Pillow and OpenCV turn a TIFF upright, even if that is unwanted."""
-    return 1 if orient or stored not in TURNS else _INVERSES.get(stored, stored)
+    return 1 if orient or stored not in ORIENTATIONS else _INVERSES.get(stored, stored)
 
 
 def _with_tifffile(data: bytes, mode: str, orient: bool) -> tuple[NDArray[Any], int]:
@@ -113,7 +111,7 @@ def _with_tifffile(data: bytes, mode: str, orient: bool) -> tuple[NDArray[Any], 
             # Each four bands count as one pixel towards the limit.
             height, width = page.imagelength, page.imagewidth * max(1, page.samplesperpixel // 4)
             tag = page.tags.get(_ORIENTATION_TAG)
-            stored = int(tag.value) if tag and tag.value in TURNS else 1
+            stored = int(tag.value) if tag and tag.value in ORIENTATIONS else 1
             has_codecs = (
                 page.compression in tifffile.TIFF.DECOMPRESSORS
                 and page.predictor in tifffile.TIFF.UNPREDICTORS
@@ -163,18 +161,15 @@ def in_mode(image: Image.Image, mode: str, is_tiff: bool = False) -> NDArray[Any
 
 
 def _in_8_bits(pixels: NDArray[Any], is_tiff: bool) -> Pixels:
-    """Pillow's own conversion clips at 255, which turns nearly all of a 16-bit image white."""
+    """Scale integers to `uint8`. Pillow's own conversion clips at 255, which turns a 16-bit image white."""
     if pixels.dtype.kind not in "biu":
         raise ValueError(f"The image holds floats, whose range is unknown. {_USE_UNCHANGED}")
     least, most = int(pixels.min()), int(pixels.max())
     if least >= 0 and most < 256:
         return pixels.astype(np.uint8)
     # Instruments write 10 or 12 bits into a TIFF's 16, and counts into its 32.
-    if (
-        least < 0
-        or most >> 16
-        or (is_tiff and (most < _DIM or pixels.dtype.kind == "i" or pixels.itemsize > 2))
-    ):
+    is_measurement = is_tiff and (most < _DIM or pixels.dtype.kind == "i" or pixels.itemsize > 2)
+    if least < 0 or most > 0xFFFF or is_measurement:
         raise ValueError(
             f"The image holds {pixels.dtype.name} values from {least:,} to {most:,}, and nothing says which is white. "
             + _USE_UNCHANGED
@@ -190,7 +185,8 @@ def _without_png_metadata(data: bytes, mode: str) -> tuple[bytes, bytes | None]:
         end, name = at + 12 + int.from_bytes(data[at : at + 4]), data[at + 4 : at + 8]
         if name[:1].isupper() or (name == b"tRNS" and mode.endswith("A")):
             kept.append(data[at:end])
-        exif = data[at + 8 : end - 4] if name == b"eXIf" else exif
+        if name == b"eXIf":
+            exif = data[at + 8 : end - 4]
         at = end
     return b"".join(kept), exif
 

@@ -7,7 +7,7 @@ _ORIENTATION = 0x0112
 _SHORT, _ENTRY_BYTES = 3, 12
 
 #: For each orientation: whether to flip the stored rows, to flip the columns, and then to transpose.
-TURNS = {
+ORIENTATIONS = {
     1: (False, False, False),
     2: (False, True, False),
     3: (True, True, False),
@@ -20,7 +20,7 @@ TURNS = {
 
 
 def orientation_in(exif: bytes) -> int:
-    """Return a key of `TURNS`. Metadata that is broken means upright."""
+    """Return a key of `ORIENTATIONS`. Metadata that is broken means upright."""
     exif = exif.removeprefix(b"Exif\0\0")
     order = "<" if exif.startswith(b"II") else ">"
     with suppress(struct.error):
@@ -30,5 +30,5 @@ def orientation_in(exif: bytes) -> int:
             tag, kind = struct.unpack_from(f"{order}HH", exif, at)
             if tag == _ORIENTATION:
                 (value,) = struct.unpack_from(order + ("H" if kind == _SHORT else "I"), exif, at + 8)
-                return int(value) if value in TURNS else 1
+                return int(value) if value in ORIENTATIONS else 1
     return 1

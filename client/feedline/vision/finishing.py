@@ -1,16 +1,17 @@
 """The last steps of a recipe: normalizing and random erasing."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from numbers import Real
 from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
-from feedline.vision.base import Arguments, Generator, PerChannel, Step, happens, numbers
+from feedline.vision.arguments import Arguments, PerChannel, numbers
+from feedline.vision.base import Generator, Step, happens
 from feedline.vision.sample import Erasure, Sample, Scaling
 
 _ERASE_ATTEMPTS = 10
@@ -39,16 +40,17 @@ class RandomErasing(Step):
     p: float
     scale: tuple[float, float]
     ratio: tuple[float, float]
-    value: tuple[float, ...] | None  # None is noise.
+    value: tuple[float, ...] | None  # None erases with noise.
 
     def run(self, image: Any, rng: Any, deferred: bool) -> Any:
-        """On its own, it also takes what `normalize` gave."""
+        """Erase one image. Unlike other steps, this also takes the floats that an earlier `normalize` gave."""
         array = image.get("image") if isinstance(image, Mapping) else image
         if not isinstance(array, np.ndarray) or array.dtype.kind != "f" or array.ndim < 3:
             return super().run(image, rng, deferred)
         erased = array.copy()
         view = channels_last(erased)
-        if erasure := self._drawn(view.shape[-3], view.shape[-2], lambda: view.shape[-1], rng, False):
+        height, width, channels = view.shape[-3:]
+        if erasure := self._drawn(height, width, lambda: channels, rng, in_levels=False):
             view[..., erasure.rows, erasure.columns, :] = erasure.values
         return {**image, "image": erased} if isinstance(image, Mapping) else erased
 
@@ -56,38 +58,39 @@ class RandomErasing(Step):
         def channels() -> int:
             return 1 if sample.frames[0].before_table().ndim == 2 else 3
 
-        def erased(image: NDArray[Any]) -> NDArray[Any]:
-            assert erasure
-            np.atleast_3d(image := image.copy())[erasure.rows, erasure.columns] = erasure.values.clip(0, 255)
-            return image
-
-        if erasure := self._drawn(*sample.size, channels, rng, not sample.scaling):
-            if sample.scaling:
-                sample.erasures.append(erasure)
-            else:
-                sample.recolour(erased)
+        erasure = self._drawn(*sample.size, channels, rng, in_levels=not sample.scaling)
+        if erasure and sample.scaling:
+            sample.erasures.append(erasure)
+        elif erasure:
+            sample.recolour(partial(_erased, erasure))
 
     def _drawn(
-        self, height: int, width: int, channels: Any, rng: Generator, in_levels: bool
+        self, height: int, width: int, channels: Callable[[], int], rng: Generator, in_levels: bool
     ) -> Erasure | None:
+        """Draw a box and its values, or return None. `channels` is called late, since it may decode the image."""
+        if not happens(self.p, rng):
+            return None
         (least, most), (flattest, tallest) = self.scale, self.ratio
-        for size, shape in rng.random((_ERASE_ATTEMPTS, 2)).tolist() if happens(self.p, rng) else ():
-            area, ratio = (
-                height * width * (least + size * (most - least)),
-                flattest * (tallest / flattest) ** shape,
-            )
+        for size, shape in rng.random((_ERASE_ATTEMPTS, 2)).tolist():
+            area = height * width * (least + size * (most - least))
+            ratio = flattest * (tallest / flattest) ** shape
             rows, columns = round(math.sqrt(area * ratio)), round(math.sqrt(area / ratio))
             if rows < height and columns < width:
                 top, left = int(rng.random() * (height - rows + 1)), int(rng.random() * (width - columns + 1))
-                box = rows, columns, channels()
-                if self.value:
-                    values: NDArray[Any] = np.array(self.value[: box[2]])
-                else:
-                    values = (
-                        rng.integers(256, size=box) if in_levels else rng.standard_normal(box, np.float32)
-                    )
+                values = self._values((rows, columns, channels()), rng, in_levels)
                 return Erasure(slice(top, top + rows), slice(left, left + columns), values)
         return None
+
+    def _values(self, shape: tuple[int, int, int], rng: Generator, in_levels: bool) -> NDArray[Any]:
+        if self.value:
+            return np.array(self.value[: shape[2]])
+        return rng.integers(256, size=shape) if in_levels else rng.standard_normal(shape, np.float32)
+
+
+def _erased(erasure: Erasure, image: NDArray[Any]) -> NDArray[Any]:
+    image = image.copy()
+    np.atleast_3d(image)[erasure.rows, erasure.columns] = erasure.values.clip(0, 255)
+    return image
 
 
 def channels_last(images: NDArray[Any]) -> NDArray[Any]:

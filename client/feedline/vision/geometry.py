@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from numbers import Integral
 from typing import Literal
 
-from feedline.vision.base import MAX_SIDE, Arguments, Generator, Interpolation, Size, Step, happens, numbers
+from feedline.vision.arguments import MAX_SIDE, Arguments, Interpolation, Size, numbers
+from feedline.vision.base import ByChance, Generator, Step, happens
 from feedline.vision.decoders import MODES, UNCHANGED, check_size
 from feedline.vision.sample import Sample
 
@@ -14,12 +15,12 @@ _CROP_ATTEMPTS = 10
 _PADDING_MODES = ("constant", "edge", "reflect", "symmetric")
 
 
-class _Move(Step):
+class _Geometric(Step):
     is_geometric = True
 
 
 @dataclass(frozen=True)
-class Decode(_Move):
+class Decode(_Geometric):
     mode: str = "RGB"
     orient: bool = True
     max_side: int | None = None
@@ -33,7 +34,7 @@ class Decode(_Move):
 
 
 @dataclass(frozen=True)
-class Resize(_Move):
+class Resize(_Geometric):
     size: tuple[int, int] | int  # One number is the shorter side.
     interpolation: str = "bilinear"
     orient: bool = True
@@ -41,7 +42,8 @@ class Resize(_Move):
     may_draw = False
 
     def apply(self, sample: Sample, rng: Generator) -> None:
-        check_size(*(size := _resized(sample.size, self.size)))
+        size = _resized(sample.size, self.size)
+        check_size(*size)
         sample.resize(size, self.interpolation)
 
 
@@ -52,7 +54,7 @@ def _resized(before: tuple[int, int], wanted: tuple[int, int] | int | None) -> t
 
 
 @dataclass(frozen=True)
-class CenterCrop(_Move):
+class CenterCrop(_Geometric):
     size: tuple[int, int]
     resize: int | tuple[int, int] | None
     interpolation: str = "bilinear"
@@ -64,7 +66,8 @@ class CenterCrop(_Move):
 
     def apply(self, sample: Sample, rng: Generator) -> None:
         sample.resize(_resized(sample.size, self.resize), self.interpolation)
-        if any(lacking := [max(0, want - have) for want, have in zip(self.size, sample.size, strict=True)]):
+        lacking = [max(0, want - have) for want, have in zip(self.size, sample.size, strict=True)]
+        if any(lacking):
             if not self.pads:
                 raise ValueError(
                     f"The image's (height, width) is {sample.size}, too small for a crop of {self.size}. "
@@ -76,7 +79,7 @@ class CenterCrop(_Move):
 
 
 @dataclass(frozen=True)
-class RandomResizedCrop(_Move):
+class RandomResizedCrop(_Geometric):
     size: tuple[int, int]
     scale: tuple[float, float]
     ratio: tuple[float, float]
@@ -114,7 +117,7 @@ class RandomResizedCrop(_Move):
 
 
 @dataclass(frozen=True)
-class RandomCrop(_Move):
+class RandomCrop(_Geometric):
     size: tuple[int, int]
     padding: tuple[int, ...]  # left, top, right, bottom
     pad_if_needed: bool
@@ -124,11 +127,12 @@ class RandomCrop(_Move):
     orient: bool
 
     def apply(self, sample: Sample, rng: Generator) -> None:
+        left, top, right, bottom = self.padding
+        padding = (top, bottom), (left, right)
         widths, starts = [], []
-        for have, want, before, after in zip(
-            sample.size, self.size, self.padding[1::-1], self.padding[:1:-1], strict=True
-        ):
-            if (lacking := max(0, want - have - before - after)) and not self.pad_if_needed:
+        for have, want, (before, after) in zip(sample.size, self.size, padding, strict=True):
+            lacking = max(0, want - have - before - after)
+            if lacking and not self.pad_if_needed:
                 raise ValueError(
                     f"The image's (height, width) is {sample.size}, too small for a crop of {self.size}. "
                     "Pass pad_if_needed=True to random_crop, or resize first."
@@ -140,13 +144,9 @@ class RandomCrop(_Move):
 
 
 @dataclass(frozen=True)
-class Flip(_Move):
+class Flip(_Geometric, ByChance):
     axis: int
     p: float
-
-    @property
-    def draws(self) -> bool:
-        return 0 < self.p < 1
 
     def apply(self, sample: Sample, rng: Generator) -> None:
         if happens(self.p, rng):
@@ -212,16 +212,16 @@ def center_crop(
         orient: As in `decode`.
     """
     check = Arguments("center_crop")
-    crop, options = (
-        check.size("size", size),
-        (check.interpolation(interpolation), check.flag("orient", orient)),
-    )
+    crop = check.size("size", size)
+    options = check.interpolation(interpolation), check.flag("orient", orient)
     if resize is None:
         return CenterCrop(crop, None, *options)
-    both, is_pair = check.size("resize", resize), not isinstance(resize, Integral)
-    if (both[0] < crop[0] or both[1] < crop[1]) if is_pair else both[0] < min(crop):
+    height, width = check.size("resize", resize)
+    is_shorter_side = isinstance(resize, Integral)
+    fits = height >= min(crop) if is_shorter_side else (height >= crop[0] and width >= crop[1])
+    if not fits:
         raise check.bad("resize", resize, f"at least the size of the crop, {size!r}")
-    return CenterCrop(crop, both if is_pair else both[0], *options)
+    return CenterCrop(crop, height if is_shorter_side else (height, width), *options)
 
 
 def random_resized_crop(

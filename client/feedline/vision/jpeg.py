@@ -123,7 +123,11 @@ class Jpeg:
     def reduction(self, most: float) -> int:
         """Return the largest factor, up to `most`, by which the picture can shrink as it is decoded."""
         # Other scales are slow. simplejpeg is asked for a scale by size, which is ambiguous in a narrow image.
-        return 1 if most < 2 or self.width < 64 else 2 if most < 4 else 4 if most < 8 else 8
+        if most < 2 or self.width < 64:
+            return 1
+        if most < 4:
+            return 2
+        return 4 if most < 8 else 8
 
     def pixels(self, rows: slice, columns: slice, factor: int = 1) -> Pixels:
         """Shrink by a `factor` from `reduction`, rounding the size up, and return a box of that in RGB."""
@@ -138,6 +142,7 @@ class Jpeg:
 
     def _block_width(self) -> int:
         """Return the width of the groups of pixels that are coded together."""
+        # Each channel has three bytes in the frame header. The high half of the second is its horizontal sampling.
         samplings = self._segments[self._frame][11::3]
         return 8 * max(1, max(samplings, default=0) >> 4)
 
@@ -148,7 +153,8 @@ class Jpeg:
         else:
             rows = self.height  # Stopping early in one scan would hide damage in the next.
         out = np.empty((-(-rows // factor), -(-self.width // factor), 3), np.uint8)
-        if self._segments[self._frame][9] != 4 and _decode_into(out, self._file(rows)):
+        channels = self._segments[self._frame][9]
+        if channels != 4 and _decode_into(out, self._file(rows)):
             return out
         out = decode_file(self._file(self.height))[0]  # The file is CMYK, or has unusual subsampling.
         return out if factor == 1 else np.array(Image.fromarray(out).reduce(factor))

@@ -9,7 +9,8 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from feedline.vision.base import Arguments, Generator, happens
+from feedline.vision.arguments import Arguments
+from feedline.vision.base import Generator, happens
 from feedline.vision.finishing import channels_last
 
 _MOST_CLASSES = 1 << 24
@@ -21,7 +22,7 @@ class Mix:
     classes: int
     mixup_alpha: float
     cutmix_alpha: float
-    cutmix_share: float  # of the batches
+    cutmix_share: float  # The chance that a batch gets CutMix in place of MixUp.
 
     def __call__(self, *arguments: Any) -> Any:
         *parts, rng = arguments
@@ -55,7 +56,8 @@ class Mix:
 
     def _cut(self, images: NDArray[Any], rng: Generator) -> tuple[NDArray[Any], float]:
         reach = math.sqrt(1 - rng.beta(self.cutmix_alpha, self.cutmix_alpha)) / 2
-        view = channels_last(mixed := images.copy())
+        mixed = images.copy()
+        view = channels_last(mixed)
         sides = view.shape[-3:-1]
         middles = [(int(rng.integers(side)), int(reach * side)) for side in sides]
         rows, columns = (slice(max(0, middle - half), middle + half) for middle, half in middles)

@@ -31,7 +31,7 @@ Picture: TypeAlias = jpeg.Jpeg | Decoded
 ImageLike: TypeAlias = bytes | bytearray | memoryview | NDArray[Any] | Image.Image | Mapping[str, Any]
 
 
-def is_encoded_image(value: Any) -> bool:
+def is_hugging_face_image(value: Any) -> bool:
     """Whether a dict is an image as Hugging Face's datasets store it."""
     return isinstance(value, Mapping) and bool(value) and value.keys() <= {"bytes", "path"}
 
@@ -39,10 +39,11 @@ def is_encoded_image(value: Any) -> bool:
 def open_picture(image: Any, mode: str = "RGB", orient: bool = True) -> Picture:
     if isinstance(image, np.ndarray) and image.ndim == 1 and image.dtype == np.uint8:
         image = image.tobytes()
-    elif type(image) is not bytes and is_encoded_image(image) and any(image.values()):
+    elif type(image) is not bytes and is_hugging_face_image(image) and any(image.values()):
         image = image.get("bytes") or Path(image["path"]).read_bytes()
     if isinstance(image, bytes | bytearray | memoryview):
-        if not (data := bytes(image)).startswith(jpeg.START):
+        data = bytes(image)
+        if not data.startswith(jpeg.START):
             return Decoded(*decode_file(data, mode, orient))
         picture = jpeg.Jpeg(data, orient)
         return picture if mode == "RGB" else Decoded(decode_file(data, mode)[0], picture.orientation)
@@ -50,9 +51,9 @@ def open_picture(image: Any, mode: str = "RGB", orient: bool = True) -> Picture:
         if mode in (UNCHANGED, "P"):
             return Decoded(image)
         channels = _checked(image)
-        return Decoded(
-            _as_rgb(channels) if mode == "RGB" else in_mode(Image.fromarray(image_shape(channels)), mode)
-        )
+        if mode == "RGB":
+            return Decoded(_as_rgb(channels))
+        return Decoded(in_mode(Image.fromarray(squeeze_channel(channels)), mode))
     if isinstance(image, Image.Image):
         return Decoded(in_mode(image, mode))
     raise TypeError(
@@ -61,7 +62,7 @@ def open_picture(image: Any, mode: str = "RGB", orient: bool = True) -> Picture:
     )
 
 
-def image_shape(channels: NDArray[Any]) -> NDArray[Any]:
+def squeeze_channel(channels: NDArray[Any]) -> NDArray[Any]:
     """Drop the axis of a single channel, as Pillow and OpenCV do."""
     return channels[..., 0] if channels.shape[2:] == (1,) else channels
 

@@ -8,7 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from feedline.vision import adjustments
-from feedline.vision.base import Arguments, Generator, Interpolation, Step
+from feedline.vision.arguments import Arguments, Interpolation
+from feedline.vision.base import Generator, Step
 from feedline.vision.sample import Sample
 
 OPERATIONS = (
@@ -40,14 +41,13 @@ class _Limits(NamedTuple):
             return 8 - round(share * self.lost_bits)
         if name == "Solarize":
             return 1 - share
-        shifts = {"TranslateX": self.shift_x, "TranslateY": self.shift_y, "Rotate": self.degrees}
-        limit = (
-            self.shear
-            if name.startswith("Shear")
-            else self.factor
-            if name in _FACTORS
-            else shifts.get(name, 0)
-        )
+        if name in _FACTORS:
+            limit = self.factor
+        elif name.startswith("Shear"):
+            limit = self.shear
+        else:
+            shifts = {"TranslateX": self.shift_x, "TranslateY": self.shift_y, "Rotate": self.degrees}
+            limit = shifts.get(name, 0)
         return sign * share * limit
 
 
@@ -66,23 +66,24 @@ def operate(sample: Sample, name: str, magnitude: float, interpolation: str, fil
     elif name == "Equalize":
         adjustments.equalize(sample)
     elif magnitude:
-        exact = "nearest" if name.startswith("Translate") else interpolation  # A shift is by whole pixels.
-        sample.warp(np.array(_matrix(name, magnitude, *sample.size), np.float64), exact, fill)
+        if name.startswith("Translate"):  # A shift is by whole pixels, so nothing needs interpolating.
+            interpolation = "nearest"
+        sample.warp(np.array(_matrix(name, magnitude, *sample.size), np.float64), interpolation, fill)
 
 
 def _matrix(name: str, magnitude: float, height: int, width: int) -> list[list[float]]:
-    if name == "Rotate":
-        cos, sin, x, y = (
-            math.cos(math.radians(magnitude)),
-            math.sin(math.radians(magnitude)),
-            width / 2,
-            height / 2,
-        )
-        return [[cos, sin, x - cos * x - sin * y], [-sin, cos, y + sin * x - cos * y]]
-    return [
-        [1, -magnitude * (name == "ShearX"), int(magnitude) * (name == "TranslateX")],
-        [-magnitude * (name == "ShearY"), 1, int(magnitude) * (name == "TranslateY")],
-    ]
+    """Return the affine matrix of a geometric operation. A rotation is about the image's centre."""
+    if name == "ShearX":
+        return [[1, -magnitude, 0], [0, 1, 0]]
+    if name == "ShearY":
+        return [[1, 0, 0], [-magnitude, 1, 0]]
+    if name == "TranslateX":
+        return [[1, 0, int(magnitude)], [0, 1, 0]]
+    if name == "TranslateY":
+        return [[1, 0, 0], [0, 1, int(magnitude)]]
+    angle, x, y = math.radians(magnitude), width / 2, height / 2
+    cos, sin = math.cos(angle), math.sin(angle)
+    return [[cos, sin, x - cos * x - sin * y], [-sin, cos, y + sin * x - cos * y]]
 
 
 def _drawn(limits: _Limits, share: float, rng: Generator) -> tuple[str, float]:

@@ -4,11 +4,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from feedline.vision.base import Arguments, Generator, Step, happens
+from feedline.vision.arguments import Arguments
+from feedline.vision.base import ByChance, Generator, Step, happens
 from feedline.vision.finishing import Normalize, RandomErasing
 from feedline.vision.frame import Frame
 from feedline.vision.geometry import Decode
-from feedline.vision.picture import is_encoded_image, open_picture
+from feedline.vision.picture import is_hugging_face_image, open_picture
 from feedline.vision.sample import Sample
 from feedline_protocol.errors import PipelineError
 
@@ -16,13 +17,13 @@ _MOST_VIEWS = 64
 
 
 @dataclass(frozen=True)
-class Compose(Step):
+class Compose(ByChance):
     steps: tuple[Step, ...]
     p: float = 1.0
 
     @property
     def draws(self) -> bool:
-        return 0 < self.p < 1 or any(step.draws for step in self.steps)
+        return super().draws or any(step.draws for step in self.steps)
 
     def open(self, image: Any) -> Sample:
         return self.steps[0].open(image)
@@ -33,8 +34,9 @@ class Compose(Step):
         return [each for step in self.steps for each in step.steps_in_turn()]
 
     def apply(self, sample: Sample, rng: Generator) -> None:
-        for step in self.steps if happens(self.p, rng) else ():
-            step.apply(sample, rng)
+        if happens(self.p, rng):
+            for step in self.steps:
+                step.apply(sample, rng)
 
 
 @dataclass(frozen=True)
@@ -49,10 +51,9 @@ class Views(Step):
         first = flattened(self.recipes[:1])[0]
         is_dict = isinstance(image, Mapping) and "image" in image
         given = image["image"] if is_dict else image
-        if getattr(given, "ndim", 1) == 1 or is_encoded_image(given):
-            given = Frame(
-                open_picture(given, getattr(first, "mode", "RGB"), getattr(first, "orient", True))
-            ).pixels()
+        if getattr(given, "ndim", 1) == 1 or is_hugging_face_image(given):
+            picture = open_picture(given, getattr(first, "mode", "RGB"), getattr(first, "orient", True))
+            given = Frame(picture).pixels()  # All the views share this one decode.
         image = {**image, "image": given} if is_dict else given
         return tuple(recipe.run(image, rng, deferred) for recipe in self.recipes)
 

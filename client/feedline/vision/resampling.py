@@ -97,14 +97,11 @@ def _bilinear(
 def _bicubic(
     picture: Picture, rows: Span, columns: Span, size: tuple[int, int], reduction: int
 ) -> NDArray[Any]:
-    """OpenCV's cubic filter neither antialiases nor has Pillow's shape, so Pillow does this one."""
+    """Resize with Pillow, since OpenCV's cubic filter has another shape and does not antialias."""
     reads, edges = [], []
     for span, count, side in zip((rows, columns), size, (picture.height, picture.width), strict=True):
-        start, stop, available = (
-            span.start / reduction,
-            (span.start + span.length) / reduction,
-            -(-side // reduction),
-        )
+        start, stop = span.start / reduction, (span.start + span.length) / reduction
+        available = -(-side // reduction)
         reach = 2 * math.ceil((stop - start) / count)
         reads.append(slice(max(0, math.floor(start) - reach), min(available, math.ceil(stop) + reach)))
         edges.append((start - reads[-1].start, min(stop, available) - reads[-1].start))
@@ -117,7 +114,7 @@ def _bicubic(
 
 
 def _for_any_bands(resized: Callable[[Any], Any], image: NDArray[Any]) -> NDArray[Any]:
-    """Both libraries take RGB and grey. Any other image goes through them band by band, in floats."""
+    """Apply `resized`. OpenCV and Pillow both take RGB and grey, and any other image goes band by band, in floats."""
     if image.dtype == np.uint8 and image.shape[2:] in ((), (3,)):
         return resized(image)  # type: ignore[no-any-return]
     bands = np.stack(
@@ -136,6 +133,7 @@ def _plan_axis(span: Span, count: int, reduction: int, side: int) -> _Axis:
     low, high = max(0, math.floor(start) - reach), min(available, math.ceil(start + length) + reach)
     block = max(1, int(step / 2))
     start, step = (start - low) / block, step / block
+    # The blur supplies whatever variance the averaging and the interpolation do not.
     averaged = (1 - (reduction * block) ** -2) / 12
     interpolated = 1 / 6
     blur = _blur_kernel(step * step / 6 - averaged - interpolated)

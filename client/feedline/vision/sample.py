@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from feedline.vision.decoders import Pixels
 from feedline.vision.frame import Frame, require_colours
-from feedline.vision.picture import is_encoded_image, open_picture
+from feedline.vision.picture import is_hugging_face_image, open_picture
 from feedline.vision.targets import Matrix, Targets
 from feedline_protocol.elements.deferred import Deferred
 
@@ -29,7 +29,7 @@ class Scaling(NamedTuple):
 
 class Sample:
     def __init__(self, given: Any, mode: str = "RGB", orient: bool = True) -> None:
-        self._element = given if isinstance(given, Mapping) and not is_encoded_image(given) else None
+        self._element = given if isinstance(given, Mapping) and not is_hugging_face_image(given) else None
         if self._element is not None and "image" not in self._element:
             raise TypeError(
                 f"A dict must have the key 'image', and this one has {list(self._element)!r:.200}. "
@@ -131,12 +131,13 @@ class Sample:
         if channels == 1 and (scaling.tables != scaling.tables[0]).any():
             raise ValueError("A grey image needs one mean and one std, and normalize was given three.")
         tables = scaling.tables[:channels]
-        each = [tables if f.table is None else np.take_along_axis(tables, f.table, 1) for f in self.frames]
+        # Each frame's pending table is folded into the scaling, so that one lookup does both.
+        folded = [tables if f.table is None else np.take_along_axis(tables, f.table, 1) for f in self.frames]
         shape = (channels, *self.size) if scaling.channels_first else (*self.size, channels)
         erasures, is_clip = self.erasures, self.is_clip
 
         def write(out: NDArray[Any]) -> None:
-            for image, table, target in zip(images, each, out if is_clip else [out], strict=True):
+            for image, table, target in zip(images, folded, out if is_clip else [out], strict=True):
                 if scaling.channels_first:
                     for plane, levels, into in zip(cv2.split(image), table, target, strict=True):
                         cv2.LUT(plane, levels, into)

@@ -16,10 +16,10 @@ Matrix = NDArray[np.float64]  # 2 x 3, from (x, y, 1) before a step to (x, y) af
 
 class Targets:
     def __init__(self, element: Mapping[str, Any], size: tuple[int, int], orient: bool) -> None:
-        self._mask, self._boxes, self._keypoints = (
-            element.get(key) for key in ("mask", "boxes", "keypoints")
-        )
-        self._rows_axis = 0  # of the mask, which is 1 for one mask for each object or frame
+        self._mask: Any = element.get("mask")
+        self._boxes = element.get("boxes")
+        self._keypoints = element.get("keypoints")
+        self._rows_axis = 0  # This is 1 if there is a mask for each object or frame.
         if self._mask is not None:
             self._take_mask(size, orient)
         if self._boxes is not None:
@@ -56,9 +56,9 @@ class Targets:
 
     def flip(self, axis: int, size: tuple[int, int]) -> None:
         self._change_mask(lambda mask: np.flip(mask, axis))
-        self._move(
-            np.array([[-1.0, 0, size[1]], [0, 1, 0]] if axis else [[1.0, 0, 0], [0, -1, size[0]]]), size
-        )
+        height, width = size
+        matrix = [[-1.0, 0, width], [0, 1, 0]] if axis else [[1.0, 0, 0], [0, -1, height]]
+        self._move(np.array(matrix), size)
 
     def pad(self, widths: list[tuple[int, int]], mode: Any, fill: int, size: tuple[int, int]) -> None:
         options: Any = {"constant_values": fill} if mode == "constant" else {}
@@ -94,6 +94,7 @@ class Targets:
             boxes[...] = moved.clip(0, size[::-1] * 2)
         if (points := self._keypoints) is not None:
             points[..., :2] = moved = points[..., :2] @ matrix[:, :2].T + matrix[:, 2]
+            # A keypoint that has left the image becomes invisible.
             points[((moved < 0) | (moved > size[::-1])).any(axis=-1), 2:] = 0
 
 

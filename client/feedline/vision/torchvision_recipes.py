@@ -9,9 +9,10 @@ import numpy as np
 from PIL import Image
 
 from feedline.vision import translation
-from feedline.vision.base import Arguments, Step
+from feedline.vision.arguments import Arguments
+from feedline.vision.base import Step
 from feedline.vision.finishing import Normalize, RandomErasing, normalize
-from feedline.vision.picture import image_shape
+from feedline.vision.picture import squeeze_channel
 from feedline.vision.recipes import flattened
 from feedline.vision.sample import Sample
 
@@ -41,9 +42,8 @@ class Translated(Step):
         return f"runs as it is: {', '.join(names)}" if names else "runs no torchvision code"
 
     def open(self, image: Any) -> Sample:
-        return Sample(
-            image, "L" if isinstance(image, Image.Image) and image.mode == "L" else "RGB", self.orient
-        )
+        is_grey = isinstance(image, Image.Image) and image.mode == "L"
+        return Sample(image, "L" if is_grey else "RGB", self.orient)
 
     def steps_in_turn(self) -> Sequence[Step]:
         return [each for stage in self.stages if stage.step for each in stage.step.steps_in_turn()]
@@ -64,7 +64,7 @@ class Translated(Step):
             import torch
 
             rng = np.random.default_rng(int(torch.empty((), dtype=torch.int64).random_()))
-        value: Any = self.open(image)
+        value: Any = self.open(image)  # This is a Sample, or whatever an unknown transform has returned.
         is_tensor = False
         for stage in self.stages:
             if stage.known and not isinstance(value, Sample) and (resumed := _as_sample(value)):
@@ -110,7 +110,7 @@ def _as_sample(value: Any) -> Sample | None:
     if isinstance(value, Image.Image) and value.mode in ("RGB", "L"):
         return Sample(value, value.mode)
     if str(getattr(value, "dtype", "")) == "torch.uint8" and value.ndim == 3 and len(value) in (1, 3):
-        return Sample(np.ascontiguousarray(image_shape(value.numpy().transpose(1, 2, 0))), "unchanged")
+        return Sample(np.ascontiguousarray(squeeze_channel(value.numpy().transpose(1, 2, 0))), "unchanged")
     return None
 
 
@@ -140,25 +140,30 @@ def from_torchvision(transform: Any, *, orient: bool = True) -> Translated:
     check = Arguments("from_torchvision")
     if not callable(transform) or isinstance(transform, type):
         raise check.bad("transform", transform, "a torchvision transform, such as a Compose")
+    return Translated(_stages(transform), check.flag("orient", orient))
+
+
+def _stages(transform: Any) -> tuple[Stage, ...]:
     stages: list[Stage] = []
-    floats = scaled = False  # Whether the pixels are floats, and whether that was the last step.
+    all_known = True
+    is_float = False
+    is_just_converted = False  # A Normalize is known only if no step has changed the floats yet.
     for each in translation.in_order(transform):
         converts, step = translation.conversion(each), translation.step_for(each)
-        if floats:
-            step = (
-                step if isinstance(step, RandomErasing) else translation.normalizing(each) if scaled else None
-            )
-            known = bool(step) or (
-                converts is not None and translation.name_of(each).startswith(("ToPure", "ToImage"))
-            )
+        if is_float:
+            # Every other step works on `uint8`.
+            if not isinstance(step, RandomErasing):
+                step = translation.normalizing(each) if is_just_converted else None
+            changes_nothing = translation.name_of(each) in ("ToPureTensor", "ToImage")
+            known = step is not None or changes_nothing
+            is_just_converted &= changes_nothing
         else:
-            step = normalize(0, 1, "CHW") if converts == "float32" else step
-            known = bool(step or converts)
-        ends_in_floats = bool(step) and isinstance(flattened((step,))[-1], Normalize)  # type: ignore[arg-type]
-        scaled = (converts == "float32" and not floats) or (scaled and known and not step)
-        floats |= ends_in_floats
-        is_after_unknown = not known or any(not stage.known for stage in stages)
-        stages.append(
-            Stage(step, known, converts == "uint8" or ends_in_floats, each if is_after_unknown else None)
-        )
-    return Translated(tuple(stages), check.flag("orient", orient))
+            is_just_converted = converts == "float32"
+            if is_just_converted:
+                step = normalize(0, 1, "CHW")
+            known = step is not None or converts is not None
+        makes_floats = step is not None and isinstance(flattened((step,))[-1], Normalize)
+        is_float |= makes_floats
+        all_known &= known
+        stages.append(Stage(step, known, converts == "uint8" or makes_floats, None if all_known else each))
+    return tuple(stages)

@@ -10,6 +10,7 @@ from feedline.vision.recipes import Compose
 from feedline_protocol.errors import PipelineError
 
 _PILLOW_FILTERS = {0: "nearest", 2: "bilinear", 3: "bicubic", "nearest-exact": "nearest"}
+_CONVERSIONS = {"ToTensor": "float32", "PILToTensor": "uint8", "ToImage": "uint8", "ToPureTensor": "same"}
 
 
 def name_of(transform: Any) -> str:
@@ -20,10 +21,8 @@ def name_of(transform: Any) -> str:
 
 def in_order(transform: Any) -> Iterator[Any]:
     """Yield the steps of a transform, however they are nested."""
-    is_sequential = (type(transform).__module__, type(transform).__name__) == (
-        "torch.nn.modules.container",
-        "Sequential",
-    )
+    kind = type(transform)
+    is_sequential = (kind.__module__, kind.__name__) == ("torch.nn.modules.container", "Sequential")
     if name_of(transform) == "Compose" or is_sequential:
         for part in transform if is_sequential else transform.transforms:
             yield from in_order(part)
@@ -32,6 +31,7 @@ def in_order(transform: Any) -> Iterator[Any]:
 
 
 def _interpolation(transform: Any) -> Any:
+    """Return the filter's name. Without antialiasing this is None, which no step accepts."""
     if getattr(transform, "antialias", True) is False:
         return None
     given = getattr(transform.interpolation, "value", transform.interpolation)
@@ -39,14 +39,10 @@ def _interpolation(transform: Any) -> Any:
 
 
 def _single(values: Any) -> Any:
-    """torchvision writes one number for all sides or channels in several ways."""
-    return (
-        values[0]
-        if isinstance(values, list | tuple) and len(values) == 1
-        else 0
-        if values is None
-        else values
-    )
+    """Unwrap a number for all sides or channels, which torchvision may write as `[n]`, or as None for 0."""
+    if values is None:
+        return 0
+    return values[0] if isinstance(values, list | tuple) and len(values) == 1 else values
 
 
 def _resize(transform: Any) -> Step | None:
@@ -60,7 +56,7 @@ def _resize(transform: Any) -> Step | None:
 
 def _random_crop(transform: Any) -> Step:
     padding = _single(transform.padding)
-    if ".v2." in type(transform).__module__ and padding:  # It keeps left, right, top, bottom.
+    if ".v2." in type(transform).__module__ and padding:  # v2 stores left, right, top, bottom.
         padding = [padding[side] for side in (0, 2, 1, 3)]
     fill = _single(transform.fill)
     return geometry.random_crop(
@@ -75,7 +71,7 @@ def _random_apply(transform: Any) -> Step | None:
 
 
 def _preset(transform: Any) -> Step:
-    """A pretrained model's `weights.transforms()`."""
+    """Translate a pretrained model's `weights.transforms()`."""
     shorter = geometry.resize(shorter=_single(transform.resize_size), interpolation=_interpolation(transform))
     crop = replace(geometry.center_crop(_single(transform.crop_size)), pads=True)
     return Compose((shorter, crop, finishing.normalize(transform.mean, transform.std, "CHW")))
@@ -131,15 +127,10 @@ def normalizing(transform: Any) -> Step | None:
 
 def conversion(transform: Any) -> str | None:
     """Return what a transform converts an image to, if that is all that it does: "uint8", "float32" or "same"."""
-    name, dtype = name_of(transform), str(getattr(transform, "dtype", "")).removeprefix("torch.")
-    if name in ("ToDtype", "ConvertImageDtype"):
-        return (
-            "same"
-            if dtype == "uint8"
-            else dtype
-            if dtype == "float32" and getattr(transform, "scale", True)
-            else None
-        )
-    return {"ToTensor": "float32", "PILToTensor": "uint8", "ToImage": "uint8", "ToPureTensor": "same"}.get(
-        name
-    )
+    name = name_of(transform)
+    if name not in ("ToDtype", "ConvertImageDtype"):
+        return _CONVERSIONS.get(name)
+    dtype = str(getattr(transform, "dtype", "")).removeprefix("torch.")
+    if dtype == "uint8":
+        return "same"
+    return "float32" if dtype == "float32" and getattr(transform, "scale", True) else None
