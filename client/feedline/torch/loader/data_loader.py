@@ -19,9 +19,9 @@ from feedline.dataset import Dataset
 from feedline.options import Options
 from feedline.torch.loader import states
 from feedline.torch.loader.iterators import DeferredIterator, LoaderIterator, TrainerIterator, WorkerIterator
+from feedline.torch.loader.progress import Progress, fit_to_loader
 from feedline.torch.loader.sampling import epochs_of, generators_of, samplers, set_epochs
 from feedline.torch.loader.snapshots import Snapshot
-from feedline.torch.loader.states import Progress
 from feedline.torch.loader.tracking import Tracker
 from feedline.torch.loader.transport import Blocks
 from feedline_engine.plan import AUTOTUNE
@@ -165,11 +165,14 @@ class DataLoader(torch.utils.data.DataLoader[Batch]):  # type: ignore[misc]
     def _begin(self) -> LoaderIterator:
         loaded = self._loaded[1] if self._loaded else None
         resumed = loaded if isinstance(loaded, Progress) else None
-        if isinstance(loaded, dict):
+        if isinstance(loaded, dict):  # A state from before the first epoch holds only generators.
             generators_of(self).restore(loaded)
-        if (epoch := lightning.unannounced_epoch()) is not None and (epoch or resumed):
-            is_past = resumed and resumed.finished and resumed.lightning_epoch == epoch
-            set_epochs(samplers(self), [epoch + bool(is_past) for _ in samplers(self)])
+        epoch = lightning.unannounced_epoch()
+        if epoch is not None and (epoch or resumed):
+            if resumed and resumed.finished and resumed.lightning_epoch == epoch:
+                epoch += 1  # Lightning still counts the epoch that the state has finished.
+            chain = samplers(self)
+            set_epochs(chain, [epoch] * len(chain))
         iterator = self._resume(resumed) if resumed else None
         self._loaded = None
         if iterator is not None:
@@ -200,7 +203,7 @@ class DataLoader(torch.utils.data.DataLoader[Batch]):  # type: ignore[misc]
                 f"the state does not fit: {resumed.mismatch}, so the rest of the epoch would be other samples. Resume "
                 "from an epoch's end, or use to_torch(), whose states fit any number of ranks."
             )
-        resumed = states.fit(self, resumed)
+        resumed = fit_to_loader(self, resumed)
         resumed = replace(resumed, is_over=is_over, must_discard=resumed.must_discard and not is_over)
         # An epoch that is over still decides the state of the sampler, and of workers that persist.
         iterator = self._get_iterator(resumed)

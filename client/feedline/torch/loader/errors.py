@@ -42,9 +42,10 @@ def loader_error(kind: type[BaseException], message: str, cause: BaseException |
     except TypeError:  # Not every class can be joined, or made from a message.
         error = _joined_class(RuntimeError)(message)
     vars(error).update(getattr(cause, "__dict__", {}))
-    for name in _FIELDS_OF_OS_ERRORS if isinstance(cause, OSError) else ():
-        setattr(error, name, getattr(cause, name))
-    if isinstance(error, SyntaxError):  # Such as xml's ParseError, whose traceback shows only `msg`.
+    if isinstance(cause, OSError):
+        for name in _FIELDS_OF_OS_ERRORS:
+            setattr(error, name, getattr(cause, name))
+    if isinstance(error, SyntaxError):  # The traceback of one, such as xml's ParseError, shows only `msg`.
         error.msg = message
     BaseException.__setattr__(error, "__cause__", cause)
     return error

@@ -1,4 +1,4 @@
-"""Making batches from one copy of a dataset, in a worker or in the trainer: fetching samples and collating them."""
+"""Making batches from one copy of a dataset, in a worker or in the trainer, and resuming from its position."""
 
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -7,15 +7,13 @@ from operator import length_hint
 from types import GeneratorType
 from typing import Any
 
-import numpy as np
 import torch
-from torch.utils.data import IterDataPipe, TensorDataset, default_collate
-from torch.utils.data._utils import collate as torch_collate
+from torch.utils.data import IterDataPipe, default_collate
 from torch.utils.data.graph_settings import apply_random_seed
 
 from feedline.torch.loader import snapshots
+from feedline.torch.loader.collation import collate, gather_rows
 from feedline.torch.loader.snapshots import EXHAUSTED, OWN_STATE, TRACKS_POSITION, Generators, Snapshot
-from feedline_protocol.elements import tensors
 from feedline_protocol.elements.collate import Allocate
 
 #: The numbers in a fetcher's status: which sample of its batch it is making, and how many batches it has begun.
@@ -91,7 +89,7 @@ class Fetcher:
         """A worker gives a `status` in shared memory, so that the trainer can read it after a crash."""
         self._config, self._dataset = config, config.dataset
         self._in_worker, self.status = status is not None, status or [WHOLE_BATCH, 0]
-        self._collates = config.collate_fn is default_collate
+        self._is_default_collate = config.collate_fn is default_collate
         self._iterator: Any = None
         self._ended = self._tracks_position = self._is_unstarted = False
         self._first_state: bytes | None = None  # An IterableDataset's own state as its pass began.
@@ -157,20 +155,22 @@ class Fetcher:
             samples = self._next_samples()
         elif not config.is_batched:
             samples = self._dataset[indices]
-        elif self._collates and (rows := _gather_rows(self._dataset, indices, allocate)):
+        elif self._is_default_collate and (rows := gather_rows(self._dataset, indices, allocate)):
             return rows
         elif getattr(self._dataset, "__getitems__", None):
             samples = self._dataset.__getitems__(indices)
         else:
             samples = self._samples_at(indices)
         status[PLACE] = COLLATING
-        return _collate(samples, allocate) if self._collates else config.collate_fn(samples)
+        return collate(samples, allocate) if self._is_default_collate else config.collate_fn(samples)
 
     def _samples_at(self, indices: Any) -> list[Any]:
         dataset, status = self._dataset, self.status
         if self._in_worker or type(indices) is not list:
+            # The loop writes each place straight to the status, where it outlives a crash.
             return [dataset[index] for status[PLACE], index in enumerate(indices)]
-        remaining = iter(indices)  # The trainer needs the place only after an error, which is faster.
+        # The trainer needs the place only after an error, and working it out then is faster.
+        remaining = iter(indices)
         try:
             return [dataset[index] for index in remaining]
         except BaseException:
@@ -195,7 +195,7 @@ class Fetcher:
         return samples if self._config.is_batched else samples[0]
 
     def _count_passes(self, passes: int) -> None:
-        """Begin so many passes, since a dataset may count its epochs in `__iter__` to shuffle each differently."""
+        """Start and drop `passes` passes, since a dataset may count its epochs in `__iter__` to vary their order."""
         for _ in range(passes):
             if isinstance(iterator := iter(self._dataset), GeneratorType):
                 next(iterator, None)
@@ -208,88 +208,3 @@ class Fetcher:
     def _own_state(self) -> bytes:
         iterator = None if self._iterator is self._dataset else self._iterator
         return snapshots.own_state({_DATASET: self._dataset, _ITERATOR: iterator})
-
-
-# The rest is PyTorch's default collation, with the same results. A worker collates straight into a block.
-_MAP = torch_collate.default_collate_fn_map
-_allocate: Allocate = np.empty
-
-
-def replace_default_collation() -> None:
-    """Stop `default_collate` from stacking into /dev/shm in this worker, also when a `collate_fn` calls it."""
-    replacements = {
-        torch.Tensor: (torch_collate.collate_tensor_fn, _stack_tensors),
-        np.ndarray: (torch_collate.collate_numpy_array_fn, _stack_arrays),
-        int: (torch_collate.collate_int_fn, _ints),
-    }
-    _MAP.update({kind: ours for kind, (theirs, ours) in replacements.items() if _MAP.get(kind) is theirs})
-
-
-def _collate(samples: Any, allocate: Allocate | None) -> Any:
-    """Run `default_collate`. A worker gives `allocate`, which returns memory that the trainer can read."""
-    global _allocate
-    if allocate is None:
-        is_default = _MAP.get(int) is torch_collate.collate_int_fn
-        return torch_collate.collate(samples, collate_fn_map=_MAP | {int: _ints} if is_default else _MAP)
-    _allocate = allocate
-    try:
-        return torch_collate.collate(samples, collate_fn_map=_MAP)
-    finally:
-        _allocate = np.empty  # A user's `collate_fn` may keep its results, so they must not lie in a block.
-
-
-def _gather_rows(dataset: Any, indices: Any, allocate: Allocate | None) -> list[Any] | None:
-    """Collate a plain TensorDataset with one gather for each tensor. Return None for any other dataset."""
-    if type(dataset) is not TensorDataset or type(indices) is not list or set(map(type, indices)) != {int}:
-        return None
-    is_plain = all(_is_plain(tensor) and tensor.is_contiguous() for tensor in dataset.tensors)
-    if not is_plain or not 0 <= min(indices) <= max(indices) < len(dataset):
-        return None
-    rows = torch.from_numpy(np.array(indices, np.int64))
-    return [
-        torch.index_select(tensor, 0, rows, out=allocate and _empty(allocate, len(rows), tensor[0]))
-        for tensor in dataset.tensors
-    ]
-
-
-def _is_plain(tensor: Any) -> bool:
-    return tensors.is_tensor(tensor) and not tensor.requires_grad and not tensor.is_nested
-
-
-def _empty(allocate: Allocate, count: int, like: Any) -> Any:
-    if not like.numel():
-        return like.new_empty((count, *like.shape))
-    data = allocate((count * like.numel() * like.element_size(),), np.dtype(np.uint8))
-    return torch.from_numpy(data).view(like.dtype).view(count, *like.shape)
-
-
-def _stack_tensors(samples: Any, *, collate_fn_map: Any = None) -> Any:
-    first = samples[0]
-    if first.is_nested or first.layout is not torch.strided:
-        return torch_collate.collate_tensor_fn(samples, collate_fn_map=collate_fn_map)  # This raises.
-    if first.is_quantized:
-        return torch.stack(samples)
-    count = len(samples)
-    out = _empty(_allocate, count, first) if _is_plain(first) else first.new_empty((count, *first.shape))
-    return torch.stack(samples, 0, out=out)
-
-
-def _stack_arrays(samples: Any, *, collate_fn_map: Any = None) -> Any:
-    first = samples[0]
-    forms = {(type(each), getattr(each, "shape", None), getattr(each, "dtype", None)) for each in samples}
-    if len(forms) > 1 or first.dtype.kind not in "biufc" or not first.dtype.isnative:
-        return torch_collate.collate_numpy_array_fn(samples, collate_fn_map=collate_fn_map)
-    batch = _allocate((len(samples), *first.shape), first.dtype)
-    for row, array in enumerate(samples):
-        batch[row] = array
-    return torch.from_numpy(batch)
-
-
-def _ints(samples: Any, *, collate_fn_map: Any = None) -> Any:
-    """Collate integers through numpy, which is faster. The clone makes the tensor resizable, as PyTorch's is."""
-    if set(map(type, samples)) != {int} or torch.get_default_device().type != "cpu":
-        return torch.tensor(samples)
-    try:
-        return torch.from_numpy(np.fromiter(samples, np.int64, len(samples))).clone()
-    except OverflowError:
-        return torch.tensor(samples)

@@ -20,9 +20,9 @@ from torch.utils.data.graph_settings import apply_sharding
 from feedline.adapters import lightning
 from feedline.torch.loader.errors import loader_error
 from feedline.torch.loader.fetching import PLACE, DatasetEnded, FetchConfig, Fetcher, Position
+from feedline.torch.loader.progress import Progress
 from feedline.torch.loader.sampling import ResumableSampler, checksums
 from feedline.torch.loader.snapshots import GLOBALS
-from feedline.torch.loader.states import Progress
 from feedline.torch.loader.tracking import Tracker, show_in_top
 from feedline.torch.loader.worker_loop import WorkerConfig
 from feedline.torch.loader.workers import Request, WorkerPool
@@ -204,7 +204,8 @@ class WorkerIterator(LoaderIterator):
         else:
             self._reset(loader, first_iter=True)
         self._track(loader, resumed)
-        self._pool.begin_epoch(*((resumed.next_worker, resumed.batches) if resumed else (0, 0)))
+        next_worker, next_batch = (resumed.next_worker, resumed.batches) if resumed else (0, 0)
+        self._pool.begin_epoch(next_worker, next_batch)
         if resumed and resumed.must_discard:
             self._discard(resumed.batches)
 

@@ -15,8 +15,8 @@ from typing import Any, Self
 from torch.utils.data import BatchSampler
 
 from feedline.torch.loader import snapshots
+from feedline.torch.loader.serialization import pickle_indices
 from feedline.torch.loader.snapshots import GLOBALS, OWN_STATE, TRACKS_POSITION, Generators, Snapshot
-from feedline.torch.loader.transport import pickle_indices
 from feedline_protocol.generators import global_generators_kept
 
 _READ_AHEAD_SECONDS = 1.0

@@ -1,7 +1,6 @@
-"""A loader's progress as a dict to save, and back: from every version of it, and from another rank's.
+"""Saving a loader's progress as a dict, and loading every released version of that dict.
 
 Lightning keeps only rank 0's checkpoint, so under Lightning rank 0's state takes in those of the other ranks.
-A rank that finds no state of its own there goes on from rank 0's position, with its own generators.
 """
 
 import os
@@ -10,7 +9,7 @@ import random
 from base64 import b64decode, b64encode
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
 from itertools import count
 from time import monotonic, sleep
@@ -25,11 +24,11 @@ from feedline import ranks
 from feedline.checkpoint.states import checksum_of
 from feedline.torch.loader import sampling
 from feedline.torch.loader.fetching import Position
-from feedline.torch.loader.sampling import ResumableSampler, SamplerPosition
+from feedline.torch.loader.progress import Progress
+from feedline.torch.loader.sampling import SamplerPosition
 from feedline.torch.loader.snapshots import GLOBALS, OWN_STATE, Snapshot, encode_state
 from feedline_protocol import generators
 from feedline_protocol.errors import PipelineError
-from feedline_protocol.hashing import mix
 from feedline_protocol.plain import from_plain, to_plain
 
 VERSION = 2
@@ -40,38 +39,12 @@ _PLAIN_FIELDS = (
     *("batches", "finished", "base_seed", "shared_seed", "workers", "next_worker", "lightning_epoch"),
     *("origin", "history"),
 )
-_WHOLE_EPOCH = 1 << 62  # batches
+_WHOLE_EPOCH = 1 << 62  # No epoch has this many batches.
 _GATHER_SECONDS, _POLL_SECONDS = 10.0, 0.005
 
 #: All ranks save their loaders in the same order, so they give each loader the same number.
 _loader_numbers: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
 _next_number = count()
-
-
-@dataclass(frozen=True)
-class Progress:
-    """How far an epoch has come: all that a resume needs to give the same batches."""
-
-    batches: int
-    finished: bool
-    sampler: SamplerPosition
-    positions: list[Position]
-    base_seed: int | None  # If this is None, a new seed is drawn.
-    shared_seed: int | None = None  # Only a DataPipe has one.
-    workers: int | None = None  # The `num_workers` that the positions belong to.
-    next_worker: int = 0
-    lightning_epoch: int | None = None
-    #: These two serve a rank that loads another rank's state: each generator's checksum before the first epoch,
-    #: and the sampler's `reads` in each earlier epoch.
-    origin: dict[str, int] = field(default_factory=dict)
-    history: list[int] = field(default_factory=list)
-    #: The rest is not saved, but worked out as a state is loaded.
-    trainer_generators: Snapshot = field(default_factory=dict)
-    is_own_rank: bool = True
-    is_migrated: bool = False  # Whether the state is of version 1.
-    is_over: bool = False
-    must_discard: bool = False  # Whether the dataset must be read again up to `batches`.
-    mismatch: str | None = None  # Why the rest of the epoch cannot be read.
 
 
 def save(loader: Any, progress: Progress | None) -> dict[str, Any]:
@@ -102,7 +75,8 @@ def load(loader: Any, state: Any) -> Progress | Snapshot:
             "Upgrade Feedline."
         )
     try:
-        progress = (_load_version_2 if state[_MARKER] == VERSION else _load_version_1)(loader, state)
+        load_version = _load_version_2 if state[_MARKER] == VERSION else _load_version_1
+        progress = load_version(loader, state)
         if state["loader"] != (own := _outline(loader)):
             raise PipelineError(
                 f"the state is of another DataLoader: that had {state['loader']}, and this has {own}. "
@@ -113,24 +87,6 @@ def load(loader: Any, state: Any) -> Progress | Snapshot:
     except (LookupError, TypeError, ValueError, AttributeError) as error:
         raise _damaged(repr(error)) from error
     return progress
-
-
-def fit(loader: Any, progress: Progress) -> Progress:
-    """Fit a progress to this rank, and give each of the loader's workers a position."""
-    if not progress.is_own_rank:
-        progress = _for_this_rank(loader, progress)
-    if progress.workers == loader.num_workers and progress.positions:
-        return progress
-    copies = max(1, loader.num_workers)
-    if isinstance(loader.dataset, IterableDataset):  # The outline has checked its number of workers.
-        return replace(progress, positions=progress.positions or [Position()] * copies)
-    first = progress.positions[0].now if progress.positions else {}
-    position = Position({OWN_STATE: first[OWN_STATE]} if OWN_STATE in first else {})
-    # With their first seeds, workers would draw again what they drew for the epoch's first batches.
-    seed = progress.base_seed and mix(progress.base_seed, progress.batches) >> 1
-    return replace(
-        progress, positions=[position] * copies, base_seed=seed, next_worker=progress.batches % copies
-    )
 
 
 def _outline(loader: Any) -> dict[str, Any]:
@@ -224,7 +180,8 @@ def _load_version_1(loader: Any, state: Mapping[str, Any]) -> Progress:
     is_iterable, copies = isinstance(loader.dataset, IterableDataset), max(1, loader.num_workers)
     positions = []
     if is_iterable:
-        base_seed += state["epoch"] * copies * loader.persistent_workers
+        if loader.persistent_workers:
+            base_seed += state["epoch"] * copies
         positions = [Position(seeded=_version_1_seeding(base_seed + number)) for number in range(copies)]
     # A sampler with a generator of its own must be left as the end of that epoch left it.
     reads = _WHOLE_EPOCH if state["finished"] and begun["generators"] else batches
@@ -284,42 +241,3 @@ def gather_ranks(loader: Any, state: dict[str, Any]) -> dict[str, Any]:
 
 def _step(state: dict[str, Any]) -> tuple[int, int]:
     return len(state["progress"]["history"]), state["progress"]["batches"]
-
-
-def _for_this_rank(loader: Any, theirs: Progress) -> Progress:
-    """Turn another rank's progress into this one's. Keep only the generators that both ranks seeded alike."""
-    sampler = ResumableSampler(loader)
-    origin = sampling.checksums(sampler.generators.snapshot())
-    common = {name for name in origin if origin[name] == theirs.origin.get(name)}
-    common.update(sampler.generators.names_of(loader._synchronized))
-    has_own = origin.keys() - common - set(GLOBALS)
-    kept_seed = _repeat_earlier_epochs(loader, sampler, theirs.history) if has_own else None
-    start = {name: state for name, state in theirs.sampler.start.items() if name in common}
-    is_seed_common = ("torch" if loader.generator is None else "generator") in common
-    return replace(
-        theirs,
-        base_seed=theirs.base_seed if is_seed_common else kept_seed,
-        workers=None,
-        next_worker=0,
-        origin=origin,
-        sampler=replace(theirs.sampler, start=start, now=None, pending=None),
-        positions=[],
-        trainer_generators={
-            name: state for name, state in theirs.trainer_generators.items() if name in common
-        },
-        must_discard=isinstance(loader.dataset, IterableDataset),
-    )
-
-
-def _repeat_earlier_epochs(loader: Any, sampler: ResumableSampler, history: list[int]) -> int | None:
-    """Advance this rank's generators as the earlier epochs did. Return the base seed if workers persist."""
-    base_seed = None
-    with generators.global_generators_kept():
-        for reads in history:
-            if base_seed is None or not loader.persistent_workers:
-                iter(sampler)
-                base_seed = int(torch.empty((), dtype=torch.int64).random_(generator=loader.generator))
-            if loader.num_workers:
-                iter(sampler)
-            sampler.skip(reads)
-    return base_seed if loader.persistent_workers else None

@@ -10,8 +10,8 @@ from typing import Any
 
 from feedline.session import loader_reports
 from feedline.torch.loader.fetching import Fetcher
+from feedline.torch.loader.progress import Progress
 from feedline.torch.loader.sampling import ResumableSampler
-from feedline.torch.loader.states import Progress
 from feedline.torch.loader.transport import all_blocks
 from feedline.torch.loader.workers import WorkerPool
 

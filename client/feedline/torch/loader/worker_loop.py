@@ -17,11 +17,12 @@ import numpy as np
 import torch
 from torch.utils.data._utils import worker as torch_worker
 
-from feedline.torch.loader import fetching
+from feedline.torch.loader.collation import replace_default_collation
 from feedline.torch.loader.errors import pack_error
 from feedline.torch.loader.fetching import PLACE, WHOLE_BATCH, DatasetEnded, FetchConfig, Fetcher, Position
+from feedline.torch.loader.serialization import write_batch
 from feedline.torch.loader.snapshots import PASS_FLAGS, Snapshot
-from feedline.torch.loader.transport import Pipe, write_batch
+from feedline.torch.loader.transport import Pipe
 from feedline_protocol.messages import Fetch, Fetched, Restart
 from feedline_protocol.shm.mapping import POPULATED, Mapping, create_memory_file
 from feedline_protocol.shm.writing import BlockWriter, Buffer
@@ -56,8 +57,10 @@ def run(link: socket.socket, config: WorkerConfig) -> None:
     poller.register(pipe, select.POLLIN)
     with suppress(EOFError):
         while os.getppid() == parent:
-            for message, descriptor in pipe.receive() if poller.poll(_LIVENESS_MILLISECONDS) else ():
-                if worker is None:
+            if not poller.poll(_LIVENESS_MILLISECONDS):
+                continue
+            for message, descriptor in pipe.receive():
+                if worker is None:  # The first message brings the status file.
                     assert descriptor is not None
                     worker = _Worker(config, descriptor)
                 elif isinstance(message, Restart):
@@ -77,7 +80,7 @@ def _set_up_process(config: WorkerConfig) -> None:
         set_option(_M_TRIM_THRESHOLD, 64 << 20)
     os.environ.update(config.environment)
     torch.set_num_threads(1)
-    fetching.replace_default_collation()
+    replace_default_collation()
 
 
 class _Worker:

@@ -21,7 +21,8 @@ from feedline.torch.loader import worker_loop
 from feedline.torch.loader.errors import PackedError
 from feedline.torch.loader.fetching import FETCHES, PLACE, WHOLE_BATCH, Position
 from feedline.torch.loader.sampling import ResumableSampler
-from feedline.torch.loader.transport import Block, Blocks, Pipe, pickle_indices, read_batch
+from feedline.torch.loader.serialization import pickle_indices, read_batch
+from feedline.torch.loader.transport import Block, Blocks, Pipe
 from feedline.torch.loader.worker_loop import IS_STARTED, STACK_OFFSET, WorkerConfig
 from feedline_engine.process.crashes import CrashLog, Death, users_stack
 from feedline_protocol.messages import Fetch, Fetched, Hello, Release, Restart
@@ -146,7 +147,8 @@ class Worker:
         self._crashes.record_death((request.number, place) if request.deaths > 1 else None, False, death)
         if any(number == request.number for number, *_ in self._crashes.given_up_calls):
             text = f"{request.deaths} workers in a row failed on it. The last one {death.report}"
-            text = text if timed_out else f"{_pytorchs_message(self.process)} {text}"
+            if not timed_out:
+                text = f"{_pytorchs_message(self.process)} {text}"
             error = pickle.dumps(PackedError(RuntimeError, text, place))
             # An iterator cannot get past such a sample, so that copy of an IterableDataset ends.
             self._record_reply(Fetched(error=error, ended=self.config.fetch.is_iterable))
