@@ -1,4 +1,4 @@
-"""What the digests share: the walk of a plan, and values and samples as bytes that no Python version changes."""
+"""What the digests share: walking a plan, choosing samples, and encoding values alike in every Python version."""
 
 import marshal
 from collections.abc import Iterator, Sequence
@@ -86,6 +86,11 @@ def runs(length: int, item_bytes: int, most_bytes: int) -> tuple[list[int], int]
 def run_indices(length: int, item_bytes: int, most_bytes: int) -> NDArray[np.int64]:
     starts, run = runs(length, item_bytes, most_bytes)
     return np.add.outer(np.array(starts, np.int64), np.arange(run)).ravel()
+
+
+def array_bytes(array: Any) -> bytes:
+    is_long_double = array.dtype.char in "gG"  # Their padding bytes are arbitrary.
+    return bytes((array.astype(np.complex128) if is_long_double else array).tobytes())
 
 
 def flat_parts(array: NDArray[Any]) -> Iterator[NDArray[Any]]:

@@ -27,9 +27,8 @@ def of_files(files: Sequence[File]) -> bytes:
     samples = []
     for number in sorted(read.union(named)):
         file = files[number]
-        sample = (
-            _sample(file.path, True) if number in read and not file.remote else file.path.rpartition("/")[2]
-        )
+        is_read = number in read and not file.remote
+        sample = _sample(file.path, read=True) if is_read else file.path.rpartition("/")[2]
         samples.append((sample, file.compression))
     sizes = np.array([file.size for file in files], "<i8")
     return hashlib.sha256(sizes.tobytes() + encoded(samples)).digest()
@@ -50,7 +49,8 @@ def _sample(path: str, read: bool) -> Any:
         status = os.stat(path)
         if not stat.S_ISREG(status.st_mode):  # A folder's size depends on its disk, and a pipe would block.
             return None
-        return status.st_size, _content(path, status.st_size, status.st_mtime_ns) if read else None
+        content = _content(path, status.st_size, status.st_mtime_ns) if read else None
+        return status.st_size, content
     except OSError:
         return "unreadable"
 

@@ -46,7 +46,7 @@ _IGNORED_MEMBERS = {
 _NO_LITERAL = object()
 _LARGE_FILE = 1 << 26
 
-#: The digests of live sources that never change, by their id and `drawn`.
+#: The digests of live sources that never change, by their id, `drawn` and `names_mapped_files`.
 _frozen_digests: dict[tuple[int, bool, bool], bytes] = {}
 
 
@@ -75,7 +75,7 @@ def cache_fingerprint(plan: Node, drawn: bool) -> tuple[str, dict[str, str]]:
             written = _literals(path, stamp(path)).get(place.name, _NO_LITERAL) if path else _NO_LITERAL
             # A global that a function assigns is most often its own cache, unless the module set it to None.
             is_cache = place.name in reach.assigned_globals and written is not None
-            if not is_cache and not (type(written) is type(value) and repr(written) == repr(value)):
+            if not is_cache and not _is_same_literal(written, value):
                 with digester.lenient():
                     missed[str(place).rpartition("/")[2]] = digester.digest(value).hex()
     return digest, missed
@@ -88,6 +88,10 @@ def _is_data(value: Any) -> bool:
     return not is_code and not isinstance(value, ModuleType)
 
 
+def _is_same_literal(written: Any, value: Any) -> bool:
+    return type(written) is type(value) and repr(written) == repr(value)
+
+
 @lru_cache(maxsize=256)
 def _literals(path: str, _stamp: tuple[int, int]) -> dict[str, Any]:
     """Return the variables to which a module's text assigns a literal."""
@@ -95,9 +99,7 @@ def _literals(path: str, _stamp: tuple[int, int]) -> dict[str, Any]:
     with suppress(OSError, SyntaxError, ValueError):
         for line in ast.parse(Path(path).read_bytes()).body:
             match line:
-                case ast.Assign([ast.Name(name)], value) | ast.AnnAssign(
-                    ast.Name(name), _, ast.expr() as value
-                ):
+                case ast.Assign([ast.Name(name)], value) | ast.AnnAssign(ast.Name(name), _, value) if value:
                     found[name] = _NO_LITERAL
                     with suppress(ValueError, TypeError):
                         found[name] = ast.literal_eval(value)
@@ -283,9 +285,8 @@ class _Digester:
         make, arguments, state, items, pairs = (*reduced, None, None, None)[:5]
         if is_ours(kind.__module__) and isinstance(state, dict):
             state = stored_attributes(state)
-        if (
-            isinstance(value, partial) and state
-        ):  # Merely looking at its `__dict__` turns None into an empty dict.
+        # Merely looking at a partial's `__dict__` turns the None in its state into an empty dict.
+        if isinstance(value, partial) and state:
             state = (*state[:3], state[3] or None)
         return self._join("object", kind, make, arguments, state, list(items or ()), list(pairs or ()))
 

@@ -68,9 +68,9 @@ def is_users(namespace: Mapping[str, Any]) -> bool:
 def is_users_class(kind: type) -> bool:
     name = str(kind.__module__)
     module = sys.modules.get(name)
-    return bool(kind.__flags__ & HEAP_TYPE) and is_users(
-        {"__name__": name} if module is None else vars(module)
-    )
+    if not kind.__flags__ & HEAP_TYPE:
+        return False
+    return is_users({"__name__": name} if module is None else vars(module))
 
 
 def public_module(module: str | None) -> str:
@@ -146,7 +146,8 @@ class Modules:
         """Yield the modules that importing `name` runs, as far as the first installed one."""
         folder = FOLDER.match(name)
         parts = name.split(".")
-        for count in range(folder[0].count(".") + 2 if folder else 1, len(parts) + 1):
+        skipped = len(folder[0].split(".")) if folder else 0  # A folder's own package has no code.
+        for count in range(skipped + 1, len(parts) + 1):
             if (spec := self.find(".".join(parts[:count]))) is None:
                 return
             yield spec
@@ -222,6 +223,7 @@ def _version(top: str) -> str:
     for folder in filter(lambda folder: not is_users_file(folder), sys.path):
         for record in Path(folder).glob("*.dist-info/RECORD"):
             with suppress(OSError):
-                if any(map((b"\n" + record.read_bytes()).__contains__, starts)):
+                files = b"\n" + record.read_bytes()
+                if any(start in files for start in starts):
                     providers.add(record.parent.name)
     return f"{top} {sorted(providers)}"

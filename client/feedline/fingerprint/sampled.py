@@ -1,4 +1,4 @@
-"""The sampled fingerprint, which tells whether a state belongs to a pipeline, and `content_digest`, which backs it up.
+"""The sampled fingerprint, which tells whether a state belongs to a pipeline.
 
 The user's functions and classes count by what they do, and a library's by name. Work is counted in steps of a few
 microseconds, never by the clock, so that every process stops at the same place. Any change to that count, or to a
@@ -8,8 +8,7 @@ microseconds, never by the clock, so that every process stops at the same place.
 import dis
 import hashlib
 import inspect
-import sys
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from functools import lru_cache
 from itertools import islice
 from types import CodeType, FunctionType, GetSetDescriptorType, MemberDescriptorType, ModuleType
@@ -22,7 +21,6 @@ from feedline.fingerprint.common import ATOMS, SAMPLED_ITEMS, WHOLE_BYTES, WHOLE
 from feedline.fingerprint.modules import is_users, is_users_class, library_name, public_module
 from feedline.fingerprint.sampled_objects import class_name, parts_of
 from feedline_engine.functions.bytecode import cell_content, uses_of
-from feedline_protocol.elements import tensors
 
 _STEPS = 2400
 _SAMPLE_STEPS = 300  # for a container that is too long to count whole
@@ -37,8 +35,6 @@ _SORTED_MEMBERS = 10_000
 _SMALL_DICT = 64
 _DICT_REACH = 30_000  # entries from each end, since a dict cannot be read at an index
 _MODULE_DEPTH = 4
-_CONTENT_DEPTH = 16
-_CONTENT_ITEMS_AT_ONCE = 1024
 
 _CALLING_FLAGS = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS | inspect.CO_GENERATOR | inspect.CO_COROUTINE
 _MODULE_METADATA = frozenset({"__name__", "__file__", "__doc__", "__package__", "__spec__", "__builtins__"})
@@ -136,7 +132,7 @@ class _Sampler:
             if length > (allowed := self._bytes_allowed(limit)):
                 starts, run = common.runs(length, 1, allowed)
                 value = value[:0].join([value[start : start + run] for start in starts])
-            self._spent += len(value) // _STEP_BYTES + 8 * (len(value) < length)
+            self._spent += len(value) // _STEP_BYTES + (8 if len(value) < length else 0)
             value = length, value
         return encoded(value)
 
@@ -171,8 +167,8 @@ class _Sampler:
         sample, allowed = array, self._bytes_allowed(limit)
         if array.nbytes > allowed:
             sample = array.flat[common.run_indices(array.size, array.itemsize, allowed)]
-        data = _array_bytes(sample)
-        self._spent += 2 + len(data) // _STEP_BYTES + 16 * (len(data) < array.nbytes)
+        data = common.array_bytes(sample)
+        self._spent += 2 + len(data) // _STEP_BYTES + (16 if len(data) < array.nbytes else 0)
         return _hashed(tag, [data])
 
     def _set(self, members: Collection[Any], limit: int, exhausted: bool) -> bytes:
@@ -189,11 +185,8 @@ class _Sampler:
         for member in members:
             # Each member starts from the same state, so that their order leaves no trace.
             apart = _Sampler()
-            apart._definitions_left, apart._defined, apart._depths = (
-                definitions,
-                dict(self._defined),
-                self._depths,
-            )
+            apart._definitions_left = definitions
+            apart._defined, apart._depths = dict(self._defined), self._depths
             digests.append(apart.digest(member, left // count))
             self._spent += apart._spent
             self._definitions_left -= definitions - apart._definitions_left
@@ -217,11 +210,6 @@ def _entries(mapping: dict[Any, Any]) -> list[Any]:
     reach = min(len(mapping) // 2, _DICT_REACH)
     ends = iter(mapping.items()), reversed(mapping.items())
     return [pair for end in ends for pair in islice(end, 0, reach, 2 * reach // SAMPLED_ITEMS)]
-
-
-def _array_bytes(array: Any) -> bytes:
-    has_padding = array.dtype.char in "gG"  # Long doubles do.
-    return bytes((array.astype(np.complex128) if has_padding else array).tobytes())
 
 
 def _name_in_library(value: Any) -> str | None:
@@ -301,9 +289,8 @@ def _class_parts(kind: type) -> list[Any]:
 
 def _is_written(name: str, member: Any) -> bool:
     """Whether the user wrote a member of a class. What Python adds differs between its versions."""
-    if name in ("_abc_impl", "__annotate_func__") or isinstance(
-        member, GetSetDescriptorType | MemberDescriptorType
-    ):
+    is_descriptor = isinstance(member, GetSetDescriptorType | MemberDescriptorType)
+    if is_descriptor or name in ("_abc_impl", "__annotate_func__"):
         return False
     if not (name.startswith("_") and name.endswith("_")):
         return True
@@ -313,48 +300,3 @@ def _is_written(name: str, member: Any) -> bool:
         and is_users(function.__globals__)
         and not function.__code__.co_qualname.startswith("__create_fn__")  # `dataclass` made it.
     )
-
-
-def content_digest(source: Any) -> str:
-    """Return 16 hex digits for all of a source's arrays, lists and text, to catch a change between the samples."""
-    total = hashlib.sha256()
-    for part in _contents(source, 0, {}):
-        total.update(part)
-    return total.hexdigest()[:16]
-
-
-def _contents(value: Any, depth: int, seen: dict[int, Any]) -> Iterator[bytes]:
-    kind = type(value)
-    if kind in ATOMS:
-        yield encoded(value)
-    elif depth > _CONTENT_DEPTH or isinstance(value, FunctionType | type | set | frozenset):
-        return
-    elif kind is list or kind is tuple:
-        yield encoded(len(value))
-        for start in range(0, len(value), _CONTENT_ITEMS_AT_ONCE):
-            items = value[start : start + _CONTENT_ITEMS_AT_ONCE]
-            if (data := common.encoded_if_plain(items, common.BYTES_AT_ONCE, sys.maxsize)[0]) is not None:
-                yield data
-            else:
-                for item in items:
-                    yield from _contents(item, depth + 1, seen)
-    elif kind is dict:
-        yield from _contents([list(value), list(value.values())], depth, seen)
-    elif kind is np.ndarray or isinstance(value, np.generic) or tensors.is_tensor(value):
-        array = tensors.to_array(value)[0] if tensors.is_tensor(value) else np.asarray(value)
-        if array.dtype.names:  # The padding between fields is arbitrary.
-            yield from _contents([array[name] for name in array.dtype.names], depth, seen)
-        elif array.dtype.hasobject:
-            yield from _contents(array.ravel().tolist(), depth + 1, seen)
-        else:
-            yield from map(_array_bytes, common.flat_parts(array))
-    elif kind.__module__.startswith("pandas") and kind.__name__ in ("DataFrame", "Series"):
-        columns = [column for _, column in value.items()] if value.ndim == 2 else [value]
-        yield from _contents([np.asarray(column) for column in columns], depth, seen)
-    elif id(value) not in seen:
-        seen[id(value)] = value
-        try:
-            parts = parts_of(value)
-        except Exception:  # The sampled fingerprint also passes over an object that it cannot read.
-            return
-        yield from _contents(parts, depth + 1, seen)
