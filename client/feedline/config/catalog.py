@@ -52,9 +52,9 @@ def find(name: str) -> Operator | None:
     if ValueType(name, resolve(function, signature.return_annotation)).kinds != {Dataset}:
         return None
     is_source = not inspect.isfunction(inspect.getattr_static(Dataset, name, None))
-    parameters = [p for p in signature.parameters.values() if p.kind != p.VAR_KEYWORD][
-        0 if is_source else 1 :
-    ]
+    parameters = [p for p in signature.parameters.values() if p.kind != p.VAR_KEYWORD]
+    if not is_source:
+        del parameters[0]  # This is the input dataset.
     arguments = {p.name: ValueType(f"{name}'s {p.name}", *_hints(name, function, p)) for p in parameters}
     return Operator(name, function, is_source, parameters, arguments)
 
@@ -65,9 +65,8 @@ def everything() -> list[Operator]:
 
 def option_type(name: str, default: object) -> ValueType:
     """Return how an option is read. `Options` itself checks the value."""
-    return ValueType(
-        f"the option {name}", _OPTION_HINTS.get(name, bool if isinstance(default, bool) else Any)
-    )
+    hint = _OPTION_HINTS.get(name, bool if isinstance(default, bool) else Any)
+    return ValueType(f"the option {name}", hint)
 
 
 @functools.cache
@@ -110,7 +109,5 @@ def _split(
     return parts[checks.integer(part, "split's part", 0, len(parts) - 1)]
 
 
-_ADAPTED = {
-    "apply": _apply,
-    "split": _split,
-}  # A step must give exactly one dataset, and these methods may not.
+# A step must give exactly one dataset, and these methods may not.
+_ADAPTED = {"apply": _apply, "split": _split}

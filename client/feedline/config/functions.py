@@ -13,7 +13,7 @@ from types import ModuleType
 from typing import Any
 
 from feedline.config import folders
-from feedline.config.tree import Given, Node, Place, Scalar, Table, as_table, describe, suggest
+from feedline.config.tree import Node, Place, PythonValue, Scalar, Table, as_table, describe, suggest
 from feedline.config.values import FUNCTION_KEYS, Builder, ValueType, resolve
 from feedline.stored_names import is_ours
 
@@ -27,7 +27,7 @@ def read_function(node: Node, folder: str, builder: Builder) -> Callable[..., An
         parts = node.values
     target, local = parts["fn"], False
     function: Callable[..., Any]
-    if isinstance(target, Given) and callable(target.value):
+    if isinstance(target, PythonValue) and callable(target.value):
         function, module, name = target.value, "", getattr(target.value, "__name__", "the function")
     else:
         module, name = _split(target)
@@ -80,7 +80,8 @@ def _module(name: str, local: bool, folder: str, place: Place) -> ModuleType:
     search = getattr(load(parent), "__path__", []) if parent else [folder, *sys.path]
     known = [each.name for each in pkgutil.iter_modules(search, f"{parent}." if parent else "")]
     near = suggest(missing, known if parent else [*known, "feedline"])
-    near = near if parent or near.startswith("Did") else "Put it there, or install it."
+    if not parent and not near.startswith("Did"):  # A list of every installed module would not help.
+        near = "Put it there, or install it."
     raise place.error(f"there is no module {missing!r} in {folder} or on the import path. {near}")
 
 
@@ -109,11 +110,9 @@ def _is_our_factory(function: Callable[..., Any]) -> bool:
     if not (inspect.isfunction(function) and is_ours(function.__module__)):
         return False
     returned = resolve(function, inspect.signature(function).return_annotation)
-    return (
-        "__call__" in dir(returned)
-        if inspect.isclass(returned)
-        else Callable in ValueType("", returned).kinds
-    )
+    if inspect.isclass(returned):
+        return "__call__" in dir(returned)
+    return Callable in ValueType("", returned).kinds
 
 
 def _keywords(table: Table, function: Any, name: str, builder: Builder) -> dict[str, object]:
@@ -122,10 +121,9 @@ def _keywords(table: Table, function: Any, name: str, builder: Builder) -> dict[
     if signature := _signature(function):
         for each in signature.parameters.values():
             if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY):
-                hints[each.name] = [
-                    resolve(function, each.annotation),
-                    *([bool] if isinstance(each.default, bool) else []),
-                ]
+                hints[each.name] = [resolve(function, each.annotation)]
+                if isinstance(each.default, bool):
+                    hints[each.name].append(bool)
         if not any(each.kind == each.VAR_KEYWORD for each in signature.parameters.values()):
             table.only(hints, f"an argument of {name}")
     lenient = not is_ours(getattr(function, "__module__", None))

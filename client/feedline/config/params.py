@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from feedline.config.parsing import MAX_BYTES, MAX_DEPTH, MAX_VALUES, parse
-from feedline.config.tree import Given, Items, Node, Place, Scalar, Table, describe, is_null, suggest
+from feedline.config.tree import Items, Node, Place, PythonValue, Scalar, Table, describe, is_null, suggest
 
 _USE = re.compile(r"\$\$\{|\$\{([^{}]*)\}")
 
@@ -15,7 +15,7 @@ def from_python(name: str, value: object) -> Node:
     place = Place(f"from_yaml({name}=...)", os.getcwd())
     if isinstance(value, str | os.PathLike):
         return Scalar(place, os.fspath(value), quoted=True)
-    return Given(place, value)
+    return PythonValue(place, value)
 
 
 def from_shell(name: str, text: str) -> Node:

@@ -58,18 +58,18 @@ class Table:
 
 
 @dataclass(frozen=True, slots=True)
-class Given:
+class PythonValue:
     """A Python object passed to `from_yaml`, which reaches its argument as it is."""
 
     place: Place
     value: object
 
 
-Node: TypeAlias = Scalar | Items | Table | Given
+Node: TypeAlias = Scalar | Items | Table | PythonValue
 
 
 def is_null(node: Node) -> bool:
-    if isinstance(node, Given):
+    if isinstance(node, PythonValue):
         return node.value is None
     return isinstance(node, Scalar) and not node.quoted and node.text in ("", "~", "null", "Null", "NULL")
 
@@ -80,8 +80,10 @@ def as_table(node: Node, what: str) -> Table:
         return node
     if is_null(node):
         return Table.of(node.place, {})
-    if isinstance(node, Given) and isinstance(node.value, dict):
-        return Table.of(node.place, {str(key): Given(node.place, value) for key, value in node.value.items()})
+    if isinstance(node, PythonValue) and isinstance(node.value, dict):
+        return Table.of(
+            node.place, {str(key): PythonValue(node.place, value) for key, value in node.value.items()}
+        )
     raise node.place.error(f"{what} must be a mapping such as {{key: value}}, not {describe(node)}.")
 
 
@@ -95,7 +97,7 @@ def describe(node: Node) -> str:
             return "a list"
         case Table():
             return "a mapping"
-        case Given(value=value):
+        case PythonValue(value=value):
             return reprlib.repr(value)
 
 

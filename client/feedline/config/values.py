@@ -18,7 +18,7 @@ import numpy as np
 import pydantic
 from pydantic import Field
 
-from feedline.config.tree import Given, Items, Node, Scalar, Table, describe, is_null, suggest
+from feedline.config.tree import Items, Node, PythonValue, Scalar, Table, describe, is_null, suggest
 from feedline.dataset import Dataset
 from feedline.io.files import PATH_MARK, PathName
 from feedline.options import Options
@@ -132,9 +132,8 @@ class ValueType:
         elif origin is Auto:
             self._choices |= {"auto": AUTOTUNE, "autotune": AUTOTUNE}
         elif isinstance(origin, enum.EnumMeta):
-            self._choices |= {
-                name.lower(): member for name, member in dict[str, Any](origin.__members__).items()
-            }
+            members: Mapping[str, Any] = origin.__members__
+            self._choices |= {name.lower(): member for name, member in members.items()}
         elif origin in (Self, *Dataset.__mro__[:-1]):
             self.kinds.add(Dataset)
         elif origin in (tuple, list, Sequence, Iterable, Collection):
@@ -164,7 +163,8 @@ class ValueType:
                 key: Any = ValueType(f"a key of {self.what}", *self._keys).annotation()
                 data.append(dict[key, item])
         written = [KINDS[kind][1] for kind in KINDS if kind in self.kinds - {list, tuple, dict}]
-        written += [Literal[tuple(self._choices)]] if self._choices else []
+        if self._choices:
+            written.append(Literal[tuple(self._choices)])
         schema = Any if Any in self.kinds else Union[*written, *data, _PARAMETER]
         return Annotated[
             Union[*data, None], pydantic.WrapValidator(self._validate, json_schema_input_type=schema)
@@ -186,7 +186,7 @@ class ValueType:
     def _validate(self, node: Node, check: Callable[[Any], Any], info: pydantic.ValidationInfo) -> Any:
         builder = typing.cast(Builder, info.context)
         match node:
-            case Given():
+            case PythonValue():
                 return node.value
             case _ if is_null(node):
                 if self.kinds & {NoneType, Any}:
@@ -249,17 +249,18 @@ def _readings(node: Node, takes_any: bool) -> Iterator[object]:
         text, number = node.text, _number(node.text)
         if node.quoted or _ZERO_PADDED.fullmatch(text):
             yield text
-        if not (node.quoted and takes_any) and (plain := _BOOLS.get(text.lower(), number)) is not None:
+        plain = _BOOLS.get(text.lower(), number)
+        if plain is not None and not (node.quoted and takes_any):
             yield plain
         yield text
         if isinstance(number, float) and number.is_integer() and not takes_any:
-            yield int(Decimal(text))  # 1e6
+            yield int(Decimal(text))  # `1e6` can be a whole number, and Decimal reads it exactly.
         yield text.encode(errors="surrogateescape")
 
 
 def _untyped(node: Node, builder: Builder) -> object:
     """Read a value that has no type. A spelling on which YAML 1.1 and 1.2 disagree is refused."""
-    if isinstance(node, Given):
+    if isinstance(node, PythonValue):
         return node.value
     if isinstance(node, Items):
         return [_untyped(item, builder) for item in node.items]

@@ -111,7 +111,7 @@ class Binary(ArrayOp):
             raise ValueError(
                 f"{self!r}: the shapes {x.shape[1:]} and {y.shape[1:]} do not broadcast. Reshape one of them."
             )
-        return x[(slice(None), *[None] * (y.ndim - x.ndim))], y[(slice(None), *[None] * (x.ndim - y.ndim))]
+        return x[:, *[np.newaxis] * (y.ndim - x.ndim)], y[:, *[np.newaxis] * (x.ndim - y.ndim)]
 
     def _on_objects(self, function: Callable[[Any, Any], Any], x: Any, y: Any) -> Any:
         texts = [isinstance(each, str | bytes) for each in (x, y)]

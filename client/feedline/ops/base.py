@@ -49,7 +49,7 @@ class ArrayOp(Op, ABC):
         operands = self.operands(arguments)
         row = self.compute([self._element_array(operand)[None] for operand in operands])[0]
         if any(map(tensors.is_any_tensor, operands)) and isinstance(row, np.ndarray | np.number | np.bool_):
-            ordered = np.array(row, order="C")  # Torch has no negative strides.
+            ordered = np.array(row, order="C")  # Torch refuses negative strides.
             return tensors.from_array(ordered, row.dtype.name)
         return row
 
@@ -153,12 +153,11 @@ def sizes(value: Any, what: str, least: int = -checks.LARGEST, open_ended: bool 
         return value
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
-    return tuple(
-        item
-        if isinstance(item, Variable) or (open_ended and item is None)
-        else checks.integer(item, what, least)
-        for item in (value if isinstance(value, list | tuple) else [value])
-    )
+    checked: list[Any] = []
+    for item in value if isinstance(value, list | tuple) else [value]:
+        is_kept = isinstance(item, Variable) or (open_ended and item is None)
+        checked.append(item if is_kept else checks.integer(item, what, least))
+    return tuple(checked)
 
 
 def current_sizes(
