@@ -8,15 +8,14 @@ from math import prod
 from feedline.io.stores import public
 from feedline_protocol.errors import PipelineError
 
-MOST_NAMES = 1_000_000  # that one pattern may give
+MOST_NAMES = 1_000_000  # for one pattern
 _BRACES = re.compile(r"\{(\d{1,18}\.\.\d{1,18}|[^{},]*+(?:,[^{},]*+)++)\}")
 
 
 def expand_braces(pattern: str, reader: str) -> list[str]:
-    # A URL's query may be signed, so it stays as it is.
-    path, mark, query = (
-        pattern.partition("?") if pattern.startswith(("http://", "https://")) else (pattern, "", "")
-    )
+    path, mark, query = pattern, "", ""
+    if pattern.startswith(("http://", "https://")):  # A URL's query may be signed, so it stays as it is.
+        path, mark, query = pattern.partition("?")
     texts = _BRACES.split(path)
     choices = [_choices(text) if at % 2 else [text] for at, text in enumerate(texts)]
     if not 0 < (count := prod(map(len, choices))) <= MOST_NAMES:

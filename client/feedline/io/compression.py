@@ -50,9 +50,8 @@ def decompressed(raw: BinaryIO, compression: str) -> io.BufferedIOBase:
         else:
             from backports import zstd
 
-        widest: dict[int, int] = {
-            zstd.DecompressionParameter.window_log_max: 31
-        }  # as `zstd --long=31` writes
+        # `zstd --long=31` writes a larger window than the decoder accepts by default.
+        widest: dict[int, int] = {zstd.DecompressionParameter.window_log_max: 31}
         return cast(io.BufferedIOBase, zstd.ZstdFile(raw, options=widest))
     return io.BufferedReader(_Members(raw, _DECOMPRESSORS[compression]), 1 << 16)
 

@@ -29,8 +29,8 @@ _SCAN_EVERY = 30  # seconds, while the cache is full
 class Downloads:
     """The blocks that one reader's call has fetched. With no `folder`, none are kept.
 
-    A full cache makes room only by deleting blocks that nobody has used since this was made. So an epoch that
-    is larger than the cache finds the same part of itself there each time, where the usual rule would leave none.
+    A full cache makes room only by deleting blocks that nobody has used since this object was made. An epoch that
+    is larger than the cache then hits the same blocks each time, where plain LRU eviction would give it no hits.
     """
 
     def __init__(self, folder: str | None = None, limit: int | None = None) -> None:
@@ -48,7 +48,10 @@ class Downloads:
         return self._folder is not None
 
     def note_whole_files(self) -> None:
-        """Keep blocks from now on, if only for as long as the dataset lives, or each split would fetch its file."""
+        """Record that the server ignores ranges.
+
+        Each split would then fetch its whole file. So with no folder, blocks are kept until the dataset is gone.
+        """
         self.whole_files = True
         if self._is_original and not self.enabled:
             with suppress(OSError):
@@ -61,10 +64,13 @@ class Downloads:
         if (data := _read(path, size)) is not None:
             return data
         with self._locked(self._path(stamp, 0 if self.whole_files else number).name):
-            if (data := _read(path, size)) is not None or not self._reserve(path, size):
+            if (data := _read(path, size)) is not None:  # Another process has fetched it meanwhile.
                 return data
+            if not self._reserve(path, size):
+                return None
             try:
-                _fill(path, data := fetch())
+                data = fetch()
+                _fill(path, data)
             except BaseException:
                 _draft(path).unlink(missing_ok=True)
                 raise
@@ -87,9 +93,9 @@ class Downloads:
         """Lock one byte of the lock file, against threads too. The lock ends with its process."""
         assert self._folder
         self._folder.mkdir(0o700, parents=True, exist_ok=True)
-        place = (
-            0 if name is None else 1 + int.from_bytes(hashlib.blake2b(name.encode(), digest_size=7).digest())
-        )
+        place = 0  # The first byte guards the total size, and each other one guards a block.
+        if name is not None:
+            place = 1 + int.from_bytes(hashlib.blake2b(name.encode(), digest_size=7).digest())
         descriptor = os.open(self._folder / _LOCKS, os.O_RDWR | os.O_CREAT, 0o600)
         try:
             fcntl.fcntl(descriptor, fcntl.F_OFD_SETLKW, struct.pack("hhqqi4x", fcntl.F_WRLCK, 0, place, 1, 0))
@@ -106,9 +112,10 @@ class Downloads:
             limit = self._limit or (total + shutil.disk_usage(path.parent).free) // 2
             if total + size > limit and time.monotonic() >= self._full_until:
                 total = self._evict(path.parent, limit - max(size, limit // 10))
-                self._full_until = time.monotonic() + _SCAN_EVERY * (total + size > limit)
+                if total + size > limit:
+                    self._full_until = time.monotonic() + _SCAN_EVERY
             fits = total + size <= limit
-            os.pwrite(descriptor, (total + size * fits).to_bytes(8), 0)
+            os.pwrite(descriptor, (total + size if fits else total).to_bytes(8), 0)
             if fits:
                 with _draft(path).open("wb") as draft:
                     draft.truncate(size)
@@ -151,7 +158,8 @@ def _checksum(data: bytes) -> bytes:
 
 def _read(path: Path, size: int) -> bytes | None:
     with suppress(OSError), path.open("rb") as file:
-        if _checksum(data := file.read(size)) == file.read():
+        data = file.read(size)
+        if _checksum(data) == file.read():
             _touch(path)
             return data
     return None

@@ -19,7 +19,6 @@ PATH_MARK = "path"
 PathName: TypeAlias = Annotated[str | os.PathLike[str], PATH_MARK]
 PathNames: TypeAlias = Annotated[str | os.PathLike[str] | Sequence[str | os.PathLike[str]], PATH_MARK]
 
-
 BLOCK_BYTES = 1 << 20
 # Spark, Hadoop, macOS, Windows and Synology's disks leave these beside the data.
 _NOT_DATA = (
@@ -115,8 +114,9 @@ class File:
         with self.open_raw(until=count) as raw:
             head = raw.read(count)
             assert self.location
-            if (downloads := self.location[0].downloads).whole_files and not downloads.enabled:
-                head += raw.read()  # It has been sent anyway.
+            downloads = self.location[0].downloads
+            if downloads.whole_files and not downloads.enabled:
+                head += raw.read()  # The server has sent the rest anyway.
             return replace(self, head=head)
 
     def open_raw(self, until: int | None = None) -> BinaryIO:
@@ -127,7 +127,7 @@ class File:
         file = self._open_remote(until) if self.location else self._open_local()
         try:
             if self.size < _LONGEST_POINTER:
-                refuse_pointer(file.read(self.size))
+                refuse_lfs_pointer(file.read(self.size))
                 file.seek(0)
         except BaseException:
             file.close()
@@ -167,7 +167,8 @@ class File:
             try:
                 while part := stream.read1(BLOCK_BYTES - size):
                     parts.append(part)
-                    if (size := size + len(part)) == BLOCK_BYTES:
+                    size += len(part)
+                    if size == BLOCK_BYTES:
                         block, parts, size = b"".join(parts), [], 0
                         yield block
             except Exception:
@@ -191,8 +192,8 @@ def size_and_time(path: str) -> tuple[int, int] | str:
     return status.st_size, status.st_mtime_ns
 
 
-def refuse_pointer(data: bytes) -> bytes:
-    """Return a file's bytes, unless they only stand for its content."""
+def refuse_lfs_pointer(data: bytes) -> bytes:
+    """Return a file's bytes, or raise if they are a Git LFS pointer."""
     if len(data) < _LONGEST_POINTER and data.startswith(_LFS_POINTER):
         raise ValueError("the file is a Git LFS pointer, and not its content. Run `git lfs pull`.")
     return data

@@ -15,7 +15,7 @@ import numpy as np
 
 from feedline.io.braces import expand_braces
 from feedline.io.files import File, is_hidden, is_url
-from feedline.io.remote import entries_in, find_remote, readable
+from feedline.io.remote import entries_in, find_remote, parts_before_glob, readable
 from feedline.io.stores import Access, Store
 from feedline_protocol.errors import PipelineError
 
@@ -104,7 +104,7 @@ def local_matches(pattern: str, recursive: bool = True) -> list[str]:
     if os.path.exists(pattern):
         return [pattern]
     root = pattern
-    while root and not os.path.isdir(root):  # a folder's name may have brackets
+    while root and not os.path.isdir(root):  # A folder's name may have brackets, so it is not globbed.
         root = os.path.dirname(root)
     tail = pattern[len(root) :].lstrip("/")
     named = tail.split("/")
@@ -136,11 +136,12 @@ def _list_remote(url: str, access: Access) -> Listing:
     paths = [file.location[1] for file in files if file.location]
     parts = (store.path.partition("?")[0] if store.is_web else store.path).rstrip("/").split("/")
     prefix = "/".join([*parts, ""]).lstrip("/")
-    is_folder = paths != [store.path] and all(path.lstrip("/").startswith(prefix) for path in paths)
-    if paths == [store.path] or is_folder:
-        fixed = len(parts) - (not is_folder)
+    is_file = paths == [store.path]
+    is_folder = not is_file and all(path.lstrip("/").startswith(prefix) for path in paths)
+    if is_folder:
+        fixed = len(parts)
     else:
-        fixed = next((at for at, part in enumerate(parts) if glob.has_magic(part)), len(parts) - 1)
+        fixed = len(parts) - 1 if is_file else parts_before_glob(parts)
     root = "/".join(parts[:fixed])
     start = len(readable(store, root).lstrip("/"))
     names = [readable(store, path).lstrip("/")[start:].lstrip("/") for path in paths]

@@ -12,7 +12,7 @@ from typing import Any
 from feedline.io.downloads import BLOCK_BYTES
 from feedline.io.stores import RemoteError, Store, Version
 
-_LEAST_BYTES = 1 << 16  # a smaller request is no quicker
+_LEAST_BYTES = 1 << 16  # A smaller request is no quicker.
 _QUICK_GROWTH_BYTES = 1 << 21
 _MOST_AHEAD_BYTES = 1 << 23
 _BACKGROUND_AFTER_BYTES = 1 << 22
@@ -49,9 +49,10 @@ class RangeReader(io.RawIOBase):
         if at >= self._size or not len(buffer):
             return 0
         if not self._start <= at < self._start + len(self._data):
-            self._start, self._data = (
-                self._from_head() if at < len(self._head) else self._next(at, len(buffer))
-            )
+            if at < len(self._head):
+                self._start, self._data = self._from_head()
+            else:
+                self._start, self._data = self._next(at, len(buffer))
         part = memoryview(self._data)[at - self._start :][: len(buffer)]
         buffer[: len(part)] = part
         self._position += len(part)
@@ -72,12 +73,13 @@ class RangeReader(io.RawIOBase):
         if start < self._until:
             # A BufferedReader asks for the last block of a long read separately.
             end = max(start + wanted, min(start + max(ahead, wanted + io.DEFAULT_BUFFER_SIZE), self._until))
-        else:  # The last record may be long, so these requests grow too.
-            end = start + max(
-                wanted, min(ahead, start - max(self._until, self._run_start)) if self._until else 0
-            )
+        elif self._until:  # The last record may reach far past `until`, so these requests grow too.
+            end = start + max(wanted, min(ahead, start - max(self._until, self._run_start)))
+        else:
+            end = start + wanted
         first, data = prefetched.result() if prefetched else self._fetch(start, min(end, self._size))
-        if run >= _BACKGROUND_AFTER_BYTES and (end := first + len(data)) < self._until:
+        end = first + len(data)
+        if run >= _BACKGROUND_AFTER_BYTES and end < self._until:
             self._prefetched = self._pool.submit(self._fetch, end, min(end + ahead, self._until))
         return first, data
 
@@ -103,7 +105,7 @@ class RangeReader(io.RawIOBase):
 
     def _request(self, start: int, end: int) -> tuple[int, bytes]:
         data = self._store.read(self._path, self._version, start, end)
-        if len(data) == self._size > end - start:
+        if len(data) == self._size > end - start:  # The server has ignored the range.
             self._store.downloads.note_whole_files()
             if self._store.downloads.enabled:
                 self._store.downloads.keep_file(self._stamp, data)

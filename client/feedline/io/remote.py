@@ -43,6 +43,8 @@ _SIGNING = re.compile(
     re.IGNORECASE,
 )
 _DIGEST = re.compile(r"#listed-[0-9a-f]{16}$")
+_FLAT_STORES = ("s3", "s3a", "gs", "gcs")  # These can list a whole tree at once.
+_LOOKUPS_AT_ONCE = 16
 
 
 class Listed(NamedTuple):
@@ -68,7 +70,8 @@ def name_for(file: File) -> tuple[str, Listed]:
     if name == entry.address:
         return name, entry
     known = _listed.get(name, entry)
-    if known.address != entry.address and not (entry.version and known[1:] == entry[1:]):
+    same_content = entry.version and (known.size, known.version) == (entry.size, entry.version)
+    if known.address != entry.address and not same_content:
         name = public(entry.address) + _digest([*_USER.findall(entry.address), "", *parameters])
     _listed[name] = entry
     return name, entry
@@ -94,10 +97,6 @@ def address_of(name: str) -> str:
     return name
 
 
-_FLAT_STORES = ("s3", "s3a", "gs", "gcs")  # these list a whole tree at once
-_LOOKUPS_AT_ONCE = 16
-
-
 def find_remote(url: str, access: Access) -> tuple[Store, list[File]]:
     """Return the files at a URL, which may be a folder or a glob, sorted and without hidden ones."""
     url = address_of(url)
@@ -121,9 +120,14 @@ def find_remote(url: str, access: Access) -> tuple[Store, list[File]]:
 
 def readable(store: Store, path: str) -> str:
     """Return a path as it would be on disk: without a URL's query and escapes."""
-    return (
-        unquote(path.partition("?")[0], errors="surrogateescape") if store.scheme.startswith("http") else path
-    )
+    if not store.is_http:
+        return path
+    return unquote(path.partition("?")[0], errors="surrogateescape")
+
+
+def parts_before_glob(parts: list[str]) -> int:
+    """Count the parts of a path before its first wildcard or, if it has none, before its last part."""
+    return next((at for at, part in enumerate(parts) if glob.has_magic(part)), len(parts) - 1)
 
 
 def entries_in(store: Store, folder: str) -> list[tuple[str, bool]]:
@@ -142,7 +146,7 @@ def _entries(store: Store, url: str) -> Iterator[Entry]:
         try:
             entry = store.request("info")
         except RemoteFileNotFound:
-            if not glob.has_magic(store.path) or store.scheme.startswith("http"):
+            if not glob.has_magic(store.path) or store.is_http:
                 return
         else:
             # A web server redirects a folder to its name with a slash, and calls the listing a file.
@@ -151,9 +155,9 @@ def _entries(store: Store, url: str) -> Iterator[Entry]:
             )
             yield from [{**entry, "name": store.path}] if is_file else _under(store, store.path)
             return
-    store.request("_strip_protocol")  # connects, with the retries and messages of any request
+    store.request("_strip_protocol")  # This only connects, with the usual retries and messages.
     parts = store.path.rstrip("/").split("/")
-    fixed = next((at for at, part in enumerate(parts) if glob.has_magic(part)), len(parts) - 1)
+    fixed = parts_before_glob(parts)
     yield from _matching(store, "/".join(parts[:fixed]), parts[fixed:])
 
 
@@ -166,11 +170,10 @@ def _matching(store: Store, folder: str, parts: list[str]) -> Iterator[Entry]:
         pattern = re.compile("|".join(map(glob_translate, tails)))
         yield from (e for e in _under(store, folder) if pattern.match(e["name"][len(folder) :].lstrip("/")))
         return
+    wanted = unquote(parts[0]) if store.is_web else parts[0]
     for entry in _listing(store, folder):
         path = entry["name"].rstrip("/")
-        if not fnmatchcase(
-            readable(store, path).rpartition("/")[2], unquote(parts[0]) if store.is_web else parts[0]
-        ):
+        if not fnmatchcase(readable(store, path).rpartition("/")[2], wanted):
             continue
         if entry["type"] == "directory":
             yield from _matching(store, path, parts[1:]) if parts[1:] else _under(store, path)
@@ -190,7 +193,7 @@ def _under(store: Store, folder: str) -> Iterator[Entry]:
 
 def _listing(store: Store, folder: str) -> list[Entry]:
     try:
-        entries = store.request("ls", folder + "/" * store.scheme.startswith("http"), detail=True)
+        entries = store.request("ls", f"{folder}/" if store.is_http else folder, detail=True)
     except RemoteFileNotFound:
         return []
     return [entry for entry in entries if len(entry["name"].strip("/")) > len(folder.strip("/"))]
@@ -198,11 +201,11 @@ def _listing(store: Store, folder: str) -> list[Entry]:
 
 def _file(store: Store, entry: Entry) -> File:
     path = entry["name"]
-    if entry.get("size") is None:  # a web page of links gives no sizes
+    if entry.get("size") is None:  # A web page of links gives no sizes.
         entry = store.request("info", path)
     if entry.get("size") is None:
         raise PipelineError(f"the server does not state the size of {store.name(path)}. Download it first.")
-    tag, query = content_tag(entry), path.partition("?")[2] * store.scheme.startswith("http")
+    tag, query = content_tag(entry), path.partition("?")[2] if store.is_http else ""
     digest = hashlib.blake2b(query.encode(), digest_size=8).hexdigest() if query and not tag else ""
     store.copy_if_in_memory(path)
     if entry.get("contentEncoding") == "gzip":

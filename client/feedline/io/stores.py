@@ -1,30 +1,17 @@
-"""Sends requests to fsspec file systems, retries transient faults, and keeps credentials out of messages."""
+"""Sends requests to fsspec file systems, and keeps credentials out of messages."""
 
-import errno
-import random
 import re
 import sys
-import time
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
-from datetime import datetime
 from typing import Any, NamedTuple, TypeAlias, cast
 from urllib.parse import unquote
 
 from feedline.checks import require
+from feedline.io import retries
 from feedline.io.downloads import Downloads
 from feedline_protocol.errors import PipelineError
 
-ATTEMPTS = 7
-FIRST_PAUSE = 0.1  # seconds; each later one is twice as long
-LONGEST_PAUSE = 600  # seconds that a server may ask for with Retry-After
-
 _S3 = ("s3", "s3a")
-_TRANSIENT_STATUSES = (408, 429, 500, 502, 503, 504)
-_TRANSIENT_ERRNOS = (errno.EAGAIN, errno.EBUSY, errno.EHOSTUNREACH, errno.ENETDOWN, errno.ENETUNREACH)
-# Errors are matched by name, because each store's client is an optional library with classes of its own.
-_TRANSIENT_CLASSES = re.compile("Connection|Timeout|IncompleteRead|ClientPayloadError|HTTPClientError")
-_PERMANENT_CLASSES = re.compile("SSL|Certificate")
 _LOGIN = re.compile(r"(?<=://)[^/\s]*:[^/\s]*@|(?:(?<=http://)|(?<=https://))[^/\s]*@")
 _QUERY = re.compile(r"(https?://[^\s?]*)\?[^\s'\"]*")
 _TIMES = ("LastModified", "Last-Modified", "last_modified", "mtime", "updated", "modify", "created")
@@ -66,7 +53,7 @@ class Store:
         self._system: Any = None
         #: What the URL names within the store, once connected.
         self.path = ""
-        self._held: dict[str, bytes] = {}
+        self._memory_files: dict[str, bytes] = {}
 
     def __repr__(self) -> str:
         return f"Store({public(self._url)!r})"
@@ -79,7 +66,13 @@ class Store:
         return self._url.partition("://")[0].rpartition("::")[2]
 
     @property
+    def is_http(self) -> bool:
+        """Whether paths are HTTP URLs, as they also are behind a prefix such as `simplecache::`."""
+        return self.scheme.startswith("http")
+
+    @property
     def is_web(self) -> bool:
+        """Whether the URL is a plain HTTP one, which `WebFileSystem` reads."""
         return self._url.startswith(("http://", "https://"))
 
     def connect(self) -> Any:
@@ -110,7 +103,7 @@ class Store:
     def copy_if_in_memory(self, path: str) -> None:
         """Workers cannot see this process's `memory://`, so its files travel with the store."""
         if self._url.startswith("memory://"):
-            self._held[path] = self.request("cat_file", path)
+            self._memory_files[path] = self.request("cat_file", path)
 
     def url(self, path: str) -> str:
         if self.is_web:
@@ -148,15 +141,13 @@ class Store:
 
     def request(self, method: str, path: str | None = None, **arguments: Any) -> Any:
         """Call a method of the file system, by default on the URL's own path."""
-        from tenacity import Retrying, retry_if_exception, stop_after_attempt
-
-        if path is not None and (held := self._held.get(path)) is not None:
+        if path in self._memory_files:
+            data = self._memory_files[path]
             if method == "info":
-                return {"size": len(held)}
-            return held[arguments.get("start") : arguments.get("end")]
-        retry, stop = retry_if_exception(_is_transient), stop_after_attempt(ATTEMPTS)
+                return {"size": len(data)}
+            return data[arguments.get("start") : arguments.get("end")]
         try:
-            for attempt in Retrying(retry=retry, stop=stop, wait=_pause, reraise=True):
+            for attempt in retries.attempts():
                 with attempt:
                     system = self.connect()
                     if method not in ("cat_file", "read_range"):
@@ -169,63 +160,39 @@ class Store:
 
     def _explained(self, error: Exception, path: str | None) -> OSError:
         where = public(self._url) if path is None else self.name(path)
-        transient = _is_transient(error)
-        causes = list(_causes(error))
-        # fsspec's HTTP client reports every failure as a missing file.
-        other = (
-            transient or _status(causes[-1]) not in (None, 404, 410) or _has_class(causes, _PERMANENT_CLASSES)
-        )
-        if isinstance(error, FileNotFoundError) and not other:
+        if retries.is_not_found(error):
             return RemoteFileNotFound(f"{where} does not exist.")
-        shown = causes[-1] if isinstance(error, FileNotFoundError) else error
-        reason = f"{type(shown).__name__}: {shown}"
+        shown = retries.causes_of(error)[-1] if isinstance(error, FileNotFoundError) else error
+        reason = self._without_secrets(f"{type(shown).__name__}: {shown}")
+        return RemoteError(f"cannot read {where} ({reason}). {retries.advice_for(error)}")
+
+    def _without_secrets(self, text: str) -> str:
         configured = getattr(sys.modules.get("fsspec.config"), "conf", {})
-        for secret in sorted(
-            _secrets([self._options, configured, _passwords(self._url)]), key=len, reverse=True
-        ):
-            reason = reason.replace(secret, "***")
-        advice = (
-            f"Gave up after {ATTEMPTS} attempts: check the network and the store."
-            if transient
-            else "Check the URL, the credentials and storage_options."
-        )
-        if (asked := _retry_after(error)) > LONGEST_PAUSE:
-            advice = f"The server asks for a pause of {asked:,.0f} s, over the limit of {LONGEST_PAUSE}. Try later."
-        return RemoteError(f"cannot read {where} ({public(reason)}). {advice}")
+        secrets = _secrets([self._options, configured, _passwords(self._url)])
+        for secret in sorted(secrets, key=len, reverse=True):
+            text = text.replace(secret, "***")
+        return public(text)
 
 
 def content_tag(entry: Entry) -> str:
     """Return a file's ETag or checksum, or "" if its store gives none."""
-    return first_of(entry, ("ETag", "etag", "md5Hash", "Content-MD5", "sha", "blob_id"))
+    return _first_of(entry, ("ETag", "etag", "md5Hash", "Content-MD5", "sha", "blob_id"))
 
 
 def version_of(entry: Entry) -> str:
-    return content_tag(entry) or first_of(entry, _TIMES)
+    return content_tag(entry) or _first_of(entry, _TIMES)
 
 
 def _differs(now: Entry, listed: str) -> bool:
     """Compare tags, or else times. A listing and a look at one file may write the same time in different ways."""
     if tag := content_tag(now):
-        return (
-            bool(listed)
-            and listed != first_of(now, _TIMES)
-            and tag.removeprefix('W/"') != listed.removeprefix('W/"')
-        )
-    before, after = _moment(listed), _moment(first_of(now, _TIMES))
+        listed_by_tag = listed not in ("", _first_of(now, _TIMES))
+        return listed_by_tag and tag.removeprefix('W/"') != listed.removeprefix('W/"')
+    before, after = retries.parse_time(listed), retries.parse_time(_first_of(now, _TIMES))
     return before is not None and after is not None and abs(before - after) > 1e-5
 
 
-def _moment(text: str) -> float | None:
-    from email.utils import parsedate_to_datetime  # It is slow to import.
-
-    for parse in (float, datetime.fromisoformat, parsedate_to_datetime):
-        with suppress(ValueError, OverflowError):
-            found: Any = parse(text)
-            return float(found.timestamp() if isinstance(found, datetime) else found)
-    return None
-
-
-def first_of(entry: Entry, keys: tuple[str, ...]) -> str:
+def _first_of(entry: Entry, keys: tuple[str, ...]) -> str:
     return next((str(entry[key]).strip('"') for key in keys if entry.get(key)), "")
 
 
@@ -254,57 +221,3 @@ def _secrets(value: Any) -> Iterator[str]:
     elif isinstance(value, list | tuple):
         for inner in value:
             yield from _secrets(inner)
-
-
-def _causes(error: BaseException | None) -> Iterator[BaseException]:
-    for _ in range(8):
-        if error is not None:
-            yield error
-            error = error.__cause__
-
-
-def _status(error: BaseException) -> int | None:
-    response = getattr(error, "response", None)
-    if isinstance(response, Mapping):
-        if response.get("Error", {}).get("Code") == "RequestTimeout":  # S3 sends it as a 400
-            return 408
-        found = [response.get("ResponseMetadata", {}).get("HTTPStatusCode")]
-    else:
-        found = [
-            getattr(owner, name, None) for owner in (error, response) for name in ("status", "status_code")
-        ]
-        found.append(vars(error).get("code"))
-    return next((status for status in found if isinstance(status, int)), None)
-
-
-def _has_class(causes: list[BaseException], names: re.Pattern[str]) -> bool:
-    return any(names.search(kind.__name__) for cause in causes for kind in type(cause).__mro__)
-
-
-def _pause(state: Any) -> float:
-    # tenacity's own jitter draws from the global generator, which a user's function may have seeded.
-    own = FIRST_PAUSE * 2 ** (state.attempt_number - 1) * random.SystemRandom().uniform(0.5, 1)
-    return float(own + _retry_after(state.outcome.exception()))
-
-
-def _retry_after(error: BaseException) -> float:
-    """Return the seconds for which the server has asked to be left alone."""
-    for cause in _causes(error):
-        response = getattr(cause, "response", None)
-        if isinstance(response, Mapping):
-            headers = response.get("ResponseMetadata", {}).get("HTTPHeaders")
-        else:
-            headers = getattr(cause, "headers", None) or getattr(response, "headers", None)
-        if isinstance(headers, Mapping) and (asked := str(headers.get("retry-after", "")).strip()):
-            return float(asked) if asked.isdecimal() else max(0, (_moment(asked) or 0) - time.time())
-    return 0
-
-
-def _is_transient(error: BaseException) -> bool:
-    causes = list(_causes(error))
-    if _has_class(causes, _PERMANENT_CLASSES) or _retry_after(error) > LONGEST_PAUSE:
-        return False
-    return _has_class(causes, _TRANSIENT_CLASSES) or any(
-        _status(cause) in _TRANSIENT_STATUSES or getattr(cause, "errno", None) in _TRANSIENT_ERRNOS
-        for cause in causes
-    )

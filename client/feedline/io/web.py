@@ -10,17 +10,17 @@ import yarl
 from fsspec.asyn import sync_wrapper
 from fsspec.implementations.http import HTTPFileSystem
 
-_AS_THEY_ARE = "!$%&'()*+,/:;=?@[]^`{|}~"
+_NOT_ESCAPED = "!$%&'()*+,/:;=?@[]^`{|}~"
 _LONE_PERCENT = re.compile(r"%(?![0-9a-fA-F]{2})")
 _CONTENT_RANGE = re.compile(r"bytes (?:(\d+)-(\d+)|\*)/(\d+|\*)")
 # Links that sort the page, jump within it, lead up or away, or write mail.
 _NOT_A_FILE = re.compile(r"[?#]|(^|/)\.\.?(/|$)|^(mailto|javascript|ftp|tel):|^$")
-_SILENT_SECONDS = 60
+_TIMEOUT_SECONDS = 60
 
 
 async def _session(**arguments: Any) -> aiohttp.ClientSession:
-    timeout = aiohttp.ClientTimeout(sock_connect=_SILENT_SECONDS, sock_read=_SILENT_SECONDS)
-    # A redirect may lead to a signed URL too.
+    timeout = aiohttp.ClientTimeout(sock_connect=_TIMEOUT_SECONDS, sock_read=_TIMEOUT_SECONDS)
+    # A redirect may lead to a signed URL, whose text must not change.
     defaults: dict[str, Any] = {"requote_redirect_url": False, "timeout": timeout}
     return aiohttp.ClientSession(**defaults | arguments)
 
@@ -32,9 +32,9 @@ class WebFileSystem(HTTPFileSystem):  # type: ignore[misc]
     def encode_url(self, url: str) -> yarl.URL:
         """Escape only what cannot be sent, since a signature covers a URL's exact text."""
         parts = urlsplit(url)
-        target = (parts.path or "/") + f"?{parts.query}" * bool(parts.query)
+        target = (parts.path or "/") + (f"?{parts.query}" if parts.query else "")
         origin = str(yarl.URL(f"{parts.scheme}://{parts.netloc}")).rstrip("/")
-        return yarl.URL(origin + quote(_LONE_PERCENT.sub("%25", target), _AS_THEY_ARE), encoded=True)
+        return yarl.URL(origin + quote(_LONE_PERCENT.sub("%25", target), _NOT_ESCAPED), encoded=True)
 
     async def _send(self, method: str, url: str, span: str | None = None) -> aiohttp.ClientResponse:
         # A server that may compress ignores ranges, or applies them to the compressed stream.
@@ -48,15 +48,14 @@ class WebFileSystem(HTTPFileSystem):  # type: ignore[misc]
 
     def _entry(self, url: str, response: aiohttp.ClientResponse) -> dict[str, Any]:
         stated = _CONTENT_RANGE.fullmatch(response.headers.get("Content-Range", ""))
-        if response.status != 416 or not stated:  # It is how a range of an empty file is answered.
+        if response.status != 416 or not stated:  # A range of an empty file gets status 416.
             self._raise_not_found_for_status(response, url)
-        size = (
-            stated[3]
-            if stated
-            else ""
-            if response.status == 206
-            else response.headers.get("Content-Length", "")
-        )
+        if stated:
+            size = stated[3]
+        elif response.status == 206:  # Content-Length is then only the length of the range.
+            size = ""
+        else:
+            size = response.headers.get("Content-Length", "")
         named = ("ETag", "Content-MD5", "Last-Modified", "Content-Encoding")
         return {
             "name": url,

@@ -9,7 +9,7 @@ import numpy as np
 
 from feedline.dataset import Dataset
 from feedline.fingerprint import file_samples
-from feedline.io.files import File, refuse_pointer
+from feedline.io.files import File, refuse_lfs_pointer
 from feedline.io.stores import Store
 from feedline.stored_names import stored_class_name
 from feedline_engine.plan import AUTOTUNE
@@ -52,7 +52,7 @@ class LabelledFiles(Source):
         for index in indices:
             with open(self.describe(index), "rb", buffering=0) as file:
                 data = file.readall()
-            yield refuse_pointer(data), self._labels[index]
+            yield refuse_lfs_pointer(data), self._labels[index]
 
     def describe(self, index: int) -> str:
         return os.fsdecode(self._prefix + _unpacked((self._tails, self._offsets), index))
@@ -66,7 +66,7 @@ class LabelledFiles(Source):
 
 
 class NamedFiles(LabelledFiles):
-    """The same as dicts, which also have each file's path."""
+    """Local files as dicts of their path, their bytes and any label."""
 
     def read(self, indices: Indices) -> Iterator[Any]:
         for index, (data, label) in zip(indices, super().read(indices), strict=True):
@@ -137,7 +137,7 @@ class Fetch:
     def __call__(self, number: int, path: str, size: int, version: bytes, label: np.int64) -> Any:
         store = self._stores[number]
         if not store.downloads.enabled:
-            return refuse_pointer(store.request("cat_file", path)), label
+            return refuse_lfs_pointer(store.request("cat_file", path)), label
         tag, query, compression = version.decode().split("\0")
         # The compression is only ever a web server's Content-Encoding, which `cat_file` undoes too.
         file = File(store.name(path), size, tag, compression, (store, path), query)
@@ -145,7 +145,7 @@ class Fetch:
             return stream.read(-1 if file.compressed else size), label
 
     def __fingerprint__(self) -> Any:
-        return stored_class_name(self)  # RemotePlaces says what is read, and credentials must not count
+        return stored_class_name(self)  # RemotePlaces says what is read, and credentials must not count.
 
     def __sampled_fingerprint__(self) -> Any:
         return (stored_class_name(self),)

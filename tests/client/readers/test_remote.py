@@ -12,7 +12,7 @@ import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 
 import feedline as fl
-from feedline.io import stores
+from feedline.io import retries
 from feedline.readers.finding import find_files
 from support.compare import outcomes
 
@@ -38,7 +38,7 @@ class Watched(MemoryFileSystem):
 @pytest.fixture
 def store(debug, monkeypatch):
     fsspec.register_implementation("watched", Watched, clobber=True)
-    monkeypatch.setattr(stores, "FIRST_PAUSE", 0)
+    monkeypatch.setattr(retries, "FIRST_PAUSE", 0)
     Watched.store, Watched.pseudo_dirs, Watched.ranges, Watched.faults = {}, [""], [], []
     Watched.clear_instance_cache()
     return Watched()
@@ -85,7 +85,7 @@ def test_only_transient_faults_are_retried_and_no_credential_shows(store):
     assert dataset.fingerprint() == fl.read_text("watched://a").fingerprint()
     store.faults += [ConnectionResetError(), TimeoutError()]
     assert list(dataset) == ["one"]
-    for kind, requests in ((ConnectionResetError, stores.ATTEMPTS), (PermissionError, 1)):
+    for kind, requests in ((ConnectionResetError, retries.ATTEMPTS), (PermissionError, 1)):
         store.ranges.clear()
         store.faults[:] = [kind("swordfish at watched://user:hunter2@a")] * 100
         with pytest.raises(fl.ElementError, match="watched://a") as caught:

@@ -17,7 +17,7 @@ from pyarrow import feather
 from test_webdataset import archive
 
 import feedline as fl
-from feedline.io import downloads, stores
+from feedline.io import downloads, retries
 from support.compare import outcomes
 from support.tfrecords import framed
 from support.web import Site
@@ -145,7 +145,7 @@ def test_a_body_that_is_cut_is_fetched_again(mode, tmp_path, site):
 def test_retry_after_is_honoured(debug, tmp_path, site, monkeypatch):
     (tmp_path / "a.txt").write_text("one")
     dataset, pauses = fl.read_text(f"{site.url}/a.txt"), []
-    monkeypatch.setattr(stores, "FIRST_PAUSE", 0)
+    monkeypatch.setattr(retries, "FIRST_PAUSE", 0)
     reader, sleep = threading.get_ident(), time.sleep  # Other threads must still sleep.
     monkeypatch.setattr(
         time, "sleep", lambda s: (pauses.append if threading.get_ident() == reader else sleep)(s)
