@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from feedline.storage import chunks, files, inputs, manifest, room, scattered
+from feedline.storage import chunks, files, inputs, manifest, quota, scattered
 from feedline.storage.chunks import Chunk
 from feedline.storage.scattered import Scattered
 from feedline_engine.source import Source
@@ -85,14 +85,14 @@ class ChunkStore(Source):
             return scattered.build(total, positions[:count], values[:count], self.compression is not None)
 
         try:
-            return room.put_what_fits(self.folder, values, build, max_bytes)
+            return quota.put_what_fits(self.folder, values, build, max_bytes)
         except FileNotFoundError:
             if self.total() is None:
                 raise
             return len(values)  # Another process has finished the store, and removed the draft.
 
     def note_inputs(self, used: dict[str, Any]) -> None:
-        """Record files that were read for elements, before those are written."""
+        """Record the files that some elements were made from. Call this before writing those elements."""
         inputs.append(self.folder, used)
 
     def stored(self) -> int:
@@ -156,11 +156,14 @@ class ChunkStore(Source):
             chain = found.chunks
         else:
             chain, others = manifest.best_chain(self.folder), scattered.scan(self.folder)
-            # With these, a lost chunk fails only its own rows.
+            # Adding the manifest's later chunks means that a lost chunk fails only its own rows.
             if not others and (found := manifest.read_if_valid(self.folder)):
                 end = manifest.end_of(chain)
                 chain += [chunk for chunk in found.chunks if chunk.stop > end]
-        length = found.total if found else len(others.numbers) if others else manifest.end_of(chain)
+        if found:
+            length = found.total
+        else:
+            length = len(others.numbers) if others else manifest.end_of(chain)
         self._contents = contents = _Contents(chain, [chunk.stop for chunk in chain], length, others)
         return contents
 
@@ -168,11 +171,8 @@ class ChunkStore(Source):
         low, high = min(positions), max(positions)
         if low < 0 or high >= contents.length:
             raise self._absent(low if low < 0 else high, contents.length)
-        if (
-            (number := bisect_right(contents.stops, low))
-            == bisect_right(contents.stops, high)
-            < len(contents.chain)
-        ):
+        number = bisect_right(contents.stops, low)
+        if number < len(contents.chain) and high < contents.stops[number]:  # One chunk has them all.
             return self._read_chunk(contents.chain[number], positions)
         wanted: defaultdict[str, list[tuple[int, Chunk, int]]] = defaultdict(list)
         for index, position in enumerate(positions):

@@ -93,7 +93,6 @@ def publish(folder: str, manifest: Manifest) -> bool:
 def remove_unlisted(folder: str, manifest: Manifest) -> None:
     kept = {chunk.name for chunk in manifest.chunks}
     for name in files.names_in(folder):
-        if name not in kept and (
-            Chunk.named(name) or scattered.NAME.fullmatch(name) or files.DRAFT.fullmatch(name)
-        ):
+        is_ours = Chunk.named(name) or scattered.NAME.fullmatch(name) or files.DRAFT.fullmatch(name)
+        if is_ours and name not in kept:
             files.discard(os.path.join(folder, name))

@@ -67,7 +67,8 @@ class Encoder:
             return value
         if kind is int:
             return value if -(1 << 63) <= value < 1 << 64 else [Tag.INTEGER, hex(value)]
-        if (depth := depth + 1) > _DEEPEST:
+        depth += 1
+        if depth > _DEEPEST:
             raise RecursionError
         if kind is tuple or kind is list:
             return [Tag.TUPLE if kind is tuple else Tag.LIST, self._trees(value, depth)]

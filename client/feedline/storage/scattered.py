@@ -20,7 +20,9 @@ class Scattered:
     """Where each of a store's positions lies."""
 
     chunks: list[Chunk]
-    numbers: NDArray[np.int32]  # of each position's chunk, from 1; it is 0 for a position that none has
+    #: For each position, the number of its chunk, counted from 1, or 0 if no chunk has it.
+    numbers: NDArray[np.int32]
+    #: For each position, its row in that chunk.
     rows: NDArray[np.int32]
 
 
@@ -34,7 +36,8 @@ def scan(folder: str) -> Scattered | None:
     found, total = [], 0
     for name in sorted(files.names_in(folder)):
         if (match := NAME.fullmatch(name)) and (chunk := Chunk.named(match[2])):
-            if (chunk := replace(chunk, name=name)).is_in(folder):
+            chunk = replace(chunk, name=name)
+            if chunk.is_in(folder):
                 found.append(chunk)
             total = max(total, int(match[1]))
     if not found:

@@ -15,7 +15,7 @@ from pathlib import Path
 from feedline.storage import files, manifest
 from feedline_engine.process.machine import cache_folder, index_folder
 
-_LOCK = ".readers"  # A file, since a lock on a folder does not reach other machines.
+_LOCK = ".readers"  # The lock is on a file, since one on a folder does not reach other machines.
 _STORE_NAME = re.compile(r"[0-9a-f]{32}(-[0-9]+)?")
 
 
@@ -30,8 +30,8 @@ class Hold:
             fcntl.flock(lock, fcntl.LOCK_SH)  # `feedline cache` holds it only for a moment.
             os.utime(lock)
             parent = os.path.dirname(store)
-            _known().mkdir(exist_ok=True)
-            os.symlink(parent, _known() / hashlib.blake2b(os.fsencode(parent), digest_size=16).hexdigest())
+            _registry().mkdir(exist_ok=True)
+            os.symlink(parent, _registry() / hashlib.blake2b(os.fsencode(parent), digest_size=16).hexdigest())
 
 
 @dataclass
@@ -47,13 +47,13 @@ def entries(folders: Iterable[str] = ()) -> list[Entry]:
     """List the caches in `folders`. By default, list the indexes and all caches that this user has opened."""
     parents = list(folders)
     found = [] if parents else _indexes()
-    for parent in parents or [os.readlink(link) for link in sorted(_known().glob("*"))]:
+    for parent in parents or [os.readlink(link) for link in sorted(_registry().glob("*"))]:
         for store in _stores_in(parent):
             with suppress(FileNotFoundError), _exclusive(store) as is_free:
-                stamps = [each.stat() for each in os.scandir(store)]
-                last_use = max((each.st_mtime for each in stamps), default=os.stat(store).st_mtime)
+                stats = [each.stat() for each in os.scandir(store)]
+                last_use = max((each.st_mtime for each in stats), default=os.stat(store).st_mtime)
                 found.append(
-                    Entry("cache", store, sum(each.st_size for each in stamps), last_use, not is_free)
+                    Entry("cache", store, sum(each.st_size for each in stats), last_use, not is_free)
                 )
     return sorted(found, key=lambda entry: -entry.last_use)
 
@@ -61,20 +61,22 @@ def entries(folders: Iterable[str] = ()) -> list[Entry]:
 def prune(entry: Entry, used_before: float) -> int:
     """Delete what no job is reading and none has used since `used_before`. Return the bytes that this frees."""
     if entry.kind == "indexes":  # A job keeps its indexes in memory, so it never reads these for long.
-        old = {path: stamp.st_size for path, stamp in _index_files() if stamp.st_mtime < used_before}
+        old = {path: stat.st_size for path, stat in _index_files() if stat.st_mtime < used_before}
         for path in old:
             files.discard(str(path))
         return sum(old.values())
     with _exclusive(entry.path) as is_free:
         if not is_free or entry.last_use >= used_before:
             return 0
-        # No job may find a cache that is half deleted.
-        os.rename(entry.path, gone := f"{entry.path}.{secrets.token_hex(4)}.pruned")
+        # The cache is renamed first, so that no job finds it half deleted.
+        gone = f"{entry.path}.{secrets.token_hex(4)}.pruned"
+        os.rename(entry.path, gone)
     shutil.rmtree(gone)
     return entry.bytes
 
 
-def _known() -> Path:
+def _registry() -> Path:
+    """Return the folder that has a link to each folder in which this user has opened a cache."""
     return cache_folder() / "caches"
 
 
@@ -109,7 +111,7 @@ def _index_files() -> Iterator[tuple[Path, os.stat_result]]:
 
 
 def _indexes() -> list[Entry]:
-    if not (stamps := [stamp for _, stamp in _index_files()]):
+    if not (stats := [stat for _, stat in _index_files()]):
         return []
-    size, last_use = sum(each.st_size for each in stamps), max(each.st_mtime for each in stamps)
+    size, last_use = sum(each.st_size for each in stats), max(each.st_mtime for each in stats)
     return [Entry("indexes", str(index_folder()), size, last_use)]

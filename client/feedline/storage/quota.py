@@ -1,4 +1,4 @@
-"""Writing a cache's chunks only as far as its limit and its disk allow."""
+"""Writes a cache's chunks only as far as its limit and its disk allow."""
 
 import errno
 import os
