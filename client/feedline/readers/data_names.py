@@ -14,7 +14,7 @@ def _suffixes(text: str) -> frozenset[str]:
 
 
 class Format(NamedTuple):
-    """The suffixes that a reader takes, and those of other formats that may hold its data all the same."""
+    """The suffixes that a reader takes, and those of other formats that could also hold its data."""
 
     own: frozenset[str] = frozenset()
     related: frozenset[str] = frozenset()
@@ -32,14 +32,14 @@ TAR = Format(_suffixes("tar tgz"), _suffixes("zip"))
 TFRECORD = Format(_suffixes("tfrecord tfrecords tfrec"))
 IMAGES = Format(_suffixes("avif bmp gif jfif jp2 jpeg jpg pbm pgm png pnm ppm tif tiff webp"))
 
-_SOUNDS, _FILMS = _suffixes("wav flac mp3 ogg opus m4a"), _suffixes("mp4 mov avi mkv webm")
+_AUDIO, _VIDEO = _suffixes("wav flac mp3 ogg opus m4a"), _suffixes("mp4 mov avi mkv webm")
 
 #: A file with any other suffix, or with none, may be data for any reader.
 _KNOWN = _TABLES.union(
     *(each.own for each in (NPY, TAR, TFRECORD, IMAGES)),
     _suffixes("txt json xml yaml yml toml ini cfg md rst htm html pdf doc docx log out err lock zip aae xmp"),
     _suffixes("py ipynb sh pbtxt idx index db pkl pickle pt pth safetensors mat h5 hdf5 model vocab caption"),
-    _SOUNDS | _FILMS,
+    _AUDIO | _VIDEO,
 )
 _DOCUMENT = re.compile(
     r"((?i:readme|licen[cs]e)|(README|LICEN[CS]E)[-_]\w+|COPYING|NOTICE|CHANGELOG|CITATION)"
@@ -75,15 +75,15 @@ def is_document(path: str) -> bool:
 
 
 def kind_of(path: str) -> frozenset[str]:
-    """Return the suffixes of a file's kind, which for pictures, sounds, films and arrays has several."""
+    """Return the suffixes of a file's kind, which for images, audio, video and arrays are several."""
     suffix = stem_and_suffix(path)[1]
     return next(
-        (each for each in (IMAGES.own, _SOUNDS, _FILMS, NPY.own) if suffix in each), frozenset([suffix])
+        (each for each in (IMAGES.own, _AUDIO, _VIDEO, NPY.own) if suffix in each), frozenset([suffix])
     )
 
 
 def data_in(listing: Listing, format: Format, reader: str) -> Listing:
-    """Leave out what is not data. Raise a PipelineError that names any file of which that is in doubt."""
+    """Leave out the files that are not data. Raise a PipelineError if a file may or may not be data."""
     if not listing.wanted.startswith("*"):  # The name was spelt out, at least in part.
         return listing
     if listing.is_folder and any(own := own_files(listing.root, listing.names, format, reader)):
@@ -101,7 +101,7 @@ def own_files(root: str, names: list[str], format: Format, reader: str) -> list[
         return []
     parts = list(map(stem_and_suffix, names))
     own = [suffix in format.own for _, suffix in parts]
-    if format is IMAGES:  # Nothing would decompress an image.
+    if format is IMAGES:  # Image files are read as they are, so a.jpg.gz is not one.
         own = [
             is_own and name.lower().endswith(suffix)
             for name, (_, suffix), is_own in zip(names, parts, own, strict=True)
@@ -121,7 +121,7 @@ def own_files(root: str, names: list[str], format: Format, reader: str) -> list[
     ]
     if doubtful:
         suffix = parts[own.index(True)][1]
-        more = f" and {len(doubtful) - 1:,} more" * (len(doubtful) > 1)
+        more = f" and {len(doubtful) - 1:,} more" if len(doubtful) > 1 else ""
         advice = (
             "Convert or move it, or read the folder with read_files."
             if format is IMAGES

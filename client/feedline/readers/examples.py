@@ -89,7 +89,7 @@ def _parse(kind: str, record: bytes) -> Any:
 
 @cache
 def _protobuf() -> tuple[dict[str, Any], type[Exception]]:
-    require("tfrecord", "google")  # looking for a submodule imports its package
+    require("tfrecord", "google")  # Looking for a submodule imports its package, so that must exist.
     require("tfrecord", "google.protobuf")
     from google.protobuf import descriptor_pb2, descriptor_pool, message, message_factory
 
@@ -107,7 +107,7 @@ def _protobuf() -> tuple[dict[str, Any], type[Exception]]:
                 field.type = getattr(field, f"TYPE_{kind.upper()}")
             if name == "Feature":
                 field.oneof_index = 0
-    pool = descriptor_pool.DescriptorPool()  # a private pool cannot clash with TensorFlow's messages
+    pool = descriptor_pool.DescriptorPool()  # A private pool cannot clash with TensorFlow's messages.
     pool.Add(file)
     classes = {
         name: message_factory.GetMessageClass(pool.FindMessageTypeByName(f"feedline.{name}"))

@@ -63,7 +63,9 @@ def find_listings(
 
 def _data_at(reader: str, access: Access, format: Format, choose: Choice | None, pattern: str) -> Listing:
     listing = list_matches(pattern, access)
-    if not (data := data_in(choose(listing) if choose and listing.names else listing, format, reader)).names:
+    chosen = choose(listing) if choose and listing.names else listing
+    data = data_in(chosen, format, reader)
+    if not data.names:
         where = public(pattern) if is_url(pattern) else os.path.abspath(pattern)
         others = f", apart from such as {listing.names[0]}, which is not data" if listing.names else ""
         raise PipelineError(f"{reader} found no file at {where}{others}. Check the path or the pattern.")
@@ -79,11 +81,10 @@ def files_of(listings: list[Listing], compression: str | None) -> list[File]:
         if listing.remote is None:
             files += [File.of(*next(stats), kind) for kind in kinds]
         else:
-            # A web server may have stated a compression that the name does not.
-            pairs = zip(listing.remote, kinds, strict=True)
-            files += [
-                f if f.compressed and compression is None else replace(f, compression=k) for f, k in pairs
-            ]
+            for file, kind in zip(listing.remote, kinds, strict=True):
+                # A web server may have stated a compression that the name does not.
+                stated_by_server = file.compressed and compression is None
+                files.append(file if stated_by_server else replace(file, compression=kind))
     return files
 
 

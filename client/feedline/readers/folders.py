@@ -4,7 +4,7 @@ import os
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from itertools import chain, compress
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -26,8 +26,15 @@ from feedline_protocol.errors import PipelineError
 
 _IMAGE_FOLDER, _FILES = "read_image_folder", "read_files"
 
-#: By class: each of its folders, with its files' names below that, and their paths or remote `File`s.
-ClassFolders = dict[str, list[tuple[str, list[str], list[Any]]]]
+
+class ClassFolder(NamedTuple):
+    path: str
+    names: list[str]  # relative to the folder
+    files: list[Any]  # local paths, or remote `File`s
+
+
+#: The folders of each class, by its name.
+ClassFolders = dict[str, list[ClassFolder]]
 
 
 def read_image_folder(
@@ -55,10 +62,12 @@ def read_image_folder(
     given, access = patterns_in(path, _IMAGE_FOLDER), remote_access(storage_options, cache_dir, cache_size)
     if not given:
         raise _error(_IMAGE_FOLDER, "path must be a folder, a glob or a list of them, not an empty list.")
-    if _are_urls(_IMAGE_FOLDER, given):
+    _refuse_mixed_urls(_IMAGE_FOLDER, given)
+    if is_url(given[0]):
         roots, found = list(map(public, given)), _remote_classes(given, access, class_names)
     else:
-        found = _local_classes(roots := _local_roots(given), class_names)
+        roots = _local_roots(given)
+        found = _local_classes(roots, class_names)
     classes = _classes(_IMAGE_FOLDER, roots, sorted(found), class_names)
     images = _images([found.get(each, []) for each in classes])
     if not any(images):
@@ -99,18 +108,11 @@ def read_files(
         >>> [(row["bytes"], int(row["label"])) for row in fl.read_files("sounds")]
         [(b'miaow\\n', 0)]
     """
-    _are_urls(_FILES, patterns_in(path, _FILES))
+    _refuse_mixed_urls(_FILES, patterns_in(path, _FILES))
     listings = find_listings(path, _FILES, remote_access(storage_options, cache_dir, cache_size))
     names = [each for listing in listings for each in listing.names]
-    inside = Counter(kind_of(each) for each in names if "/" in each)
-    beside = {each: kind_of(each) for each in names if "/" not in each}
-    data = {
-        kind for kind, count in Counter(beside.values()).items() if kind in inside or count > inside.total()
-    }
-    # A file of another kind beside the class folders, such as a table of labels, only describes them,
-    # unless its kind outnumbers their files.
-    stray = next((each for each, kind in beside.items() if kind in data), None)
-    if class_names is None and (stray or not inside):
+    stray = _data_beside_classes(names)
+    if class_names is None and (stray or not any("/" in each for each in names)):
         files = [file for listing in listings for file in listing.remote or listing.paths]
         return whole_files(files, [NO_LABEL] * len(files), True, name or _FILES)
     if stray:
@@ -119,10 +121,23 @@ def read_files(
     for listing in listings:
         _add_classes(found, listing, 0)
     classes = _classes(_FILES, [listing.root for listing in listings], sorted(found), class_names)
-    by_class = [[file for _, _, files in found.get(each, []) for file in files] for each in classes]
+    by_class = [[file for folder in found.get(each, []) for file in folder.files] for each in classes]
     if not any(by_class):
         raise _error(_FILES, f"the folders of {_some(classes)} hold no files. Check class_names.")
     return _labelled(by_class, classes, True, name or _FILES)
+
+
+def _data_beside_classes(names: list[str]) -> str | None:
+    """Return a file that is data, but lies in no class folder.
+
+    A file of another kind than those in the folders, such as a table of labels, only describes them,
+    unless its kind outnumbers their files.
+    """
+    inside = Counter(kind_of(name) for name in names if "/" in name)
+    beside = {name: kind_of(name) for name in names if "/" not in name}
+    counts = Counter(beside.values())
+    data = {kind for kind, count in counts.items() if kind in inside or count > inside.total()}
+    return next((name for name, kind in beside.items() if kind in data), None)
 
 
 def _labelled(by_class: list[list[Any]], classes: list[str], as_dicts: bool, name: str) -> Dataset:
@@ -132,35 +147,34 @@ def _labelled(by_class: list[list[Any]], classes: list[str], as_dicts: bool, nam
     return dataset
 
 
-def _are_urls(reader: str, given: list[str]) -> bool:
-    if (urls := list(filter(is_url, given))) and len(urls) < len(given):
+def _refuse_mixed_urls(reader: str, given: list[str]) -> None:
+    urls = list(filter(is_url, given))
+    if 0 < len(urls) < len(given):
         raise _error(
             reader, f"{public(urls[0])} is a URL among local paths. Read each kind, and concatenate them."
         )
-    return bool(urls)
 
 
-def _images(by_class: list[list[tuple[str, list[str], list[Any]]]]) -> list[list[Any]]:
+def _images(by_class: list[list[ClassFolder]]) -> list[list[Any]]:
     """Return each class's images. Raise if another file may be one too."""
-    names = [f"{folder}/{name}" for folders in by_class for folder, names, _ in folders for name in names]
+    names = [f"{folder.path}/{name}" for folder in chain(*by_class) for name in folder.names]
     own = iter(own_files("", names, IMAGES, _IMAGE_FOLDER))
-    return [[file for _, _, files in folders for file in compress(files, own)] for folders in by_class]
+    return [[file for folder in folders for file in compress(folder.files, own)] for folders in by_class]
 
 
 def _add_classes(found: ClassFolders, listing: Listing, depth: int) -> None:
     """Add the class folders that lie `depth` levels below a listing's root. An empty one is a class too."""
-    folders: dict[str, tuple[str, list[str], list[Any]]] = {}
-    for name, file in sorted(
-        zip(listing.names, listing.remote or listing.paths, strict=True), key=lambda pair: pair[0]
-    ):
+    folders: dict[str, ClassFolder] = {}
+    pairs = zip(listing.names, listing.remote or listing.paths, strict=True)
+    for name, file in sorted(pairs, key=lambda pair: pair[0]):
         *above, below = name.split("/", depth + 1)
         if len(above) > depth:
             folder = "/".join(above)
             if folder not in folders:
-                folders[folder] = f"{listing.root}/{folder}", [], []
+                folders[folder] = ClassFolder(f"{listing.root}/{folder}", [], [])
                 found.setdefault(above[-1], []).append(folders[folder])
-            folders[folder][1].append(below)
-            folders[folder][2].append(file)
+            folders[folder].names.append(below)
+            folders[folder].files.append(file)
     if listing.is_folder or depth:
         for parent in {folder.rpartition("/")[0] for folder in folders}:
             for entry, is_folder in listing.entries(parent):
@@ -196,7 +210,7 @@ def _remote_classes(urls: list[str], access: Access, wanted: Any) -> ClassFolder
 def _local_classes(roots: list[str], wanted: Any) -> ClassFolders:
     found: ClassFolders = {}
     for root in roots:
-        entries = list(visible_entries(root))
+        entries = visible_entries(root)
         if wanted is None and any(is_folder for _, is_folder in entries):
             _refuse_stray_images(root, [entry for entry, is_folder in entries if not is_folder])
         for entry, is_folder in entries:
@@ -204,9 +218,8 @@ def _local_classes(roots: list[str], wanted: Any) -> ClassFolders:
                 folder = os.path.join(root, entry)
                 unwanted = isinstance(wanted, list | tuple) and entry not in wanted
                 paths = [] if unwanted else list(files_under(folder, (os.path.realpath(root),)))
-                found.setdefault(entry, []).append(
-                    (folder, [path[len(folder) + 1 :] for path in paths], paths)
-                )
+                names = [path[len(folder) + 1 :] for path in paths]
+                found.setdefault(entry, []).append(ClassFolder(folder, names, paths))
     return found
 
 

@@ -9,6 +9,8 @@ from typing import TypeVar
 
 from feedline.dataset import Dataset
 from feedline.debug import runs_in_place
+from feedline.io.files import File
+from feedline_protocol.errors import PipelineError
 
 Given = TypeVar("Given")
 Found = TypeVar("Found")
@@ -20,7 +22,7 @@ _TASK_SECONDS = 0.05
 
 
 def map_files(fn: Callable[[Given], Found], items: Sequence[Given], waits: bool = False) -> list[Found]:
-    """Return `fn` of each item. It must not raise. If it `waits`, as for a request, threads make many calls at once."""
+    """Return `fn` of each item. `fn` must not raise. With `waits`, as for requests, threads make many calls at once."""
     run = partial(_in_threads if waits else _in_turn, fn)
     found = run(items[:_AT_ONCE])  # These pay for imports and connections, so they are not timed.
     first, began = len(found), perf_counter()
@@ -33,6 +35,23 @@ def map_files(fn: Callable[[Given], Found], items: Sequence[Given], waits: bool 
             groups = [(items[start : start + size],) for start in range(len(found), len(items), size)]
             return [*found, *chain.from_iterable(Dataset.range(0)._map_all(run, groups))]
     return found
+
+
+def read_headers(read: Callable[[File], Found], files: Sequence[File]) -> list[Found]:
+    """Return `read` of each file, or raise the first PipelineError that it raises."""
+    headers = []
+    for header in map_files(partial(_or_error, read), files, waits=files[0].remote):
+        if isinstance(header, PipelineError):
+            raise header from None
+        headers.append(header)
+    return headers
+
+
+def _or_error(read: Callable[[File], Found], file: File) -> Found | PipelineError:
+    try:
+        return read(file)
+    except PipelineError as error:
+        return PipelineError(str(error))  # The original's traceback would keep its frames alive.
 
 
 def _in_turn(fn: Callable[[Given], Found], items: Sequence[Given]) -> list[Found]:

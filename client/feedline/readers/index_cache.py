@@ -22,9 +22,8 @@ _VERSION = 5
 
 class Index(NamedTuple):
     spans: Indices  # a row of (position, length) for each record
-    faults: Mapping[int, str] = MappingProxyType(
-        {}
-    )  # messages for the bad records that the scan found, by position
+    #: A message for each bad record that the scan found, by its position.
+    faults: Mapping[int, str] = MappingProxyType({})
     #: For each link in an archive, by its position, the position and length of the bytes that it stands for.
     links: Mapping[int, list[int]] = MappingProxyType({})
 
@@ -49,7 +48,7 @@ def load(file: File, reader: str) -> Index | None:
 
 
 def save(file: File, reader: str, index: Index) -> Index:
-    with suppress(OSError):  # without a cache folder, the file is only scanned more often
+    with suppress(OSError):  # Without a cache folder, the file is only scanned more often.
         path, notes = _path(file, reader), json.dumps([list(index.faults.items()), list(index.links.items())])
         path.parent.mkdir(exist_ok=True)
         with tempfile.TemporaryDirectory(dir=path.parent) as folder:

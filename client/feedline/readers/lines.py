@@ -23,7 +23,7 @@ from feedline_protocol.elements.columns import Values
 from feedline_protocol.hashing import Indices
 
 LONGEST_LINE = 1 << 28
-_REMOTE_PARTS_AS_ONE = 16  # a request costs more than reading a megabyte
+_REMOTE_PARTS_AS_ONE = 16  # Remote parts are larger, since a request costs more than reading a megabyte.
 _COUNTED_UP_TO = 1 << 26  # bytes of a file that are worth reading to number a line in a message
 
 #: Changes a file's blocks so that LF ends each record. It keeps their total length, and so all positions.
@@ -104,7 +104,7 @@ class Lines(SpannedRecords):
                 yield data, first
 
     def rewrite_for(self, start: bytes) -> Rewrite | None:
-        """Return what makes lines of a file that starts with these bytes, if it needs that. One worker reads it."""
+        """Return the rewrite, if any, that a file with this start needs. Such a file is not cut into parts."""
         return with_line_feeds if ends_lines_with_returns(start) else None
 
     def decode_stored(self, data: bytes, file: File, position: int) -> Any:
@@ -144,7 +144,8 @@ class Lines(SpannedRecords):
             with file.open_raw(until=0) as raw:
                 first_line = first_bytes(raw)
             if problem_with(first_line, file) or self.rewrite_for(first_line):
-                yield from () if start else self._stream(file)  # The first part stands for the whole file.
+                if not start:  # The first part stands for the whole file.
+                    yield from self._stream(file)
                 return
         with file.open_raw(until=stop) as raw:
             raw.seek(max(0, start - 1))

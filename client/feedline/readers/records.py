@@ -22,20 +22,17 @@ from feedline_protocol.elements.columns import Values
 from feedline_protocol.hashing import Indices
 from feedline_protocol.indices import places
 
-_POSITION_BITS = 42  # a record's number has its position in these low bits, and its file's number above
+_POSITION_BITS = 42  # A record's number has its position in these low bits, and its file's number above.
 _POSITION_MASK = (1 << _POSITION_BITS) - 1
 _NO_SPANS = np.empty((0, 2), np.int64)
 _GAP = 1 << 12  # bytes between records that are cheaper to read than to skip
 _MOST_AT_ONCE = 1 << 23
-_DERIVED = (
-    "shuffle_buffer",
-    "drops_mark",
-    "inferred",
-)  # attributes that follow from the files and other settings
-_MOST_INDEXED_ALONE = (
-    256  # files; the trainer loads and saves their indexes, and workers do it for the others
-)
-_GROUP_BYTES, _LEAST_FILE_BYTES = 1 << 24, 1 << 15  # of the files that one task indexes
+# These attributes follow from the files and the other settings, so a sampled fingerprint leaves them out.
+_DERIVED = ("shuffle_buffer", "drops_mark", "inferred")
+# A file with at least this fraction of all parts gets a task for each part. Smaller files are indexed in groups.
+_LARGE_FILE_SHARE = 1 / 256
+_GROUP_BYTES = 1 << 24  # of the files that one task indexes
+_LEAST_FILE_BYTES = 1 << 15  # A smaller file still counts as this much of a group.
 _WORTH_SAVING = 1 << 18  # A smaller file is scanned as quickly as its index is loaded.
 
 
@@ -117,9 +114,8 @@ class FileRecords(SplitSource):
 
     def split_sizes(self) -> list[float]:
         counts = np.diff(self._first_splits)
-        sizes: list[float] = np.repeat(
-            [file.size for file in self.files] / np.maximum(counts, 1), counts
-        ).tolist()
+        part_sizes = [file.size for file in self.files] / np.maximum(counts, 1)
+        sizes: list[float] = np.repeat(part_sizes, counts).tolist()
         return sizes
 
     def read_split(self, split: int) -> Iterator[tuple[Indices, Values]]:
@@ -156,10 +152,10 @@ class SpannedRecords(FileRecords):
         return all(file.plain for file in self.files)
 
     def indexed(self, map_all: MapAll) -> Source:
-        counts = np.diff(self._first_splits)
-        alone = np.maximum(counts, 1) * _MOST_INDEXED_ALONE >= np.maximum(counts, 1).sum()
-        spans = self._index_by_parts(np.flatnonzero(alone).tolist(), map_all)
-        rest = np.flatnonzero(~alone)
+        counts = np.maximum(np.diff(self._first_splits), 1)
+        large = counts >= _LARGE_FILE_SHARE * counts.sum()
+        spans = self._index_by_parts(np.flatnonzero(large).tolist(), map_all)
+        rest = np.flatnonzero(~large)
         weights = np.cumsum([max(self.files[number].size, _LEAST_FILE_BYTES) for number in rest.tolist()])
         groups = [(rest[chosen],) for _, chosen in places(weights // _GROUP_BYTES)]
         joined = np.concatenate([_NO_SPANS, *spans, *map_all(self._index_whole, groups)])
@@ -181,13 +177,16 @@ class SpannedRecords(FileRecords):
         return [_numbered(number, spans[file]) for number, file in zip(numbers, files, strict=True)]
 
     def _index_whole(self, numbers: Indices) -> Indices:
+        """Index a group of small files in one task."""
         found, name = [], self._index_name()
         for number in numbers.tolist():
             file = self.files[number]
-            if not (index := index_cache.load(file, name) if file.size >= _WORTH_SAVING else None):
+            is_cached = file.size >= _WORTH_SAVING
+            index = index_cache.load(file, name) if is_cached else None
+            if index is None:
                 parts = [self._scan(file, part) for part in range(self.part_count(file))]
                 index = index_cache.Index(np.concatenate([_NO_SPANS, *parts]))
-                if file.size >= _WORTH_SAVING:
+                if is_cached:
                     index_cache.save(file, name, index)
             found.append(_numbered(number, index.spans))
         return np.concatenate(found)
@@ -237,7 +236,7 @@ class _Indexed(Source):
         for number, rows in places(numbers >> _POSITION_BITS):
             file, starts = self._records.files[number], numbers[rows] & _POSITION_MASK
             if (least := int(lengths[rows].min())) < 0:
-                deque(self._records.read_part(file, ~least), 0)  # raises what ended that part
+                deque(self._records.read_part(file, ~least), 0)  # This raises the error that ended the part.
                 raise OSError(f"{file.path} has changed since it was indexed.")
             spans = zip(rows.tolist(), starts.tolist(), lengths[rows].tolist(), strict=True)
             low, high = int(starts.min()), int((starts + lengths[rows]).max())

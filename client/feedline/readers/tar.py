@@ -38,11 +38,12 @@ def members(read: Callable[[int], bytes], skip: Callable[[int], bool]) -> Iterat
     An end marker is a member too, and reading goes on after it, because archives get joined with `cat`.
     """
     at = position = zeros = 0
-    stated: dict[bytes, bytes] = {}  # by the extension headers since the last member
+    stated: dict[bytes, bytes] = {}  # what extension headers say about the next member
     while len(header := read(BLOCK)) == BLOCK:
         start = at + BLOCK
         if header == _ZEROS and at == position:
-            if (zeros := zeros + 1) == 2:
+            zeros += 1
+            if zeros == 2:
                 yield Member(END, "", at, start, 0, start)
             at = position = start
             continue

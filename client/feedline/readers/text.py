@@ -64,7 +64,7 @@ class TextLines(EncodedLines):
             if self._codec != "utf-8" or b"\0" in lines:
                 return first + starts, lines.removesuffix(b"\n").decode(self._codec).split("\n")
             if not lines.isascii():
-                lines.decode()  # only to validate, since the text travels as bytes
+                lines.decode()  # This only validates the text, which travels as bytes.
         except UnicodeDecodeError:
             return super().decode_lines(data, file, first)
         terminated = lines.replace(b"\n", b"\0") + (b"" if lines.endswith(b"\n") else b"\0")
@@ -117,7 +117,7 @@ def read_text(
 
 def codec_name(encoding: str, reader: str) -> str:
     try:
-        "".encode(encoding)  # refuses codecs that are not for text
+        "".encode(encoding)  # This refuses codecs that are not for text.
         return codecs.lookup(encoding).name.removesuffix("-sig")
     except (LookupError, TypeError):
         raise PipelineError(f"{reader} does not know the encoding {encoding!r:.80}.") from None
@@ -126,10 +126,8 @@ def codec_name(encoding: str, reader: str) -> str:
 def refuse_misleading_start(file: File) -> None:
     """Refuse a file whose lines would be misread, with no error or with one that hides the cause."""
     start = b""
-    with (
-        suppress(Exception),
-        file.open(until=CHECKED_BYTES) as stream,
-    ):  # reading the file reports damage in its place
+    # Damage is ignored here, because reading the file reports it in its place.
+    with suppress(Exception), file.open(until=CHECKED_BYTES) as stream:
         start = stream.read(CHECKED_BYTES)
     if problem := problem_with(start, file):
         raise PipelineError(f"{file.path} {problem}")

@@ -151,13 +151,8 @@ def TFRecordDataset(
         cache_dir: A local folder that keeps what is fetched from URLs, for later epochs and other ranks.
         cache_size: The most that it holds, such as `"50GB"`. The default is half of the disk's free space.
     """
-    reader = _Reader(
-        "TFRecordDataset",
-        TFRecords,
-        compression_type,
-        remote_access(storage_options, cache_dir, cache_size),
-        name,
-    )
+    access = remote_access(storage_options, cache_dir, cache_size)
+    reader = _Reader("TFRecordDataset", TFRecords, compression_type, access, name)
     return reader.dataset(filenames, buffer_size, num_parallel_reads)
 
 
@@ -186,13 +181,8 @@ def TextLineDataset(
         cache_dir: A local folder that keeps what is fetched from URLs, for later epochs and other ranks.
         cache_size: The most that it holds, such as `"50GB"`. The default is half of the disk's free space.
     """
-    reader = _Reader(
-        "TextLineDataset",
-        ByteLines,
-        compression_type,
-        remote_access(storage_options, cache_dir, cache_size),
-        name,
-    )
+    access = remote_access(storage_options, cache_dir, cache_size)
+    reader = _Reader("TextLineDataset", ByteLines, compression_type, access, name)
     return reader.dataset(filenames, buffer_size, num_parallel_reads)
 
 
@@ -233,13 +223,8 @@ def FixedLengthRecordDataset(
         header=checks.integer(header_bytes or 0, "header_bytes", 0),
         footer=checks.integer(footer_bytes or 0, "footer_bytes", 0),
     )
-    reader = _Reader(
-        "FixedLengthRecordDataset",
-        source,
-        compression_type,
-        remote_access(storage_options, cache_dir, cache_size),
-        name,
-    )
+    access = remote_access(storage_options, cache_dir, cache_size)
+    reader = _Reader("FixedLengthRecordDataset", source, compression_type, access, name)
     return reader.dataset(filenames, buffer_size, num_parallel_reads)
 
 
@@ -259,7 +244,7 @@ class _Reader:
         self, filenames: PathNames | Dataset, buffer_size: int | None, parallel_reads: int | None
     ) -> Dataset:
         compression = self._compression()
-        if buffer_size is not None:  # reads are sized by Feedline, so it is only checked
+        if buffer_size is not None:  # Feedline sizes its own reads, so the value is only checked.
             checks.integer(buffer_size, f"{self.title}'s buffer_size", AUTOTUNE)
         cycle = 1 if parallel_reads is None else checks.integer(parallel_reads, "num_parallel_reads")
         if cycle < 1 and cycle != AUTOTUNE:

@@ -53,7 +53,7 @@ def masked(crc: Any) -> Any:
     return (((crc >> 15) | (crc << 17)) + 0xA282EAD8) & 0xFFFFFFFF
 
 
-@lru_cache(1 << 14)  # small records have few lengths, so most headers are checked by one look-up
+@lru_cache(1 << 14)  # Small records have few lengths, so most headers are checked by one look-up.
 def length_in(header: bytes) -> int:
     if len(header) < HEADER:
         raise BrokenFrame(f"the file ends {len(header)} bytes into a record's header. Copy it again.")
@@ -126,7 +126,7 @@ def read_runs(
                 records.append(data)
                 checksums.append(checksum)
                 position = end
-        except Exception as error:  # the records before it are still good
+        except Exception as error:  # The records before it are still good.
             broken = error
         positions = np.cumsum(
             np.append(first, np.fromiter(map(len, records), np.int64, len(records)) + FRAME)
@@ -164,7 +164,7 @@ class TFRecords(SpannedRecords):
     """
 
     def __init__(self, files: list[File], split_bytes: int = _SPLIT_BYTES, detects: bool = False) -> None:
-        crc32c()  # a missing extra is reported here, not by a worker
+        crc32c()  # This reports a missing extra here, and not in a worker.
         self._split_bytes, self._detects = split_bytes, detects
         self._firsts: dict[tuple[File, int], int] = {}  # where each part's first record starts, once known
         super().__init__(files)
@@ -210,13 +210,12 @@ class TFRecords(SpannedRecords):
             starts, end = walk(raw.fileno(), self._first(file, part), self._stop(file, part), file.size)
             self._firsts[file, part + 1] = end
             spans = np.stack([np.array(starts, np.int64), np.diff([*starts, end])], axis=1)
+            if not starts:
+                return spans
             with suppress(BrokenFrame):
-                if (
-                    not starts
-                    or length_in(os.pread(raw.fileno(), HEADER, starts[-1])) + FRAME == spans[-1, 1]
-                ):
+                if length_in(os.pread(raw.fileno(), HEADER, starts[-1])) + FRAME == spans[-1, 1]:
                     return spans
-        spans[-1, 1] = min(HEADER, spans[-1, 1])  # the header is enough to report a broken frame
+        spans[-1, 1] = min(HEADER, spans[-1, 1])  # The header is enough to report a broken frame.
         return spans
 
     def decode_span(self, data: bytes, file: File, position: int) -> bytes:
@@ -266,13 +265,8 @@ def read_tfrecord(
         name: The operator's name in errors and statistics.
     """
     crc32c()
-    files = find_files(
-        path,
-        "read_tfrecord",
-        compression,
-        remote_access(storage_options, cache_dir, cache_size),
-        data_names.TFRECORD,
-    )
+    access = remote_access(storage_options, cache_dir, cache_size)
+    files = find_files(path, "read_tfrecord", compression, access, data_names.TFRECORD)
     if compression is None:  # The worker that reads a remote file looks at it, to save a request.
         kinds = iter(map_files(_compression_of, [file for file in files if not file.remote]))
         files = [file if file.remote else replace(file, compression=next(kinds)) for file in files]

@@ -30,7 +30,7 @@ _MEGATRON_DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 _NPY = b"\x93NUMPY"
 # The shards of llm.c and modded-nanogpt start with 256 int32: one of these, a version and the count.
 _SHARD_HEADER, _SHARD_DTYPES = 1024, {20240520: "<u2", 20240801: "<u4"}
-_MOST_MAPS = 1024
+_MOST_MAPPED_FILES = 512  # Each holds a file descriptor, and so does its index.
 
 
 @dataclass(frozen=True)
@@ -142,31 +142,29 @@ class Tokens(Source):
     def read_into(self, indices: Indices, allocate: Allocate) -> Columns | list[Any]:
         by_file = places(self._firsts.searchsorted(indices, "right") - 1)
         if self._length is None:
-            documents: list[Any] = [None] * len(indices)
-            for number, rows in by_file:
-                tokens, lengths, offsets, bounds = self._mapped(number)
-                for row, document in zip(
-                    rows.tolist(), (indices[rows] - self._firsts[number]).tolist(), strict=True
-                ):
-                    first, last = bounds[document : document + 2].tolist()
-                    start = int(offsets[first]) // tokens.itemsize if last > first else 0
-                    documents[row] = tokens[start : start + int(lengths[first:last].sum())].astype(
-                        self._dtype
-                    )
-            return documents
+            return self._documents(indices, by_file)
         out = allocate((len(indices), self._length + self._overlap), self._dtype)
         for number, rows in by_file:
             tokens, wanted = self._mapped(number)[0], indices[rows] - self._firsts[number]
+            shape = self._firsts[number + 1] - self._firsts[number], out.shape[1]
             if not self._overlap and len(by_file) == 1 and tokens.dtype == out.dtype:
-                tokens[: len(tokens) // self._length * self._length].reshape(-1, self._length).take(
-                    wanted, 0, out, "clip"
-                )
+                tokens[: shape[0] * shape[1]].reshape(shape).take(wanted, 0, out, "clip")
             else:  # `take` would first copy the whole of a view whose rows overlap.
-                shape = self._firsts[number + 1] - self._firsts[number], out.shape[1]
-                out[rows] = as_strided(tokens, shape, (self._length * tokens.itemsize, tokens.itemsize))[
-                    wanted
-                ]
+                strides = self._length * tokens.itemsize, tokens.itemsize
+                out[rows] = as_strided(tokens, shape, strides)[wanted]
         return Columns(len(indices), out)
+
+    def _documents(self, indices: Indices, by_file: list[tuple[int, Indices]]) -> list[Any]:
+        documents: list[Any] = [None] * len(indices)
+        for number, rows in by_file:
+            tokens, lengths, offsets, bounds = self._mapped(number)
+            wanted = indices[rows] - self._firsts[number]
+            for row, document in zip(rows.tolist(), wanted.tolist(), strict=True):
+                first, last = bounds[document : document + 2].tolist()
+                start = int(offsets[first]) // tokens.itemsize if last > first else 0
+                stop = start + int(lengths[first:last].sum())
+                documents[row] = tokens[start:stop].astype(self._dtype)
+        return documents
 
     def _mapped(self, number: int) -> tuple[NDArray[Any], ...]:
         file, layout = self._files[number], self._layouts[number]
@@ -174,14 +172,10 @@ class Tokens(Source):
         if file.current() != file:
             raise OSError(f"{file.path} has changed since read_tokens was called. Call it again.")
         if number not in self._maps:
-            if len(self._maps) >= _MOST_MAPS // 2:
+            if len(self._maps) >= _MOST_MAPPED_FILES:
                 self._maps.popitem()
-            tokens = np.ndarray(
-                layout.tokens,
-                layout.dtype,
-                np.memmap(file.path, mode="r") if file.size else b"",
-                layout.start,
-            )
+            data = np.memmap(file.path, mode="r") if file.size else b""  # An empty file cannot be mapped.
+            tokens = np.ndarray(layout.tokens, layout.dtype, data, layout.start)
             bounds = (layout.documents or 0) + 1
             index = () if self._length else _index_arrays(_index_path(file), layout.sequences, bounds)
             self._maps[number] = tokens, *index
@@ -190,9 +184,8 @@ class Tokens(Source):
     def describe(self, index: int) -> str:
         number = int(self._firsts.searchsorted(index, "right")) - 1
         own = index - int(self._firsts[number])
-        return f"{self._files[number].path}, " + (
-            f"token {own * self._length}" if self._length else f"document {own}"
-        )
+        place = f"token {own * self._length}" if self._length else f"document {own}"
+        return f"{self._files[number].path}, {place}"
 
     def spec(self) -> TensorSpec:
         return TensorSpec((self._length and self._length + self._overlap,), self._dtype)
@@ -245,6 +238,6 @@ def read_tokens(
 
 
 def _data_path(path: str) -> str:
-    """Take Megatron's prefix, or the name of its index, for that of the tokens."""
+    """Return the path of the tokens, also when given Megatron's prefix or the path of its index."""
     prefix = path.removesuffix(".idx")
     return f"{prefix}.bin" if not os.path.exists(prefix) and os.path.exists(f"{prefix}.idx") else path

@@ -13,6 +13,7 @@ from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import fsspec
+import numpy as np
 import pytest
 
 import feedline as fl
@@ -145,6 +146,16 @@ def test_many_files_are_looked_at_and_indexed_in_the_workers(daemon, tmp_path, m
     assert set(in_workers.map_files(lambda _: os.getpid(), range(600))[100:]).isdisjoint([os.getpid()])
     dataset = fl.read_text(tmp_path)
     assert (len(dataset), list(dataset.skip(200_007))) == (200_600, list(map(str, range(7, 600))))
+
+
+def test_a_bad_header_that_a_worker_finds_is_refused_here(daemon, tmp_path, monkeypatch):
+    for number in range(100):
+        np.save(tmp_path / f"{number:03}.npy", [number])
+    (tmp_path / "090.npy").write_text("not an array")
+    for name in ("_WORTH_WORKERS", "_LONG_ENOUGH_TO_TELL", "_TASK_SECONDS"):
+        monkeypatch.setattr(in_workers, name, 0)
+    with pytest.raises(fl.PipelineError, match=r"^read_npy cannot read .*090\.npy: it starts with"):
+        fl.read_npy(tmp_path)
 
 
 def test_a_glob_below_brackets_and_an_escaped_file_url(debug, tmp_path):

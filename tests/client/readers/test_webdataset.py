@@ -8,7 +8,7 @@ import tarfile
 import pytest
 
 import feedline as fl
-from feedline.readers import webdataset
+from feedline.readers import tar_index
 from support.compare import exact, outcomes
 
 FORMATS = [tarfile.USTAR_FORMAT, tarfile.GNU_FORMAT, tarfile.PAX_FORMAT]
@@ -189,7 +189,7 @@ def test_a_huge_size_is_refused_on_its_header(debug, tmp_path, kind):
 
 
 def test_samples_after_one_over_the_limit_arrive(debug, tmp_path, monkeypatch):
-    monkeypatch.setattr(webdataset, "LARGEST_SAMPLE", 4096)
+    monkeypatch.setattr(tar_index, "LARGEST_SAMPLE", 4096)
     path = write(tmp_path / "a.tar", archive([("big.bin", bytes(5000)), *pairs(1)]))
     error, key = keys_and_errors(fl.read_webdataset(path))
     assert "over the limit of 4,096" in error and key == "0"

@@ -15,7 +15,7 @@ from pyarrow import types
 
 from feedline.io.files import File, Stamp
 from feedline.io.listing import Listing
-from feedline.readers.in_workers import map_files
+from feedline.readers.in_workers import read_headers
 from feedline.readers.records import FileRecords, record_numbers
 from feedline.readers.tables.arrow_values import is_dense, is_list, stored_type, taken, values_of
 from feedline.readers.tables.schemas import FileSchema, Path, TableSchema, leaves_of
@@ -36,8 +36,9 @@ _FEW_ROWS = 8  # Up to this many of a batch, slices are quicker than `take`.
 _mapped: OrderedDict[Stamp, list[Any]] = OrderedDict()
 
 
-class _Contents(NamedTuple):
-    schema: FileSchema
+class _Batches(NamedTuple):
+    """How a file's rows are divided into record batches."""
+
     #: The first row of each batch, and then the number of rows. None for a file that can only be streamed.
     first_rows: list[int] | None = None
     parts: tuple[int, ...] = ()  # the first batch of each part, and then the number of batches
@@ -55,9 +56,10 @@ def _opened(file: File, whole: bool = True) -> Iterator[Any]:
                     yield pa.ipc.open_file(mapped) if is_file else pa.ipc.open_stream(mapped)
             else:
                 # The file format is a stream between a magic number, padded with zeros, and a footer.
-                stream.read(8 * is_file)
-                while is_file and stream.peek(1).startswith(b"\0"):  # type: ignore[attr-defined]
+                if is_file:
                     stream.read(8)
+                    while stream.peek(1).startswith(b"\0"):  # type: ignore[attr-defined]
+                        stream.read(8)
                 yield pa.ipc.open_stream(stream)
     except pa.ArrowException as error:
         raise ValueError(f"this is not an Arrow or Feather 2 file, or it is damaged: {error}") from None
@@ -69,8 +71,7 @@ def _batches(reader: Any, start: int = 0, stop: int | None = None) -> Iterator[A
     return islice(reader, start, stop)
 
 
-def _contents(columns: tuple[str, ...] | None, file: File) -> _Contents | str:
-    """Return what a file holds, or what is wrong with it."""
+def _inspect(columns: tuple[str, ...] | None, file: File) -> tuple[FileSchema, _Batches]:
     try:
         with _opened(file, whole=file.plain) as reader:
             schema = reader.schema.remove_metadata()
@@ -79,7 +80,7 @@ def _contents(columns: tuple[str, ...] | None, file: File) -> _Contents | str:
                 leaves = (
                     leaf for field in fields if field.nullable for leaf in leaves_of(field.name, field.type)
                 )
-                return _Contents(FileSchema(file.path, schema, {path: MAY_HAVE_NULLS for path, _ in leaves}))
+                return FileSchema(file.path, schema, {path: MAY_HAVE_NULLS for path, _ in leaves}), _Batches()
             nulls: dict[Path, str] = {}
             counts, sizes = [0], [0]
             for batch in _batches(reader):
@@ -87,16 +88,12 @@ def _contents(columns: tuple[str, ...] | None, file: File) -> _Contents | str:
                 sizes.append(batch.get_total_buffer_size())
                 nulls |= {p: HAS_NULLS for f in fields for p in _with_nulls((f.name,), batch.column(f.name))}
     except (OSError, ValueError, KeyError) as error:
-        return f"read_arrow cannot read {file.path}: {str(error).rstrip('.')}."
+        raise PipelineError(f"read_arrow cannot read {file.path}: {str(error).rstrip('.')}.") from None
     ends = np.cumsum(sizes)
     firsts = np.flatnonzero(np.diff(ends[:-1] // _PART_BYTES, prepend=-1)).tolist()
     unpacked = int(ends[-1]) if ends[-1] > file.size else 0
-    return _Contents(
-        FileSchema(file.path, schema, nulls, any(counts)),
-        np.cumsum(counts).tolist(),
-        (*firsts, len(counts) - 1),
-        unpacked,
-    )
+    batches = _Batches(np.cumsum(counts).tolist(), (*firsts, len(counts) - 1), unpacked)
+    return FileSchema(file.path, schema, nulls, any(counts)), batches
 
 
 def _with_nulls(path: Path, array: Any) -> Iterator[Path]:
@@ -120,13 +117,10 @@ class ArrowFiles(FileRecords):
         super().__init__(files)
 
     def _use(self, files: list[File]) -> None:
-        found = map_files(partial(_contents, self.columns), files, waits=files[0].remote)
-        if problem := next((each for each in found if isinstance(each, str)), None):
-            raise PipelineError(problem)
-        contents = [each for each in found if not isinstance(each, str)]
-        self._table = TableSchema([each.schema for each in contents], self.columns, self.fill_nulls)
+        found = read_headers(partial(_inspect, self.columns), files)
+        self._table = TableSchema([schema for schema, _ in found], self.columns, self.fill_nulls)
         self._table.check_depth()
-        self._layouts = {file.stamp: each[1:] for file, each in zip(files, contents, strict=True)}
+        self._layouts = {file.stamp: batches for file, (_, batches) in zip(files, found, strict=True)}
         super()._use(files)
 
     @property
@@ -134,10 +128,10 @@ class ArrowFiles(FileRecords):
         return self._table.null_columns()
 
     def first_rows(self, file: File) -> list[int] | None:
-        return self._layouts[file.stamp][0]
+        return self._layouts[file.stamp].first_rows
 
     def part_count(self, file: File) -> int:
-        return len(self._layouts[file.stamp][1]) - 1 if file.plain else 1
+        return len(self._layouts[file.stamp].parts) - 1 if file.plain else 1
 
     def length(self) -> int | None:
         found = list(map(self.first_rows, self.files))
@@ -156,7 +150,7 @@ class ArrowFiles(FileRecords):
                     row += run.num_rows
 
     def can_index(self) -> bool:
-        unpacked = sum(layout[2] for layout in self._layouts.values())
+        unpacked = sum(layout.unpacked_bytes for layout in self._layouts.values())
         return all(file.plain for file in self.files) and unpacked <= _MOST_UNPACKED
 
     def indexed(self, map_all: MapAll) -> Source:
@@ -198,20 +192,19 @@ class _ArrowRows(Source):
             parts = []
             for at, within in places(np.searchsorted(firsts, rows, "right") - 1):
                 wanted, batch = rows[within] - firsts[at], batches[at]
-                parts += (
-                    [taken(batch, wanted)]
-                    if len(wanted) > _FEW_ROWS
-                    else [batch.slice(n, 1) for n in wanted.tolist()]
-                )
+                if len(wanted) > _FEW_ROWS:
+                    parts.append(taken(batch, wanted))
+                else:
+                    parts += [batch.slice(n, 1) for n in wanted.tolist()]
                 order.append(chosen[within])
             pieces.append(pa.record_batch(self._table.arrays_of(_joined(parts))))
         # This also copies the rows out of the map, so that a function may write to them.
         batch = taken(_joined(pieces), np.argsort(np.concatenate(order)))
         values = values_of(batch, lambda part: dict(zip(part.schema.names, part.columns, strict=True)))
-        if isinstance(values, list) and (
-            error := next((v for v in values if isinstance(v, Exception)), None)
-        ):
-            raise error
+        if isinstance(values, list):
+            for value in values:
+                if isinstance(value, Exception):
+                    raise value
         return values
 
     def _batches_of(self, file: File) -> list[Any]:

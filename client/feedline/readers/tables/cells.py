@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -19,7 +20,7 @@ TEXT = "str"
 UNSEEN = "unseen"  # the kind of a column whose sample has only empty cells
 UNKNOWN_MARK = ""  # the decimal mark of a column in which 1.250 could be either number
 _SPACES = " \xa0\u202f"
-_TRUTHS = {
+_BOOLEANS = {
     spelling(str(truth)): np.bool_(truth)
     for truth in (True, False)
     for spelling in (str, str.lower, str.upper)
@@ -56,9 +57,9 @@ class Cells:
         word = self.without_marks(word)
         if self.stated:
             return self._as_stated(word, text)
-        value = self._by_its_look(word, text)
+        value = self._as_inferred(word, text)
         if self.kind != UNSEEN and (type(value) is str or (type(value) is np.bool_) != (self.kind == "bool")):
-            marks = "set thousands= or decimal=, " * bool(_MARKED.fullmatch(text.strip()))
+            marks = "set thousands= or decimal=, " if _MARKED.fullmatch(text.strip()) else ""
             raise ValueError(
                 f"the column {self.name!r} holds {text!r:.80} among {'truths' if self.kind == 'bool' else 'numbers'}. "
                 f"Add it to null_values=, {marks}drop such rows with ignore_errors(), or read the column as text with "
@@ -70,7 +71,7 @@ class Cells:
         """Return a number as Python writes it."""
         return word if self.decimal == "." else word.translate(_SWAP_MARKS if self.decimal else _NO_MARKS)
 
-    def _by_its_look(self, word: str, text: str) -> Any:
+    def _as_inferred(self, word: str, text: str) -> Any:
         if _WHOLE.fullmatch(word):
             number = int(word)
             if self.kind == "float64" and abs(number) <= EXACT_IN_FLOAT:
@@ -78,12 +79,12 @@ class Cells:
             return np.int64(number) if -(1 << 63) <= number < 1 << 63 else number
         if (_REAL.fullmatch(word) and math.isfinite(float(word))) or _NOT_FINITE.fullmatch(word):
             return np.float64(word)
-        return _TRUTHS.get(word, text)
+        return _BOOLEANS.get(word, text)
 
     def _as_stated(self, word: str, text: str) -> Any:
         with suppress(ValueError, OverflowError, KeyError, FloatingPointError), np.errstate(over="raise"):
             if self.kind == "bool":
-                return _TRUTHS[{"0": "false", "1": "true"}.get(word, word)]
+                return _BOOLEANS[{"0": "false", "1": "true"}.get(word, word)]
             dtype = np.dtype(self.kind)
             return dtype.type(float(word) if dtype.kind == "f" else int(word.removesuffix(".0")))
         raise ValueError(
@@ -93,15 +94,15 @@ class Cells:
 
     def column(self, texts: Any) -> Any:
         """Convert an Arrow array of strings to a leaf of `Columns`."""
-        nulls = (
-            (self.nulls or ()) if self.kind == TEXT else MISSING if self.nulls is None else (*self.nulls, "")
-        )
+        if self.kind == TEXT:
+            nulls: Collection[str] = self.nulls or ()
+        else:
+            nulls = MISSING if self.nulls is None else (*self.nulls, "")
         gaps = pc.is_in(texts, pa.array(nulls, pa.string()))
         if self.kind == TEXT:
             return column_of(pc.if_else(gaps, None, texts) if gaps.true_count else texts)
-        if (
-            numbers := self._plain_numbers(pc.if_else(gaps, "0", texts) if gaps.true_count else texts)
-        ) is not None:
+        numbers = self._plain_numbers(pc.if_else(gaps, "0", texts) if gaps.true_count else texts)
+        if numbers is not None:
             return Nullable(numbers, ~gaps.to_numpy(zero_copy_only=False)) if gaps.true_count else numbers
         distinct = texts.dictionary_encode()
         values = list(map(self.value, distinct.dictionary.to_pylist()))

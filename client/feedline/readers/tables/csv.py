@@ -2,7 +2,7 @@
 
 import codecs
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
@@ -18,7 +18,7 @@ from feedline.readers.lines import Rewrite
 from feedline.readers.tables.cells import TEXT, Cells
 from feedline.readers.tables.dialect import has_lone_return
 from feedline.readers.tables.header import SEPARATOR_LINE, Header, Layout
-from feedline.readers.tables.inference import refined
+from feedline.readers.tables.inference import refine_columns
 from feedline.readers.tables.rows import for_sampling, require_columns, start_of
 from feedline.readers.tables.sniffing import has_stray_quotes, sniffed_delimiter, with_spaces
 from feedline.readers.text import EncodedLines
@@ -65,9 +65,9 @@ class Csv(EncodedLines):
         if first := next(((file, data) for file, data in starts if data.strip()), None):
             self._sniff(*first)
         samples = self._infer_columns(starts, kinds or {}, Cells("", nulls=nulls, decimal=decimal or "."))
-        # States hold `layout` and `cells`, which say where the rows are. These two say what their values are.
+        # `layout` and `cells` are in stored fingerprints, so refinements go into `_layout` and `_cells`.
         semicolons = self.layout.dialect.delimiter == ";"
-        self._cells = refined(self.cells, samples, decimal, thousands, semicolons)
+        self._cells = refine_columns(self.cells, samples, decimal, thousands, semicolons)
         if (self._layout, self._cells) != (self.layout, self.cells):
             self.inferred = self._layout.dialect.spaces, self._cells
 
@@ -111,7 +111,7 @@ class Csv(EncodedLines):
             except PipelineError:
                 if not samples:
                     raise
-                continue  # a later file's error comes in its place, where it can be ignored
+                continue  # A later file's error is raised when it is read, where it can be ignored.
             samples.append(self._sample(data[header.end :], header))
         if not samples:
             self.cells = tuple(replace(model, name=name) for name in self.columns or ())
@@ -173,7 +173,7 @@ class Csv(EncodedLines):
             if header := self._layout.header(data, self.text, file.path, self._placed):
                 self._check_names(header, file)
             elif not whole:
-                list(islice(self.blocks(file), 2))  # raises if damage is the cause
+                list(islice(self.blocks(file), 2))  # This raises if damage is the cause.
                 raise ValueError(
                     f"there is no header in the first {BLOCK_BYTES:,} bytes. Is this a CSV file?"
                 )
@@ -216,7 +216,7 @@ class Csv(EncodedLines):
                 return
         except ValueError:
             if part:
-                return  # a bad header fails its file once, in the first part
+                return  # A bad header fails its file once, in the first part.
             raise
         dialect, inside = self._layout.dialect, self._starts_inside(file, part)
         open_row: list[bytes] = []  # a row of this part, whose quote is open
@@ -227,7 +227,9 @@ class Csv(EncodedLines):
                 if not inside and not after:
                     yield data, first
                     continue
-                edges = dialect.row_starts(data, inside).tolist() + [len(data)] * (not after)
+                edges = dialect.row_starts(data, inside).tolist()
+                if not after:
+                    edges.append(len(data))
                 low, high = (edges[0], edges[-1]) if edges else (len(data), len(data))
                 inside = after
                 if open_row:
@@ -244,7 +246,8 @@ class Csv(EncodedLines):
                         return
                 if high > low:
                     yield data[low:high], first + low
-                open_row, open_at = [data[high:]] * (high < len(data)), first + high
+                open_row = [data[high:]] if high < len(data) else []
+                open_at = first + high
             if not open_row:
                 return
         if open_row:
@@ -267,7 +270,7 @@ class Csv(EncodedLines):
         return super().decode_lines(data, file, first)
 
     def _may_repeat_header(self, texts: list[Any]) -> bool:
-        """In a column of numbers, a name fails as any other word does."""
+        """Whether a row may repeat the header. If any column holds numbers, such a row fails anyway."""
         if any(cells.kind != TEXT for cells in self._cells):
             return False
         return bool(pc.equal(pc.utf8_trim(texts[-1], _AROUND_NAMES), self._cells[-1].name).true_count)
@@ -293,9 +296,7 @@ class Csv(EncodedLines):
                 f"{text.rstrip()!r:.120}. Mend it, or drop such rows with ignore_errors()."
             )
         lines = text.rstrip("\r\n").split("\n") if self._may_merge_rows else ()
-        if len(lines) > 1 < header.width and all(
-            line.count("\t") == header.width - 1 for line in lines if line.strip()
-        ):
+        if len(lines) > 1 and header.width > 1 and _are_whole_rows(lines, header.width):
             raise ValueError(
                 f"a quote joins {len(lines):,} lines that are each a whole row, from {lines[0]!r:.120}. Set "
                 """quote=None if quotes are ordinary characters in this file, and otherwise quote='"'."""
@@ -312,17 +313,19 @@ class Csv(EncodedLines):
 
         The columns are None unless Arrow is sure to read what `_fields` would.
         """
-        starts, well_quoted = self._layout.dialect.scan(data)
-        if not (filled := self._layout.dialect.filled(data, starts)).all():
+        dialect = self._layout.dialect
+        starts, well_quoted = dialect.scan(data)
+        filled = dialect.filled(data, starts)
+        if not filled.all():
             keep = np.repeat(filled, np.diff(starts, append=len(data)))
             data, starts = np.frombuffer(data, np.uint8)[keep].tobytes(), starts[filled]
         if not data or not well_quoted or data.startswith(codecs.BOM_UTF8) or has_lone_return(data):
             return starts, None
         if self._may_merge_rows and data.count(b"\t") != len(starts) * (header.width - 1):
             return starts, None
-        if self._layout.dialect.spaces and (quote := self._layout.dialect.quote) and quote.encode() in data:
+        if dialect.spaces and dialect.quote and dialect.quote.encode() in data:
             return starts, None
-        dialect, wanted = self._layout.dialect, [str(header.places[cells.name]) for cells in self.cells]
+        wanted = [str(header.places[cells.name]) for cells in self.cells]
         try:
             data = data if data.isascii() else self.text(data).encode()
             table = arrow_csv.read_csv(
@@ -345,3 +348,7 @@ class Csv(EncodedLines):
             return starts, None
         texts = [each.chunk(0) if each.num_chunks == 1 else each.combine_chunks() for each in table.columns]
         return starts, [pc.ascii_trim(each, dialect.spaces) for each in texts] if dialect.spaces else texts
+
+
+def _are_whole_rows(lines: Iterable[str], width: int) -> bool:
+    return all(line.count("\t") == width - 1 for line in lines if line.strip())

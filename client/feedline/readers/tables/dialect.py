@@ -102,10 +102,10 @@ class Dialect:
                 return found
             at = match.end()
         lines = row.count("\n") + 1
+        extent = f", and takes {lines:,} lines with it" if lines > 1 else ""
         raise ValueError(
-            f"the quote that opens {row[at : at + 40]!r} is not closed at the end of a field"
-            + f", and takes {lines:,} lines with it" * (lines > 1)
-            + ". If quotes are ordinary characters in this file, set quote=None."
+            f"the quote that opens {row[at : at + 40]!r} is not closed at the end of a field{extent}. "
+            "If quotes are ordinary characters in this file, set quote=None."
         )
 
 

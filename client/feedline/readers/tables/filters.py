@@ -54,9 +54,9 @@ class RowFilter:
                 kinds[name] = without_views(table.common_type(name))
         if problem := self._problem(kinds):
             raise PipelineError(f"read_parquet cannot apply the filter {self!r:.200}: {problem:.400}")
-        self.types = self._read_of(kinds)
+        self.types = self._columns_read(kinds)
 
-    def _read_of(self, kinds: dict[str, Any]) -> dict[str, Any]:
+    def _columns_read(self, kinds: dict[str, Any]) -> dict[str, Any]:
         """Find the columns that the expression reads. pyarrow does not say, so each is taken away in turn."""
         text = repr(self)
         likely = {name: kind for name, kind in kinds.items() if name in text}
@@ -111,7 +111,7 @@ class RowFilter:
     def _floats(self, schema: Any) -> list[Path]:
         """Return the floats that the expression may read. Files in a row nearly always share the answer."""
         if (last := self._last_floats) is None or not last[0].equals(schema):
-            read = self._read_of({field.name: field.type for field in schema})
+            read = self._columns_read({field.name: field.type for field in schema})
             leaves = (leaf for name, kind in read.items() for leaf in leaves_of(name, kind))
             last = self._last_floats = schema, [path for path, kind in leaves if pa.types.is_floating(kind)]
         return last[1]

@@ -23,11 +23,17 @@ _LIKELY_FOOTER = 1 << 16
 _TIMES_SAMPLED = 1024
 
 
+class RowGroups(NamedTuple):
+    """The part of a footer that travels to every worker."""
+
+    footer_size: int  # in bytes, with the trailer
+    first_rows: list[int]  # of each row group, and then the file's number of rows
+    wanted: list[int]  # the row groups that may have a row that the filter keeps
+
+
 class Footer(NamedTuple):
     schema: FileSchema
-    size: int  # in bytes, with the trailer
-    first_rows: list[int]  # of each row group, and then the file's number of rows
-    groups: list[int]  # those that may have a row that the filter wants
+    row_groups: RowGroups
     #: The columns that hold Spark's and Impala's INT96 timestamps, whose unit the reader chooses.
     int96: tuple[str, ...]
 
@@ -78,30 +84,25 @@ def read_footer(
     file, from_folders = entry
     try:
         with seekable(file) as raw:
-            metadata = parse_footer(data := footer_bytes(raw))
-            schema = pq.ParquetFile(
-                raw, metadata=metadata, coerce_int96_timestamp_unit=int96_unit
-            ).schema_arrow.remove_metadata()
-        every = list(range(metadata.num_row_groups))
-        counts = [metadata.row_group(group).num_rows for group in every]
-        groups = None
+            data = footer_bytes(raw)
+            metadata = parse_footer(data)
+            reader = pq.ParquetFile(raw, metadata=metadata, coerce_int96_timestamp_unit=int96_unit)
+            schema = reader.schema_arrow.remove_metadata()
+        wanted = list(range(metadata.num_row_groups))
+        counts = [metadata.row_group(group).num_rows for group in wanted]
         if filter:
             added = [field for field in fields if field.name not in schema.names]
             known = {field.name: from_folders.get(field.name) for field in added}
-            groups = filter.row_groups(data, pa.schema([*schema, *added]), known)
-        nulls = _nulls(metadata, schema, every if groups is None else groups)
+            if (matching := filter.row_groups(data, pa.schema([*schema, *added]), known)) is not None:
+                wanted = matching
+        nulls = _nulls(metadata, schema, wanted)
         if file.compressed:  # It is one part, so that it is unpacked once.
-            counts, groups = [sum(counts)], [0]
+            counts, wanted = [sum(counts)], [0]
         columns = map(metadata.schema.column, range(metadata.num_columns))
-        int96 = tuple(column.path for column in columns if column.physical_type == "INT96")
-        first_rows = np.cumsum([0, *counts]).tolist()
-        size = len(data) - len(_MAGIC)
         return Footer(
-            FileSchema(file.path, schema, nulls, bool(metadata.num_rows) and groups != []),
-            size,
-            first_rows,
-            every if groups is None else groups,
-            int96,
+            FileSchema(file.path, schema, nulls, has_rows=bool(metadata.num_rows and wanted)),
+            RowGroups(len(data) - len(_MAGIC), np.cumsum([0, *counts]).tolist(), wanted),
+            int96=tuple(column.path for column in columns if column.physical_type == "INT96"),
         )
     except Exception:
         return None
@@ -126,11 +127,9 @@ def _null_count(chunk: Any) -> int | None:
 
 def _stored_columns(kind: Any) -> int:
     kind = stored_type(kind)
-    return (
-        sum(_stored_columns(kind.field(n).type) for n in range(kind.num_fields))
-        if types.is_nested(kind)
-        else 1
-    )
+    if not types.is_nested(kind):
+        return 1
+    return sum(_stored_columns(kind.field(n).type) for n in range(kind.num_fields))
 
 
 def has_nanoseconds(file: File, columns: list[str]) -> bool:

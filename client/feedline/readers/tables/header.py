@@ -54,14 +54,17 @@ class Layout:
 
     def start(self, data: bytes) -> int:
         """Return the position after the lines that are skipped."""
-        start = len(codecs.BOM_UTF8) * data.startswith(codecs.BOM_UTF8)
-        for _ in range(min(self.skip_rows or bool(SEPARATOR_LINE.match(data)), len(data))):
+        start = len(codecs.BOM_UTF8) if data.startswith(codecs.BOM_UTF8) else 0
+        skipped = self.skip_rows or (1 if SEPARATOR_LINE.match(data) else 0)
+        for _ in range(min(skipped, len(data))):
             start = data.find(b"\n", start) + 1 or len(data)
         return start
 
     def header(self, data: bytes, decode: Callable[[bytes], str], path: str, placed: bool) -> Header | None:
         """Read the start of a file. One with no rows has no header. With `placed`, the user has said where it is."""
-        if not (rows := rows_in(data, start := self.start(data), self.dialect)):
+        start = self.start(data)
+        rows = rows_in(data, start, self.dialect)
+        if not rows:
             return None
         if self.names:
             if all(len(row.fields) != len(self.names) for row in rows):
@@ -125,8 +128,10 @@ def _sort_of(text: str) -> str | None:
     if text in MISSING:
         return None
     if text.lower() in ("true", "false"):
-        return "truth"
-    return "number" if is_number(text) else "date" if _DATE.fullmatch(text) else "word"
+        return "boolean"
+    if is_number(text):
+        return "number"
+    return "date" if _DATE.fullmatch(text) else "word"
 
 
 def _typed_columns(rows: list[Row], width: int) -> dict[int, str]:
@@ -154,7 +159,8 @@ def _are_labels(names: list[str], typed: dict[int, str], below: list[Row]) -> bo
 def _below_titles(rows: list[Row]) -> int:
     """Return the header's place among the rows. A row is passed over only if a later one shows itself to be it."""
     lower = rows[len(rows) // 2 :]
-    typed = _typed_columns(lower, width := usual_width(lower))
+    width = usual_width(lower)
+    typed = _typed_columns(lower, width)
 
     def heads_values(number: int) -> bool:
         names = rows[number].fields
@@ -239,11 +245,17 @@ def _sign_of_data(top: Row, below: list[Row], placed: bool) -> str | None:
         for place, name in enumerate(names):
             if name and sum(fields[place] == name for fields in rows) > 1:
                 return f"looks like a row of data, since {name!r} is also a value in its column"
-            for shape in (
-                shape for shape in _VALUE_SHAPES if len(name) < _LONGEST_SHAPED and shape.fullmatch(name)
-            ):
-                if 2 * sum(bool(shape.fullmatch(fields[place][:_LONGEST_SHAPED])) for fields in rows) > len(
-                    rows
-                ):
-                    return f"looks like a row of data, since {name!r:.80} is like the values below it"
+            if _is_shaped_like(name, [fields[place] for fields in rows]):
+                return f"looks like a row of data, since {name!r:.80} is like the values below it"
     return None
+
+
+def _is_shaped_like(name: str, cells: list[str]) -> bool:
+    """Whether a column's name and most of its cells have the same one of `_VALUE_SHAPES`."""
+    if len(name) >= _LONGEST_SHAPED:
+        return False
+    return any(
+        2 * sum(bool(shape.fullmatch(cell[:_LONGEST_SHAPED])) for cell in cells) > len(cells)
+        for shape in _VALUE_SHAPES
+        if shape.fullmatch(name)
+    )

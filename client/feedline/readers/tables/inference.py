@@ -102,7 +102,7 @@ def _may_be_pairs(texts: Any) -> bool:
     return len(seconds) > 1 and any(first for first, _ in pairs) and all(a < b for a, b in pairs)
 
 
-def refined(
+def refine_columns(
     columns: Sequence[Cells],
     samples: Sequence[Any],
     decimal: str | None,
@@ -119,9 +119,8 @@ def refined(
             present[cells] = texts = _present(cells, sample)
             if cells.kind != TEXT or _holds_numbers(texts):
                 styles[cells] = _Style() if cells.kind == "int64" and not cells.stated else _style(texts)
-    if (
-        not semicolons and not decimal
-    ):  # A column that may hold pairs is left to fail, unless another has 1,5.
+    if not semicolons and not decimal:
+        # A column that may hold pairs such as 8,20 is left to fail, unless another surely has decimal commas.
         commas = [cells for cells, style in styles.items() if style.decimal == ","]
         if all(_may_be_pairs(present[cells]) for cells in commas):
             styles |= dict.fromkeys(commas, _Style("."))

@@ -43,11 +43,9 @@ class JsonLines(EncodedLines):
         return json_array.as_lines if json_array.is_array(start) else super().rewrite_for(start)
 
     def rewritten_span(self, data: bytes, rewrite: Rewrite) -> bytes:
-        return (
-            json_array.as_line(data)
-            if rewrite is json_array.as_lines
-            else super().rewritten_span(data, rewrite)
-        )
+        if rewrite is json_array.as_lines:
+            return json_array.as_line(data)
+        return super().rewritten_span(data, rewrite)
 
     def holds_record(self, data: bytes, starts: Indices) -> Any:
         holds = np.frombuffer(data, np.uint8)[starts] > ord(" ")
@@ -103,7 +101,7 @@ class JsonLines(EncodedLines):
 
 def _object(text: str) -> dict[str, Any]:
     try:
-        row, end = _parse(text.removeprefix("\ufeff"))  # files that were joined keep their byte order marks
+        row, end = _parse(text.removeprefix("\ufeff"))  # Joined files keep their byte order marks.
     except RecursionError:
         raise too_deep("the row") from None
     except json.JSONDecodeError as error:
@@ -127,7 +125,9 @@ def _with_arrays(value: Any, depth: int) -> Any:
     kinds = set(map(type, value))
     if dict in kinds or list in kinds:
         parts = [_with_arrays(part, depth + 1) if type(part) in (dict, list) else part for part in value]
-        return _stacked(parts) if kinds == {list} else as_value(parts) if list in kinds else parts
+        if kinds == {list}:
+            return _stacked(parts)
+        return as_value(parts) if list in kinds else parts
     if kinds in ({float}, {bool}):
         return np.array(value)
     if kinds == {int}:

@@ -31,7 +31,7 @@ _FETCHED_WHOLE = (
 )  # A remote row group of up to this many bytes is fetched in as few requests as can be.
 _FOOTERS_KEPT = 16  # more than the splits that a shuffle has open
 _FILES_SAMPLED = 8
-_LAST_MILLISECOND = (1 << 63) // 10**6  # that nanoseconds can count to
+_LAST_MILLISECOND = (1 << 63) // 10**6  # Nanoseconds in an int64 reach no further.
 
 _metadata: OrderedDict[Stamp, Any] = OrderedDict()
 
@@ -65,7 +65,8 @@ class Parquet(FileRecords):
         added = [field for field in self._fields if field.name not in {each.name for each in own}]
         known = [{field.name: each.get(field.name) for field in added} for each in values]
         kept = self.filter.may_match(pa.schema([*own, *added]), known)
-        kept[0] |= not any(kept)
+        if not any(kept):
+            kept[0] = True
         return list(compress(files, kept)), list(compress(values, kept))
 
     def _use(self, files: list[File]) -> None:
@@ -81,8 +82,10 @@ class Parquet(FileRecords):
             footers = map_files(read, entries, waits=files[0].remote)
         schemas = [footer.schema for footer in footers if footer]
         self._table = TableSchema(schemas, self.columns, self.fill_nulls, self._fields)
-        # Only the numbers are kept for each file, since they travel to every worker.
-        self._footers = {f.stamp: footer and footer[1:4] for f, footer in zip(files, footers, strict=True)}
+        self._footers = {
+            file.stamp: footer.row_groups if footer else None
+            for file, footer in zip(files, footers, strict=True)
+        }
         if self.filter and schemas:
             self.filter = copy(self.filter)
             self.filter.bind(self._table)
@@ -110,28 +113,25 @@ class Parquet(FileRecords):
 
     def part_count(self, file: File) -> int:
         footer = self._footers[file.stamp]
-        return len(footer[2]) if footer else 1
+        return len(footer.wanted) if footer else 1
 
     def length(self) -> int | None:
         found = [self._footers[file.stamp] for file in self.files]
-        return None if self.filter or None in found else sum(footer[1][-1] for footer in found if footer)
+        return (
+            None if self.filter or None in found else sum(footer.first_rows[-1] for footer in found if footer)
+        )
 
     def read_part(self, file: File, part: int) -> Iterator[tuple[Indices, Values]]:
         footer = self._footers[file.stamp]
         with seekable(file) as raw:
-            metadata = _metadata.pop(file.stamp, None) or parse_footer(
-                footer_bytes(raw, footer and footer[0])
-            )
-            _metadata[file.stamp] = metadata
-            if len(_metadata) > _FOOTERS_KEPT:
-                _metadata.popitem(last=False)
+            metadata = _cached_metadata(file, raw, footer.footer_size if footer else None)
             if footer is None:
                 raise OSError(
                     "its footer could not be read when the dataset was made. Make the dataset again."
                 )
             self._table.check_depth()
-            group = footer[2][part]
-            row, stop = footer[1][group : group + 2]
+            group = footer.wanted[part]
+            row, stop = footer.first_rows[group : group + 2]
             try:
                 for batch in self._batches(file, raw, metadata, None if file.compressed else [group]):
                     rows, count = np.arange(row, row + batch.num_rows), batch.num_rows
@@ -176,6 +176,14 @@ class Parquet(FileRecords):
                         field, pa.repeat(pa.scalar(values.get(field.name), field.type), count)
                     )
                 yield batch
+
+
+def _cached_metadata(file: File, raw: BinaryIO, footer_size: int | None) -> Any:
+    metadata = _metadata.pop(file.stamp, None) or parse_footer(footer_bytes(raw, footer_size))
+    _metadata[file.stamp] = metadata
+    if len(_metadata) > _FOOTERS_KEPT:
+        _metadata.popitem(last=False)
+    return metadata
 
 
 def _refuse_far_dates(reader: Any, groups: list[int] | None, columns: set[str]) -> None:

@@ -52,8 +52,9 @@ def partitions_of(listings: list[Listing]) -> Partitions:
         known = {text for pairs in texts if (text := pairs.get(key)) is not None}
         whole = all(map(_WHOLE.fullmatch, known))
         fields.append(pa.field(key, pa.int64() if whole else pa.string()))
-        for pairs in texts if whole else ():
-            pairs[key] = None if pairs.get(key) is None else int(pairs[key])
+        if whole:
+            for pairs in texts:
+                pairs[key] = None if pairs.get(key) is None else int(pairs[key])
     return Partitions(fields, texts)
 
 
@@ -63,7 +64,7 @@ def _pairs(folders: list[str]) -> dict[str, Any]:
 
 
 def _refuse_logged_table(listing: Listing) -> None:
-    """Such a table keeps the files that it has replaced, so reading them all would bring back deleted rows."""
+    """Refuse a Delta, Hudi or Iceberg table. It keeps replaced files, whose deleted rows would come back."""
     if listing.is_file:
         return
     parts = listing.root.split("/")
@@ -74,8 +75,12 @@ def _refuse_logged_table(listing: Listing) -> None:
     tops = {"/".join([".."] * up), *filter(None, below)}
     for top in sorted(tops):
         names = {name for name, _ in listing.entries(top)}
-        kind = "Delta" if "_delta_log" in names else "Hudi" if ".hoodie" in names else None
-        if not kind and os.path.basename(os.path.normpath(os.path.join(listing.root, top))) == "data":
+        kind = None
+        if "_delta_log" in names:
+            kind = "Delta"
+        elif ".hoodie" in names:
+            kind = "Hudi"
+        elif os.path.basename(os.path.normpath(os.path.join(listing.root, top))) == "data":
             beside = listing.entries(os.path.normpath(os.path.join(top, "..", "metadata")))
             kind = "Iceberg" if any(name.endswith(".metadata.json") for name, _ in beside) else None
         if kind:

@@ -72,9 +72,8 @@ def read_csv(
     require("tables", "pyarrow")
     from feedline.readers.tables.csv import Csv
 
-    files = find_files(
-        path, "read_csv", compression, remote_access(storage_options, cache_dir, cache_size), data_names.CSV
-    )
+    access = remote_access(storage_options, cache_dir, cache_size)
+    files = find_files(path, "read_csv", compression, access, data_names.CSV)
     by_suffix = "\t" if ".tsv" in files[0].path.rpartition("/")[2].lower() else ","
     dialect = Dialect(
         by_suffix if delimiter is None else _character(delimiter, "delimiter"),
@@ -139,13 +138,8 @@ def read_jsonl(
         cache_size: The most that it holds, such as `"50GB"`. The default is half of the disk's free space.
         name: The operator's name in errors and statistics.
     """
-    files = find_files(
-        path,
-        "read_jsonl",
-        compression,
-        remote_access(storage_options, cache_dir, cache_size),
-        data_names.JSON_LINES,
-    )
+    access = remote_access(storage_options, cache_dir, cache_size)
+    files = find_files(path, "read_jsonl", compression, access, data_names.JSON_LINES)
     codec = _checked_encoding(encoding, files[0], "read_jsonl")
     source = JsonLines(files, checked_names(columns, "read_jsonl's columns"), codec)
     source.check_start()

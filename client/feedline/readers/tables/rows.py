@@ -59,7 +59,8 @@ def start_of(blocks: Iterator[bytes], size: int) -> tuple[bytes, bool]:
     data = b""
     with suppress(Exception):
         for block in blocks:
-            if len(data := data + block) > size:
+            data += block
+            if len(data) > size:
                 break
         else:
             return data, True

@@ -68,6 +68,7 @@ class TableSchema:
         self.from_folders = [field.name for field in fixed if field.name not in self._kinds]
         self._kinds |= {field.name: {field.type: ""} for field in fixed if field.name in self.from_folders}
         self._fill: dict[str, Any] = {}
+        self._named = isinstance(fill, Mapping)  # whether `fill` names its columns
         if files:
             require_columns(columns or (), self._kinds, files[0].path)
         self.names = columns or tuple(self._kinds)
@@ -113,16 +114,17 @@ class TableSchema:
             raise PipelineError(
                 f"fill_nulls must be a value, or a dict of one for each column, not {fill!r:.80}."
             )
-        self._named = named = isinstance(fill, Mapping)
         given = fill if isinstance(fill, Mapping) else dict.fromkeys(self.names, fill)
         require_columns(map(str, given), self._kinds, self._files[0].path)
         chosen = {name: given[name] for name in self.names if name in given}
         with_nulls = {path[0] for path in self._nulls()}
         for name, value in list(chosen.items()):
             kinds = [kind for _, kind in leaves_of(name, self.types[name])]
-            if not any(types.is_null(kind) or _filler(kind, value, named) is not None for kind in kinds):
+            if not any(
+                types.is_null(kind) or _filler(kind, value, self._named) is not None for kind in kinds
+            ):
                 numeric = isinstance(value, Number) and any(types.is_integer(kind) for kind in kinds)
-                if named or (numeric and name in with_nulls):
+                if self._named or (numeric and name in with_nulls):
                     raise PipelineError(
                         f"fill_nulls gives {value!r:.80} for the column {name!r}, which is {self.types[name]}. "
                         "Give a dict with a value that each column can hold."
@@ -136,9 +138,8 @@ class TableSchema:
             for path, _ in leaves_of(name, self.types[name]):
                 for file in (file for file in self._files if file.has_rows):
                     lacking = name not in file.schema.names or types.is_null(file.schema.field(name).type)
-                    if (known := HAS_NULLS if lacking else file.nulls.get(path)) and found.get(
-                        path
-                    ) != HAS_NULLS:
+                    known = HAS_NULLS if lacking else file.nulls.get(path)
+                    if known and found.get(path) != HAS_NULLS:
                         found[path] = known
         return found
 
@@ -174,13 +175,9 @@ def typed_column(batch: Any, name: str, kind: Any) -> Any:
             raise ValueError(f"the file has two columns called {name!r}")
         return pa.nulls(batch.num_rows, kind)
     array = batch.column(place)
-    return (
-        array
-        if array.type == kind
-        else pa.nulls(len(array), kind)
-        if array.type == pa.null()
-        else array.cast(kind)
-    )
+    if array.type == kind:
+        return array
+    return pa.nulls(len(array), kind) if array.type == pa.null() else array.cast(kind)
 
 
 def _distinct(files: Sequence[FileSchema]) -> list[FileSchema]:
@@ -197,13 +194,9 @@ def _distinct(files: Sequence[FileSchema]) -> list[FileSchema]:
 
 def without_views(kind: Any) -> Any:
     """Return the plain type for views of text or bytes, which pyarrow can neither fill nor filter."""
-    return (
-        pa.large_string()
-        if kind == pa.string_view()
-        else pa.large_binary()
-        if kind == pa.binary_view()
-        else kind
-    )
+    if kind == pa.string_view():
+        return pa.large_string()
+    return pa.large_binary() if kind == pa.binary_view() else kind
 
 
 def _plain(kind: Any) -> Any:
@@ -228,8 +221,10 @@ def _filler(kind: Any, value: Any, named: bool) -> Any:
     numeric = (
         types.is_integer(kind) or types.is_floating(kind) or types.is_decimal(kind) or types.is_boolean(kind)
     )
-    if is_text(kind) or is_bytes(kind):
-        suits = isinstance(value, str if is_text(kind) else (bytes, str) if named else bytes)
+    if is_text(kind):
+        suits = isinstance(value, str)
+    elif is_bytes(kind):
+        suits = isinstance(value, bytes) or (named and isinstance(value, str))
     elif numeric:
         suits = isinstance(value, Number | np.bool_) and (value in (0, 1) or not types.is_boolean(kind))
     else:

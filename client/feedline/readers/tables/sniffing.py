@@ -43,11 +43,10 @@ def _widths(data: bytes, dialect: Dialect) -> Counter[int]:
 
 
 def _refuse_spaces(lines: list[str], path: str) -> None:
-    """A column of phrases has spaces too, but seldom as many in each line, and a number in each."""
+    """Refuse a table that spaces separate. One column of phrases seldom has equal word counts and a number in each."""
     words = list(map(str.split, lines))
-    if len(set(map(len, words))) == 1 < min(len(words), len(words[0])) and all(
-        any(map(is_number, line)) for line in words[1:]
-    ):
+    is_grid = len(words) > 1 and len(words[0]) > 1 and len(set(map(len, words))) == 1
+    if is_grid and all(any(map(is_number, line)) for line in words[1:]):
         raise PipelineError(
             f"{path} may be separated by spaces: it has the line {lines[1]!r:.200}. Set delimiter=' ', "
             "or delimiter=',' if it is one column."
