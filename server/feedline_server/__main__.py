@@ -6,9 +6,9 @@ import sys
 
 
 def main() -> int:
-    if os.fork():  # so that the daemon is no child of a trainer
+    if os.fork():  # The daemon must be no child of a trainer.
         return 0
-    os.environ["OPENBLAS_NUM_THREADS"] = "1"  # numpy's import is quicker, and the coordinator needs no BLAS
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"  # The coordinator needs no BLAS, and numpy then imports sooner.
     from feedline_protocol.errors import DaemonError
     from feedline_server.daemon.log import log_to
     from feedline_server.daemon.serving import serve

@@ -2,12 +2,13 @@
 
 from math import exp, inf
 
-TASK_SECONDS = 0.04  # long enough to hide a task's messages, short enough to share workers fairly
+# This is long enough to hide a task's messages, and short enough to share workers fairly.
+TASK_SECONDS = 0.04
 TASK_BYTES = 16 << 20
 _MOST_ELEMENTS = 1 << 17
 _GROWTH = 8
-_WEIGHT = 0.3  # of the newest task in the averages
-_HORIZON_SECONDS = 3.0  # over which old measurements fade
+_WEIGHT = 0.3  # The newest task has this weight in the averages.
+_HORIZON_SECONDS = 3.0  # Old measurements fade with this time constant.
 
 
 class TaskSizer:

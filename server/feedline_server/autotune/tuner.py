@@ -14,16 +14,17 @@ MOST_DEPTH = 512
 
 # On a very large machine, tasks are longer, so that the coordinator keeps most of its core spare.
 _MOST_TASKS_A_SECOND = 3200
-_DELIVERY_SECONDS = 0.1  # of the trainer's time that one task's results should last at most
+_DELIVERY_SECONDS = 0.1  # One task's results should last the trainer no longer than this.
 _MOST_SPARE_SECONDS = 2.0
-_FIRST_CALM, _LONGEST_CALM = 2.0, 64.0  # seconds with no wait, before anything is given back
-_HEADROOM = 2  # times a stage's load
+# The trainer must go for so many seconds without a wait before anything is given back.
+_FIRST_CALM, _LONGEST_CALM = 2.0, 64.0
+_HEADROOM = 2  # A stage keeps this many times the workers that it has been using.
 _CHOICES_KEPT = 32
 # A trainer that does little but wait is best served by fewer, longer tasks.
 _STARVED_SHARE, _STARVED_SECONDS, _STARVED_TASK_SECONDS = 0.8, 1.0, 0.1
 # The rest is for the hill climb.
 _TRIAL_SECONDS, _TRIAL_DELIVERIES = 0.5, 8
-_GAIN = 1.03  # that a step must bring to be kept
+_GAIN = 1.03  # A step is kept if it raises the rate by this factor.
 _SHORTEST_TASK, _LONGEST_TASK = 0.005, 0.32
 _STEPS = (("task_seconds", 2.0), ("depth", 2.0), ("task_seconds", 0.5))
 
@@ -51,9 +52,9 @@ class Tuner:
 
     def __init__(self, workers: int) -> None:
         self.most_workers = workers
-        #: Tasks that may be running or finished ahead of the trainer; the same for an inner stage; and for
-        #: any stage while its oldest task is holding up the rest.
-        self.depth = self.inner_depth = self.stalled_depth = workers
+        self.depth = workers  # So many tasks may be running or finished ahead of the trainer.
+        self.inner_depth = workers  # This is the limit for an earlier stage.
+        self.stalled_depth = workers  # This is the limit while a stage's oldest task holds up the rest.
         self.task_seconds = self._usual_task_seconds = max(TASK_SECONDS, workers / _MOST_TASKS_A_SECOND)
         self.pace = Pace()
         #: These outlive a stage, which `repeat` makes anew for each pass, and an epoch.
@@ -97,7 +98,7 @@ class Adaptive(Tuner):
         self.depth = self.inner_depth = workers + 2
         self.stalled_depth = 16 * workers + 32
         self._full_since: float | None = None
-        self._spare = 0.0  # seconds for which workers have been idle, and that no wait has yet used up
+        self._spare = 0.0  # Workers have been idle for so many seconds, less those that waits have used up.
         self.note("depth", self.depth, "a task for each worker, and two more")
 
     def record_full(self, now: float) -> None:
@@ -131,7 +132,8 @@ class Pacer(Adaptive):
 
     def record_taken(self, now: float, taken: Taken) -> None:
         super().record_taken(now, taken)
-        self._takes, self._fewest_ready = self._takes + taken.deliveries, min(self._fewest_ready, taken.ready)
+        self._takes += taken.deliveries
+        self._fewest_ready = min(self._fewest_ready, taken.ready)
         self._choose_task_seconds()
         if taken.waited and self._gave_back:
             self._take_back()
@@ -188,10 +190,8 @@ class Climber(Adaptive):
 
     def record_taken(self, now: float, taken: Taken) -> None:
         super().record_taken(now, taken)
-        self._elements, self._deliveries = (
-            self._elements + taken.elements,
-            self._deliveries + taken.deliveries,
-        )
+        self._elements += taken.elements
+        self._deliveries += taken.deliveries
         self._seconds += taken.worked + taken.waited
         if self._seconds >= _TRIAL_SECONDS and self._deliveries >= _TRIAL_DELIVERIES:
             self._end_trial(self._elements / self._seconds)

@@ -160,19 +160,15 @@ def peek(
         _, dataset = load(file, sets, address)
         records = dataset.origins(step) if origins else []
         elements = [] if origins else peek_at(dataset, step, n)
+    if origins and as_json:
+        return say_json(list(map(vars, records)))
     if origins:
-        return (
-            say_json(list(map(vars, records)))
-            if as_json
-            else say("\n".join(one_line(str(each)) for each in records))
-        )
+        return say("\n".join(one_line(str(each)) for each in records))
     if as_json:
         say_json([to_json(element) for element in elements], indent=None)
     elif save is None:
-        say(
-            "\n".join(f"{i}: {summary(each)}" for i, each in enumerate(elements, step))
-            or "The pipeline is empty."
-        )
+        lines = [f"{number}: {summary(each)}" for number, each in enumerate(elements, step)]
+        say("\n".join(lines) or "The pipeline is empty.")
     if save is not None:
         from feedline_server.cli.contact_sheet import save_sheet
 

@@ -57,9 +57,11 @@ def _captioned(element: object, class_names: Sequence[str]) -> Iterator[tuple[Im
         images = list(itertools.islice(_images(leaf, batch_size), MAX_IMAGES))
         own = next((each for each in labels if min(len(each), MAX_IMAGES) == len(images)), None)
         for index, image in enumerate(images):
-            label = None if own is None else int(own[index])
-            named = label is not None and 0 <= label < len(class_names)
-            yield image, "" if label is None else class_names[label] if named else str(label)
+            yield image, "" if own is None else _caption(int(own[index]), class_names)
+
+
+def _caption(label: int, class_names: Sequence[str]) -> str:
+    return class_names[label] if 0 <= label < len(class_names) else str(label)
 
 
 def _is_label(leaf: object) -> bool:

@@ -116,7 +116,8 @@ def body(status: Status, detail: Detail, width: int) -> list[Text]:
     for job in status["shared"]:
         readers = count(job["readers"], "reader")
         lines.append(Text(f"{job['id']:>7}  shared by {readers}: {one_line(job['name'])}", "cyan"))
-        lines += _stages(job) if detail == Detail.STAGES else ()
+        if detail == Detail.STAGES:
+            lines += _stages(job)
     for job in jobs:
         lines += _job(job, detail, width)
     return lines or [Text("No jobs. One appears here when a trainer starts to read.", "dim")]
@@ -124,7 +125,7 @@ def body(status: Status, detail: Detail, width: int) -> list[Text]:
 
 def _job(job: Status, detail: Detail, width: int) -> Iterator[Text]:
     colour = "green" if job["bottleneck"] == "consumer" else "yellow"
-    rate = f"{job['rate']:,.{int(job['rate'] < 1000)}f}"
+    rate = format(job["rate"], ",.1f" if job["rate"] < 1000 else ",.0f")
     figures = f"{job['delivered']:,}", rate, f"{job['wait_share']:.0%}"
     row = _JOB_ROW.format(job["id"] or "-", job["client_pid"], job["epoch"], *figures)
     if not detail:
@@ -163,7 +164,9 @@ class View:
                 break
         self.offset = max(0, min(self.offset, len(lines) - room))
         shown = lines[self.offset : self.offset + room]
-        keys = "q quit" + "  d details" * (self.expanded or detail < Detail.STAGES)
+        keys = "q quit"
+        if self.expanded or detail < Detail.STAGES:
+            keys += "  d details"
         if len(shown) < len(lines):
             keys += f"  j/k scroll  lines {self.offset + 1}-{self.offset + len(shown)} of {len(lines)}"
         blank = [Text()] * (room - len(shown))
@@ -174,7 +177,8 @@ class View:
 
     def press(self, key: bytes) -> None:
         self.offset += _SCROLL.get(key, 0)
-        self.expanded ^= key == b"d"
+        if key == b"d":
+            self.expanded = not self.expanded
 
 
 def watch(address: str | None) -> None:
@@ -206,7 +210,8 @@ def _status_getter(address: str | None) -> Callable[[], Status]:
     try:
         client = fl.connect(address, start=False)
     except DaemonGone:
-        if not loader_reports.read(home := serving_address(address)):
+        home = serving_address(address)
+        if not loader_reports.read(home):
             raise
         return lambda: {"jobs": loader_reports.read(home), "shared": []}
 

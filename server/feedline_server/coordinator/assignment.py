@@ -14,8 +14,8 @@ from feedline_server.memory.budget import Memory
 from feedline_server.planner.output import OutputStage
 from feedline_server.planner.stage import PlannedTask
 
-_OFFER_MARGIN = 1.15  # times the bytes that a task is expected to store
-_MOST_TIMELINE_ENTRIES = 50_000  # tasks and their operators, between two collections
+_OFFER_MARGIN = 1.15  # An offer is this many times the bytes that its task is expected to store.
+_MOST_TIMELINE_ENTRIES = 50_000  # Each task is an entry, and so is each of its operators.
 _RETRY_LATER = Refused("", "")
 
 
@@ -24,23 +24,23 @@ class Assignment:
     worker: Worker
     job: Job
     planned: PlannedTask
-    announces_calls: bool  # so that a crash can be traced to one call
+    announces_calls: bool  # Whether the worker reports each call first, so that a crash can be traced to one.
     began: float
-    heard_at: float  # when the worker last gave a sign of life
-    call: Call | None = None  # the one that was announced last
-    loading: bool = False  # the worker is importing or unpickling, which is never timed out
+    heard_at: float  # The worker last gave a sign of life at this time.
+    call: Call | None = None  # The call that was announced last.
+    loading: bool = False  # Whether the worker is importing or unpickling, which is never timed out.
     stack_asked_at: float | None = None
     awaits_stack: bool = False
-    timeout_report: str | None = None  # set once the worker is being killed for a timeout
-    orphaned_at: float | None = None  # when its stage was first seen closed
+    timeout_report: str | None = None  # This is set once the worker is being killed for a timeout.
+    orphaned_at: float | None = None  # Its stage was first seen closed at this time.
 
     def offer(self, memory: Memory) -> File | None:
         """Return room for results like the recent ones. It goes with the task, which then seldom has to ask."""
         planned = self.planned
         if isinstance(planned.stage, OutputStage):
-            return (
-                self._block(memory, min(planned.nbytes, memory.budget)) if planned.nbytes > INLINE else None
-            )
+            if planned.nbytes <= INLINE:
+                return None
+            return self._block(memory, min(planned.nbytes, memory.budget))
         nbytes = int(planned.nbytes * _OFFER_MARGIN)
         if not planned.stage.takes_offers or self.worker.pool.store or not memory.heap_has_room(nbytes):
             return None
@@ -74,9 +74,8 @@ class Assignment:
         return self._block(memory, nbytes)
 
     def _block(self, memory: Memory, nbytes: int) -> File:
-        block = self.planned.block = memory.provide(
-            self.job.client, self.planned.block, nbytes, self.worker.id
-        )
+        planned = self.planned
+        block = planned.block = memory.provide(self.job.client, planned.block, nbytes, self.worker.id)
         block.writers.add(self.worker.id)
         return File(block.id, block.size)
 
@@ -97,7 +96,10 @@ class Timeline:
         if self._entries >= _MOST_TIMELINE_ENTRIES:
             self._dropped += 1
             return
-        done = outcome if isinstance(outcome, Done) else Done(0, 0)
+        if isinstance(outcome, Done):
+            done, label = outcome, "done"
+        else:
+            done, label = Done(0, 0), "abandoned" if outcome else "worker died"
         meter = Meter()
         meter.add(done.readings)
         operators = [
@@ -113,7 +115,7 @@ class Timeline:
                 "stage": first_shown(task.planned.stage.node).short_label,
                 "began": task.began,
                 "ended": ended,
-                "outcome": "done" if done is outcome else "abandoned" if outcome else "worker died",
+                "outcome": label,
                 "elements": done.produced,
                 "operators": operators,
             }

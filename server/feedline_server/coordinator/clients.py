@@ -19,19 +19,20 @@ from feedline_server.commands import Exit, FromClient
 from feedline_server.coordinator.assignment import Timeline
 from feedline_server.coordinator.job import Services
 from feedline_server.coordinator.next_epoch import NextEpochPrefetch
-from feedline_server.coordinator.pools import Pool
+from feedline_server.coordinator.pools import Pool, Worker
 from feedline_server.coordinator.rank_progress import RankProgress
 from feedline_server.coordinator.scheduler import Scheduler
 from feedline_server.coordinator.sharing import SharedJob, Sharing
 from feedline_server.coordinator.trainer_job import TrainerJob
 from feedline_server.memory.blocks import Block, State
 
-_MOST_REFERENCES = 1 << 27  # in one batch or buffer; the coordinator holds 8 to 24 bytes for each
+# One batch or buffer may hold so many references. Each costs the coordinator 8 to 24 bytes.
+_MOST_REFERENCES = 1 << 27
 _MOST_OPEN_INPUTS = 1 << 16
 _LARGEST_COUNT = 1 << 63
 _LONGEST_PREFETCH_DELAY = 3600
 _NUMERIC_OPTIONS = ("autotune.cpu_budget", "autotune.ram_budget", "hang_warning", "element_timeout")
-_POOLS_KEPT = 2  # for each client: training and validation may differ in `worker_env`
+_POOLS_KEPT = 2  # A client keeps two, since training and validation may differ in `worker_env`.
 
 
 @dataclass(eq=False)
@@ -231,13 +232,8 @@ class Clients:
             raise ProtocolError("the message names a payload that this client does not hold")
 
     def status(self) -> dict[str, Any]:
-        busy = self.scheduler.assignments
         workers = [
-            {
-                "pid": worker.pid,
-                "state": "busy" if worker in busy else "idle" if worker.ready else "starting",
-                "job": busy[worker].job.id if worker in busy else None,
-            }
+            self._worker_status(worker)
             for pool in self.pools.pools
             for worker in pool.workers.values()
             if worker.pid is not None  # An actor that Ray has yet to start is no process.
@@ -272,6 +268,11 @@ class Clients:
             "ray": clusters,
         }
 
+    def _worker_status(self, worker: Worker) -> dict[str, Any]:
+        if assignment := self.scheduler.assignments.get(worker):
+            return {"pid": worker.pid, "state": "busy", "job": assignment.job.id}
+        return {"pid": worker.pid, "state": "idle" if worker.ready else "starting", "job": None}
+
 
 def _check_open(request: m.Open) -> None:
     """Refuse a malformed request, or a plan that the coordinator could not hold."""
@@ -292,24 +293,25 @@ def _records_in_element(node: Node) -> int:
     """Count the records in one element, and refuse an operator that would hold too many at once."""
     records = max(map(_records_in_element, node.inputs), default=1)
     if isinstance(node, Batch):
-        records *= _taken(node, node.size)
-        _check(node, records, _MOST_REFERENCES)
+        records *= _capped(node, node.size)
+        _check_count(node, records, _MOST_REFERENCES)
     elif isinstance(node, Shuffle) and not node.indexed:
-        _check(
-            node, records * _taken(node, node.buffer_size or max(1, node.input.cardinality)), _MOST_REFERENCES
-        )
+        buffered = _capped(node, node.buffer_size or max(1, node.input.cardinality))
+        _check_count(node, records * buffered, _MOST_REFERENCES)
     elif isinstance(node, Interleave) and node.inputs:
-        _check(node, _taken(node, node.cycle_length), _MOST_OPEN_INPUTS)
+        _check_count(node, _capped(node, node.cycle_length), _MOST_OPEN_INPUTS)
     return records
 
 
-def _taken(node: Node, size: int) -> int:
+def _capped(node: Node, size: int) -> int:
     """Cap `size` at the input's length, as a huge one often means "all". An unknown length is not held against it."""
     length = node.input.cardinality
-    return 1 if length == UNKNOWN else size if length == INFINITE else min(size, length)
+    if length == UNKNOWN:
+        return 1
+    return size if length == INFINITE else min(size, length)
 
 
-def _check(node: Node, count: int, most: int) -> None:
+def _check_count(node: Node, count: int, most: int) -> None:
     if count > most:
         raise PipelineError(
             f"{node.label} would hold {count:,} elements at once, and the limit is {most:,}. Give it a smaller size."

@@ -24,8 +24,8 @@ log = logging.getLogger("feedline")
 
 # So many characters of a process's output are kept to explain its death.
 _WORKER_TAIL, _DRIVER_TAIL = 1 << 14, 1 << 12
-_FIRST_CLIENT_SECONDS = 4.0  # that a daemon which ends by itself waits for its first client
-_SPARE_DESCRIPTORS = 64  # the daemon's own, and for clients and workers that are yet to come
+_FIRST_CLIENT_SECONDS = 4.0  # A daemon that ends by itself waits so long for its first client.
+_SPARE_DESCRIPTORS = 64  # These are for the daemon itself, and for clients and workers that are yet to come.
 _DESCRIPTORS_OF_A_WORKER = 4
 
 
@@ -148,7 +148,7 @@ class Coordinator:
             case m.Reserve(nbytes) if assignment:
                 self._emit(c.Reply(worker.id, request, assignment.reserve(self.memory, nbytes)))
             case m.Alive() | m.Stuck() if assignment:
-                self.health.heard(assignment, message)
+                self.health.from_watchdog(assignment, message)
             case m.FetchFile(file):
                 known = file <= SPILL_HEAP or file in self.payloads.by_id
                 self._emit(c.Reply(worker.id, request, m.File(file, 0) if known else m.Refused("", "")))
@@ -185,23 +185,25 @@ class Coordinator:
             self.scheduler.wake_soon(job)
 
     def _from_client(self, event: c.FromClient) -> None:
+        reply = None
         try:
             reply = self.clients.handle(event)
         except PipelineError as error:
             reply = codec.refusal(error)
+        except FeedlineError as error:
+            self._disconnect(event.client, error)
         except Exception as error:  # Whatever a client sends, the daemon lives.
-            fault = (
-                error if isinstance(error, FeedlineError) else ProtocolError(f"bad message: {error!r:.200}")
-            )
-            log.warning("Refused a client: %r", str(fault))
-            self._emit(c.Reply(event.client, 0, codec.refusal(fault)))
-            self._emit(c.Disconnect(event.client))
-            self._remove_client(event.client)
-            reply = None
+            self._disconnect(event.client, ProtocolError(f"bad message: {error!r:.200}"))
         if event.file is not None and event.file not in self.payloads.by_id:
             self._emit(c.CloseFile(event.file))
         if reply:
             self._emit(c.Reply(event.client, event.request, reply))
+
+    def _disconnect(self, client: int, fault: FeedlineError) -> None:
+        log.warning("Refused a client: %r", str(fault))
+        self._emit(c.Reply(client, 0, codec.refusal(fault)))
+        self._emit(c.Disconnect(client))
+        self._remove_client(client)
 
     def _remove_client(self, client: int) -> None:
         self.clients.remove(client)

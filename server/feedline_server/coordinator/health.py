@@ -13,14 +13,15 @@ from feedline_server.coordinator.scheduler import Scheduler
 
 log = logging.getLogger("feedline")
 
-_ORPHAN_SECONDS = 1.0  # that a task may go on after its job has closed
-_OVERDUE_SECONDS, _OVERDUE_IMPORT_SECONDS = 2.0, 30.0  # after which a task keeps no core from another job
+_ORPHAN_SECONDS = 1.0  # A task may go on for so long after its job has closed.
+# A task that has run for so long no longer keeps a core from another job.
+_OVERDUE_SECONDS, _OVERDUE_IMPORT_SECONDS = 2.0, 30.0
 _WORKER_START_SECONDS = 120.0
-_DRIVER_START_SECONDS = 50.0  # less than a trainer waits for a reply
+_DRIVER_START_SECONDS = 50.0  # This must be less than a trainer waits for a reply.
 _SILENCE_GRACE = 3 * HEARTBEAT_SECONDS
-_ANSWER_SECONDS = 1.0  # for a signalled worker to name its call
+_ANSWER_SECONDS = 1.0  # A signalled worker has so long to name its call.
 _LEAST_LEAK, _MOST_LEAK = 128 << 20, 512 << 20
-_REPLAY_FACTOR = 4  # times the limit, for a worker whose cursors must be replayed
+_REPLAY_FACTOR = 4  # A worker that has cursors may leak this many times as much.
 _SPARE_SECONDS = 60.0  # Spare workers are kept for so long after the last overdue task.
 
 
@@ -29,8 +30,7 @@ class Health:
         self._scheduler, self._pools, self._emit = scheduler, scheduler.pools, scheduler.emit
         self._last_overdue = 0.0
 
-    def heard(self, assignment: Assignment, message: Alive | Stuck) -> None:
-        """Take in a message from a worker's watchdog."""
+    def from_watchdog(self, assignment: Assignment, message: Alive | Stuck) -> None:
         assignment.heard_at = self._scheduler.now
         if isinstance(message, Alive):
             assignment.loading = message.loading

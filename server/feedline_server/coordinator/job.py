@@ -24,7 +24,7 @@ from feedline_server.planner.stage import PlannedTask, Stage
 from feedline_server.planner.stream import Stream
 
 NO_CLIENT = 0  # the client of a job that has no trainer
-_MOST_STAGES_TO_SPARE = 16  # With more, every worker has cursors.
+_MOST_STAGES_TO_SPARE = 16  # With more stages, every worker has cursors, so none can be spared.
 
 
 @dataclass(frozen=True)
@@ -61,28 +61,32 @@ class Job:
         self.payloads = payload_ids(skeleton, context)
         options = options_of(plan)
         self.most_running = min(services.workers, options.get("autotune.cpu_budget", services.workers))
-        ram, share = options.get("autotune.ram_budget"), services.memory_share
+        self._ram_budget: int = options.get("autotune.ram_budget", 0)
         self.scope: Scope = Scope(
-            self.most_running,
-            tuner or tuner_for(options, self.most_running),
-            services.clock,
-            (lambda: min(ram // (1 + len(self.scope.stages)), share())) if ram else share,
-            services.caches,
-            services.new_id,
-            partial(services.wake, self.id),
-            partial(services.share, self),
-            {node.id for node in unordered_nodes(plan)},
-            pool.store,
-            any(node.by_position for node in plan.walk()),
+            workers=self.most_running,
+            tuner=tuner or tuner_for(options, self.most_running),
+            clock=services.clock,
+            read_ahead_bytes=self._bytes_for_a_stage if self._ram_budget else services.memory_share,
+            caches=services.caches,
+            new_cursor=services.new_id,
+            wake=partial(services.wake, self.id),
+            share=partial(services.share, self),
+            unordered_nodes={node.id for node in unordered_nodes(plan)},
+            store=pool.store,
+            has_caches=any(node.by_position for node in plan.walk()),
         )
         self._nodes = list(plan.walk())
         self.running = 0
-        self.over = False  # it will start no more tasks
-        self.starved = False  # its next delivery waits for memory
-        self.used_seconds = 0.0  # of workers' time, which decides whose turn is next
+        self.over = False  # Whether it will start no more tasks.
+        self.starved = False  # Whether its next delivery waits for memory.
+        self.used_seconds = 0.0  # The job that has had the least of workers' time goes next.
         self.crashes, self.call_limits = CrashLog(), CallLimits.of(options)
         self.split_progress: SplitProgress | None = None
         self.leak_replays = 0  # how often its cursors were replayed because their worker leaked
+
+    def _bytes_for_a_stage(self) -> int:
+        """Divide `ram_budget` among the stages that store rows and the one that delivers."""
+        return min(self._ram_budget // (len(self.scope.stages) + 1), self.services.memory_share())
 
     def next_task(self, idle: Container[int], room: int) -> PlannedTask | None:
         """Return the most urgent task that can start on an `idle` worker. A delivery may take `room` bytes."""
@@ -90,8 +94,9 @@ class Job:
         scope.needs_another_pull = scope.awaits_a_worker = self.starved = False
         if self.running >= self.most_running:
             return None
-        leaders, again, found, unfinished = self.leaders(), [], None, False
-        while not found and (stage := leaders.pop() if leaders else agenda.pop()):
+        urgent, again = self.urgent_stages(), []
+        found, unfinished = None, False
+        while not found and (stage := urgent.pop() if urgent else agenda.pop()):
             agenda.asking, agenda.ask_again, scope.needs_another_pull = stage, False, False
             planned = None if stage.closed else stage.next_task(idle)
             if planned and stage.may_take_memory(planned, room):
@@ -103,7 +108,8 @@ class Job:
                 again.append(stage)
         agenda.asking, scope.needs_another_pull = None, unfinished
         for stage in again:
-            agenda.add(stage if stage in scope.stages else None)
+            if stage in scope.stages:
+                agenda.add(stage)
         return found
 
     @property
@@ -115,15 +121,14 @@ class Job:
         """Whether deliveries are under way, or sent and not yet taken."""
         return False
 
-    def leaders(self) -> list[Stage]:
+    def urgent_stages(self) -> list[Stage]:
         """Return the stages to ask before those on the agenda, the most urgent last."""
         return []
 
     def needs(self, worker: int) -> bool:
         """Whether a cursor, or a function's state, is in that worker."""
-        return worker in self.scope.assigned_workers.values() or any(
-            stage.needs(worker) for stage in self.scope.stages
-        )
+        has_state = worker in self.scope.assigned_workers.values()
+        return has_state or any(stage.needs(worker) for stage in self.scope.stages)
 
     def choose_worker(self, idle: Reversible[int]) -> int:
         """Return the worker that became idle last, but spare those with a cursor, whose tasks no other can run."""

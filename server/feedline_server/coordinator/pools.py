@@ -15,7 +15,7 @@ from feedline_server.commands import Launch
 from feedline_server.coordinator.launching import launch_for, worker_variables
 from feedline_server.memory.heap import ObjectStore
 
-_MOST_FAILED_STARTS = 5  # for each worker of a pool, in a row
+_MOST_FAILED_STARTS = 5  # A pool gives up after so many in a row for each of its workers.
 
 
 @dataclass(eq=False)
@@ -26,11 +26,11 @@ class Worker:
     pool: "Pool"
     pid: int | None = None
     ready: bool = False
-    jobs: set[int] = field(default_factory=set)  # that it has loaded
+    jobs: set[int] = field(default_factory=set)  # It has loaded these jobs and payloads.
     payloads: set[int] = field(default_factory=set)
-    stderr_tail: str = ""  # which may explain its death
+    stderr_tail: str = ""  # This may explain its death.
     first_seen: float | None = None
-    being_killed: bool = False  # so it gets no more tasks, even if it finishes this one
+    being_killed: bool = False  # It then gets no more tasks, even if it finishes the present one.
 
     @cached_property
     def routing_id(self) -> bytes:
@@ -40,22 +40,22 @@ class Worker:
 @dataclass(eq=False)
 class Pool:
     launch: Launch
-    environment: Environment | None = None  # None until a trainer adopts these warm workers
+    environment: Environment | None = None  # This is None until a trainer adopts these warm workers.
     workers: dict[int, Worker] = field(default_factory=dict)
     idle: dict[int, Worker] = field(default_factory=dict)
-    sources: Stamps = field(default_factory=dict)  # what its trainers have imported
-    values: dict[str, int] = field(default_factory=dict)  # the checksums of their modules' variables
-    ranks: dict[int, int] = field(default_factory=dict)  # by client
-    closed: bool = False  # one of its trainers has ended, so a new one is of another run
-    wanted: int = 0  # how many workers it should have
-    spares: int = 0  # and how many more, which stand in for those that hang
-    users: int = 0  # jobs, and clients that may start one
+    sources: Stamps = field(default_factory=dict)  # The files that its trainers have imported.
+    values: dict[str, int] = field(default_factory=dict)  # The checksums of their modules' variables.
+    ranks: dict[int, int] = field(default_factory=dict)  # The rank of each client.
+    closed: bool = False  # One of its trainers has ended, so a new one is of another run.
+    wanted: int = 0  # It should have so many workers.
+    spares: int = 0  # It may have so many more, which stand in for those that hang.
+    users: int = 0  # This counts its jobs, and the clients that may start one.
     failed_starts: int = 0
     # The rest is for a pool of Ray actors.
     store: ObjectStore | None = None
     driver: Worker | None = None
-    cpus: int = 0  # the most actors that it may have; 0 until the Ray driver has counted them
-    held_opens: list[c.FromClient] = field(default_factory=list)  # which wait for that count
+    cpus: int = 0  # It may have so many actors. This is 0 until the Ray driver has counted the CPUs.
+    held_opens: list[c.FromClient] = field(default_factory=list)  # These requests wait for that count.
 
     def suits(self, client: int, environment: Environment, asked: Environment) -> bool:
         """Whether the client may use this pool. `environment` is `asked`, less what may differ within a pool."""
@@ -88,8 +88,10 @@ class Pools:
         """Have fresh workers ready for the next trainer."""
         if self._cluster:
             return
-        if not (warm := next((pool for pool in self.pools if pool.environment is None), None)):
-            self.pools.append(warm := Pool(launch))
+        warm = next((pool for pool in self.pools if pool.environment is None), None)
+        if warm is None:
+            warm = Pool(launch)
+            self.pools.append(warm)
         self.want(warm, self._first_size())
 
     def _first_size(self) -> int:
@@ -226,9 +228,10 @@ class Pools:
     def _spawn(self, pool: Pool) -> None:
         worker = Worker(self._new_id(), pool)
         self.workers[worker.id] = pool.workers[worker.id] = worker
-        self._emit(
-            c.SpawnActor(worker.id, pool.driver.id) if pool.driver else c.Spawn(worker.id, pool.launch)
-        )
+        if pool.driver:
+            self._emit(c.SpawnActor(worker.id, pool.driver.id))
+        else:
+            self._emit(c.Spawn(worker.id, pool.launch))
 
     def _dissolve(self, pool: Pool) -> None:
         self.pools.remove(pool)

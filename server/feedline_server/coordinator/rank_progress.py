@@ -5,7 +5,7 @@ from math import inf
 
 from feedline_protocol.messages import OtherRanks, Progress
 
-_KEPT_SECONDS = 60.0  # after a rank's process has gone, for the ranks that start late
+_KEPT_SECONDS = 60.0  # A post outlives its rank's process by so long, for the ranks that start late.
 _MOST_RUNS = 4096
 
 

@@ -22,8 +22,8 @@ from feedline_server.planner.stage import PlannedTask
 
 log = logging.getLogger("feedline")
 
-_MOST_SAVED_SECONDS = 0.1  # of workers' time that an idle job can save up for later
-_OVERRUN = 4  # times its planned seconds, at which a task hands the rest back
+_MOST_SAVED_SECONDS = 0.1  # An idle job can save up so much of workers' time for later.
+_OVERRUN = 4  # A task hands the rest back once it has run for this many times its planned seconds.
 
 _Place = tuple[float, int, Job]
 
@@ -31,7 +31,7 @@ _Place = tuple[float, int, Job]
 @dataclass(slots=True)
 class Totals:
     tasks: int = 0
-    elements_delivered: int = 0  # by jobs that have ended; those that are open keep their own count
+    elements_delivered: int = 0  # This counts the jobs that have ended. An open one keeps its own count.
     trainer_wait_seconds: float = 0.0
     worker_deaths: int = 0
     skipped_elements: int = 0
@@ -65,7 +65,7 @@ class Turns:
                 del self._queues[job.pool]
 
     def first(self, cores_free: bool) -> Job | None:
-        """Return the next job that has an idle worker. A job on Ray needs none of this machine's cores."""
+        """Return the next job that has an idle worker."""
         best = None
         for pool, queue in self._queues.items():
             may_start = cores_free or pool.store  # A pool on Ray has a store, and needs no local core.
@@ -100,8 +100,8 @@ class Scheduler:
         self._job_counts: Counter[int] = Counter()  # by client
         self._starved: set[Job] = set()  # jobs whose next task waits for memory
         self._to_wake: set[Job] = set()
-        self._running = 0  # on this machine's cores
-        self._overdue: set[Worker] = set()  # whose tasks have run for so long that they may never end
+        self._running = 0  # Tasks on Ray are not counted.
+        self._overdue: set[Worker] = set()  # Their tasks have run for so long that they may never end.
 
     def memory_share(self) -> int:
         """Return the bytes that one job may read ahead. This leaves room for a job that is yet to come."""
@@ -181,6 +181,37 @@ class Scheduler:
         if self._to_wake:
             self.emit(Wake())
 
+    def finish(self, worker: Worker, outcome: Done | Abandoned) -> None:
+        job, planned = self._unassign(worker, outcome)
+        self.totals.tasks += isinstance(outcome, Done)
+        if not worker.being_killed:
+            worker.pool.idle[worker.id] = worker
+        store = worker.pool.store
+        if store and isinstance(outcome, Done) and outcome.segment is not None:
+            planned.segment = store.add(outcome.segment, outcome.size)
+        if isinstance(outcome, Abandoned) or planned.stage.closed:
+            self._put_back(planned)
+            if isinstance(outcome, Abandoned) and outcome.fault:
+                self.fail(job, outcome.fault)
+            elif store and isinstance(outcome, Abandoned) and outcome.lost:
+                if not job.over:
+                    job.show(Warned("Rows between stages were lost with a Ray node."))
+                self.fail(job, Evicted(lost=True))
+                self.payloads.caches.drop_lost(store, set(outcome.lost))
+        else:
+            if planned.block:
+                planned.block.move(State.READY)
+            job.finish(planned, outcome, self.memory.lease_allowance(len(self._job_counts) or 1))
+        self.memory_freed()  # A task that waits for memory may now be the oldest.
+        self.wake_soon(job)
+
+    def take_back(self, worker: Worker) -> None:
+        """Queue a dead worker's task again. It will report each call first, to identify one that crashes."""
+        _, planned = self._unassign(worker, None)
+        planned.stage.record_crash(planned)
+        self._put_back(planned)
+        self.memory_freed()
+
     def note_overdue(self, worker: Worker) -> None:
         if not worker.pool.store:
             self._overdue.add(worker)
@@ -221,37 +252,6 @@ class Scheduler:
         if job.id in worker.jobs:
             worker.jobs.remove(job.id)
             self.emit(Send(worker.routing_id, Forget(jobs=(job.id,))))
-
-    def finish(self, worker: Worker, outcome: Done | Abandoned) -> None:
-        job, planned = self._unassign(worker, outcome)
-        self.totals.tasks += isinstance(outcome, Done)
-        if not worker.being_killed:
-            worker.pool.idle[worker.id] = worker
-        store = worker.pool.store
-        if store and isinstance(outcome, Done) and outcome.segment is not None:
-            planned.segment = store.add(outcome.segment, outcome.size)
-        if isinstance(outcome, Abandoned) or planned.stage.closed:
-            self._put_back(planned)
-            if isinstance(outcome, Abandoned) and outcome.fault:
-                self.fail(job, outcome.fault)
-            elif store and isinstance(outcome, Abandoned) and outcome.lost:
-                if not job.over:
-                    job.show(Warned("Rows between stages were lost with a Ray node."))
-                self.fail(job, Evicted(lost=True))
-                self.payloads.caches.drop_lost(store, set(outcome.lost))
-        else:
-            if planned.block:
-                planned.block.move(State.READY)
-            job.finish(planned, outcome, self.memory.lease_allowance(len(self._job_counts) or 1))
-        self.memory_freed()  # A task that waits for memory may now be the oldest.
-        self.wake_soon(job)
-
-    def take_back(self, worker: Worker) -> None:
-        """Queue a dead worker's task again. It will report each call first, to identify one that crashes."""
-        _, planned = self._unassign(worker, None)
-        planned.stage.record_crash(planned)
-        self._put_back(planned)
-        self.memory_freed()
 
     def _next_task(self, job: Job) -> PlannedTask | None:
         try:

@@ -17,10 +17,10 @@ from feedline_server.planner.shared_rows import SharedRows, SharedStream
 from feedline_server.planner.stage import PlannedTask
 from feedline_server.planner.stream import Stream
 
-_JOINING_SECONDS = 30.0  # for which a window keeps its start, for readers that are yet to come
-_LINGERING_SECONDS = 5.0  # for which a whole window is kept with no reader
+_JOINING_SECONDS = 30.0  # A window keeps its start for so long, for readers that are yet to come.
+_LINGERING_SECONDS = 5.0  # A window that holds a whole pass is kept for so long with no reader.
 _WINDOW_SHARE, _MOST_WINDOW_BYTES = 4, 2 << 30
-_MOST_REMEMBERED = 4096  # passes of a split that have been dealt out
+_MOST_REMEMBERED = 4096  # A group remembers so many passes of a split that have been dealt out.
 
 
 class SharedJob(Job):
@@ -155,12 +155,14 @@ class Sharing:
         key = group, place, node.key, pass_, node.resume_state and node.resume_state.origin
         reader_id = job.client, node.reader_id
         candidates = [window.job.rows for window in reversed(self._windows) if window.key == key]
-        candidates += [group.dealt[key]] if group and key in group.dealt else []
+        if group and key in group.dealt:
+            candidates.append(group.dealt[key])
         rows = next((rows for rows in candidates if _admits(rows, reader_id)), None)
         if not rows:
             window = self._start(key, group, job, node, pool, start)
-            rows, window.before = window.job.rows, group.latest.get(reader_id) if group else None
-            rows.expects = window.before is not None
+            window.before = group.latest.get(reader_id) if group else None
+            rows = window.job.rows
+            rows.expects_reader = window.before is not None
         if group and rows.in_step and not rows.splits:
             group.latest[reader_id] = rows
         stream = SharedStream(rows, node, job.scope, reader_id)
@@ -175,9 +177,9 @@ class Sharing:
         now = self.scheduler.now
         for window in list(self._windows):
             rows, node = window.job.rows, window.node
-            if rows.expects:
+            if rows.expects_reader:
                 self._review_expected(window)
-            if rows.waits:
+            if rows.is_gathering:
                 self._gather(window.group)
             elif rows.joinable and not rows.splits:
                 timeout = max(_JOINING_SECONDS, 0 if node.consumers is None else node.timeout)
@@ -194,16 +196,13 @@ class Sharing:
         """Readers stay in step while one is between epochs, unless it has closed, died or stays away."""
         rows, node, before = window.job.rows, window.node, window.before
         assert window.group and before
-        absent = {
-            reader for reader, last in window.group.latest.items() if last is before
-        } - before.left_early
-        if absent and rows.joinable:
+        expected = {reader for reader, last in window.group.latest.items() if last is before}
+        if expected - before.left_early and rows.joinable:
             if self.scheduler.now - window.opened < node.timeout:
                 return
             text = f"A reader of {node.label} has not come to this epoch in {node.timeout:g} s."
-            for reader in rows.readers:
-                reader.scope.printed.append(Warned(f"{text} Going on without it."))
-        rows.expects, window.before = False, None
+            _warn_readers(window, f"{text} Going on without it.")
+        rows.expects_reader, window.before = False, None
         rows.wake_readers()
 
     def _is_worth_keeping(self, window: _Window) -> bool:
@@ -212,7 +211,7 @@ class Sharing:
             latest = next(other for other in reversed(self._windows) if other.group is group)
             return group is not None and bool(group.holders) and latest is window and not rows.is_dealt
         recent = self.scheduler.now - window.last_read < _LINGERING_SECONDS
-        return rows.ended and rows.joinable and (recent or rows.expects)
+        return rows.ended and rows.joinable and (recent or rows.expects_reader)
 
     def _start(
         self,
@@ -225,7 +224,7 @@ class Sharing:
     ) -> _Window:
         job = SharedJob(opener, node, pool, self._window_bytes)
         job.rows.source = start(job.scope)
-        job.rows.waits = bool(group and node.consumers and not group.gathered)
+        job.rows.is_gathering = bool(group and node.consumers and not group.gathered)
         ranks = distribution_of(opener.plan) if node.mode == AMONG_RANKS else None
         most_readers = ranks.parts * ranks.replicas if ranks else node.consumers
         now = self.scheduler.now
@@ -234,14 +233,15 @@ class Sharing:
         return self._windows[-1]
 
     def _window_bytes(self) -> int:
-        return min(
-            _MOST_WINDOW_BYTES, self.scheduler.memory.budget // max(_WINDOW_SHARE, 2 * len(self._windows))
-        )
+        shares = max(_WINDOW_SHARE, 2 * len(self._windows))
+        return min(_MOST_WINDOW_BYTES, self.scheduler.memory.budget // shares)
 
     def _gather(self, group: _Group | None) -> None:
         """Let a group's readers begin, once there are enough of them or the wait is over."""
-        own = [window for window in self._windows if window.group is group] if group else []
-        if not group or not (waiting := [window for window in own if window.job.rows.waits]):
+        if not group:
+            return
+        own = [window for window in self._windows if window.group is group]
+        if not (waiting := [window for window in own if window.job.rows.is_gathering]):
             return
         present, node = sum(len(window.job.rows.readers) for window in own), waiting[0].node
         too_few = present < (node.consumers or 0)
@@ -249,13 +249,11 @@ class Sharing:
             return
         group.gathered = True
         for window in waiting:
-            window.job.rows.waits, window.opened = False, self.scheduler.now
+            window.job.rows.is_gathering, window.opened = False, self.scheduler.now
             window.job.rows.wake_readers()
-            for reader in window.job.rows.readers if too_few else ():
-                text = (
-                    f"Only {present} of {node.consumers} readers came to {node.label} in {node.timeout:g} s."
-                )
-                reader.scope.printed.append(Warned(f"{text} Going on without the others."))
+            if too_few:
+                text = f"Only {present} of {node.consumers} readers came to {node.label}"
+                _warn_readers(window, f"{text} in {node.timeout:g} s. Going on without the others.")
 
     def _close(self, window: _Window) -> None:
         self._windows.remove(window)
@@ -263,7 +261,7 @@ class Sharing:
             self.scheduler.remove(window.job)
         rows = window.job.rows
         rows.close()
-        if rows.splits and window.group and not rows.waits and not rows.failed:
+        if rows.splits and window.group and not rows.is_gathering and not rows.failed:
             window.group.dealt[window.key] = rows
             if len(window.group.dealt) > _MOST_REMEMBERED:
                 del window.group.dealt[next(iter(window.group.dealt))]
@@ -273,6 +271,11 @@ class Sharing:
         group.holders.clear()
         if group.pool:
             self.scheduler.pools.release(group.pool)
+
+
+def _warn_readers(window: _Window, text: str) -> None:
+    for reader in window.job.rows.readers:
+        reader.scope.printed.append(Warned(text))
 
 
 def _admits(rows: SharedRows, reader_id: Hashable) -> bool:

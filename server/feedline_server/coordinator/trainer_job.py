@@ -23,9 +23,9 @@ from feedline_server.planner.lowering import filled, lower
 from feedline_server.planner.output import OutputStage
 from feedline_server.planner.stage import PlannedTask, Stage
 
-_SLACK_SHARE = 0.2  # of a step, for which `slack_period` holds refills back
+_SLACK_SHARE = 0.2  # `slack_period` holds new tasks back for this share of a step.
 _MOST_LISTED_SKIPS = 10_000
-_MOST_UNREAD_TEXT = 1 << 24  # characters that workers may print while the trainer is not reading
+_MOST_UNREAD_TEXT = 1 << 24  # Workers may print so many characters while the trainer is not reading.
 
 
 class TrainerJob(Job):
@@ -46,13 +46,15 @@ class TrainerJob(Job):
             rest = Journal(self.plan, request.epoch, request.position, request.operator_states).rest
         source = filled(lower(rest, Pass.of_epoch(request.epoch), self.scope), self.scope)
         self.output: OutputStage = OutputStage(self.scope, plan, source)
-        self._slack_period = prefetch.slack_period if (prefetch := last_prefetch(self.output.node)) else None
+        prefetch = last_prefetch(self.output.node)
+        self._slack_period = prefetch.slack_period if prefetch else None
         self._last_credit = services.clock()
         self.skipped: list[str] = []
         self.delivered = self.taken = self._unread_text = 0
         self.failed = self._prefetched = self._completed = False
         self.successor: TrainerJob | None = None
-        self._held_back: list[m.Message] | None = []  # until the trainer's socket has connected
+        #: Messages wait here until the trainer's socket has connected. From then on this is None.
+        self._held_back: list[m.Message] | None = []
 
     @property
     def is_awaited(self) -> bool:
@@ -61,7 +63,7 @@ class TrainerJob(Job):
     def has_more_for_trainer(self) -> bool:
         return bool(self.output.tasks or self.output.sent)
 
-    def leaders(self) -> list[Stage]:
+    def urgent_stages(self) -> list[Stage]:
         """The stage nearest to the trainer goes first, but a cursor leads while a delivery is under way."""
         if self.output.running and 0 < len(self.scope.stages) <= FEW_STAGES:
             return [self.output, *(stage for stage in self.scope.stages if stage.pinned)]
@@ -94,7 +96,8 @@ class TrainerJob(Job):
 
     def flush(self) -> None:
         """Send what the streams have left, and end the job if they have no more elements."""
-        if ends := not self.over and self.output.exhausted:
+        ends = not self.over and self.output.exhausted
+        if ends:
             self._completed = True
             self.output.close()  # The trainer may be long in taking the last deliveries.
         super().flush()
@@ -203,9 +206,9 @@ class TrainerJob(Job):
         return "the memory budget" if fits < self.most_running else None
 
     def _is_nearly_done(self) -> bool:
-        return self._completed or (
-            not self.request.next_epoch_delay and not self.over and self.output.source.ended
-        )
+        if self._completed:
+            return True
+        return not self.request.next_epoch_delay and not self.over and self.output.source.ended
 
     def _deliver(self, latest: PlannedTask, allowance: int) -> None:
         for planned in self.output.send_finished(latest):

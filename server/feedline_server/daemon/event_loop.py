@@ -164,7 +164,7 @@ class EventLoop:
             return
         except OSError as error:
             log.warning("Cannot accept a client: %s", error)
-            self._loop.remove_reader(self._listener.fileno())  # until the next tick
+            self._loop.remove_reader(self._listener.fileno())  # The next tick adds it again.
             return
         number = self._coordinator.new_id()
         link = Link(
@@ -194,7 +194,8 @@ class EventLoop:
     def _tick(self) -> None:
         if not self.finished.done():
             self._loop.add_reader(self._listener.fileno(), self._accept)
-            for worker in list(self._workers.values()) if has_dead_child() else ():
-                worker.check()
+            if has_dead_child():
+                for worker in list(self._workers.values()):
+                    worker.check()
             self.report(c.Tick())
             self._loop.call_later(_TICK_SECONDS, self._tick)

@@ -126,7 +126,7 @@ def _listen(address: str) -> Iterator[tuple[socket.socket, "zmq.Socket[bytes]"]]
             for path in paths:
                 if path.exists() and not path.is_socket():
                     raise DaemonError(f"{path} exists and is not a socket. Choose another address.")
-                path.unlink(missing_ok=True)  # left by a daemon that was killed
+                path.unlink(missing_ok=True)  # A daemon that was killed leaves its sockets behind.
                 stack.callback(path.unlink, missing_ok=True)
             router = stack.enter_context(stack.enter_context(zmq.Context()).socket(zmq.ROUTER))
             router.linger = router.sndhwm = router.rcvhwm = 0  # credits bound the traffic

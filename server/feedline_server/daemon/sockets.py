@@ -107,7 +107,8 @@ class Link:
         data = codec.frame(message, request)
         if self.open and not self._unsent:
             sent = self._write(data, descriptor)
-            data, descriptor = data[sent:], None if sent else descriptor
+            if sent:  # The descriptor went with the first byte.
+                data, descriptor = data[sent:], None
         if self.open and data:
             self._unsent.append((data, None if descriptor is None else os.dup(descriptor)))
             self._loop.add_writer(self._socket.fileno(), self._flush)
@@ -189,16 +190,17 @@ class Router:
         events: list[Event] = []
         for frame in frames:
             sender, self._sender = self._sender, self._tokens.unseal(frame)
-            if sender and not self._sender:
-                try:
-                    message = codec.decode(frame)
-                except ProtocolError as error:
-                    log.warning("Ignored a message: %r", str(error))
-                else:
-                    is_worker = sender.startswith(b"w")
-                    events.append(
-                        FromWorker(int(sender[1:]), message) if is_worker else FromIterator(sender, message)
-                    )
+            if not sender or self._sender:
+                continue
+            try:
+                message = codec.decode(frame)
+            except ProtocolError as error:
+                log.warning("Ignored a message: %r", str(error))
+                continue
+            if sender.startswith(b"w"):
+                events.append(FromWorker(int(sender[1:]), message))
+            else:
+                events.append(FromIterator(sender, message))
         return events
 
     def send(self, routing_id: bytes, message: Message) -> None:

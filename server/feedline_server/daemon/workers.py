@@ -33,13 +33,14 @@ def _interpreter_for(launch: c.Launch) -> tuple[str, dict[str, str]]:
     if present and found in (wanted, None):
         return launch.python, variables
     if m.python_version() == wanted:
-        variables.pop("PYTHONHOME", None)  # it describes the other interpreter
+        variables.pop("PYTHONHOME", None)  # It describes the other interpreter.
         if home := os.environ.get("PYTHONHOME"):
             variables["PYTHONHOME"] = home
         return sys.executable, variables
+    problem = f"is {found}" if present else "does not exist"
     raise ValueError(
         f"The trainer runs {wanted}. Where the daemon runs, {launch.python} "
-        f"{f'is {found}' if present else 'does not exist'}, and the daemon's own Python is {m.python_version()}. "
+        f"{problem}, and the daemon's own Python is {m.python_version()}. "
         "Run both from one image, or give the daemon the trainer's version of Python."
     )
 
@@ -117,7 +118,7 @@ class WorkerProcess:
 
     def kill(self) -> None:
         with suppress(ProcessLookupError, PermissionError):
-            os.killpg(self.pid, signal.SIGKILL)  # with whatever a user's function started
+            os.killpg(self.pid, signal.SIGKILL)  # The group has whatever a user's function started.
 
     def dump_stack(self) -> None:
         os.kill(self.pid, signal.SIGUSR1)  # `send_signal` would reap a dead worker, which `check` must do.
@@ -147,9 +148,9 @@ class WorkerProcess:
             self._loop.call_later(_EXIT_POLL_SECONDS, self._await_exit, polls - 1)
 
     def _read(self, stream: int) -> None:
+        if stream not in self._pipes:  # The worker's death was seen first, in the same turn.
+            return
         with suppress(BlockingIOError):
-            if stream not in self._pipes:  # The worker's death was seen first, in the same turn.
-                return
             if data := os.read(self._pipes[stream].fileno(), 1 << 16):
                 self._report(c.WorkerWrote(self._number, stream, self._decoders[stream].decode(data)))
             else:

@@ -9,10 +9,10 @@ from itertools import islice
 from feedline_protocol.messages import Forget
 from feedline_server.commands import CloseFile, Command, ResizeFile, Send, worker_routing_id
 
-_CANDIDATES = 16  # of the most recently freed blocks, among which one is chosen
+_CANDIDATES = 16  # A block is chosen among so many of those that were freed last.
 
 
-class State(IntEnum):  # hashed as a number, which is quicker
+class State(IntEnum):  # An IntEnum hashes more quickly than an Enum.
     FREE = auto()
     WRITING = auto()
     READY = auto()
@@ -32,11 +32,11 @@ _MOVES = {
 @dataclass(eq=False, slots=True)
 class Block:
     id: int
-    owner: int  # only this client ever maps it
+    owner: int  # No other client ever maps it.
     size: int = 0
     state: State = State.FREE
     freed_at: float = 0.0
-    pinned: bool = False  # by its owner, so destroying it would free no pages
+    pinned: bool = False  # While its owner has it pinned, destroying it would free no pages.
     delivery: tuple[int, int] = (0, 0)  # the job that sent it last, and that delivery's index
     writers: set[int] = field(default_factory=set)  # workers that have it mapped
 

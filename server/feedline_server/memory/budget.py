@@ -8,17 +8,12 @@ from feedline_server.commands import Command
 from feedline_server.memory.blocks import Block, Blocks
 from feedline_server.memory.heap import Heap, Segment, size_class
 
-_HEAP_SHARE = 0.6  # the rest is kept for finished batches
-_IDLE_SECONDS = 10.0  # for which a free block keeps its pages
+_HEAP_SHARE = 0.6  # The rest of the budget is kept for finished batches.
+_IDLE_SECONDS = 10.0  # A free block keeps its pages for so long.
 
 
 class Memory:
-    def __init__(
-        self,
-        budget: int,
-        new_id: Callable[[], int],
-        emit: Callable[[Command], None],
-    ) -> None:
+    def __init__(self, budget: int, new_id: Callable[[], int], emit: Callable[[Command], None]) -> None:
         self.budget = budget
         #: Each block is an open file, so there may be only as many as the daemon has descriptors to spare.
         self.most_blocks = 1 << 20
@@ -89,7 +84,7 @@ class Memory:
 
     def trim(self, now: float, idle: bool) -> None:
         """Give back pages that are over the budget, or that nothing has needed for a while."""
-        self._make_room(0)
+        self.return_to_budget()
         while (block := self.blocks.oldest_free()) and now - block.freed_at > _IDLE_SECONDS:
             self.blocks.destroy(block)
         for heap in (self.heap, self.spill):
@@ -98,7 +93,7 @@ class Memory:
     def _make_room(self, nbytes: int) -> None:
         if self.used + nbytes > self.budget:
             self.heap.discard_pages(self.used + nbytes - self.budget)
-        while (self.used + nbytes > self.budget or len(self.blocks.by_id) > self.most_blocks) and (
-            block := self.blocks.oldest_free()
-        ):
+        while self.used + nbytes > self.budget or len(self.blocks.by_id) > self.most_blocks:
+            if not (block := self.blocks.oldest_free()):
+                return
             self.blocks.destroy(block)

@@ -7,7 +7,7 @@ from feedline_protocol.shm.segments import MEMORY_HEAP, address_of, place_of
 from feedline_server.commands import Command, DiscardPages, ResizeFile
 
 _PAGE = 4096
-_LOOSEST = 1.5  # times the size that was asked for, up to which a free extent is reused
+_LOOSEST = 1.5  # A free extent is reused if it is at most this many times the size that was asked for.
 
 
 def size_class(nbytes: int) -> int:

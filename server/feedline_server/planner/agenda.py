@@ -9,8 +9,8 @@ from heapq import heappop, heappush
 from itertools import count
 from typing import Generic, Protocol, TypeVar
 
-FEW_STAGES = 4  # So many each read ahead in full. More share as much between them.
-_HALF_LIFE = 4096  # tasks
+FEW_STAGES = 4  # Up to so many stages each read ahead in full. More stages share that total between them.
+_HALF_LIFE_TASKS = 4096
 
 
 class Listed(Protocol):
@@ -41,7 +41,8 @@ class Agenda(Generic[Entry]):
 
     def pop(self) -> Entry | None:
         while self._queue:
-            self._queued.remove(stage := heappop(self._queue)[2])
+            _, _, stage = heappop(self._queue)
+            self._queued.remove(stage)
             if not stage.closed:
                 return stage
         return None
@@ -50,13 +51,13 @@ class Agenda(Generic[Entry]):
         """Take in a finished task of the stages with this key."""
         self._seconds[key] += seconds
         self._total_seconds, self._tasks = self._total_seconds + seconds, self._tasks + 1
-        if not self._tasks % _HALF_LIFE:
+        if not self._tasks % _HALF_LIFE_TASKS:
             self._total_seconds /= 2
             for other in self._seconds:
                 self._seconds[other] /= 2
 
     def share(self, key: Hashable, stages: int) -> float:
         """Return a stage's share of the read-ahead. Half is divided evenly, and half by the work that each has had."""
-        return (
-            1 / stages + (self._seconds[key] / self._total_seconds if self._total_seconds else 1 / stages)
-        ) / 2
+        even = 1 / stages
+        by_work = self._seconds[key] / self._total_seconds if self._total_seconds else even
+        return (even + by_work) / 2

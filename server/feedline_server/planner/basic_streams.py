@@ -9,7 +9,7 @@ from feedline_engine.plan import Node
 from feedline_protocol.hashing import Pass, mix_all
 from feedline_protocol.refs import Applied, Positions, Refs, Relabelled
 from feedline_server.planner.scope import Scope
-from feedline_server.planner.stream import STRIDE, OneForOne, Stream
+from feedline_server.planner.stream import STRIDE, OneToOneStream, Stream
 
 
 class PositionStream(Stream):
@@ -34,7 +34,7 @@ class PositionStream(Stream):
         return Positions(self._node.id, self._wanted.run(first, self._given), self._pass)
 
 
-class AppliedStream(OneForOne):
+class AppliedStream(OneToOneStream):
     def __init__(self, node: Elementwise, source: Stream) -> None:
         super().__init__(source)
         self._node = node
@@ -46,7 +46,7 @@ class AppliedStream(OneForOne):
         return Applied(node.id, refs, node.numbering.at(np.arange(first, first + len(refs))))
 
 
-class CountedStream(OneForOne):
+class CountedStream(OneToOneStream):
     def __init__(self, node: Counted, source: Stream, scope: Scope) -> None:
         super().__init__(source)
         self._node, self._scope, self.gives_stored_rows = node, scope, source.gives_stored_rows
@@ -95,7 +95,7 @@ class PickStream(Stream):
             self.close()
 
 
-class RenumberedStream(OneForOne):
+class RenumberedStream(OneToOneStream):
     """Presents rows as the records of `node`, from number `start`."""
 
     def __init__(self, node: Node, source: Stream, pass_: Pass, start: int = 0) -> None:
@@ -107,7 +107,7 @@ class RenumberedStream(OneForOne):
         return Relabelled(refs, mix_all(self._pass.keys, records), self._node.id, records)
 
 
-class DiscardStream(OneForOne):
+class DiscardStream(OneToOneStream):
     """Gives a placeholder for each of its source's references, which are then never made."""
 
     def __init__(self, node: Node, source: Stream) -> None:

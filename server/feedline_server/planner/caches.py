@@ -17,10 +17,12 @@ from feedline_server.memory.heap import ObjectStore, Segment
 _ABSENT, _CLAIMED = 0, -1
 
 
-class Rows:
+class CacheRecord:
+    """What the coordinator records of every kind of cache."""
+
     def __init__(self) -> None:
         self.readers: dict[object, Callable[[], None]] = {}  # The function that wakes each reader's job.
-        self.addresses: list[int] = []  # of the segments that it keeps
+        self.addresses: list[int] = []  # It keeps the segments at these addresses.
         self.nbytes = 0
         self.is_full = False
 
@@ -29,7 +31,7 @@ class Rows:
             wake()
 
 
-class CachedRows(Rows):
+class InOrderCache(CacheRecord):
     """A cache that fills in order. Whichever reader needs more rows fills it. If that leaves, the next goes on."""
 
     def __init__(self) -> None:
@@ -57,12 +59,12 @@ class CachedRows(Rows):
         holds = objects([self._segments[n]])
         return Stored(np.array([self.addresses[n]]), np.array([first]), np.array([0, count]), holds)
 
-    def copy_to(self, other: "PlacedRows") -> None:
+    def copy_to(self, other: "ByPositionCache") -> None:
         for n, segment in enumerate(self._segments):
             other.put(np.arange(self._starts[n], self._starts[n + 1]), segment, keep=True)
 
 
-class PlacedRows(Rows):
+class ByPositionCache(CacheRecord):
     """A cache that fills in any order. A reader claims the positions that it lacks, so each is made once.
 
     Rows for which there is no room, or that also went to disk, stay only until their claim is released.
@@ -133,24 +135,27 @@ class Caches:
     """The caches in the daemon's memory, each found by its input's fingerprint."""
 
     def __init__(self) -> None:
-        self._by_key: WeakValueDictionary[_Key, Rows] = WeakValueDictionary()
+        self._by_key: WeakValueDictionary[_Key, CacheRecord] = WeakValueDictionary()
         # A dataset holds only its latest cache, since the old rows are useless once its files or functions change.
-        self._by_payload: dict[int, Rows] = {}
+        self._by_payload: dict[int, CacheRecord] = {}
 
-    def in_order(self, key: str, payload_id: int, store: ObjectStore | None) -> CachedRows:
-        cache = self._by_payload[payload_id] = self._by_key.setdefault((key, store, False), CachedRows())
-        assert isinstance(cache, CachedRows)
+    def in_order(self, key: str, payload_id: int, store: ObjectStore | None) -> InOrderCache:
+        cache = self._by_payload[payload_id] = self._by_key.setdefault((key, store, False), InOrderCache())
+        assert isinstance(cache, InOrderCache)
         return cache
 
-    def by_position(self, key: str, payload_id: int, store: ObjectStore | None, length: int) -> PlacedRows:
-        if not isinstance(cache := self._by_key.get((key, store, True)), PlacedRows):
-            cache = self._by_key[key, store, True] = PlacedRows(length)
-            if isinstance(earlier := self._by_key.get((key, store, False)), CachedRows):
+    def by_position(
+        self, key: str, payload_id: int, store: ObjectStore | None, length: int
+    ) -> ByPositionCache:
+        cache = self._by_key.get((key, store, True))
+        if not isinstance(cache, ByPositionCache):
+            cache = self._by_key[key, store, True] = ByPositionCache(length)
+            if isinstance(earlier := self._by_key.get((key, store, False)), InOrderCache):
                 earlier.copy_to(cache)
         self._by_payload[payload_id] = cache
         return cache
 
-    def has_room(self, cache: Rows, segment: Segment, max_bytes: int | None) -> bool:
+    def has_room(self, cache: CacheRecord, segment: Segment, max_bytes: int | None) -> bool:
         if max_bytes is not None and cache.nbytes + segment.size > max_bytes:
             return False
         return not segment.is_overflow

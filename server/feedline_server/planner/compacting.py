@@ -9,7 +9,7 @@ from feedline_engine.plan import Node
 from feedline_protocol.refs import Refs, Stored, leaves, with_leaves
 from feedline_server.planner.scope import Scope
 from feedline_server.planner.storing import StoredStream, StoringStage
-from feedline_server.planner.stream import STRIDE, Backlog, Queue
+from feedline_server.planner.stream import STRIDE, Backlog, QueueStream
 
 # A shuffle buffer then holds about twice its own size, and a third as many rows are copied as are made.
 _SPARSE = 1 / 4
@@ -26,7 +26,7 @@ class Compactor:
 
     def __init__(self, node: Node, scope: Scope) -> None:
         self._node, self._scope = node, scope
-        self._queue, self._copies = Queue(), Backlog()
+        self._queue, self._copies = QueueStream(), Backlog()
         self._stream: StoredStream | None = None
         self._moving: Stored | None = None
         self._next_look = _LEAST_BYTES
@@ -45,12 +45,12 @@ class Compactor:
 
     def compacted(self, held: Refs) -> Refs:
         """Return references to the same elements, and begin to copy those that are now in sparse segments."""
-        if self._moving is not None and len(self._copies) == len(self._moving):
+        if self._moving is not None and self.is_due:
             copies = self._copies.take(len(self._moving))
             assert isinstance(copies, Stored)
             held = with_leaves(held, partial(_swapped, self._moving, copies.row_by_row()))
             self._moving = None
-        if self._moving is None and self._scope.made_bytes >= self._next_look:
+        if self._moving is None and self.is_due:
             self._next_look = self._scope.made_bytes + _LEAST_BYTES
             if (sparse := _in_sparse_segments(held)) is not None:
                 self._move(sparse)
@@ -67,7 +67,7 @@ class Compactor:
     def close(self) -> None:
         if self._stream:
             self._stream.close()
-        self._queue, self._copies, self._stream, self._moving = Queue(), Backlog(), None, None
+        self._queue, self._copies, self._stream, self._moving = QueueStream(), Backlog(), None, None
 
 
 def _in_sparse_segments(held: Refs) -> Stored | None:

@@ -19,6 +19,8 @@ from feedline_server.planner.stage import PlannedTask
 from feedline_server.planner.storing import StoringStage, rows_of
 from feedline_server.planner.stream import Backlog, Stream
 
+_TURNS_PER_PULL = 2048
+
 
 class ExpandingStage(StoringStage):
     """A task that stops among one input's rows leaves a cursor on its worker, and a task that continues it.
@@ -39,14 +41,14 @@ class ExpandingStage(StoringStage):
         return [self.node, *self.node.input.fused()]
 
     def new_task(self, refs: Refs, position: int) -> PlannedTask:
-        return PlannedTask(
-            self, refs, position, self.scope.assigned_workers.get(self.node.id), self.scope.new_cursor()
-        )
+        worker = self.scope.assigned_workers.get(self.node.id)
+        return PlannedTask(self, refs, position, worker, self.scope.new_cursor())
 
     def parts_of(self, planned: PlannedTask) -> tuple[Any, ...]:
         assert planned.refs is not None
-        if not self._state or planned.position >= len(parts := self._state.parts):
+        if not self._state or planned.position >= len(self._state.parts):
             return ()
+        parts = self._state.parts
         numbers = range(planned.position, min(len(parts), planned.position + len(planned.refs)))
         return tuple((n - planned.position, parts[n].held, parts[n].start, parts[n].stop) for n in numbers)
 
@@ -70,17 +72,18 @@ class ExpandingStage(StoringStage):
             del self._open_cursors[planned.cursor]
             return super().unfinished(planned, done)
         assert planned.refs is not None and done.counts is not None
-        at = done.consumed
+        at, refs = done.consumed, planned.refs
         continued = PlannedTask(
-            self, planned.refs[at : at + 1], planned.position + at, self._open_cursors[planned.cursor]
+            self,
+            refs[at : at + 1],
+            planned.position + at,
+            worker=self._open_cursors[planned.cursor],
+            cursor=planned.cursor,
+            skip=planned.skip + int(done.counts[-1]),
         )
-        continued.cursor, continued.skip = planned.cursor, planned.skip + int(done.counts[-1])
-        rest = (
-            [self.new_task(planned.refs[at + 1 :], planned.position + at + 1)]
-            if at + 1 < len(planned.refs)
-            else []
-        )
-        return [continued, *rest]
+        if at + 1 < len(refs):
+            return [continued, self.new_task(refs[at + 1 :], planned.position + at + 1)]
+        return [continued]
 
     def worker_lost(self, worker: int) -> None:
         for planned in self.waiting:
@@ -91,9 +94,6 @@ class ExpandingStage(StoringStage):
         self.scope.abandoned_cursors += self._open_cursors.items()
         self._open_cursors.clear()
         super().close()
-
-
-_TURNS_PER_PULL = 2048
 
 
 @dataclass
@@ -165,9 +165,12 @@ class InterleavedStream(Stream):
     def pull(self, limit: int) -> Refs | None:
         self._stage.note_asked()
         self._scope.agenda.add(self._stage)
-        stuck, most_stuck = 0, len(self._cycle) if self._unordered else 0
+        # An unordered stream passes over the slots that must wait, until it has been round them all.
+        most_stuck = len(self._cycle) if self._unordered else 0
+        stuck = 0
         for _ in range(_TURNS_PER_PULL):
-            if (missing := limit - len(self._ready)) <= 0 or self._is_over() or stuck > most_stuck:
+            missing = limit - len(self._ready)
+            if missing <= 0 or self._is_over() or stuck > most_stuck:
                 break
             moved = self._take_lead() if self._lead else self._whole_rounds(missing) or self._turn()
             stuck = 0 if moved else stuck + 1

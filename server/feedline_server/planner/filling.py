@@ -17,11 +17,11 @@ from feedline_protocol.messages import Action, Done, Warned
 from feedline_protocol.refs import Merged, Positions, Refs, Relabelled, as_indices, join, leaves, with_leaves
 from feedline_server.autotune.estimates import TASK_BYTES
 from feedline_server.planner.basic_streams import PositionStream
-from feedline_server.planner.caches import CachedRows, PlacedRows, Rows
+from feedline_server.planner.caches import ByPositionCache, CacheRecord, InOrderCache
 from feedline_server.planner.scope import Scope
 from feedline_server.planner.stage import PlannedTask
 from feedline_server.planner.storing import StoredStream, StoringStage
-from feedline_server.planner.stream import STRIDE, Backlog, OneForOne, Queue, Stream
+from feedline_server.planner.stream import STRIDE, Backlog, OneToOneStream, QueueStream, Stream
 
 _LEAST_SEGMENTS = 32  # A cache with a limit keeps whole segments, so each should be a small part of it.
 _CHUNK_SECONDS = 0.2  # Each task makes a file and waits for the disk, so tasks should be few.
@@ -34,7 +34,8 @@ class _CacheStage(StoringStage):
 
     def __init__(self, scope: Scope, cache: Keeping, source: Stream) -> None:
         self.cache = cache
-        if on_disk := isinstance(cache, WriteChunks):
+        on_disk = isinstance(cache, WriteChunks)
+        if on_disk:
             self.action, self.least_task_seconds = Action.WRITE_CHUNKS, _CHUNK_SECONDS
         if cache.max_bytes:
             self.most_task_bytes = max(1, min(self.most_task_bytes, cache.max_bytes // _LEAST_SEGMENTS))
@@ -44,7 +45,7 @@ class _CacheStage(StoringStage):
     def made_nodes(self) -> list[Node]:
         return list(self.cache.input.fused())
 
-    def note_full(self, rows: Rows) -> None:
+    def note_full(self, rows: CacheRecord) -> None:
         if not rows.is_full and not self.cache.max_bytes:
             self.scope.printed.append(Warned(self.cache.no_room()))
         rows.is_full = True
@@ -57,7 +58,7 @@ class ChunkWritingStage(_CacheStage):
         super().__init__(scope, cache, source)
         self.position = cache.stored
         self._last_task: PlannedTask | None = None
-        self._rows = Rows()
+        self._rows = CacheRecord()
 
     @property
     def exhausted(self) -> bool:
@@ -80,7 +81,7 @@ class CacheStream(Stream):
     """Reads a cache that fills in order. If it needs more rows and no other reader is making them, it does so."""
 
     def __init__(
-        self, node: Keeping, cache: CachedRows, input_from: Callable[[int], Stream], scope: Scope
+        self, node: Keeping, cache: InOrderCache, input_from: Callable[[int], Stream], scope: Scope
     ) -> None:
         super().__init__()
         self._node, self._cache, self._input_from, self._scope = node, cache, input_from, scope
@@ -144,7 +145,7 @@ class Cached(Refs):
     """Positions of a cache, which may not have them yet. These never leave the coordinator."""
 
     node: Keeping
-    cache: PlacedRows
+    cache: ByPositionCache
     positions: Positions
 
     def __len__(self) -> int:
@@ -172,8 +173,8 @@ class Cached(Refs):
         return Relabelled(rows, mix_all(pass_.keys, positions), self.node.id, positions)
 
 
-class CachedPositionStream(OneForOne):
-    def __init__(self, node: Keeping, cache: PlacedRows, pass_: Pass) -> None:
+class CachedPositionStream(OneToOneStream):
+    def __init__(self, node: Keeping, cache: ByPositionCache, pass_: Pass) -> None:
         super().__init__(PositionStream(node, pass_))
         self._node, self._cache = node, cache
 
@@ -185,8 +186,8 @@ class CachedPositionStream(OneForOne):
 class _ClaimStage(_CacheStage):
     """Makes claimed positions. It goes on whether or not its reader does, as others may be waiting for them."""
 
-    def __init__(self, scope: Scope, node: Keeping, rows: PlacedRows) -> None:
-        self.claims, self._rows = Queue(), rows
+    def __init__(self, scope: Scope, node: Keeping, rows: ByPositionCache) -> None:
+        self.claims, self._rows = QueueStream(), rows
         super().__init__(scope, node, self.claims)
 
     def finish(self, planned: PlannedTask, done: Done) -> None:
@@ -195,13 +196,14 @@ class _ClaimStage(_CacheStage):
         super().finish(planned, done)
         self.remove(planned)
         assert planned.segment
-        keep = rows.on_disk is None and self.scope.caches.has_room(
-            rows, planned.segment, self.cache.max_bytes
-        )
-        rows.put(positions, planned.segment, keep)
-        if rows.on_disk is not None:
+        if rows.on_disk is None:
+            had_room = self.scope.caches.has_room(rows, planned.segment, self.cache.max_bytes)
+            rows.put(positions, planned.segment, keep=had_room)
+        else:
+            had_room = done.had_room
+            rows.put(positions, planned.segment, keep=False)
             rows.on_disk[done.written] = True
-        if not (keep if rows.on_disk is None else done.had_room):
+        if not had_room:
             self.note_full(rows)
         rows.wake_readers()
 
@@ -209,7 +211,7 @@ class _ClaimStage(_CacheStage):
 @dataclass
 class _Pending:
     refs: Refs
-    claimed: list[tuple[PlacedRows, Indices]] = field(default_factory=list)
+    claimed: list[tuple[ByPositionCache, Indices]] = field(default_factory=list)
 
 
 class FillingStream(Stream):
@@ -220,7 +222,7 @@ class FillingStream(Stream):
         self._source, self._scope = source, scope
         self._pending: deque[_Pending] = deque()
         self._ready = Backlog()
-        self._stages: dict[PlacedRows, _ClaimStage] = {}
+        self._stages: dict[ByPositionCache, _ClaimStage] = {}
         self._pending_count = self._claimed_count = 0
         self.ended = source.ended
 
@@ -236,7 +238,7 @@ class FillingStream(Stream):
                 break
             self._ready.add(with_leaves(self._pending[0].refs, _resolved))
             self._release_first()
-        while (count := self._further()) and self._read(count):
+        while (count := self._read_ahead_count()) and self._read(count):
             self._claim(self._pending[-1])
         refs = self._ready.take(limit)
         if self._source.ended and not self._pending and not self._ready:
@@ -250,7 +252,7 @@ class FillingStream(Stream):
         self._pending_count += len(refs)
         return True
 
-    def _further(self) -> int:
+    def _read_ahead_count(self) -> int:
         """Return how many more references to read ahead: about one task's worth of missing rows, or none."""
         if not self._claimed_count or len(self._pending) >= self._scope.tuner.stalled_depth:
             return 0

@@ -88,8 +88,8 @@ class GroupedByValueStream(Stream):
             self._ready.add(Grouped(self._node.id, _rows_of(chain(*members)), bounds, np.array(numbers)))
 
     def _compact(self) -> None:
-        """The rows of a rare bucket wait for long, each in a segment whose other rows have gone."""
-        waiting = self._grouper.save()[0]
+        """Move the waiting rows, since those of a rare bucket would each keep a whole segment for long."""
+        waiting, _ = self._grouper.save()
         moved = self._compactor.compacted(_rows_of(waiting))
         assert isinstance(moved, Stored)
         for handle, new in zip(waiting, _handles_of(moved), strict=True):
@@ -156,14 +156,14 @@ class RankStream(Stream):
         if len(self._arrived) < least:
             self.ended = self._source.ended
             return None
-        if (dealt := self._arrived.take(min(most, len(self._arrived) // node.parts) * node.parts)) is None:
+        rounds = min(most, len(self._arrived) // node.parts)
+        if (dealt := self._arrived.take(rounds * node.parts)) is None:
             return self._last_round() if self._source.ended and not self.ended else None
         if not self._seen and node.remainder != "drop":
             self._early = dealt[np.arange(node.parts)]
         self._seen += len(dealt)
-        self.ended = self._source.ended and (
-            not self._arrived or (len(self._arrived) < node.parts and node.remainder == "drop")
-        )
+        least_for_a_round = node.parts if node.remainder == "drop" else 1
+        self.ended = self._source.ended and len(self._arrived) < least_for_a_round
         own = dealt if node.parts == 1 else dealt[np.arange(node.part, len(dealt), node.parts)]
         return node.flagged(own, True)
 

@@ -13,7 +13,7 @@ from feedline_protocol.hashing import Indices, Pass
 from feedline_protocol.indices import places
 from feedline_protocol.refs import Merged, Refs, Stored, Zipped, join
 from feedline_server.planner.scope import Scope
-from feedline_server.planner.stream import Backlog, OneForOne, Stream
+from feedline_server.planner.stream import Backlog, OneToOneStream, Stream
 
 _LEAST_LOOK_AHEAD = 256
 _FEW_BRANCHES, _FIRST_QUOTA = 8, 4
@@ -75,7 +75,7 @@ class ChainStream(Stream):
             self.inputs.append(stream)
 
 
-class BranchStream(OneForOne):
+class BranchStream(OneToOneStream):
     """Tags references with their branch, so that those of a concatenation's inputs can be joined."""
 
     def __init__(self, source: Stream, branch: int) -> None:
@@ -97,6 +97,7 @@ class _ChoiceStream(Stream):
         self._look_ahead = _LEAST_LOOK_AHEAD  # The choices to look at. It follows what the branches serve.
         self._ready, self._ready_branches, self._is_over = Backlog(), NONE, False
         self._blocked: int | None = None  # the branch that had nothing for its turn
+        #: Whether the chosen rows are joined into one run, as `_flat` does.
         self._is_flat = (
             isinstance(node, TakingTurns)
             and len(branches) > _FEW_BRANCHES
@@ -120,25 +121,24 @@ class _ChoiceStream(Stream):
         if refs is not None and self._is_flat:
             branches, counts = np.unique(self._ready_branches[: len(refs)], return_counts=True)
             self._ready_branches = self._ready_branches[len(refs) :]
-            self._scope.meter.turns.update(
-                dict(zip(zip(repeat(self._id), branches.tolist()), counts.tolist(), strict=True))
-            )
+            keys = zip(repeat(self._id), branches.tolist())
+            self._scope.meter.turns.update(dict(zip(keys, counts.tolist(), strict=True)))
         return refs
 
     def _is_still_blocked(self) -> bool:
         """Going through many branches is costly, so that waits until the one that had nothing has something."""
         if self._blocked is None or len(self._branches) <= _FEW_BRANCHES:
             return False
-        self._waiting[self._blocked].fill(branch := self._branches[self._blocked], 1)
-        return not self._waiting[self._blocked] and not branch.ended
+        waiting, branch = self._waiting[self._blocked], self._branches[self._blocked]
+        waiting.fill(branch, 1)
+        return not waiting and not branch.ended
 
     def _choose(self, limit: int) -> None:
-        if (
-            choices := self._peek(self._look_ahead if self._is_flat else min(limit, self._look_ahead))
-        ) is None:
+        choices = self._peek(self._look_ahead if self._is_flat else min(limit, self._look_ahead))
+        if choices is None:
             self._is_over = True
             return
-        served = len(choices)
+        served = len(choices)  # The choices are served up to the first whose branch has nothing for it.
         for branch, turns in places(choices):
             if branch < len(self._branches) and branch not in self._exhausted:
                 self._waiting[branch].fill(self._branches[branch], len(turns))
@@ -207,11 +207,8 @@ class TurnStream(_ChoiceStream):
 class LengthTurnStream(_ChoiceStream):
     def __init__(self, node: MixByLength, branches: list[Stream], scope: Scope) -> None:
         super().__init__(node, branches, scope)
-        self._node, self._lead, self._clocks = (
-            node,
-            (node.resume_state or FIRST_TURN).lead,
-            node.first_clocks(),
-        )
+        self._node, self._clocks = node, node.first_clocks()
+        self._lead = (node.resume_state or FIRST_TURN).lead
         self._quotas = [_FIRST_QUOTA if weight else 0 for weight in node.weights]  # the rows to have at hand
         self._turns: tuple[Indices, Indices, list[Indices]] = NONE, NONE, []
 
@@ -222,14 +219,12 @@ class LengthTurnStream(_ChoiceStream):
         for waiting, branch, quota in zip(self._waiting, self._branches, self._quotas, strict=True):
             waiting.fill(branch, quota)
             rows = waiting.peek(len(waiting))
-            lengths.append(
-                lengths_in(rows.measures.tolist())
-                if isinstance(rows, Stored) and rows.measures is not None
-                else NONE
-            )
-        which, times, awaited = self._node.merge(
-            self._clocks, lengths, [branch.ended for branch in self._branches]
-        )
+            if isinstance(rows, Stored) and rows.measures is not None:
+                lengths.append(lengths_in(rows.measures.tolist()))
+            else:
+                lengths.append(NONE)
+        ended = [branch.ended for branch in self._branches]
+        which, times, awaited = self._node.merge(self._clocks, lengths, ended)
         if awaited is not None and len(which) < limit and len(lengths[awaited]) >= self._quotas[awaited]:
             self._quotas[awaited] *= 2
         self._turns, self._blocked = (which, times, lengths), awaited
@@ -240,10 +235,9 @@ class LengthTurnStream(_ChoiceStream):
             self._lead = self._lead[count:]
         elif count:
             which, times, lengths = self._turns
-            taken = zip(lengths, np.bincount(which[:count], minlength=len(lengths)), strict=True)
-            self._clocks = self._node.clocks_after(
-                self._clocks, [own[:n] for own, n in taken], int(times[count - 1])
-            )
+            counts = np.bincount(which[:count], minlength=len(lengths))
+            taken = [own[:n] for own, n in zip(lengths, counts, strict=True)]
+            self._clocks = self._node.clocks_after(self._clocks, taken, int(times[count - 1]))
 
 
 class ChooseStream(_ChoiceStream):

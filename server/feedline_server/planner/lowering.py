@@ -25,7 +25,7 @@ from feedline_server.planner.basic_streams import (
     PositionStream,
     RenumberedStream,
 )
-from feedline_server.planner.caches import PlacedRows
+from feedline_server.planner.caches import ByPositionCache
 from feedline_server.planner.expansion import ExpandingStage, InterleavedStream, InterleaveStage
 from feedline_server.planner.filling import (
     CachedPositionStream,
@@ -56,7 +56,7 @@ from feedline_server.planner.storing import (
     StoredStream,
     StoringStage,
 )
-from feedline_server.planner.stream import Nothing, Stream
+from feedline_server.planner.stream import EmptyStream, Stream
 
 
 def lower(node: Node, pass_: Pass, scope: Scope) -> Stream:
@@ -66,8 +66,8 @@ def lower(node: Node, pass_: Pass, scope: Scope) -> Stream:
     def values() -> Stream:
         return filled(source(), scope)
 
-    def branch(number: int) -> Stream:
-        return lower(node.inputs[number], pass_.within(number), scope)
+    def branches() -> Iterator[Stream]:
+        return (lower(child, pass_.within(number), scope) for number, child in enumerate(node.inputs))
 
     match node:
         case _ if is_located(node):
@@ -85,7 +85,7 @@ def lower(node: Node, pass_: Pass, scope: Scope) -> Stream:
         case Expanding():
             return StoredStream(ExpandingStage(scope, node, values(), pass_))
         case _ if node.sequential:
-            stage = CursorStage(scope, node, lambda: _over(node, _stored(node.input, pass_, scope)))
+            stage = CursorStage(scope, node, lambda: _stream_over(node, _stored(node.input, pass_, scope)))
             return StoredStream(stage)
         case GroupingByValue():
             return GroupedByValueStream(node, _measured(node, source(), scope), pass_, scope)
@@ -114,14 +114,14 @@ def lower(node: Node, pass_: Pass, scope: Scope) -> Stream:
         case Zip():
             return ZipStream(node, [lower(child, pass_, scope) for child in node.inputs])
         case Concatenate():
-            return _concatenated(map(branch, range(len(node.inputs))), scope)
+            return _concatenated(branches(), scope)
         case MixByLength():
-            return LengthTurnStream(node, list(map(branch, range(len(node.inputs)))), scope)
+            return LengthTurnStream(node, list(branches()), scope)
         case TakingTurns():
-            return TurnStream(node, list(map(branch, range(len(node.inputs)))), pass_, scope)
+            return TurnStream(node, list(branches()), pass_, scope)
         case Choose():
-            *branches, choices = map(branch, range(len(node.inputs)))
-            return ChooseStream(node, branches, _measured(node, choices, scope), scope)
+            *chosen_from, choices = branches()
+            return ChooseStream(node, chosen_from, _measured(node, choices, scope), scope)
         case Keeping() if node.by_position:
             return CachedPositionStream(node, _placed_rows(node, scope), pass_)
         case Cache():
@@ -130,7 +130,7 @@ def lower(node: Node, pass_: Pass, scope: Scope) -> Stream:
             return _concatenated(_chunk_store_parts(node, pass_, scope), scope)
         case Batch() if scope.spread and scope.spread[0] == node.id:
             return BatchStream(node, StoredStream(SpreadStage(scope, node, values(), scope.spread[1])))
-    return _over(node, source())
+    return _stream_over(node, source())
 
 
 def filled(stream: Stream, scope: Scope) -> Stream:
@@ -138,7 +138,7 @@ def filled(stream: Stream, scope: Scope) -> Stream:
     return FillingStream(stream, scope) if scope.has_caches else stream
 
 
-def _over(node: Node, source: Stream) -> Stream:
+def _stream_over(node: Node, source: Stream) -> Stream:
     match node:
         case Elementwise():
             return AppliedStream(node, source)
@@ -169,7 +169,7 @@ def _shared(node: Share, pass_: Pass, opener: Scope, scope: Scope) -> Stream:
 
 def _picked(node: Node, wanted: IndexSet, pass_: Pass, scope: Scope) -> Stream:
     if wanted.count == 0:
-        return Nothing()
+        return EmptyStream()
     if is_located(node) and scope.spread and node.id >= scope.spread[0]:
         if not isinstance(node, Batch):
             return _picked(node.input, wanted, pass_, scope)
@@ -190,12 +190,12 @@ def _cached(node: Cache, pass_: Pass, scope: Scope) -> Stream:
     return RenumberedStream(node, rows, pass_)
 
 
-def _placed_rows(node: Keeping, scope: Scope) -> PlacedRows:
+def _placed_rows(node: Keeping, scope: Scope) -> ByPositionCache:
     if isinstance(node, Cache):
         return scope.caches.by_position(node.key, node.user, scope.store, node.cardinality)
     assert isinstance(node, WriteChunks)
     if node.user not in scope.chunk_stores:
-        scope.chunk_stores[node.user] = PlacedRows(node.cardinality, node.on_disk())
+        scope.chunk_stores[node.user] = ByPositionCache(node.cardinality, node.on_disk())
     return scope.chunk_stores[node.user]
 
 

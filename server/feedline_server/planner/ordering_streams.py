@@ -70,7 +70,8 @@ class ShuffleStream(Stream):
             if self._buffer is not None and (state := self._state):
                 lead, slots = state.order[: state.lead], state.order[state.lead :]
                 self._ready.add(self._buffer[lead])
-                self._buffer, self._drained = (self._buffer[slots], False) if len(slots) else (None, True)
+                self._buffer = self._buffer[slots] if len(slots) else None
+                self._drained = self._buffer is None
         elif len(self._arrived) == goal:
             self._scope.needs_another_pull = True
 
@@ -137,7 +138,8 @@ class BlockShuffleStream(Stream):
             # The sizes so far say how many more will fit, so that little is taken beyond the block.
             each = self._arrived_bytes // len(self._arrived) if self._arrived else self._node.most_bytes
             fitting = (self._node.most_bytes - self._arrived_bytes) // each + 1
-            if not isinstance(rows := self._source.pull(min(fitting, missing, STRIDE)), Stored):
+            rows = self._source.pull(min(fitting, missing, STRIDE))
+            if not isinstance(rows, Stored):
                 return
             assert rows.measures is not None
             self._arrived.add(rows)
@@ -178,7 +180,8 @@ class ReorderingStream(Stream):
         self._stop = self._given = 0
 
     def remaining(self) -> int | None:
-        if (left := 0 if self._source.ended else self._source.remaining()) is None:
+        left = 0 if self._source.ended else self._source.remaining()
+        if left is None:
             return None
         return self._node.outputs_after(self._stop + len(self._arrived) + left) - self._given
 

@@ -13,7 +13,7 @@ from feedline_server.autotune.estimates import Load
 from feedline_server.autotune.tuner import Tuner
 from feedline_server.memory.heap import ObjectStore
 from feedline_server.planner.agenda import Agenda
-from feedline_server.planner.caches import Caches, PlacedRows
+from feedline_server.planner.caches import ByPositionCache, Caches
 from feedline_server.planner.stage import Stage
 from feedline_server.planner.stream import Stream
 
@@ -37,7 +37,7 @@ class Scope:
     #: Whether the plan has a cache that fills in any order.
     has_caches: bool = False
     #: What each such cache on disk has, by its payload's id.
-    chunk_stores: dict[int, PlacedRows] = field(default_factory=dict)
+    chunk_stores: dict[int, ByPositionCache] = field(default_factory=dict)
     #: The open stages that store rows, in the order in which they were made: upstream first.
     stages: dict[Stage, None] = field(default_factory=dict)
     agenda: Agenda[Stage] = field(default_factory=Agenda)

@@ -13,7 +13,7 @@ from feedline_engine.operators.trainers import Share
 from feedline_protocol.messages import Address, Evicted, ProgressEvents, Refused
 from feedline_protocol.refs import Refs, join
 from feedline_server.planner.scope import Scope
-from feedline_server.planner.stream import Backlog, Nothing, Stream
+from feedline_server.planner.stream import Backlog, EmptyStream, Stream
 
 _LEAST_PART = 1024
 _PARTS_IN_STEP = 3  # With `consumers`, a reader may be this many parts ahead of the slowest.
@@ -24,7 +24,14 @@ class _Part(NamedTuple):
     start: int
     stop: int
     refs: Refs
-    weight: int  # The bytes that had been made before this part.
+    bytes_before: int  # So many bytes had been made before this part.
+
+
+class _History(NamedTuple):
+    """What a late reader must be told of."""
+
+    progress_events: ProgressEvents
+    skipped: list[tuple[str, bool]]
 
 
 class SharedRows:
@@ -39,16 +46,14 @@ class SharedRows:
         self.readers: list[SharedStream] = []
         self.reader_ids: set[Hashable] = set()  # The ids of all readers that have ever joined.
         self.left_early: set[Hashable] = set()  # The ids of those that left before the end.
-        self.expects = False  # Whether one of the `consumers` has yet to join, and needs the start.
-        self.waits = False  # Whether it gives nothing until more readers have joined.
+        self.expects_reader = False  # Whether one of the `consumers` has yet to join, and needs the start.
+        self.is_gathering = False  # Whether it gives nothing until more readers have joined.
         self.ended = self.failed = self._closed = False
         self._parts: list[_Part] = []
-        self._returned = Backlog()  # Those of a split that a reader was dealt, and left without.
-        self._end = self._weight = self._dealt = 0
-        # The events and skipped elements that a late reader must be told of. None once no reader may join.
-        self._history: tuple[ProgressEvents, list[tuple[str, bool]]] | None = (
-            None if self.splits else ([], [])
-        )
+        self._returned = Backlog()  # A reader of a split was dealt these, and left before it received them.
+        self._end = self._made_bytes = self._dealt = 0
+        #: This is None once no reader may join.
+        self._history: _History | None = None if self.splits else _History([], [])
 
     @property
     def joinable(self) -> bool:
@@ -74,18 +79,20 @@ class SharedRows:
             self._trim()
 
     def read(self, reader: SharedStream, limit: int) -> Refs | None:
-        if self.waits:
+        if self.is_gathering:
             return None
         if self._returned:
             return self._returned.take(limit)
-        position, parts = self._dealt if self.splits else reader.position, []
+        position = self._dealt if self.splits else reader.position
+        parts = []
         if position + limit > self._end and not self.ended and not self._holds_back(position):
             self._extend(max(limit, _LEAST_PART))
         number = bisect_right(self._parts, position, key=lambda part: part.start) - 1
         while limit and position < self._end:
             start, stop, refs, _ = self._parts[number]
             parts.append(refs[position - start : min(stop, position + limit) - start])
-            number, position, limit = number + 1, position + len(parts[-1]), limit - len(parts[-1])
+            taken = len(parts[-1])
+            number, position, limit = number + 1, position + taken, limit - taken
         reader.position = self._dealt = position
         # Another reader of a split may yet leave, so this one stays open until its trainer has nothing left.
         stays = len(self.reader_ids) > 1 and reader.has_more_for_trainer()
@@ -107,7 +114,7 @@ class SharedRows:
 
     def close(self) -> None:
         self.source.close()
-        self.source, self.ended, self._history, self._parts = Nothing(), True, None, []
+        self.source, self.ended, self._history, self._parts = EmptyStream(), True, None, []
         self.readers, self._dealt, self._returned, self._closed = [], self._end, Backlog(), True
 
     def wake_readers(self) -> None:
@@ -117,7 +124,7 @@ class SharedRows:
     def _holds_back(self, position: int) -> bool:
         if self.splits or not self.in_step:
             return False
-        slowest = 0 if self.expects else min(reader.position for reader in self.readers)
+        slowest = 0 if self.expects_reader else min(reader.position for reader in self.readers)
         latest = self._parts[-_PARTS_IN_STEP:]
         return slowest < position and sum(part.stop > slowest for part in latest) == _PARTS_IN_STEP
 
@@ -126,9 +133,9 @@ class SharedRows:
         scope.needs_another_pull = False
         refs = self.source.pull(limit)
         if refs is not None:
-            self._parts.append(_Part(self._end, self._end + len(refs), refs, self._weight))
+            self._parts.append(_Part(self._end, self._end + len(refs), refs, self._made_bytes))
             self._end += len(refs)
-            self._weight = scope.made_bytes + _REFERENCE_BYTES * self._end
+            self._made_bytes = scope.made_bytes + _REFERENCE_BYTES * self._end
         self.ended = self.source.ended
         progress_events = [(address[self._depth :], event) for address, event in scope.progress_events]
         skipped = scope.skipped.copy()
@@ -139,17 +146,17 @@ class SharedRows:
             reader.scope.meter.turns.update(scope.meter.turns)
         scope.meter.turns.clear()
         if self._history:
-            self._history[0].extend(progress_events)
-            self._history[1].extend(skipped)
+            self._history.progress_events.extend(progress_events)
+            self._history.skipped.extend(skipped)
         if refs is not None or self.ended or scope.needs_another_pull:
             self.wake_readers()
         scope.needs_another_pull |= unfinished
         self._wake_stages()
 
     def _trim(self) -> None:
-        if self.expects:  # The expected reader needs the start, and holds the others back meanwhile.
+        if self.expects_reader:  # The expected reader needs the start, and holds the others back meanwhile.
             return
-        while len(self._parts) > 1 and self._weight - self._parts[0].weight > self._most_bytes():
+        while len(self._parts) > 1 and self._made_bytes - self._parts[0].bytes_before > self._most_bytes():
             self._history, second = None, self._parts[1].start
             behind = [reader for reader in self.readers if reader.position < second]
             if self.splits or (behind and (self.in_step or len(behind) == len(self.readers))):
@@ -171,7 +178,7 @@ class SharedStream(Stream):
         self._rows, self._reader_id, self.scope, self.position = rows, reader_id, scope, 0
         #: Called with the rows that it gives, if its job keeps account of them.
         self.on_read: Callable[[Refs], None] | None = None
-        self.has_more_for_trainer: Callable[[], bool] = bool
+        self.has_more_for_trainer: Callable[[], bool] = lambda: False
         self._address: Address = node.resume_state.address if node.resume_state else ()
         rows.admit(self, reader_id)
 

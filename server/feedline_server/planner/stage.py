@@ -17,7 +17,7 @@ from feedline_server.autotune.tuner import Tuner
 from feedline_server.memory.blocks import Block
 from feedline_server.memory.heap import Segment
 from feedline_server.planner.agenda import Agenda
-from feedline_server.planner.stream import Nothing, Stream
+from feedline_server.planner.stream import EmptyStream, Stream
 
 _DIVISIONS = 16  # A task whose results are too large is cut into this many.
 
@@ -116,9 +116,8 @@ class Stage:
     @property
     def pinned(self) -> bool:
         """Whether it has work that only one worker may do."""
-        return self.node.id in self.scope.assigned_workers or any(
-            planned.worker is not None for planned in self.waiting
-        )
+        has_state = self.node.id in self.scope.assigned_workers
+        return has_state or any(planned.worker is not None for planned in self.waiting)
 
     def next_task(self, idle: Container[int]) -> PlannedTask | None:
         """Return the task that should start next, if one of the `idle` workers may take it."""
@@ -159,6 +158,11 @@ class Stage:
         stalled = bool(self.tasks) and not self.tasks[0].done
         return not self.waiting and self.has_window(len(self.tasks), stalled)
 
+    def may_resume(self, planned: PlannedTask) -> bool:
+        """Whether a task that was cut earlier may start now."""
+        oldest = self.tasks[0]
+        return planned is oldest or self.has_window(self.tasks.index(planned), stalled=not oldest.done)
+
     def has_window(self, outstanding: int, stalled: bool) -> bool:
         """Whether another task may start. A stage that is `stalled` on its oldest task may read further ahead."""
         if outstanding and self.held_bytes + self.sizer.bytes_each > self.read_ahead_bytes:
@@ -186,9 +190,8 @@ class Stage:
         assert planned.refs is not None
         length = -(-len(planned.refs) // _DIVISIONS)
         for start in reversed(range(length, len(planned.refs), length)):
-            self._insert_after(
-                planned, self.new_task(planned.refs[start : start + length], planned.position + start)
-            )
+            later = self.new_task(planned.refs[start : start + length], planned.position + start)
+            self._insert_after(planned, later)
         planned.refs, planned.least_bytes = planned.refs[:length], 0
 
     def finish(self, planned: PlannedTask, done: Done) -> None:
@@ -248,7 +251,7 @@ class Stage:
         self.tasks.clear()
         self.waiting.clear()
         self.source.close()
-        self.source = Nothing()  # This frees the rows that the source held.
+        self.source = EmptyStream()  # This frees the rows that the source held.
 
     def _stop(self, planned: PlannedTask) -> None:
         self.running -= 1
@@ -268,11 +271,6 @@ class Stage:
 
     def ready_elements(self) -> int:
         return sum(planned.done.produced for planned in self.tasks if planned.done)
-
-    def may_resume(self, planned: PlannedTask) -> bool:
-        return planned is self.tasks[0] or self.has_window(
-            self.tasks.index(planned), stalled=not self.tasks[0].done
-        )
 
     def _sized(self, planned: PlannedTask) -> PlannedTask:
         assert planned.refs is not None

@@ -18,7 +18,7 @@ from feedline_server.planner.scope import Scope
 from feedline_server.planner.stage import PlannedTask, Stage
 from feedline_server.planner.stream import Backlog, Stream
 
-_LEAST_TASK_BYTES, _LEAST_DEPTH = 512 << 10, 2  # for one of many stages
+_LEAST_TASK_BYTES, _LEAST_DEPTH = 512 << 10, 2  # A stage that is one of many still gets this much.
 
 
 class StoringStage(Stage):
@@ -130,27 +130,25 @@ def rows_of(*runs: PlannedTask) -> Stored:
     if isinstance(kept := runs[0].kept, Stored):
         return kept
     addresses, bounds, segments = [], [0], []
-    measures: list[Any] = []
-    sizes = [planned.done.sizes for planned in runs if planned.done and planned.done.sizes is not None]
+    reported: list[Any] = []
+    sizes = []
     for planned in runs:
         assert planned.done
+        if planned.done.sizes is not None:
+            sizes.append(planned.done.sizes)
         if segment := planned.segment:
             addresses.append(address_of(segment.heap.file, segment.offset))
             bounds.append(bounds[-1] + planned.done.produced)
             segments.append(segment)
             segment.movable_rows = planned.done.produced
-            measures += planned.done.measures
-    return Stored(
-        np.array(addresses, np.int64),
-        np.zeros(len(segments), np.int64),
-        np.array(bounds),
-        objects(segments),
-        objects(measures)
-        if runs[0].stage.action == Action.MEASURE
-        else np.concatenate(sizes)
-        if sizes
-        else None,
-    )
+            reported += planned.done.measures
+    measures = None
+    if runs[0].stage.action == Action.MEASURE:
+        measures = objects(reported)
+    elif sizes:
+        measures = np.concatenate(sizes)
+    first_rows = np.zeros(len(segments), np.int64)
+    return Stored(np.array(addresses, np.int64), first_rows, np.array(bounds), objects(segments), measures)
 
 
 class StoredStream(Stream):

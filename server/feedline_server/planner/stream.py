@@ -31,7 +31,7 @@ class Stream:
             self.inputs.pop().close()
 
 
-class OneForOne(Stream):
+class OneToOneStream(Stream):
     """A stream with one reference for each of its source's."""
 
     def __init__(self, source: Stream) -> None:
@@ -53,7 +53,7 @@ class OneForOne(Stream):
         return self.made_of(refs, self.given - len(refs))
 
 
-class Nothing(Stream):
+class EmptyStream(Stream):
     ended = gives_stored_rows = True
 
     def pull(self, limit: int) -> None:
@@ -102,7 +102,7 @@ class Backlog:
         return join(taken) if taken else None
 
 
-class Queue(Stream):
+class QueueStream(Stream):
     """An endless stream of whatever its owner adds to `waiting`."""
 
     def __init__(self) -> None:

@@ -26,7 +26,8 @@ from feedline_server.worker.health import show_stack_at_exit
 from feedline_server.worker.storage import NoRoom, Storage
 from feedline_server.worker.worker import Worker
 
-_MOST_COPIED = 64 << 20  # bytes of a captured array. Larger ones are read in place, and so cannot be written
+# A captured array of up to so many bytes is copied. A larger one is read in place, and so cannot be written.
+_MOST_COPIED = 64 << 20
 
 
 class _OwnBlock:
@@ -92,9 +93,9 @@ FATAL = {
 
 class Answer(NamedTuple):
     message: bytes
-    wrote: bool  # a block or a segment, which is the call's second result
+    wrote: bool  # Whether the call's second result is a block or a segment.
     log: list[bytes]
-    digests: dict[str, bytes]  # of the user's modules that it has newly imported
+    digests: dict[str, bytes]  # These are of the user's modules that the task has newly imported.
 
 
 def digests_of(paths: Iterable[str]) -> dict[str, bytes]:

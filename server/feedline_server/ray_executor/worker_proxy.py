@@ -15,7 +15,6 @@ import ray
 from ray.exceptions import RayError, RayTaskError, RuntimeEnvSetupError
 
 from feedline_engine.process.crashes import LOST_WITH_NODE
-from feedline_engine.process.modules import stamp
 from feedline_protocol import codec
 from feedline_protocol import messages as m
 from feedline_protocol.control import Control
@@ -45,7 +44,7 @@ class WorkerProxy(threading.Thread):
         self._notices = bytearray()
         self._decoders = {n: codecs.getincrementaldecoder("utf-8")("replace") for n in (STDOUT, STDERR)}
         self._pid: int | None = None
-        self._status = -int(signal.SIGKILL)  # unless its log tells of another end
+        self._status = -int(signal.SIGKILL)  # This stands unless its log tells of another end.
         self._mismatch: m.Refused | None = None
 
     def forward(self, message: m.Message) -> None:
@@ -150,16 +149,14 @@ class WorkerProxy(threading.Thread):
         return answer, written
 
     def _checked(self, outcome: m.Message, digests: dict[str, bytes]) -> m.Message:
-        """Put what a task says of its node's files in terms of this machine's."""
+        """Refuse the work of a node whose modules differ from this machine's, and add to what a failure says."""
         for path, digest in digests_of(digests).items():
             if digest != digests[path]:
                 text = f"{path} differs between this machine and the Ray node {self._node}. {_MODULES_ADVICE}"
                 self._mismatch = m.Refused("PipelineError", text)
         if self._mismatch:
             return m.Abandoned(self._mismatch)
-        if isinstance(outcome, m.Done):
-            outcome.sources = {path: stamp(path) for path in outcome.sources}
-        elif isinstance(outcome, m.Abandoned):
+        if isinstance(outcome, m.Abandoned):
             if outcome.lost:
                 outcome.lost = self._objects.lost_with(outcome.lost)
             elif outcome.fault and "ModuleNotFoundError" in outcome.fault.text:

@@ -33,7 +33,7 @@ class _Rows:
         self._parts: list[tuple[Values, Callable[[], Trace]]] = []
         self._loose: list[Item] = []
         self.chosen: list[Indices] = []  # the inputs that were kept as they are
-        self.sizes: list[Indices] = []  # of the rows, if they come with any
+        self.sizes: list[Indices] = []  # Some sources give the size of each row.
         self._row_bytes = self._unweighed = 0
 
     def add(self, found: Item | Items) -> None:
@@ -140,12 +140,9 @@ class Expander:
         parts = {number: IndexSet(held, start, 1, stop) for number, held, start, stop in task.parts}
         for part, values in evaluator.made_slices(refs, (task.node, task.action)):
             calling = partial(evaluator.calling, node, part)
-            if (
-                not node.fans_out
-                and not parts
-                and runtime.may_loop(node)
-                and (kept := node.kept_rows(values, calling)) is not None
-            ):
+            may_filter_at_once = not node.fans_out and not parts and runtime.may_loop(node)
+            kept = node.kept_rows(values, calling) if may_filter_at_once else None
+            if kept is not None:
                 rows.add_part(take(values, kept), partial(_trace_of, evaluator, part, kept))
                 rows.chosen.append(kept + len(counts))
                 counts += [0] * len(part)

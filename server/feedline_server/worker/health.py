@@ -29,7 +29,8 @@ from feedline_server.worker.storage import Notices
 
 _PR_SET_PDEATHSIG = 1
 _MEASURE_SECONDS = 0.05
-_COLLECT_STEP = 64 << 20  # bytes of growth, after which garbage is collected and the size is measured again
+# After so many bytes of growth, garbage is collected and the size is measured again.
+_COLLECT_STEP = 64 << 20
 _LOOK_SECONDS = 0.2
 _IMPORTER = "<frozen importlib."
 
@@ -61,7 +62,7 @@ class LeakMeter:
         self._process = psutil.Process()
         self._allowed = self._last = self._collected = self._private_bytes()
         self._measured_at, self._faults = 0.0, 0
-        self._largest_step = 0  # one jump is something being loaded, however late
+        self._largest_step = 0  # A single jump is something being loaded, however late it comes.
         self._known: set[Hashable] = set()
 
     def after_task(self, kind: Hashable) -> int:
@@ -74,7 +75,8 @@ class LeakMeter:
                 self._allowed += max(0, now - self._last)
             elif now > self._collected + _COLLECT_STEP:
                 gc.collect()
-                getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
+                with suppress(AttributeError):  # Only glibc has this.
+                    ctypes.CDLL(None).malloc_trim(0)
                 self._collected = now = self._private_bytes()
             if not first:
                 self._largest_step = max(self._largest_step, now - self._last)
@@ -92,7 +94,7 @@ class LeakMeter:
 
 
 @dataclass
-class _Sighting:
+class _ThreadState:
     """What one thread was last seen doing, and since when."""
 
     calls: tuple[Any, ...] | None  # None between calls
@@ -108,10 +110,10 @@ class _Watch:
     limits: CallLimits
     last_beat: float
     last_look: float
-    held_since: float = inf  # when the watchdog was last kept from looking
-    runtime: Runtime | None = None  # until the plan is loaded
-    sightings: dict[int, _Sighting] = field(default_factory=dict)
-    warned: set[bool] = field(default_factory=set)  # once between calls, and once in a call
+    held_since: float = inf  # Native code last kept the watchdog from running at this time.
+    runtime: Runtime | None = None  # This is None until the plan is loaded.
+    thread_states: dict[int, _ThreadState] = field(default_factory=dict)
+    warned: set[bool] = field(default_factory=set)  # A task warns once between calls, and once in a call.
 
 
 class Watchdog:
@@ -163,14 +165,14 @@ class Watchdog:
             self._control.notify(Alive(loading))
         under_way = watch.runtime.under_way.copy() if watch.runtime else {}
         busy: dict[int, Any] = {thread: calls for thread, calls in under_way.items() if calls}
-        earlier, watch.sightings = watch.sightings, {}
+        earlier, watch.thread_states = watch.thread_states, {}
         for thread, calls in (busy or {self._main: None}).items():
             row, seen = Calls(*calls).row() if calls else 0, earlier.get(thread)
             if seen is None or seen.calls is not calls or seen.row != row:
-                seen = _Sighting(calls, row, now)
+                seen = _ThreadState(calls, row, now)
             if interrupted and thread == self._main:  # Its call may have begun after the last look.
                 seen.since, watch.held_since = min(seen.since, watch.held_since), inf
-            watch.sightings[thread] = seen
+            watch.thread_states[thread] = seen
             if thread in importing:
                 seen.imported = now
             in_call = calls is not None
@@ -179,7 +181,7 @@ class Watchdog:
                 watch.warned.add(in_call)
                 self._control.notify(Stuck(self._report(thread, seen, now - seen.since), timed_out))
 
-    def _report(self, thread: int, seen: _Sighting, seconds: float) -> str:
+    def _report(self, thread: int, seen: _ThreadState, seconds: float) -> str:
         what = f"A worker has been loading a pipeline or moving its data for {seconds:.1f} s"
         if seen.calls:
             runtime, node, _, item = Calls(*seen.calls)

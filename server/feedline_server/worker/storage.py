@@ -20,8 +20,8 @@ from feedline_protocol.shm.segments import SPILL_HEAP, SegmentReader, place_of, 
 from feedline_protocol.shm.writing import Buffer, BufferLayout
 from feedline_server.memory.heap import size_class
 
-_LONG_RUN = 4  # rows, on average, from which reading run by run is the quicker way
-_LOOSEST_OFFER = 2  # times the size of a segment
+_LONG_RUN = 4  # If runs have so many rows on average, reading run by run is the quicker way.
+_LOOSEST_OFFER = 2  # An offer is used if it is at most this many times the size of the segment.
 
 
 class Notices(Protocol):
@@ -73,7 +73,7 @@ class Storage:
 
     def _write(self, segment: BufferLayout, room: File) -> None:
         if room.file == SPILL_HEAP:  # A full disk must be an error, and not a signal.
-            _write_segment(segment, self._heap_descriptor(room.file), room.offset)
+            _write_to_disk(segment, self._heap_descriptor(room.file), room.offset)
         else:  # A system call would lock the whole file, and so keep all other workers waiting.
             buffer = self._heap_from(room.file, room.offset, segment.size)
             populate(buffer[: segment.size])
@@ -140,7 +140,7 @@ class Storage:
             os.close(descriptor)
 
 
-def _write_segment(segment: BufferLayout, descriptor: int, start: int) -> None:
+def _write_to_disk(segment: BufferLayout, descriptor: int, start: int) -> None:
     try:
         for offset, array in segment.arrays:
             write_at(descriptor, np.ascontiguousarray(array).reshape(-1).view(np.uint8), start + offset)

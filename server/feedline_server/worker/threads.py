@@ -21,8 +21,8 @@ from feedline_protocol.refs import Applied, Grouped, Merged, Refs, Zipped
 MOST_THREADS = 256
 
 _GROWTH = 4
-_WAITING = 0.4  # a function waits if its process computes for less than this part of the time
-_COMPUTING = 0.5  # and computes if that would be so for this part even with one thread
+_WAITING = 0.4  # A function waits if its process computes for less than this share of the time.
+_COMPUTING = 0.5  # It computes if one thread alone would be busy for more than this share.
 _SHORTEST_WAIT = 0.0005
 _ROUND_SECONDS, _MOST_IN_A_ROW = 0.1, 4
 
@@ -30,7 +30,7 @@ _ROUND_SECONDS, _MOST_IN_A_ROW = 0.1, 4
 class Usage(NamedTuple):
     seconds: float
     cpu_seconds: float
-    sleeps: float  # voluntary ones: a busy machine also stretches the time, but not by these
+    sleeps: float  # These are voluntary context switches. A busy machine stretches the time, but adds none.
 
 
 def next_threads(threads: int, calls: int, usage: Usage, seconds_alone: float) -> int:
@@ -55,9 +55,8 @@ class ThreadPool:
 
     def __init__(self) -> None:
         self._work: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
-        self._errors: SimpleQueue[BaseException | None] = (
-            SimpleQueue()
-        )  # one entry for each call that has ended
+        #: Each call that has ended puts its error here, or None.
+        self._errors: SimpleQueue[BaseException | None] = SimpleQueue()
         self._size = 0
 
     def run(self, work: Callable[[], None], threads: int) -> None:
