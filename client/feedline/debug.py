@@ -12,7 +12,7 @@ from feedline_engine.operators.tuning import options_of, runtime_for
 from feedline_engine.plan import Node
 from feedline_engine.reporting.statistics import operator_stats
 from feedline_engine.runtime import Item, is_inside_pipeline, next_inside_pipeline
-from feedline_engine.spec_inference import private_copy
+from feedline_protocol.elements.copying import private_copy
 from feedline_protocol.failure import Disagreement, Failure
 from feedline_protocol.hashing import Pass
 

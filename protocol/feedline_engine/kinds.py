@@ -15,9 +15,9 @@ from feedline_engine.order.index_set import EVERYTHING, IndexSet
 from feedline_engine.order.resume_states import ExpansionResumeState, GrouperResumeState, MeasureResumeState
 from feedline_engine.plan import AUTOTUNE, LOCAL, NO_EFFECT, Node, with_fields
 from feedline_engine.runtime import Item, Items, Runtime, pick_outputs
-from feedline_engine.spec_inference import private_copy
 from feedline_protocol.elements.collate import Allocate
 from feedline_protocol.elements.columns import Columns, Values
+from feedline_protocol.elements.copying import private_copy
 from feedline_protocol.failure import Failure, first_failure, is_dropped
 from feedline_protocol.hashing import Indices, Pass, mix
 from feedline_protocol.refs import Applied, Refs

@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 
 from feedline_protocol.elements import tensors
+from feedline_protocol.elements.copying import private_copy
 from feedline_protocol.elements.ragged import Ragged
 from feedline_protocol.elements.specs import ANYTHING, TensorSpec, common_spec, same_layout, spec_of
-from feedline_protocol.elements.structure import ListValue, map_leaves, with_arrays, zip_leaves
+from feedline_protocol.elements.structure import with_arrays, zip_leaves
 from feedline_protocol.errors import PipelineError
 from feedline_protocol.failure import ELEMENT_ERRORS
 
@@ -93,27 +94,6 @@ def try_each(fn: Callable[[Any], Any], inputs: Iterable[Any]) -> tuple[list[Any]
             except ELEMENT_ERRORS as error:
                 errors.append(error)
     return results, errors
-
-
-def private_copy(value: Any) -> Any:
-    """Copy a value's arrays and tensors, so that writing to the result harms nothing."""
-    if type(value) is list and value and type(value[-1]) is int and set(map(type, value)) == {int}:
-        return value[:]
-    return map_leaves(_copy_leaf, value, nested=_is_plain_container)
-
-
-def _is_plain_container(value: Any) -> bool:
-    if type(value) in (tuple, list, dict, ListValue):
-        return True
-    return isinstance(value, tuple) and hasattr(value, "_fields")
-
-
-def _copy_leaf(leaf: Any) -> Any:
-    if isinstance(leaf, np.ndarray):
-        return leaf.copy()
-    if type(leaf) is Ragged:
-        return Ragged(_copy_leaf(leaf.values), leaf.row_splits.copy())
-    return leaf.detach().clone() if tensors.is_any_tensor(leaf) else leaf
 
 
 def _make_up(variant: int, pair: list[Any], path: str) -> Any:

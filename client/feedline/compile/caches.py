@@ -14,7 +14,8 @@ from feedline.fingerprint.common import not_stored
 from feedline.sources.memory import Items, Slices
 from feedline_engine.operators.caching import Cache, WriteChunks, is_users_source
 from feedline_engine.plan import Node, Payload, Seeded
-from feedline_engine.process.file_tracking import FileStamps, files_named
+from feedline_engine.process.file_tracking import files_named
+from feedline_protocol.messages import Stamps
 
 _MOST_WRAPPERS = (
     4  # Paths are looked for through so many datasets that wrap another, as PyTorch's Subset does.
@@ -117,7 +118,7 @@ def _runs_users_code(plan: Node) -> bool:
     return any(node.runs_user_code for node in plan.walk())
 
 
-def _files_held(sources: Iterable[Node]) -> FileStamps:
+def _files_held(sources: Iterable[Node]) -> Stamps:
     """Stamp the files whose paths the sources hold, which native code may open unseen."""
     holders = [node.user for node in sources if is_users_source(node) or type(node.user) in (Items, Slices)]
     return {

@@ -5,7 +5,8 @@ from functools import partial
 
 from feedline.compile.caches import find_cached, key_of
 from feedline.compile.distributing import check_agreement, with_rank
-from feedline.compile.file_order import follow_files, mix_splits, use_index, with_buffered_shuffles
+from feedline.compile.file_order import follow_files, use_index
+from feedline.compile.file_shuffles import mix_splits, with_buffered_shuffles
 from feedline.compile.function_copies import with_fresh_state
 from feedline.compile.rewrites import Rewriter
 from feedline.compile.sharing import JoinName, shared_among_ranks, with_first_readers_seeds

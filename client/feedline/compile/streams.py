@@ -12,7 +12,8 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from feedline.compile.file_order import by_position, mix_splits
+from feedline.compile.file_order import by_position
+from feedline.compile.file_shuffles import mix_splits
 from feedline.sources.memory import Slices
 from feedline_engine.kinds import Elementwise, Expanding, GroupingByValue
 from feedline_engine.operators.batching import Batch

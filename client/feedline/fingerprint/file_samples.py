@@ -11,7 +11,7 @@ import numpy as np
 
 from feedline.fingerprint.common import SAMPLED_ITEMS, WHOLE_ITEMS, encoded, spread
 from feedline.io.files import File, is_url
-from feedline.io.stores import public
+from feedline.io.stores import redacted
 
 _FILES_READ = 32
 _FILES_MEASURED = 1024
@@ -39,7 +39,7 @@ def of_listing(count: int, path_at: Callable[[int], str]) -> bytes:
     paths = list(map(path_at, spread(count, _FILES_MEASURED if count <= _FILES_MEASURED else SAMPLED_ITEMS)))
     read = set(spread(len(paths), _FILES_READ))
     samples = [None if is_url(path) else _sample(path, number in read) for number, path in enumerate(paths)]
-    names = [public(path) if is_url(path) else path for path in paths]
+    names = [redacted(path) if is_url(path) else path for path in paths]
     start = os.path.commonprefix(names).rfind("/") + 1  # noqa: RUF071 (commonpath rewrites URLs)
     return hashlib.sha256(encoded((count, [name[start:] for name in names], samples))).digest()
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from itertools import product
 from math import prod
 
-from feedline.io.stores import public
+from feedline.io.stores import redacted
 from feedline_protocol.errors import PipelineError
 
 MOST_NAMES = 1_000_000  # for one pattern
@@ -20,7 +20,7 @@ def expand_braces(pattern: str, reader: str) -> list[str]:
     choices = [_choices(text) if at % 2 else [text] for at, text in enumerate(texts)]
     if not 0 < (count := prod(map(len, choices))) <= MOST_NAMES:
         raise PipelineError(
-            f"{reader}: the braces in {public(path)} name {count:,} files. "
+            f"{reader}: the braces in {redacted(path)} name {count:,} files. "
             f"Write a range as {{first..last}}, with at most {MOST_NAMES:,} in all."
         )
     # A range's first number says how many digits they all have.

@@ -23,7 +23,7 @@ from feedline.io.stores import (
     RemoteFileNotFound,
     Store,
     content_tag,
-    public,
+    redacted,
     version_of,
     without_login,
 )
@@ -66,13 +66,13 @@ def name_for(file: File) -> tuple[str, Listed]:
         name = without_login(entry.address)
     else:
         choosing = [each for each in parameters if not _SIGNING.match(each)]
-        name = public(entry.address) + (_digest(choosing) if choosing else "")
+        name = redacted(entry.address) + (_digest(choosing) if choosing else "")
     if name == entry.address:
         return name, entry
     known = _listed.get(name, entry)
     same_content = entry.version and (known.size, known.version) == (entry.size, entry.version)
     if known.address != entry.address and not same_content:
-        name = public(entry.address) + _digest([*_USER.findall(entry.address), "", *parameters])
+        name = redacted(entry.address) + _digest([*_USER.findall(entry.address), "", *parameters])
     _listed[name] = entry
     return name, entry
 
@@ -91,7 +91,7 @@ def address_of(name: str) -> str:
         return _listed[name].address
     if _DIGEST.search(name):
         raise PipelineError(
-            f"{public(name)} is a name that list_files gave in another program, without its URL's query. "
+            f"{redacted(name)} is a name that list_files gave in another program, without its URL's query. "
             "Call list_files in this one, or give the whole URL."
         )
     return name
@@ -142,7 +142,7 @@ def entries_in(store: Store, folder: str) -> list[tuple[str, bool]]:
 
 
 def _entries(store: Store, url: str) -> Iterator[Entry]:
-    if "*" not in public(url):
+    if "*" not in redacted(url):
         try:
             entry = store.request("info")
         except RemoteFileNotFound:
@@ -151,7 +151,7 @@ def _entries(store: Store, url: str) -> Iterator[Entry]:
         else:
             # A web server redirects a folder to its name with a slash, and calls the listing a file.
             is_file = entry["type"] != "directory" and not any(
-                each.endswith("/") for each in (url, public(str(entry.get("url"))))
+                each.endswith("/") for each in (url, redacted(str(entry.get("url"))))
             )
             yield from [{**entry, "name": store.path}] if is_file else _under(store, store.path)
             return

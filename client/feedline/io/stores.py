@@ -56,7 +56,7 @@ class Store:
         self._memory_files: dict[str, bytes] = {}
 
     def __repr__(self) -> str:
-        return f"Store({public(self._url)!r})"
+        return f"Store({redacted(self._url)!r})"
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_system": None}
@@ -98,7 +98,7 @@ class Store:
 
     def name(self, path: str) -> str:
         """Return the URL of `path` without credentials, for messages."""
-        return public(self.url(path))
+        return redacted(self.url(path))
 
     def copy_if_in_memory(self, path: str) -> None:
         """Workers cannot see this process's `memory://`, so its files travel with the store."""
@@ -159,7 +159,7 @@ class Store:
             raise self._explained(error, path) from None
 
     def _explained(self, error: Exception, path: str | None) -> OSError:
-        where = public(self._url) if path is None else self.name(path)
+        where = redacted(self._url) if path is None else self.name(path)
         if retries.is_not_found(error):
             return RemoteFileNotFound(f"{where} does not exist.")
         shown = retries.causes_of(error)[-1] if isinstance(error, FileNotFoundError) else error
@@ -171,7 +171,7 @@ class Store:
         secrets = _secrets([self._options, configured, _passwords(self._url)])
         for secret in sorted(secrets, key=len, reverse=True):
             text = text.replace(secret, "***")
-        return public(text)
+        return redacted(text)
 
 
 def content_tag(entry: Entry) -> str:
@@ -196,7 +196,7 @@ def _first_of(entry: Entry, keys: tuple[str, ...]) -> str:
     return next((str(entry[key]).strip('"') for key in keys if entry.get(key)), "")
 
 
-def public(text: str) -> str:
+def redacted(text: str) -> str:
     """Return `text` without the logins and queries of its URLs, which may hold credentials."""
     return _QUERY.sub(r"\1", without_login(text))
 

@@ -12,7 +12,7 @@ from feedline.io.compression import chosen_compression
 from feedline.io.downloads import Downloads
 from feedline.io.files import File, PathName, PathNames, is_url, size_and_time
 from feedline.io.listing import Listing, list_matches, patterns_in
-from feedline.io.stores import Access, public
+from feedline.io.stores import Access, redacted
 from feedline.readers.data_names import ANY, Format, data_in
 from feedline.readers.in_workers import map_files
 from feedline_protocol.errors import PipelineError
@@ -66,7 +66,7 @@ def _data_at(reader: str, access: Access, format: Format, choose: Choice | None,
     chosen = choose(listing) if choose and listing.names else listing
     data = data_in(chosen, format, reader)
     if not data.names:
-        where = public(pattern) if is_url(pattern) else os.path.abspath(pattern)
+        where = redacted(pattern) if is_url(pattern) else os.path.abspath(pattern)
         others = f", apart from such as {listing.names[0]}, which is not data" if listing.names else ""
         raise PipelineError(f"{reader} found no file at {where}{others}. Check the path or the pattern.")
     return data

@@ -18,7 +18,7 @@ from feedline.io.listing import (
     patterns_in,
     visible_entries,
 )
-from feedline.io.stores import Access, public
+from feedline.io.stores import Access, redacted
 from feedline.readers.data_names import IMAGES, kind_of, own_files
 from feedline.readers.finding import find_listings, remote_access
 from feedline.readers.whole_files import NO_LABEL, whole_files
@@ -64,7 +64,7 @@ def read_image_folder(
         raise _error(_IMAGE_FOLDER, "path must be a folder, a glob or a list of them, not an empty list.")
     _refuse_mixed_urls(_IMAGE_FOLDER, given)
     if is_url(given[0]):
-        roots, found = list(map(public, given)), _remote_classes(given, access, class_names)
+        roots, found = list(map(redacted, given)), _remote_classes(given, access, class_names)
     else:
         roots = _local_roots(given)
         found = _local_classes(roots, class_names)
@@ -151,7 +151,7 @@ def _refuse_mixed_urls(reader: str, given: list[str]) -> None:
     urls = list(filter(is_url, given))
     if 0 < len(urls) < len(given):
         raise _error(
-            reader, f"{public(urls[0])} is a URL among local paths. Read each kind, and concatenate them."
+            reader, f"{redacted(urls[0])} is a URL among local paths. Read each kind, and concatenate them."
         )
 
 
@@ -197,12 +197,12 @@ def _remote_classes(urls: list[str], access: Access, wanted: Any) -> ClassFolder
     for url in urls:
         # As for local folders, a glob stands for one level.
         if not (listing := list_matches(url.replace("**", "*"), access)).names:
-            raise _error(_IMAGE_FOLDER, f"no folder matches {public(url)}. Check the path.")
+            raise _error(_IMAGE_FOLDER, f"no folder matches {redacted(url)}. Check the path.")
         assert listing.location
         store, root = listing.location
         wildcards = store.path.rstrip("/")[len(root) :].strip("/")
         if wanted is None and listing.is_folder and any("/" in name for name in listing.names):
-            _refuse_stray_images(public(url), listing.names)
+            _refuse_stray_images(redacted(url), listing.names)
         _add_classes(found, listing, 0 if listing.is_folder else wildcards.count("/") + 1)
     return found
 

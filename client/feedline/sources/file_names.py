@@ -10,7 +10,7 @@ from feedline.io import remote
 from feedline.io.downloads import Downloads
 from feedline.io.files import File, is_url
 from feedline.io.listing import local_matches, local_path, patterns_in
-from feedline.io.stores import Access, public
+from feedline.io.stores import Access, redacted
 from feedline.sources.memory import Slices
 from feedline_engine.process.modules import stamp
 from feedline_protocol.elements.collate import objects
@@ -59,7 +59,7 @@ def _address(match: str | File) -> str:
 
 def _remote_files(url: str, reader: str, access: Access) -> list[File]:
     if not (files := remote.find_remote(url, access)[1]):
-        raise PipelineError(f"{reader} found no file at {public(url)}. Check the path or the pattern.")
+        raise PipelineError(f"{reader} found no file at {redacted(url)}. Check the path or the pattern.")
     return files
 
 
@@ -70,7 +70,7 @@ def named_file(name: str, reader: str, compression: str, access: Access) -> File
         file, *others = _remote_files(name, reader, access)
         if others:
             raise PipelineError(
-                f"{reader} takes names of files, but {public(name)} stands for several. {advice}"
+                f"{reader} takes names of files, but {redacted(name)} stands for several. {advice}"
             )
         return replace(file, compression=compression)
     path = os.path.abspath(local_path(name))

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from feedline.fingerprint import file_samples
-from feedline.io.stores import public
+from feedline.io.stores import redacted
 from feedline_engine.source import Source
-from feedline_engine.spec_inference import private_copy
 from feedline_protocol.elements import tensors
 from feedline_protocol.elements.collate import Allocate, as_array, objects
 from feedline_protocol.elements.columns import Columns, stacks_back
+from feedline_protocol.elements.copying import private_copy
 from feedline_protocol.elements.specs import TensorSpec, spec_of
 from feedline_protocol.elements.structure import leaves, map_leaves
 from feedline_protocol.errors import PipelineError
@@ -248,7 +248,7 @@ class Items(Source):
         if isinstance(self._items, list | tuple | _PackedList):
             (item,) = _read_items(self._items, np.array([index]))
             if isinstance(item, str | os.PathLike):
-                return f"index {index} ({public(str(item))!r:.200})"
+                return f"index {index} ({redacted(str(item))!r:.200})"
         return f"index {index}"
 
     def __fingerprint__(self) -> Any:

@@ -20,7 +20,7 @@ from feedline_engine.order.index_set import IndexSet
 from feedline_engine.plan import NO_EFFECT, Node, operator, with_fields
 from feedline_engine.process.file_tracking import TRACKERS, Tracker
 from feedline_engine.runtime import Item, Runtime
-from feedline_engine.spec_inference import private_copy
+from feedline_protocol.elements.copying import private_copy
 from feedline_protocol.elements.structure import rough_size
 from feedline_protocol.errors import FeedlineError
 from feedline_protocol.failure import Failure

@@ -18,8 +18,9 @@ from feedline_engine.order.index_set import EVERYTHING, IndexSet
 from feedline_engine.order.resume_states import InterleaveResumeState
 from feedline_engine.plan import LOCAL, NO_EFFECT, HasPlan, Node, Seeded, inferred_spec_of, operator
 from feedline_engine.runtime import Item, Runtime
-from feedline_engine.spec_inference import REAL_EXAMPLES, InferredSpec, private_copy, try_each
+from feedline_engine.spec_inference import REAL_EXAMPLES, InferredSpec, try_each
 from feedline_protocol.elements.columns import Columns, Values, as_columns
+from feedline_protocol.elements.copying import private_copy
 from feedline_protocol.elements.specs import conform
 from feedline_protocol.elements.structure import call
 from feedline_protocol.errors import PipelineError

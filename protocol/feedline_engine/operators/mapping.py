@@ -12,8 +12,9 @@ import numpy as np
 from feedline_engine.kinds import Elementwise, Expanding
 from feedline_engine.plan import NO_EFFECT, Seeded, operator
 from feedline_engine.runtime import Item, Runtime
-from feedline_engine.spec_inference import InferredSpec, private_copy
+from feedline_engine.spec_inference import InferredSpec
 from feedline_protocol.elements.columns import Columns, Values, as_columns, stacks_back
+from feedline_protocol.elements.copying import private_copy
 from feedline_protocol.elements.specs import TensorSpec, conform
 from feedline_protocol.elements.structure import (
     call,

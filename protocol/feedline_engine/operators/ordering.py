@@ -25,7 +25,7 @@ from feedline_engine.plan import (
     with_fields,
 )
 from feedline_engine.runtime import Item, Runtime
-from feedline_engine.spec_inference import private_copy
+from feedline_protocol.elements.copying import private_copy
 from feedline_protocol.errors import PipelineError
 from feedline_protocol.hashing import Hashes, Indices, Pass, Salt, mix, mix_all, mix_any
 from feedline_protocol.refs import Refs, Relabelled

@@ -15,7 +15,8 @@ from feedline_engine.order.index_set import IndexSet
 from feedline_engine.order.resume_states import RankResumeState, ShareResumeState
 from feedline_engine.plan import LOCAL, NO_EFFECT, RESUMABLE, UNKNOWN, Node, operator
 from feedline_engine.runtime import Item, Runtime
-from feedline_engine.spec_inference import InferredSpec, private_copy
+from feedline_engine.spec_inference import InferredSpec
+from feedline_protocol.elements.copying import private_copy
 from feedline_protocol.elements.specs import TensorSpec
 from feedline_protocol.errors import PipelineError
 from feedline_protocol.hashing import Indices, Pass

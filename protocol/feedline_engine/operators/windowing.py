@@ -12,8 +12,9 @@ from feedline_engine.operators.ordering import Repeat, Slice
 from feedline_engine.operators.tuning import PassThrough
 from feedline_engine.plan import INFINITE, Node, operator
 from feedline_engine.runtime import Item, Runtime
-from feedline_engine.spec_inference import InferredSpec, private_copy, try_each
+from feedline_engine.spec_inference import InferredSpec, try_each
 from feedline_protocol.elements.collate import Allocate
+from feedline_protocol.elements.copying import private_copy
 from feedline_protocol.elements.specs import DatasetSpec
 from feedline_protocol.elements.structure import (
     fill,

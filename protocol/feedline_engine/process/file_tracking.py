@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cache
-from typing import Any, Self, TypeAlias
+from typing import Any, Self
 
 import numpy as np
 
@@ -19,8 +19,6 @@ from feedline_protocol.elements.columns import Columns
 from feedline_protocol.elements.lazy import LazyColumn
 from feedline_protocol.elements.strings import Strings
 from feedline_protocol.messages import Stamps
-
-FileStamps: TypeAlias = Stamps  # The keys are paths as the function gave them.
 
 #: The trackers that are listening. The list is not per thread, since a function may start threads of its own.
 TRACKERS: list["Tracker"] = []
@@ -43,8 +41,8 @@ class Tracker:
     def __init__(self, output: str, is_exempt: Callable[[], bool]) -> None:
         """`output` is the folder that is being filled. While `is_exempt()`, the calling thread's files do not count."""
         self.output, self._is_exempt = output, is_exempt
-        self._read: FileStamps = {}
-        self._named: FileStamps = {}
+        self._read: Stamps = {}
+        self._named: Stamps = {}
         self._written: set[str] = set()
         self._updated: set[str] = set()  # These were opened for both reading and writing.
 
@@ -71,7 +69,7 @@ class Tracker:
         used = {"read": read, "named": named, "written": sorted(filter(os.path.exists, written))}
         return used if any(used.values()) else {}
 
-    def note_named(self, stamps: FileStamps) -> None:
+    def note_named(self, stamps: Stamps) -> None:
         for path, found in stamps.items():
             self._named.setdefault(path, found)
 
@@ -96,7 +94,7 @@ def note_paths(value: Any) -> None:
             tracker.note_named(stamps)
 
 
-def files_named(value: Any) -> FileStamps:
+def files_named(value: Any) -> Stamps:
     """Stamp the regular files whose paths `value` holds."""
     stamps = {}
     for path in _paths_in(value, _MAX_DEPTH):

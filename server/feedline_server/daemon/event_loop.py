@@ -148,10 +148,11 @@ class EventLoop:
         if self.finished.done():
             return
         self._will_turn = True
-        events = self._router.receive()
-        # What a worker printed comes before its task's end, and what a trainer released before its credit.
+        from_iterators, from_workers = self._router.receive()
+        # A trainer's last credit comes before its end, and what a worker printed comes before its task's end.
+        self._carry_out(self._coordinator.handle_events(from_iterators, monotonic()))
         self._readers.catch_up()
-        self._carry_out(self._coordinator.handle_events(events, monotonic()))
+        self._carry_out(self._coordinator.handle_events(from_workers, monotonic()))
         self._will_turn = False
         self._carry_out(self._coordinator.schedule(monotonic()))
         if self._router.flush():

@@ -19,7 +19,7 @@ import zmq.backend
 from feedline_protocol import codec
 from feedline_protocol.errors import ProtocolError
 from feedline_protocol.messages import Message
-from feedline_server.commands import Event, FromIterator, FromWorker
+from feedline_server.commands import FromIterator, FromWorker
 
 log = logging.getLogger("feedline")
 
@@ -177,7 +177,7 @@ class Router:
         self._unsent: list[tuple[bytes, bytes]] = []
         self.descriptor = socket.fileno()
 
-    def receive(self) -> list[Event]:
+    def receive(self) -> tuple[list[FromIterator], list[FromWorker]]:
         """Return a turn's worth of what has arrived.
 
         A message is the frame after a sealed id. That spares asking ZeroMQ where each one ends, and a
@@ -187,7 +187,7 @@ class Router:
         with suppress(zmq.Again):
             for _ in range(_FRAMES_PER_TURN):
                 frames.append(self._socket.recv(_NOBLOCK))
-        events: list[Event] = []
+        from_iterators, from_workers = [], []
         for frame in frames:
             sender, self._sender = self._sender, self._tokens.unseal(frame)
             if not sender or self._sender:
@@ -198,10 +198,10 @@ class Router:
                 log.warning("Ignored a message: %r", str(error))
                 continue
             if sender.startswith(b"w"):
-                events.append(FromWorker(int(sender[1:]), message))
+                from_workers.append(FromWorker(int(sender[1:]), message))
             else:
-                events.append(FromIterator(sender, message))
-        return events
+                from_iterators.append(FromIterator(sender, message))
+        return from_iterators, from_workers
 
     def send(self, routing_id: bytes, message: Message) -> None:
         """Queue a message for the next `flush`, so that ZeroMQ's thread is woken once for many."""

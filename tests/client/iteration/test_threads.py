@@ -10,7 +10,7 @@ import pytest
 
 from feedline import Dataset
 from feedline_protocol.shm.reading import read_column
-from support.service import run_trainer
+from support.service import run_trainer, wait_until
 
 
 def test_threads_share_an_iterator_and_lose_nothing(mode):
@@ -59,10 +59,19 @@ def test_a_delivery_that_the_inbox_thread_cannot_unpack_is_not_lost(daemon, monk
             raise MemoryError("no room to unpack")
         return read_column(*arguments)
 
-    monkeypatch.setattr("feedline.session.job.read_column", fail_once_in_the_thread)
+    monkeypatch.setattr("feedline.session.inbox.read_column", fail_once_in_the_thread)
     iterator, seen = iter(Dataset.range(200).map(lambda n: np.full(100_000, n)).prefetch(4)), []
     with pytest.raises(MemoryError, match="no room"):
         for row in iterator:
             seen.append(row[0])
             time.sleep(0.02)  # The thread unpacks only for a trainer that has time to spare.
     assert seen + [row[0] for row in iterator] == list(range(200))
+
+
+def test_a_credit_that_is_held_back_is_sent_during_a_long_step(daemon, monkeypatch):
+    monkeypatch.setattr("feedline.session.inbox._CREDIT_SECONDS", 60)
+    monkeypatch.setattr("feedline.session.inbox._SHORTEST_STEP", 60)
+    with Dataset.range(999).map(lambda n: np.zeros(20 << 20, np.uint8)).iterator(0) as iterator:
+        wait_until(lambda: daemon.newest_job()["delivered"] >= 4)
+        next(iterator)
+        wait_until(lambda: iterator._feed._inbox._credited == 1)
