@@ -189,12 +189,20 @@ def test_the_verdict_tells_waiting_from_a_busy_machine(sleeps, advice):
     assert advice in judge({"operators": [entry]}, 0.5)["verdict"]
 
 
-def test_the_verdict_does_not_advise_a_cache_that_would_freeze_a_shuffle():
-    plan = Dataset.range(9).shuffle(seed=0).map(abs)._prepared_plan()
+@pytest.mark.parametrize(
+    ("dataset", "moved"),
+    [
+        (Dataset.range(9).shuffle(seed=0), "the shuffle"),
+        (Dataset.range(9).distribute(0, 2), "distribute"),
+        (Dataset.range(9).shuffle(seed=0).distribute(0, 2), "the shuffle and distribute"),
+    ],
+)
+def test_the_verdict_says_what_must_move_after_a_cache(dataset, moved):
+    plan = dataset.map(abs)._prepared_plan()
     meter = Meter()
     meter.of(plan.id).seconds = meter.of(plan.id).cpu_seconds = 1.0
     verdict = judge({"operators": operator_stats(plan, meter, 2, {})}, 0.5)["verdict"]
-    assert "cache() after map(abs)" in verdict and "with the shuffle moved after it" in verdict
+    assert "cache() after map(abs)" in verdict and f"with {moved} moved after it" in verdict
 
 
 def test_tasks_are_longer_on_a_machine_whose_workers_would_flood_the_coordinator():

@@ -11,7 +11,7 @@ from feedline_engine.operators.expanding import Generate
 from feedline_engine.operators.joining import Choose, Streams, TakingTurns
 from feedline_engine.operators.mapping import Map
 from feedline_engine.operators.ordering import Shuffle
-from feedline_engine.operators.trainers import Share
+from feedline_engine.operators.trainers import Share, distribution_of
 from feedline_engine.operators.tuning import PassThrough
 from feedline_engine.plan import AUTOTUNE, INFINITE, Node, Seeded
 from feedline_protocol.sizes import format_size
@@ -48,6 +48,7 @@ def operator_stats(plan: Node, meter: Meter, workers: int, threads: dict[int, in
             "could_use_threads": isinstance(node, Map) and node.parallel_calls is None,
             "cacheable": cache_may_help and node in cacheable,
             "shuffled": node in shuffled,
+            "distributed": distribution_of(node) is not None,
             "length": node.cardinality,
         }
         if isinstance(node, TakingTurns | Choose):
@@ -134,8 +135,11 @@ def cache_advice(operators: Sequence[Entry]) -> str:
         return ""
     # The cache goes after the last operator that costs at least a tenth of their mean.
     last = next(entry for entry in reversed(kept) if entry["seconds"] >= saved * total / 10 / len(kept))
-    # A cache after a shuffle would freeze its order.
-    order = ", with the shuffle moved after it" if last.get("shuffled") else ""
+    # A cache after a shuffle would freeze its order, and one after `distribute` is refused.
+    moved = [
+        name for name, key in (("the shuffle", "shuffled"), ("distribute", "distributed")) if last.get(key)
+    ]
+    order = f", with {' and '.join(moved)} moved after it" if moved else ""
     size = cache_size(last["bytes"] / max(1, last["elements"]), last["length"], last["elements"])
     gain = f"would remove {saved:.0%} of the work from later epochs"
     return f"cache() after {last['name']} {gain}{order}, and hold {size}"
