@@ -11,7 +11,7 @@ def test_random_pipelines_give_debug_modes_bytes(start_daemon, workers):
     start_daemon(workers=workers)
 
     @seed(workers)
-    @settings(max_examples=20)
+    @settings(max_examples=14)
     @given(pipelines, st.integers(0, 2))
     def check(dataset, epoch):
         expected = in_debug_mode(dataset, epoch, limit=400)

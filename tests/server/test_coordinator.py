@@ -189,3 +189,10 @@ def test_a_worker_that_stood_in_for_a_hung_one_is_retired():
     (kill,) = bench.state.handle(c.Tick(), 90.0)
     bench.handle(c.WorkerLost(kill.worker, -9))
     assert len(bench.state.pools.workers) == 1
+
+
+def test_tasks_that_started_before_any_size_was_known_count_against_the_budget():
+    bench = Bench(workers=4)
+    _, _, tasks = bench.open(Dataset.range(99).model(ram_budget=4 << 20))
+    assert len(tasks) == 4
+    assert bench.finish(tasks[0], m.Task, size=1 << 20) == []

@@ -91,7 +91,7 @@ class Inbox:
         if waited:
             self._pause = None
         # A trainer that is going quickly through a backlog sends one credit for many deliveries.
-        if self._frames and self._joins_credits and perf_counter() < self._credit_due:
+        if self._frames and self._joins_credits and not waited and perf_counter() < self._credit_due:
             self._start_thread()  # The thread sends that credit if the trainer's next step is long.
         else:
             with self._lock:

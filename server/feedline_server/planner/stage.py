@@ -197,11 +197,14 @@ class Stage:
     def finish(self, planned: PlannedTask, done: Done) -> None:
         assert planned.refs is not None
         self._stop(planned)
+        was_unsized = not self.sizer.bytes_each
         if inputs := done.consumed + done.cursor_open:
             self.sizer.record(
                 inputs, done.seconds, done.size, self.task_seconds, self.task_bytes, done.min_inputs
             )
         planned.done, planned.nbytes = done, done.size
+        if was_unsized and self.sizer.bytes_each:
+            self._size_running_tasks()
         self.tuning.busy_seconds += done.seconds
         self.scope.made_bytes += done.size
         self.held_bytes += planned.nbytes
@@ -210,6 +213,13 @@ class Stage:
         planned.kept = None if done.kept is None else planned.refs[done.kept]
         planned.refs = None
         self._notify_readers()
+
+    def _size_running_tasks(self) -> None:
+        """Count the tasks that started before any result had a size, or the stage would read too far ahead."""
+        for planned in self.tasks:
+            if planned.refs is not None and not (planned.done or planned.nbytes or planned in self.waiting):
+                planned.nbytes = int(len(planned.refs) * self.sizer.bytes_each)
+                self.held_bytes += planned.nbytes
 
     def unfinished(self, planned: PlannedTask, done: Done) -> list[PlannedTask]:
         """Return the tasks for the work that a task left undone."""

@@ -73,5 +73,5 @@ def test_a_credit_that_is_held_back_is_sent_during_a_long_step(daemon, monkeypat
     monkeypatch.setattr("feedline.session.inbox._SHORTEST_STEP", 60)
     with Dataset.range(999).map(lambda n: np.zeros(20 << 20, np.uint8)).iterator(0) as iterator:
         wait_until(lambda: daemon.newest_job()["delivered"] >= 4)
-        next(iterator)
-        wait_until(lambda: iterator._feed._inbox._credited == 1)
+        next(iterator), next(iterator)
+        wait_until(lambda: iterator._feed._inbox._credited == 2)
