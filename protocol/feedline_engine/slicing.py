@@ -13,7 +13,9 @@ from feedline_protocol.refs import Refs
 _SLICE_SECONDS = 0.003
 # Slow functions push the evaluator itself out of the cache, so slices that make little may last longer.
 _LIGHT_SLICE_SECONDS, _LIGHT_BYTES, _LEAST_ROW_BYTES = 0.016, 8 << 20, 64
-_MOST_SLICE_OBJECTS = 8192  # More Python objects would leave the processor's cache between two operators.
+_MOST_SLICE_OBJECTS = (
+    4096  # A longer list of Python objects would leave the processor's cache between two operators.
+)
 _MOST_SLICE_BYTES = 128 << 20
 
 
@@ -26,7 +28,8 @@ class Slicer:
 
     def __init__(self) -> None:
         self._lengths: dict[object, int] = {}
-        self._made_bytes = self._made_objects = 0  # These are totals, over all slices.
+        self._made_bytes = 0  # This is a total, over all slices.
+        self._longest_list = 0  # This is of the slice that is being made.
         self._divisible = False  # Whether the slice that is being made can be cut again.
 
     def slices(
@@ -36,12 +39,12 @@ class Slicer:
         start, total = 0, len(refs)
         while start < total:
             length = 1 if singly else max(self._lengths.get(purpose, first_length), least(refs))
-            began, bytes_before, objects_before = perf_counter(), self._made_bytes, self._made_objects
+            began, bytes_before, self._longest_list = perf_counter(), self._made_bytes, 0
             yield refs if length >= total and not start else refs[start : start + length]
             elapsed = perf_counter() - began
             is_light = self._made_bytes - bytes_before < _LIGHT_BYTES
             goal = _LIGHT_SLICE_SECONDS if is_light else _SLICE_SECONDS
-            twice_would_fit = 2 * (self._made_objects - objects_before) <= _MOST_SLICE_OBJECTS
+            twice_would_fit = 2 * self._longest_list <= _MOST_SLICE_OBJECTS
             if elapsed < goal and start + length <= total and twice_would_fit:
                 self._lengths[purpose] = length * 2
             elif elapsed > 4 * goal:
@@ -60,7 +63,8 @@ class Slicer:
 
     def note_made(self, values: Values, nbytes: int) -> None:
         self._made_bytes += max(nbytes, _LEAST_ROW_BYTES * len(values))
-        self._made_objects += len(values) if isinstance(values, list) else 0
+        if isinstance(values, list):
+            self._longest_list = max(self._longest_list, len(values))
 
     def watch_growth(self, made: list[Any], total: int, began: float) -> None:
         """Abort an `attempt` if the values in `made` show that the rest of `total` would be too large."""
