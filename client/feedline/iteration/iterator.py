@@ -24,7 +24,6 @@ from feedline_protocol.failure import Failure
 _NOTHING: Any = object()
 _NOT_STARTED = "this iterator has not started. Call its initializer first."
 _REOPEN_SECONDS = 2.0
-_JOURNAL_SECONDS = 1.0  # With no events, `next` tells the journal its position only this often.
 _MOST_LOSSES = 5  # After so many lost daemons with no element between, this pipeline may be the cause.
 
 
@@ -79,7 +78,7 @@ class Iterator(HasSpec):
         self._received = 0  # This counts the elements of all runs so far.
         self._left = 0  # So many of the current run's elements have not been taken yet.
         self._open, self._closing, self._must_reopen = True, False, False
-        self._first_arrival = self._first_wait = self._waited = self._ended = self._journal_due = 0.0
+        self._first_arrival = self._first_wait = self._waited = self._ended = 0.0
 
     def _start(
         self, dataset: Readable, epoch: int | None = None, state: Any = None, strict: bool = True
@@ -245,10 +244,8 @@ class Iterator(HasSpec):
             run = self._next_elements(position)
             if run is None and not position and not self._closing:
                 self._epoch.check_empty_epoch()
-            if self._feed.progress_events or began > self._journal_due:
-                self._epoch.record_progress(self._feed.progress_events, position)
-                self._feed.progress_events.clear()
-                self._journal_due = began + _JOURNAL_SECONDS
+            self._epoch.record_progress(self._feed.progress_events, position)
+            self._feed.progress_events.clear()
             arrival = perf_counter()
         except BaseException:
             self._must_reopen = not self._feed.can_retry

@@ -24,7 +24,7 @@ _SPARE_DESCRIPTORS = 8
 _SHORTEST_STEP, _LONGEST_PAUSE = 0.002, 0.025  # seconds
 _POLLS_PER_STEP = 3
 _MOST_EAGER_ELEMENTS = 16  # The thread builds the elements of a delivery that has no more than these.
-_CREDIT_SECONDS = 0.002  # A trainer that has more deliveries may hold a credit back for so long.
+_CREDIT_SECONDS = 0.0005  # A trainer that has more deliveries may hold a credit back for so long.
 _POLLIN = int(zmq.POLLIN)  # Enums are slow.
 
 
