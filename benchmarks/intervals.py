@@ -1,9 +1,11 @@
 """The ratio of two figures that are measured in turns, and how well it is known."""
 
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from math import exp, inf, log, sqrt
 from statistics import fmean, median, stdev
+from typing import Any
 
 MOST_ROUNDS = 12
 _MARGIN = 0.1
@@ -40,6 +42,22 @@ class Comparison:
 
     def __str__(self) -> str:
         return f"{self.ratio:,.2f}x" + (f" ±{self.margin:.0%}" if self.margin < inf else "")
+
+
+def take_turn(
+    batches: Iterable[Any], size: Callable[[Any], int] = len, seconds: float = 0, samples: int = 1
+) -> tuple[int, float]:
+    """Read for at least so many seconds and samples. Return the samples read, and how many that is a second.
+
+    The batches must be endless. When an epoch of Feedline's ends, it prefetches the next one, which would take
+    the cores in the other loader's turn and give a head start in its own.
+    """
+    count, began = 0, time.perf_counter()
+    for batch in batches:
+        count += size(batch)
+        if (elapsed := time.perf_counter() - began) >= seconds and count >= samples:
+            return count, count / elapsed
+    raise ValueError("the batches ended before the turn did")
 
 
 def alternate(run_round: Callable[[], Sequence[float]], least: int = 3) -> Comparison:

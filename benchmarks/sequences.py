@@ -13,7 +13,7 @@ import psutil
 
 import feedline as fl
 from findings import Finding, run_checks
-from intervals import alternate
+from intervals import alternate, take_turn
 from race import private_daemon
 
 LENGTHS = np.clip(np.random.default_rng(0).lognormal(6.2, 0.8, 20_000), 20, 2040).astype(int)
@@ -111,16 +111,17 @@ def padding(daemon: int) -> Iterator[Finding]:
 
 def token_files(daemon: int) -> Iterator[Finding]:
     def rate(batches) -> float:
-        began = time.perf_counter()
-        return sum(batch[:, ::2048].size // 2 for batch in batches) / (time.perf_counter() - began)
+        return take_turn(batches, lambda batch: len(batch[:, ::2048].sum(axis=1)), seconds=1)[1]
 
     def loop(tokens: np.memmap):
-        for rows in np.random.default_rng(0).permutation(len(tokens) // 2048 - 1)[:99_968].reshape(-1, 64):
-            yield np.stack([tokens[row * 2048 : row * 2048 + 2049] for row in rows])
+        rng = np.random.default_rng(0)
+        while True:
+            for rows in rng.permutation(len(tokens) // 2048 - 1)[:99_968].reshape(-1, 64):
+                yield np.stack([tokens[row * 2048 : row * 2048 + 2049] for row in rows])
 
     with tempfile.NamedTemporaryFile(suffix=".bin") as file:
         np.ones(100_001 * 2048, np.uint16).tofile(file.name)
-        dataset = fl.read_tokens(file.name, 2048, np.uint16, overlap=1).shuffle(seed=0).batch(64)
+        dataset = fl.read_tokens(file.name, 2048, np.uint16, overlap=1).shuffle(seed=0).batch(64).repeat()
         comparison = alternate(lambda: (rate(dataset), rate(loop(np.memmap(file.name, np.uint16, "r")))), 5)
     yield Finding.of("read_tokens, against a loop over a memory map", "rows/s", comparison, 1)
 

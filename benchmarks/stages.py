@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from itertools import count, cycle, islice
 from pathlib import Path
 
@@ -10,7 +10,7 @@ import numpy as np
 
 import feedline as fl
 from findings import Finding, run_checks
-from intervals import alternate
+from intervals import alternate, take_turn
 from sample_photos import photos_in_environment
 from usage import pss_bytes
 from workloads import CORES, SIDE, photo_paths
@@ -20,11 +20,6 @@ UNEVEN_ELEMENTS = 3000 * CORES
 QUICK_SECONDS = 0.0002
 ROWS = 40_000
 FLAT = 1.1
-
-
-def rate(batches: Iterable[np.ndarray]) -> float:
-    began = time.perf_counter()
-    return sum(map(len, batches)) / (time.perf_counter() - began)
 
 
 def read_file(path: str) -> bytes:
@@ -45,13 +40,14 @@ def cache(daemon: int) -> Iterator[Finding]:
         number = next(numbers)
         paths = list(islice(cycle(photo_paths()), number, number + IMAGES))  # each round has its own cache
         decoded = fl.Dataset.from_sequence(paths).map(read_file).map(fl.vision.decode())
-        dataset = decoded.cache().random_map(random_crop).batch(64)
-        first = rate(dataset)
-        return rate(dataset), first
+        dataset = decoded.cache().random_map(random_crop).batch(64).repeat()
+        with iter(dataset) as batches:
+            _, first = take_turn(batches, samples=IMAGES)
+            return take_turn(batches, samples=10 * IMAGES)[1], first
 
     with photos_in_environment():
         epochs()  # the workers import the decoder
-        yield Finding.of("second epoch from cache(), against the first", "images/s", alternate(epochs), 4)
+        yield Finding.of("later epochs from cache(), against the first", "images/s", alternate(epochs), 4)
 
 
 def uneven(n: int) -> int:
@@ -64,10 +60,12 @@ def uneven(n: int) -> int:
 
 
 def order(daemon: int) -> Iterator[Finding]:
-    dataset = fl.Dataset.range(UNEVEN_ELEMENTS).map(uneven).batch(16)
+    dataset = fl.Dataset.range(UNEVEN_ELEMENTS).repeat().map(uneven).batch(16)
     unordered = dataset.with_options(fl.Options(deterministic=False))
     dataset.peek()
-    comparison = alternate(lambda: (rate(dataset), rate(unordered)))
+    comparison = alternate(
+        lambda: [take_turn(each, samples=UNEVEN_ELEMENTS)[1] for each in (dataset, unordered)]
+    )
     yield Finding.of("ordered, against unordered", "elements/s", comparison, 0.85)
 
 

@@ -21,7 +21,7 @@ import pyarrow.parquet as pq
 
 import feedline as fl
 from feedline.session import addresses
-from intervals import alternate
+from intervals import alternate, take_turn
 from usage import cpu_seconds, pss_bytes
 
 ROWS = 400_000
@@ -65,27 +65,26 @@ def other_columns(rows: int) -> dict[str, pa.Array]:
 
 
 def numpy_batches(path: Path, columns: list[str], size: int, filter: Any) -> Iterable[Any]:
-    """What a trainer needs, and what Feedline gives. Only pyarrow's datasets can filter."""
-    if filter is None:
-        batches = pq.ParquetFile(path).iter_batches(size, columns=columns)
-    else:
-        batches = arrow_dataset.dataset(path).to_batches(columns=columns, filter=filter, batch_size=size)
-    for batch in batches:
-        yield {name: array.to_numpy(False) for name, array in zip(columns, batch.columns, strict=True)}
+    """What a trainer needs, and what Feedline gives, epoch after epoch. Only pyarrow's datasets can filter."""
+    while True:
+        if filter is None:
+            batches = pq.ParquetFile(path).iter_batches(size, columns=columns)
+        else:
+            batches = arrow_dataset.dataset(path).to_batches(columns=columns, filter=filter, batch_size=size)
+        for batch in batches:
+            yield {name: array.to_numpy(False) for name, array in zip(columns, batch.columns, strict=True)}
 
 
-def measure(epoch: Callable[[], Iterable[Any]], seconds: float, pid: int) -> tuple[float, float]:
-    """Read whole epochs. Return rows a second, and CPU µs a row."""
-    count, cpu, began = 0, time.process_time() + cpu_seconds([pid]), time.perf_counter()
-    while not count or time.perf_counter() - began < seconds:
-        count += sum(len(batch["label"]) for batch in epoch())
-    rate = count / (time.perf_counter() - began)
+def measure(start: Callable[[], Iterable[Any]], seconds: float, pid: int) -> tuple[float, float]:
+    """Read at least an epoch. Return rows a second, and CPU µs a row."""
+    cpu = time.process_time() + cpu_seconds([pid])
+    count, rate = take_turn(start(), lambda batch: len(batch["label"]), seconds, ROWS)
     return rate, (time.process_time() + cpu_seconds([pid]) - cpu) / count * 1e6
 
 
 def one_round(entrants: Iterable[Callable[[], Iterable[Any]]], seconds: float, pid: int) -> list[float]:
     """Return each entrant's rate, and then the CPU time of each."""
-    rates, costs = zip(*(measure(epoch, seconds, pid) for epoch in entrants), strict=True)
+    rates, costs = zip(*(measure(start, seconds, pid) for start in entrants), strict=True)
     return [*rates, *costs]
 
 
@@ -106,7 +105,7 @@ def compare_rates(folder: Path, table: pa.Table, args: argparse.Namespace) -> No
         for label, (more, options) in cases.items():
             rows = fl.read_parquet(path, columns := numbers + more, **options)
             ours = rows.ragged_batch(args.batch) if label == "ragged" else rows.batch(args.batch)
-            entrants = ours.__iter__, partial(numpy_batches, path, columns, args.batch, options.get("filter"))
+            entrants = ours.repeat, partial(numpy_batches, path, columns, args.batch, options.get("filter"))
             one_round(entrants, 0, pid)  # This warms up.
             comparison = alternate(partial(one_round, entrants, args.seconds, pid), args.rounds)
             rate, peer, cpu, peer_cpu = comparison.medians
@@ -134,7 +133,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--batch", type=int, default=1024)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--seconds", type=float, default=0.4)
+    parser.add_argument("--seconds", type=float, default=1.0)
     parser.add_argument("--alone", action="store_true", help="leave out the numeric columns")
     args, table = parser.parse_args(), click_log(ROWS)
     with tempfile.TemporaryDirectory(prefix="feedline-") as folder:

@@ -12,14 +12,15 @@ import random
 import sys
 import tarfile
 import tempfile
-import time
 from collections.abc import Callable, Iterable
+from itertools import chain, repeat
 from pathlib import Path
+from typing import Any
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
 import feedline as fl
-from intervals import Comparison, alternate
+from intervals import Comparison, alternate, take_turn
 
 BATCH = 64
 
@@ -37,21 +38,24 @@ def write_shards(folder: Path, shards: int, samples: int, size: int) -> list[str
     return paths
 
 
-def entrants(paths: list[str]) -> dict[str, Callable[[], Iterable[int]]]:
-    """Each gives an epoch's batch sizes."""
-    ours = fl.read_webdataset(paths).shuffle(seed=0).batch(BATCH)
-    found = {"feedline": lambda: (len(batch["jpg"]) for batch in ours)}
+def images_in(batch: Any) -> int:
+    return len(batch["jpg"] if isinstance(batch, dict) else batch[0])
+
+
+def entrants(paths: list[str]) -> dict[str, Callable[[], Iterable[Any]]]:
+    """Each gives its batches, epoch after epoch."""
+    found = {"feedline": fl.read_webdataset(paths).shuffle(seed=0).batch(BATCH).repeat}
     if importlib.util.find_spec("webdataset") is None:
         print("webdataset: not installed, skipped")
         return found
     import webdataset
 
     peer = webdataset.WebDataset(paths, shardshuffle=100).shuffle(1000).to_tuple("jpg", "cls").batched(BATCH)
-    found["webdataset"] = lambda: (len(images) for images, _ in peer)
+    found["webdataset"] = lambda: chain.from_iterable(repeat(peer))
     if importlib.util.find_spec("torch"):
         workers = min(len(os.sched_getaffinity(0)), len(paths))
         loader = webdataset.WebLoader(peer, batch_size=None, num_workers=workers, persistent_workers=True)
-        found[f"webdataset, {workers} workers"] = lambda: (len(images) for images, _ in loader)
+        found[f"webdataset, {workers} workers"] = lambda: chain.from_iterable(repeat(loader))
     return found
 
 
@@ -66,17 +70,14 @@ def main() -> None:
         os.environ["XDG_CACHE_HOME"] = folder
         readers = entrants(write_shards(Path(folder), arguments.shards, arguments.samples, arguments.bytes))
 
-        def rate(epoch: Callable[[], Iterable[int]]) -> float:
-            began = time.perf_counter()
-            assert sum(epoch()) == arguments.samples
-            return arguments.samples / (time.perf_counter() - began)
-
-        def one_round() -> list[float]:
-            ours, *peers = map(rate, readers.values())
+        def one_round(seconds: float) -> list[float]:
+            ours, *peers = (
+                take_turn(start(), images_in, seconds, arguments.samples)[1] for start in readers.values()
+            )
             return [ours, max(peers, default=ours), *peers]
 
-        first = Comparison([one_round()])  # This starts the workers and makes the index.
-        later = alternate(one_round, arguments.rounds)
+        first = Comparison([one_round(0)])  # This starts the workers and makes the index.
+        later = alternate(lambda: one_round(1), arguments.rounds)
     for title, comparison in (("first epoch", first), ("later epochs (target 2)", later)):
         ours, _, *peers = comparison.medians
         print(f"{title}: {comparison}" if peers else title)

@@ -13,6 +13,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+sys.path.insert(0, str(Path(__file__).parent.parent))
+
+from intervals import alternate, take_turn
+
 #: The bytes of a record, the records in the file, and the records in a batch.
 SIZES = {"200 B": (200, 200_000, 256), "100 kB": (100_000, 1_500, 32)}
 
@@ -34,11 +38,10 @@ def write_file(path: Path, length: int, count: int) -> None:
 
 
 def measure(dataset: Any, seconds: float, cpu_seconds: Callable[[], float]) -> tuple[float, float]:
-    """Read whole epochs. Return records a second, and CPU µs a record."""
-    count, began, cpu = 0, time.perf_counter(), cpu_seconds()
-    while not count or time.perf_counter() - began < seconds:
-        count += sum(map(len, dataset.as_numpy_iterator()))
-    return count / (time.perf_counter() - began), (cpu_seconds() - cpu) / count * 1e6
+    """Read an endless dataset. Return records a second, and CPU µs a record."""
+    cpu = cpu_seconds()
+    count, rate = take_turn(dataset.as_numpy_iterator(), seconds=seconds)
+    return rate, (cpu_seconds() - cpu) / count * 1e6
 
 
 def serve_as_peer() -> None:
@@ -48,7 +51,7 @@ def serve_as_peer() -> None:
     print("ready", flush=True)
     for line in sys.stdin:
         batch, seconds, path = line.rstrip("\n").split(" ", 2)
-        dataset = tf.data.TFRecordDataset(path).batch(int(batch)).prefetch(tf.data.AUTOTUNE)
+        dataset = tf.data.TFRecordDataset(path).batch(int(batch)).repeat().prefetch(tf.data.AUTOTUNE)
         print(*measure(dataset, float(seconds), time.process_time), flush=True)
 
 
@@ -59,10 +62,8 @@ def ask(peer: Any, path: Path, batch: int, seconds: float) -> tuple[float, float
 
 
 def compare(stack: ExitStack, args: argparse.Namespace) -> None:
-    sys.path[0] = str(Path(__file__).parent.parent)
     import feedline as fl
     from feedline.session import addresses
-    from intervals import alternate
     from usage import cpu_seconds
 
     pipes: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
@@ -84,8 +85,8 @@ def compare(stack: ExitStack, args: argparse.Namespace) -> None:
 
     for label, (length, count, batch) in SIZES.items():
         write_file(path := folder / f"{length}.tfrecord", length, count)
-        run = partial(one_round, path, batch, fl.read_tfrecord(path).batch(batch))
-        run(0)  # This warms up.
+        run = partial(one_round, path, batch, fl.read_tfrecord(path).batch(batch).repeat())
+        run(args.seconds)  # This warms up.
         comparison = alternate(partial(run, args.seconds), args.rounds)
         rate, peer_rate, cpu, peer_cpu = comparison.medians
         print(f"{label:>7} feedline {rate:>12,.0f} records/s {cpu:>8.2f} CPU µs a record")
@@ -97,7 +98,7 @@ def compare(stack: ExitStack, args: argparse.Namespace) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3, help="runs of each, at least (default: 3)")
-    parser.add_argument("--seconds", type=float, default=0.6, help="the least length of a run (default: 0.6)")
+    parser.add_argument("--seconds", type=float, default=1.0, help="the length of a run (default: 1)")
     parser.add_argument("--peer-python", default=sys.executable, help="a Python that has TensorFlow")
     parser.add_argument("--serve", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()
