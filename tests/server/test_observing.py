@@ -23,7 +23,7 @@ from feedline_server.cli.top import View
 from support.service import Calls, stop_daemon_at, wait_until
 
 NAME = '[red]<b>"a\\b"\x1b[2J\nc'
-SLOW = "pipeline:\n  - range: 24\n  - map: {fn: 'naps:nap', name: nap}\n  - batch: 4\n"
+SLOW = "pipeline:\n  - range: 24\n  - shuffle: {seed: 0, name: mix}\n  - map: {fn: 'naps:nap', name: nap}\n  - batch: 4\n"
 NAPS = "import time\ndef nap(x):\n    time.sleep(0.01)\n    return x\n"
 
 
@@ -33,6 +33,7 @@ def test_run_gives_a_verdict_and_a_trace(daemon, tmp_path):
     report = feedline("run", pipeline, "--trace", tmp_path / "out.json").stdout
     assert "Bottleneck: nap\nWith no training step to wait for, nap takes" in report
     assert " 24  nap\n" in report
+    assert " -  mix\n" in report
     events = json.loads((tmp_path / "out.json").read_text())["traceEvents"]
     naps = [event for event in events if event["name"] == "nap"]
     assert sum(event["args"]["elements"] for event in naps) == 24

@@ -75,8 +75,9 @@ def _report(stats: Mapping[str, Any]) -> None:
     for operator in slowest:
         seconds = operator["seconds"]
         cpu = f"{operator['cpu_seconds'] / seconds:.0%}" if seconds >= _MEASURABLE_SECONDS else "-"
-        name = one_line(operator["name"])
-        say(f"{seconds:9.2f} {seconds / busy:6.0%} {cpu:>5} {operator['elements']:12,}  {name}")
+        # An operator that only chooses positions, such as a shuffle of indexed records, never handles an element.
+        elements = f"{operator['elements']:,}" if seconds else "-"
+        say(f"{seconds:9.2f} {seconds / busy:6.0%} {cpu:>5} {elements:>12}  {one_line(operator['name'])}")
     if len(operators) > len(slowest):
         say(f"{'':37}and {len(operators) - len(slowest)} quicker")
     if stats["bottleneck"] == "consumer":
