@@ -13,6 +13,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from fsspec.implementations.http import HTTPFileSystem
 from pyarrow import feather
 from test_webdataset import archive
 
@@ -168,6 +169,7 @@ def test_a_signed_url_is_sent_as_given_also_after_a_redirect(debug, tmp_path, si
     assert list(fl.read_text(f"{site.url}/y=1 é.txt")) == ["one"]
 
 
+@pytest.mark.skipif("http" not in HTTPFileSystem.protocol, reason="this fsspec has no configuration for HTTP")
 def test_fsspecs_configuration_reaches_the_workers(daemon, tmp_path, site, monkeypatch):
     (tmp_path / "a.txt").write_text("one")
     monkeypatch.setitem(fsspec.config.conf, "http", {"headers": {"X-Team": "vision"}})

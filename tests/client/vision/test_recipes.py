@@ -22,6 +22,7 @@ NORMALIZE = vision.normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225), "CHW"
 #: The mean difference from torchvision that is allowed, in levels. Others must be within a twentieth of one.
 LOOSE = {
     "shorter side": 1,
+    "bicubic": 0.2,  # Pillow's own versions differ by a level in some pixels.
     "validation": 1 / 58,
     "hue": 1.5,
     "blur": 0.5,
