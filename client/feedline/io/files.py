@@ -10,7 +10,7 @@ from operator import attrgetter
 from typing import Annotated, Any, BinaryIO, TypeAlias
 
 from feedline.io.compression import NONE, decompressed
-from feedline.io.ranges import RangeReader
+from feedline.io.ranges import BUFFER_BYTES, RangeReader
 from feedline.io.stores import Store, Version
 from feedline_protocol.errors import PipelineError
 
@@ -138,7 +138,7 @@ class File:
         assert self.location
         end = self.size if until is None else min(until, self.size)
         raw = RangeReader(*self.location, Version(self.size, self.version), self.stamp, self.head, end)
-        return io.BufferedReader(raw, io.DEFAULT_BUFFER_SIZE if end else 1)
+        return io.BufferedReader(raw, BUFFER_BYTES if end else 1)
 
     def _open_local(self) -> BinaryIO:
         file = open(self.path, "rb")  # noqa: SIM115

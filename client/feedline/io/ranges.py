@@ -12,6 +12,7 @@ from typing import Any
 from feedline.io.downloads import BLOCK_BYTES
 from feedline.io.stores import RemoteError, Store, Version
 
+BUFFER_BYTES = 1 << 13  # Python's default buffer is 128 KiB from 3.14 on, which small reads would all fetch.
 _LEAST_BYTES = 1 << 16  # A smaller request is no quicker.
 _QUICK_GROWTH_BYTES = 1 << 21
 _MOST_AHEAD_BYTES = 1 << 23
@@ -72,7 +73,7 @@ class RangeReader(io.RawIOBase):
         ahead = max(_LEAST_BYTES, min(run, _QUICK_GROWTH_BYTES), min(run // 4, _MOST_AHEAD_BYTES))
         if start < self._until:
             # A BufferedReader asks for the last block of a long read separately.
-            end = max(start + wanted, min(start + max(ahead, wanted + io.DEFAULT_BUFFER_SIZE), self._until))
+            end = max(start + wanted, min(start + max(ahead, wanted + BUFFER_BYTES), self._until))
         elif self._until:  # The last record may reach far past `until`, so these requests grow too.
             end = start + max(wanted, min(ahead, start - max(self._until, self._run_start)))
         else:

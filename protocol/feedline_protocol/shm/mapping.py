@@ -19,6 +19,7 @@ _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ct
 _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 _libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 _POPULATE_WRITE = 23  # MADV_POPULATE_WRITE
+_CLOSE_ON_EXEC = 1  # MFD_CLOEXEC
 
 SHARED = mmap.MAP_SHARED
 POPULATED = mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0)
@@ -26,9 +27,13 @@ COPY_ON_WRITE = mmap.MAP_PRIVATE
 
 
 def create_memory_file(name: str) -> int:
-    if hasattr(os, "memfd_create"):
-        return os.memfd_create(f"feedline-{name}")
-    return create_unnamed_file(None)
+    if not hasattr(_libc, "memfd_create"):
+        return create_unnamed_file(None)
+    # Python from conda-forge lacks `os.memfd_create`, and the temporary folder may be on a disk or a network.
+    descriptor: int = _libc.memfd_create(f"feedline-{name}".encode(), _CLOSE_ON_EXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor
 
 
 def create_unnamed_file(folder: str | None) -> int:

@@ -249,7 +249,10 @@ def saved_by_hugging_face(listing: Listing) -> Listing:
         return listing
     try:
         wanted = [entry["filename"] for entry in json.loads(listing.read("state.json"))["_data_files"]]
-        order = [listing.names.index(name) for name in wanted]
+        places = {name: at for at, name in enumerate(names)}
+        if missing := [name for name in wanted if name not in places]:
+            raise ValueError(f"{missing[0]} is missing")
+        order = [places[name] for name in wanted]
     except (OSError, KeyError, TypeError, ValueError) as error:
         raise PipelineError(
             f"{listing.root}/state.json does not fit the files beside it: {error}. Copy them again."

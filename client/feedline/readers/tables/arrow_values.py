@@ -176,7 +176,7 @@ def _tensors(array: Any) -> Any:
 
 def _lists(array: Any) -> Any:
     items, lengths = column_of(array.flatten()), array.value_lengths().fill_null(0).to_numpy()
-    bounds = np.append(0, lengths).cumsum(dtype=np.int64)
+    bounds = np.append(np.int64(0), lengths).cumsum()
     inner = items.values if type(items) is Nullable else items
     if batches_as_objects(items) or type(inner) is dict:
         return Lists("list", items, bounds)

@@ -1,6 +1,5 @@
 """What the table readers share: sampling a file, choosing columns, and making rows of them."""
 
-import io
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from difflib import get_close_matches
@@ -9,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from feedline.io.files import BLOCK_BYTES, File
+from feedline.io.ranges import BUFFER_BYTES
 from feedline_protocol.elements.structure import ListValue
 from feedline_protocol.errors import PipelineError
 
@@ -50,7 +50,7 @@ def too_deep(what: str) -> ValueError:
 def for_sampling(file: File, size: int) -> File:
     """Fetch what `start_of` will read of a remote file, so that an epoch does not fetch it again."""
     with suppress(OSError, ValueError):  # Reading reports it later.
-        return file.with_head((size // BLOCK_BYTES + 1) * BLOCK_BYTES + io.DEFAULT_BUFFER_SIZE)
+        return file.with_head((size // BLOCK_BYTES + 1) * BLOCK_BYTES + BUFFER_BYTES)
     return file
 
 

@@ -259,5 +259,5 @@ def _filled(array: Any, value: Any, named: bool) -> Any:
         gaps = np.repeat(~array.is_valid().to_numpy(zero_copy_only=False), size)
         items = items.take(pa.array(np.arange(len(items)), mask=gaps)) if array.null_count else items
         return pa.FixedSizeListArray.from_arrays(_filled(items, value, named), size).cast(kind)
-    bounds = np.append(0, array.value_lengths().fill_null(0).to_numpy()).cumsum()
+    bounds = np.append(np.int64(0), array.value_lengths().fill_null(0).to_numpy()).cumsum()
     return pa.LargeListArray.from_arrays(bounds, _filled(array.flatten(), value, named))
