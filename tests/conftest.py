@@ -1,4 +1,5 @@
 import gc
+import multiprocessing
 import os
 import shutil
 import signal
@@ -17,6 +18,8 @@ settings.register_profile(
 settings.load_profile("seeded")
 # A shell starts background jobs with Ctrl-C ignored, and the processes that tests start would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+# The loaders' tests use closures as datasets, which need the start method that was the default before Python 3.14.
+multiprocessing.set_start_method("fork", force=True)
 
 
 def pytest_collection_finish():

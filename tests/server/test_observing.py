@@ -23,7 +23,7 @@ from feedline_server.cli.top import View
 from support.service import Calls, stop_daemon_at, wait_until
 
 NAME = '[red]<b>"a\\b"\x1b[2J\nc'
-SLOW = "pipeline:\n  - range: 24\n  - shuffle: {seed: 0, name: mix}\n  - map: {fn: 'naps:nap', name: nap}\n  - batch: 4\n"
+SLOW = "pipeline: [range: 24, shuffle: {seed: 0, name: mix}, map: {fn: 'naps:nap', name: nap}, batch: 4]"
 NAPS = "import time\ndef nap(x):\n    time.sleep(0.01)\n    return x\n"
 
 
