@@ -156,7 +156,7 @@ def test_waiting_ends_with_the_time_or_a_close_and_needs_a_state(named, caplog):
         with pytest.raises(fl.DaemonError, match=r"no daemon came back within reconnect=0\.2 s"):
             read()
     assert timed.state_dict()["epoch"] == 0
-    with pytest.raises(fl.DaemonError, match="lost the daemon"):
+    with pytest.raises(fl.DaemonError, match=r"lost the daemon.*deterministic=False.*Start the epoch again"):
         list(unordered)
     caplog.clear()
     closer = threading.Thread(target=lambda: wait_until(lambda: "Waiting" in caplog.text) and closed.close())

@@ -215,8 +215,12 @@ class Epoch:
 
     def reconnect(self, lost: DaemonGone, position: int, cancelled: Callable[[], bool] | None = None) -> Feed:
         """Go on once a daemon is back, if the options allow that and the pipeline has a state."""
-        seconds = options_of(self.plan).get("reconnect")
-        if seconds == 0 or not self._journal or split_in(self.plan):
+        if not self._journal or split_in(self.plan):
+            raise DaemonError(
+                "lost the daemon: it was stopped or killed. This pipeline cannot go on in another, as its order is "
+                'not fixed: it has deterministic=False or share(mode="split"). Start the epoch again.'
+            ) from None
+        if (seconds := options_of(self.plan).get("reconnect")) == 0:
             raise lost
 
         def attempt() -> Feed:
