@@ -13,6 +13,7 @@ from feedline.dataset import Dataset
 from feedline.session import loader_reports
 from feedline.session.connection import Connection, connection_to
 from feedline.session.environment import import_path
+from feedline.session.snapshot import Snapshot
 from feedline_engine.plan_codec import decode_plan
 from feedline_engine.process.modules import is_users_file
 from feedline_protocol.errors import DaemonError, FeedlineError, PipelineError
@@ -62,10 +63,10 @@ class Client:
         connection = self._connection
         names = None if dataset.class_names is None else tuple(map(_without_numpy, dataset.class_names))
         path = tuple(filter(is_users_file, import_path()))
+        snapshot = Snapshot()
         with connection.uploader.lock:
-            plan = connection.uploader.upload_plan(dataset._plan)
-            context, _ = connection.uploader.upload_context(dataset._plan) or (None, None)
-            connection.control.ask(Publish(name, plan, path, names, context=context), Accepted)
+            plan = snapshot.upload(connection.uploader, dataset._plan)
+            connection.control.ask(Publish(name, plan, path, names, context=snapshot.context_id), Accepted)
 
     def dataset(self, name: str) -> Dataset:
         """Return a published pipeline, which runs on this daemon. It can be chained further.

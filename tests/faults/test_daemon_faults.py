@@ -1,5 +1,6 @@
 """Daemons that are killed, restarted, or short of memory, descriptors or disk."""
 
+import importlib
 import json
 import os
 import shutil
@@ -137,6 +138,43 @@ def test_a_daemon_that_started_by_itself_starts_again_unseen(unnamed, caplog):
     for first, iterator in zip(firsts, iterators, strict=True):
         assert numbers([first, *iterator]) == in_debug_mode(datasets[0])
     assert not caplog.text
+
+
+def test_an_epoch_keeps_what_it_saw_at_its_start_through_a_restart(unnamed, tmp_path, monkeypatch):
+    (tmp_path / "restart_settings.py").write_text("SIZE = 1")
+    monkeypatch.syspath_prepend(tmp_path)
+    settings = importlib.import_module("restart_settings")
+    monkeypatch.setenv("STAGE", "1")
+    small, large, rows = [1], np.ones(MIB, np.uint8), np.ones((20, MIB // 8))
+    began_in, numbers = os.getcwd(), Dataset.range(20)
+    datasets = [
+        numbers.map(lambda _: small[0]),
+        numbers.map(lambda _: large[0]),
+        numbers.map(lambda _: settings.SIZE),
+        numbers.map(lambda _: int(os.environ["STAGE"])),
+        numbers.map(lambda _: int(os.getcwd() == began_in)),
+        Dataset.from_factory(lambda: small * 20),
+        Dataset.from_tensor_slices(rows).map(lambda row: row[0]),
+    ]
+    iterators = [dataset.prefetch(1).iterator(0) for dataset in datasets]
+    firsts = list(map(next, iterators))
+    small[0] = large[0] = rows[:] = settings.SIZE = 2
+    monkeypatch.setenv("STAGE", "2")
+    monkeypatch.chdir(tmp_path)
+    for _ in range(2):
+        end_daemon(addresses.automatic_address())
+        firsts += [element for iterator in iterators for element in islice(iterator, 5)]
+    assert firsts == [1] * 77
+    assert [list(iterator) for iterator in iterators] == [[1] * 9] * 7
+    assert [dataset.peek() for dataset in datasets[:5]] == [[2], [2], [2], [2], [0]]
+
+
+def test_an_epoch_keeps_what_it_saw_at_its_start_through_a_skip(daemon):
+    scale = 1
+    iterator = iter(Dataset.range(100).map(lambda _: scale).prefetch(1))
+    scale = 2
+    assert iterator.skip(50) == 50
+    assert list(iterator) == [1] * 50
 
 
 def test_an_address_at_which_no_daemon_was_seen_fails_at_once(address, monkeypatch, caplog):

@@ -26,6 +26,7 @@ from feedline.iteration.epoch_monitor import EpochMonitor, MonitoredFeed
 from feedline.session.addresses import chosen_address, user_address
 from feedline.session.connection import Connection, connection_to, with_reconnect
 from feedline.session.job import RemoteJob
+from feedline.session.snapshot import Snapshot
 from feedline.sources.memory import Owned, Range
 from feedline_engine.operators.batching import Batch
 from feedline_engine.operators.caching import WriteChunks
@@ -105,6 +106,7 @@ class Epoch:
         self._in_place = runs_in_place() or self._is_window
         #: The arguments of each `_join`, which is called again after a reconnect.
         self._joined_shares: list[tuple[Node, str, tuple[Any, ...]]] = []
+        self._snapshot = Snapshot()
 
         plan = transform(inputs.plan, follow_files)
         fit = restoring.fitted(plan, state, strict) if state else restoring.Fit(plan, {}, {})
@@ -172,7 +174,9 @@ class Epoch:
             return LocalJob(self.plan, self.number, _discarding(rest, discarded))
         plan = _discarding(self.plan, discarded)
         delay = None if discarded else self._next_epoch_delay()
-        return RemoteJob(self._connection(), plan, self.number, position, self._operator_states, delay)
+        return RemoteJob(
+            self._connection(), self._snapshot, plan, self.number, position, self._operator_states, delay
+        )
 
     @property
     def can_skip(self) -> bool:
@@ -276,7 +280,7 @@ class Epoch:
         assert isinstance(node, Share)
         connection = self._connection()
         with connection.uploader.lock:
-            request = Join(node.group, signature, own_seeds, connection.uploader.payload_id_of(node))
+            request = Join(node.group, signature, own_seeds, connection.uploader.send(node).payload_id)
             first_seeds = connection.control.ask(request, Join).seeds
         others = [share for share in self._joined_shares if share[0] is not node]
         self._joined_shares = [*others, (node, signature, first_seeds)]

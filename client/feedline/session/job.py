@@ -11,8 +11,8 @@ from typing import Any
 
 from feedline.feed import JobEvicted
 from feedline.session.connection import Connection
-from feedline.session.environment import current_environment
 from feedline.session.inbox import Inbox, Unpacked
+from feedline.session.snapshot import Snapshot
 from feedline_engine.operators.trainers import split_in
 from feedline_engine.operators.tuning import prefetch_bound
 from feedline_engine.plan import Node
@@ -28,6 +28,7 @@ class RemoteJob:
     def __init__(
         self,
         connection: Connection,
+        snapshot: Snapshot,
         plan: Node,
         epoch: int,
         position: int,
@@ -36,11 +37,9 @@ class RemoteJob:
     ) -> None:
         self._connection, self._plan = connection, plan  # The plan's payloads must outlive the job.
         with connection.uploader.lock:
-            skeleton = connection.uploader.upload_plan(plan)
-            context_id, context = connection.uploader.upload_context(plan) or (None, None)
-            environment = current_environment(plan, context)
+            skeleton, environment = snapshot.upload(connection.uploader, plan), snapshot.environment
             request = m.Open(
-                skeleton, epoch, environment, position, operator_states, next_epoch_delay, context_id
+                skeleton, epoch, environment, position, operator_states, next_epoch_delay, snapshot.context_id
             )
             opened = connection.control.ask(request, m.Opened)
         self.progress_events: ProgressEvents = []

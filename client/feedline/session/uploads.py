@@ -6,27 +6,30 @@ import weakref
 from dataclasses import dataclass
 from typing import Any
 
-from feedline.sources.memory import Factory, Items
-from feedline_engine.functions.context import FSSPEC_SETTINGS, Context, changed_settings
+from feedline.sources.memory import Factory
+from feedline_engine.functions.context import Context
 from feedline_engine.functions.reach import Reach
-from feedline_engine.operators.tuning import options_of
 from feedline_engine.plan import Node, Payload
-from feedline_engine.plan_codec import encode_plan
 from feedline_protocol import payloads
 from feedline_protocol.control import Control
 from feedline_protocol.errors import PipelineError
-from feedline_protocol.messages import Drop, FetchFile, PickledPayload, Skeleton, Upload, Uploaded
+from feedline_protocol.messages import Drop, FetchFile, PickledPayload, Upload, Uploaded
 from feedline_protocol.pickling import path_to_unpicklable, same_bytes
 
 
 @dataclass
-class _Upload:
+class Sent:
     """A payload that the daemon holds for as long as this object lives."""
 
     control: Control
     payload_id: int
-    parts: list[Any] | None  # The bytes that were sent, or None if the payload cannot change.
+    parts: list[Any]  # The bytes that were sent. Large ones are a mapping of the daemon's file, not a copy.
+    frozen: bool  # Whether the payload cannot change.
+    shareable: bool = False  # Whether other processes may be given the same one.
     reach: Reach | None = None  # What its functions can reach. This is found when it is first needed.
+
+    def has(self, parts: list[Any]) -> bool:
+        return len(self.parts) == len(parts) and all(map(same_bytes, self.parts, parts))
 
     def __del__(self) -> None:
         self.control.notify(Drop(self.payload_id))
@@ -35,94 +38,78 @@ class _Upload:
 class Uploader:
     def __init__(self, control: Control) -> None:
         self._control = control
-        self._uploads: weakref.WeakKeyDictionary[Payload, _Upload] = weakref.WeakKeyDictionary()
+        self._latest: weakref.WeakKeyDictionary[Payload, Sent] = weakref.WeakKeyDictionary()
         self._contexts: weakref.WeakKeyDictionary[Payload, Payload] = weakref.WeakKeyDictionary()
         self._bare_contexts: dict[str, Payload] = {}
         #: Hold this from an upload until the daemon has the request, or another thread could replace a payload.
         self.lock = threading.RLock()
 
-    def upload_plan(self, plan: Node) -> Skeleton:
-        """Upload a plan's payloads, and return the plan with their ids in their place."""
-        uploaded: dict[Payload | None, int] = {}  # Two nodes may share a payload.
+    def send(self, node: Node) -> Sent:
+        """Upload a node's payload, unless the daemon already has it as it is now."""
+        assert node.payload
+        last = self._latest.get(node.payload)
+        if last and last.frozen:
+            return last
+        parts = _pickled(node)
+        if last and last.has(parts):
+            return last
+        frozen = getattr(node.user, "frozen", False) is True
+        # Workers load a shared payload only once, and what a factory made must not reach a later dataset.
+        shareable = frozen and not isinstance(node.user, Factory)
+        sent = self._latest[node.payload] = self._upload(parts, frozen, shareable)
+        return sent
 
-        def payload_id_of(node: Node) -> int:
-            if node.payload not in uploaded:
-                uploaded[node.payload] = self.payload_id_of(node)
-            return uploaded[node.payload]
+    def send_again(self, earlier: Sent, payload: Payload | None = None) -> Sent:
+        """Upload the bytes that `payload` had `earlier`, unless this daemon has them."""
+        if earlier.control is self._control:
+            return earlier
+        last = self._latest.get(payload) if payload else None
+        if last and last.has(earlier.parts):
+            return last
+        sent = self._upload(earlier.parts, earlier.frozen, earlier.shareable)
+        if payload and not last:
+            self._latest[payload] = sent
+        return sent
 
-        return encode_plan(plan, payload_id_of)
-
-    def upload_context(self, plan: Node) -> tuple[int, Context] | None:
-        """Upload what the functions of an uploaded plan see of this process. Return None if it has none."""
-        nodes = [node for node in plan.walk() if node.payload and node.runs_user_code]
-        if not nodes and FSSPEC_SETTINGS not in changed_settings():  # Readers of URLs need those too.
-            return None
-        items = [node for node in plan.walk() if nodes and node.payload and isinstance(node.user, Items)]
-        reaches = []
-        for node in nodes + items:
-            assert node.payload
-            upload = self._uploads[node.payload]
-            upload.reach = upload.reach or Reach([node.user])
-            reaches.append(upload.reach)
-        context = Context.take(reaches, hidden=options_of(plan).get("worker_env", {}))
-        if context.variables and nodes and nodes[-1].payload:
-            payload = self._contexts.setdefault(nodes[-1].payload, Payload(None))
+    def send_context(self, context: Context, owner: Payload | None) -> Sent:
+        """Upload a context. One with variables is kept for as long as `owner`, a function of its pipeline."""
+        if context.variables and owner:
+            payload = self._contexts.setdefault(owner, Payload(None))
         else:  # Most pipelines have one of a few such contexts, which need not be sent for each.
             payload = self._bare_contexts.setdefault(repr(context), Payload(None))
         payload.value = context
         try:
-            return self.payload_id_of(Node(payload=payload)), context
+            return self.send(Node(payload=payload))
         finally:
             payload.value = None
 
     def receive(self, payload_id: int, pickled: PickledPayload) -> Payload:
         """Load a published payload. Jobs then use the daemon's copy of it."""
         parts = self._mapped(payload_id, pickled) if pickled.spans else [pickled.data]
-        upload = _Upload(self._control, payload_id, None)
+        sent = Sent(self._control, payload_id, parts, frozen=True)
         payload = Payload(payloads.unpickle(parts))
-        self._uploads[payload] = upload
+        self._latest[payload] = sent
         return payload
 
-    def payload_id_of(self, node: Node) -> int:
-        """Upload a node's payload, unless the daemon already has it as it is now."""
-        assert node.payload
-        last = self._uploads.get(node.payload)
-        if last and (last.parts is None or getattr(node.user, "unchanged", False) is True):
-            return last.payload_id
-        try:
-            parts = payloads.pickle_parts(node.user)
-        except Exception as error:
-            path = path_to_unpicklable(node.user)
-            held = f", because it holds `{path}`" if path else ""
-            raise PipelineError(
-                f"{node.label} cannot be sent to the workers{held}: {error}. Open files, locks and connections "
-                "inside the function, or in the function given to Dataset.from_factory."
-            ) from error
-        if last and last.parts and len(last.parts) == len(parts) and all(map(same_bytes, last.parts, parts)):
-            return last.payload_id
+    def _upload(self, parts: list[Any], frozen: bool, shareable: bool) -> Sent:
+        """If it is `shareable`, use an equal payload that the daemon has, so that all ranks hold one copy."""
         payload, descriptor = payloads.pack(parts)
-        frozen = getattr(node.user, "frozen", False) is True
-        # Workers load a shared payload only once, and what a factory made must not reach a later dataset.
-        is_shareable = frozen and descriptor is not None and not isinstance(node.user, Factory)
+        if descriptor is None:
+            reply = self._control.ask(Upload(payload, b""), Uploaded)
+            return Sent(self._control, reply.payload, [payload.data], frozen)
         try:
-            payload_id = self._upload(payload, descriptor, parts if is_shareable else None)
-            sent: list[Any] | None = None
-            if not frozen:
-                sent = [payload.data] if descriptor is None else payloads.map_parts(payload, descriptor)
+            digest = payloads.sampled_digest(parts) if shareable else b""
+            reply = self._control.ask(Upload(payload, digest), Uploaded, descriptor)
+            if reply.earlier and not all(map(same_bytes, self._mapped(reply.payload, payload), parts)):
+                self._control.notify(Drop(reply.payload))
+                reply = self._control.ask(Upload(payload, b""), Uploaded, descriptor)
+            if reply.earlier:  # A fresh mapping has no pages that count as this process's memory.
+                kept = self._mapped(reply.payload, payload)
+            else:
+                kept = payloads.map_parts(payload, descriptor)
         finally:
-            if descriptor is not None:
-                os.close(descriptor)
-        self._uploads[node.payload] = _Upload(self._control, payload_id, sent)
-        return payload_id
-
-    def _upload(self, payload: PickledPayload, descriptor: int | None, parts: list[memoryview] | None) -> int:
-        """Given its `parts`, use an equal payload if the daemon has one, so that all ranks hold one copy."""
-        digest = payloads.sampled_digest(parts) if parts else b""
-        reply = self._control.ask(Upload(payload, digest), Uploaded, descriptor)
-        if parts and reply.earlier and not all(map(same_bytes, self._mapped(reply.payload, payload), parts)):
-            self._control.notify(Drop(reply.payload))
-            return self._upload(payload, descriptor, None)
-        return reply.payload
+            os.close(descriptor)
+        return Sent(self._control, reply.payload, kept, frozen, shareable)
 
     def _mapped(self, payload_id: int, payload: PickledPayload) -> list[Any]:
         _, descriptor = self._control.ask_for_file(FetchFile(payload_id))
@@ -130,3 +117,15 @@ class Uploader:
             return payloads.map_parts(payload, descriptor)
         finally:
             os.close(descriptor)
+
+
+def _pickled(node: Node) -> list[memoryview]:
+    try:
+        return payloads.pickle_parts(node.user)
+    except Exception as error:
+        path = path_to_unpicklable(node.user)
+        held = f", because it holds `{path}`" if path else ""
+        raise PipelineError(
+            f"{node.label} cannot be sent to the workers{held}: {error}. Open files, locks and connections "
+            "inside the function, or in the function given to Dataset.from_factory."
+        ) from error
