@@ -44,6 +44,6 @@ def check_plan(skeleton: Skeleton) -> Node:
     return decode_plan(skeleton)
 
 
-def payload_ids(skeleton: Skeleton, context: int | None = None) -> set[int]:
-    found = (context, *(payload for _, _, payload, _ in skeleton))
+def payload_ids(skeleton: Skeleton, *others: int | None) -> set[int]:
+    found = (*others, *(payload for _, _, payload, _ in skeleton))
     return {payload_id for payload_id in found if payload_id is not None}

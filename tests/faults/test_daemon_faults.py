@@ -169,6 +169,31 @@ def test_an_epoch_keeps_what_it_saw_at_its_start_through_a_restart(unnamed, tmp_
     assert [dataset.peek() for dataset in datasets[:5]] == [[2], [2], [2], [2], [0]]
 
 
+def end_workers(address):
+    workers = [worker["pid"] for worker in fl.connect(address).status()["workers"]]
+    for pid in workers:
+        os.kill(pid, signal.SIGKILL)
+    wait_until(lambda: all(map(is_gone, workers)))
+
+
+@pytest.mark.parametrize("end", [end_workers, end_daemon])
+def test_workers_that_start_after_an_edit_run_the_trainers_code(unnamed, tmp_path, monkeypatch, end):
+    name = f"edited_before_{end.__name__}"
+    (file := tmp_path / f"{name}.py").write_text("def label(_): return 'old'")
+    (tmp_path / "p.yaml").write_text(f"pipeline: [range: 20, map: '{name}:label', prefetch: 1]")
+    monkeypatch.syspath_prepend(tmp_path)
+    module = importlib.import_module(name)
+    datasets = [Dataset.range(20).map(module.label).prefetch(1), fl.from_yaml(tmp_path / "p.yaml")]
+    iterators = [dataset.iterator(0) for dataset in datasets]
+    assert list(map(next, iterators)) == ["old", "old"]
+    file.write_text("def label(_): return 'newer'")
+    end(addresses.automatic_address())
+    assert list(map(list, iterators)) == [["old"] * 19] * 2
+    assert list(map(list, datasets)) == [["old"] * 20] * 2
+    assert Dataset.range(1).map(importlib.reload(module).label).peek() == ["newer"]
+    assert fl.from_yaml(tmp_path / "p.yaml").peek() == ["newer"]
+
+
 def test_an_epoch_keeps_what_it_saw_at_its_start_through_a_skip(daemon):
     scale = 1
     iterator = iter(Dataset.range(100).map(lambda _: scale).prefetch(1))

@@ -20,6 +20,8 @@ from types import CodeType, ModuleType
 from typing import Any
 from urllib.parse import unquote
 
+from feedline_engine.process.module_texts import text_to_run
+
 __path__: list[str] = []  # This makes the module a package.
 _PREFIX = __name__ + "."
 _lock = threading.RLock()
@@ -153,7 +155,7 @@ class _Loader(SourceFileLoader):
 
     def get_code(self, fullname: str) -> CodeType:
         # A .pyc file would hide an edit that is made within a second and keeps the size.
-        text = self.get_data(self.path)
+        text = text_to_run(self)
         _sources.setdefault(self._folder, {})[self.path] = text
         return compile(text, self.path, "exec", dont_inherit=True)
 

@@ -38,9 +38,8 @@ class RemoteJob:
         self._connection, self._plan = connection, plan  # The plan's payloads must outlive the job.
         with connection.uploader.lock:
             skeleton, environment = snapshot.upload(connection.uploader, plan), snapshot.environment
-            request = m.Open(
-                skeleton, epoch, environment, position, operator_states, next_epoch_delay, snapshot.context_id
-            )
+            request = m.Open(skeleton, epoch, environment, position, operator_states, next_epoch_delay)
+            request.context, request.module_texts = snapshot.context_id, snapshot.texts_id
             opened = connection.control.ask(request, m.Opened)
         self.progress_events: ProgressEvents = []
         self._bounded, self._pid = prefetch_bound(plan) is not None, os.getpid()

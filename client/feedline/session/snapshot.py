@@ -10,11 +10,14 @@ from feedline_engine.functions.reach import Reach
 from feedline_engine.operators.tuning import options_of
 from feedline_engine.plan import Node, Payload
 from feedline_engine.plan_codec import encode_plan
-from feedline_protocol.messages import Environment, Skeleton
+from feedline_engine.process.module_texts import ModuleTexts
+from feedline_protocol.messages import Environment, Skeleton, Stamps
+
+_latest_texts = Payload(ModuleTexts({}))
 
 
 class Snapshot:
-    """The payloads, context and environment of a plan, as they were when it was first uploaded.
+    """The payloads, context, modules and environment of a plan, as they were when it was first uploaded.
 
     The trainer may change its variables meanwhile, and a job that takes over from a lost one must not see that.
     """
@@ -24,11 +27,16 @@ class Snapshot:
     def __init__(self) -> None:
         self._payloads: weakref.WeakKeyDictionary[Payload, Sent] = weakref.WeakKeyDictionary()
         self._context: Sent | None = None
+        self._texts: Sent | None = None
         self._is_taken = False
 
     @property
     def context_id(self) -> int | None:
         return self._context.payload_id if self._context else None
+
+    @property
+    def texts_id(self) -> int | None:
+        return self._texts.payload_id if self._texts else None
 
     def upload(self, uploader: Uploader, plan: Node) -> Skeleton:
         """Give the daemon all that it lacks, and return the plan with ids in place of its payloads."""
@@ -43,8 +51,8 @@ class Snapshot:
         skeleton = encode_plan(plan, payload_id_of)
         if not self._is_taken:
             self._take(uploader, plan)
-        elif self._context:
-            self._context = uploader.send_again(self._context)
+        elif self._context and self._texts:
+            self._context, self._texts = map(uploader.send_again, (self._context, self._texts))
         return skeleton
 
     def _take(self, uploader: Uploader, plan: Node) -> None:
@@ -56,6 +64,11 @@ class Snapshot:
             context = Context.take(reaches, hidden=options_of(plan).get("worker_env", {}))
             self._context = uploader.send_context(context, nodes[-1].payload if nodes else None)
         self.environment = current_environment(plan, context)
+        texts = _texts_of(
+            self.environment.sources
+        )  # They are read even if unused, before they can be edited.
+        if context:
+            self._texts = uploader.send(Node(payload=texts))
         self._is_taken = True
 
     def _reach(self, node: Node) -> Reach:
@@ -63,3 +76,11 @@ class Snapshot:
         sent = self._payloads[node.payload]
         sent.reach = sent.reach or Reach([node.user])
         return sent.reach
+
+
+def _texts_of(stamps: Stamps) -> Payload:
+    """Return the same payload until this process imports or reloads a module, so that it is sent once."""
+    global _latest_texts
+    if (latest := _latest_texts).value.stamps != stamps:
+        latest = _latest_texts = Payload(ModuleTexts(stamps, latest.value))
+    return latest

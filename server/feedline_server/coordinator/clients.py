@@ -133,7 +133,7 @@ class Clients:
         return m.Uploaded(kept, kept != new_id)
 
     def _open(self, client: Client, message: m.Open, event: FromClient) -> m.Opened | None:
-        self._check_held(client, payload_ids(message.plan, message.context))
+        self._check_held(client, payload_ids(message.plan, message.context, message.module_texts))
         _check_open(message)
         pool = self._pool_for(client, message.environment)
         if pool.store and not pool.cpus:  # No job can be planned until the Ray driver has counted the CPUs.

@@ -12,7 +12,7 @@ from feedline_engine.plan_codec import payload_ids
 from feedline_engine.process.crashes import CrashLog
 from feedline_engine.unordered import unordered_nodes
 from feedline_protocol.hashing import Pass
-from feedline_protocol.messages import Done, Evicted, Forget, Printed, Refused, Skeleton, Warned
+from feedline_protocol.messages import Done, Evicted, Forget, Open, Printed, Refused, Warned
 from feedline_server.autotune.tuner import Tuner, tuner_for
 from feedline_server.commands import CallLimits, Command, Send, worker_routing_id
 from feedline_server.coordinator.pools import Pool
@@ -48,17 +48,15 @@ class Job:
     def __init__(
         self,
         client: int,
-        skeleton: Skeleton,
+        request: Open,
         plan: Node,
-        context: int | None,
         pool: Pool,
         services: Services,
         tuner: Tuner | None = None,
     ) -> None:
         self.id, self.client = services.new_id(), client
-        self.skeleton, self.plan, self.pool, self.services = skeleton, plan, pool, services
-        self.context = context
-        self.payloads = payload_ids(skeleton, context)
+        self.request, self.plan, self.pool, self.services = request, plan, pool, services
+        self.payloads = payload_ids(request.plan, request.context, request.module_texts)
         options = options_of(plan)
         self.most_running = min(services.workers, options.get("autotune.cpu_budget", services.workers))
         self._ram_budget: int = options.get("autotune.ram_budget", 0)

@@ -59,7 +59,7 @@ class NextEpochPrefetch:
                 job.request, job.output.speculative, job.output.before = request, False, None
                 self.scheduler.wake(job)
                 return job
-        self.forget(lambda job: job.client == client and job.skeleton == request.plan)
+        self.forget(lambda job: job.client == client and job.request.plan == request.plan)
         return None
 
     def forget(self, unwanted: Callable[[TrainerJob], bool]) -> None:

@@ -292,7 +292,8 @@ class Scheduler:
             new = {each: self.payloads.by_id[each] for each in job.payloads - worker.payloads}
             worker.jobs.add(job.id)
             worker.payloads |= job.payloads
-            self.emit(Send(worker.routing_id, Load(job.id, job.skeleton, new, job.context)))
+            load = Load(job.id, job.request.plan, new, job.request.context, job.request.module_texts)
+            self.emit(Send(worker.routing_id, load))
         limits = _OVERRUN * stage.task_seconds, max(2 * stage.task_bytes, planned.nbytes)
         task = Task(
             job.id,

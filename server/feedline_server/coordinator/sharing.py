@@ -27,7 +27,7 @@ class SharedJob(Job):
     """A job that has no trainer: it computes what the readers of one window share."""
 
     def __init__(self, opener: Job, node: Share, pool: Pool, most_bytes: Callable[[], int]) -> None:
-        super().__init__(NO_CLIENT, opener.skeleton, opener.plan, opener.context, pool, opener.services)
+        super().__init__(NO_CLIENT, opener.request, opener.plan, pool, opener.services)
         self.scope.tuner.threads = opener.scope.tuner.threads
         self._node = node
         wake_stages = self.scope.wake

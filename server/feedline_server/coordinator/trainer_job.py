@@ -35,8 +35,8 @@ class TrainerJob(Job):
         self, client: int, request: m.Open, pool: Pool, services: Services, tuner: Tuner | None = None
     ) -> None:
         plan = decode_plan(request.plan)
-        super().__init__(client, request.plan, plan, request.context, pool, services, tuner)
-        self.request, self.token = request, b"j%d" % self.id
+        super().__init__(client, request, plan, pool, services, tuner)
+        self.token = b"j%d" % self.id
         if batch := _batch_to_spread(self.plan, self.most_running):
             self.scope.spread = batch.id, lambda: self.output.most_begun()
         if not request.position and SplitProgress.can_trace(plan):

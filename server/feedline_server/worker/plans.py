@@ -15,6 +15,7 @@ from feedline_engine.operators.trainers import Share
 from feedline_engine.operators.tuning import options_of, runtime_for
 from feedline_engine.plan import Node, Payload
 from feedline_engine.plan_codec import decode_plan, payload_ids
+from feedline_engine.process.module_texts import import_from
 from feedline_engine.runtime import Runtime
 from feedline_protocol import payloads
 from feedline_protocol.errors import PipelineError
@@ -71,6 +72,7 @@ class TrainerEnvironment:
 class LoadedJob:
     skeleton: Node
     context_id: int | None
+    texts_id: int | None
     call_limits: CallLimits
     pipeline: frozenset[int]  # its payload ids, which are the same in each epoch
     common_to_ranks: dict[int, Node]
@@ -89,14 +91,16 @@ class Plans:
         plan = decode_plan(load.plan)
         limits, pipeline = CallLimits.of(options_of(plan)), frozenset(payload_ids(load.plan))
         common = _common_to_ranks(plan) if self.environment.has_other_ranks else {}
-        self.jobs[load.job] = LoadedJob(plan, load.context, limits, pipeline, common)
+        self.jobs[load.job] = LoadedJob(plan, load.context, load.module_texts, limits, pipeline, common)
         self._pickled |= load.payloads
 
     def enter(self, job: LoadedJob) -> ThreadedEvaluator:
         """Get ready for a task of `job`, and return its evaluator."""
         if job is not self._entered:
             self._entered = None
-            self.environment.enter(self._context(job))
+            if texts := self._value(job.texts_id):
+                import_from(texts)
+            self.environment.enter(self._value(job.context_id))
         job.evaluator = job.evaluator or ThreadedEvaluator(self._runtime(job), self._storage)
         self._entered = job
         return job.evaluator
@@ -110,17 +114,17 @@ class Plans:
             self._pickled.pop(payload_id, None)
             self._payloads.pop(payload_id, None)
 
-    def _context(self, job: LoadedJob) -> Context | None:
-        if (payload_id := job.context_id) is None:
+    def _value(self, payload_id: int | None) -> Any:
+        if payload_id is None:
             return None
         if payload_id not in self._payloads:
             self._payloads[payload_id] = Payload(payloads.unpickle(self._parts(payload_id)))
-        return self._payloads[payload_id].value  # type: ignore[no-any-return]
+        return self._payloads[payload_id].value
 
     def _runtime(self, job: LoadedJob) -> Runtime:
         plan = self._attach(job.skeleton)
         runtime = runtime_for(plan)
-        if context := self._context(job):
+        if context := self._value(job.context_id):
             apply_settings(context.settings)  # Again, since loading the functions has imported modules.
             runtime.caller = caller_for(plan, context)
         return runtime
