@@ -31,6 +31,9 @@ class Failure:
 
     @classmethod
     def of(cls, error: BaseException, operator: str, element: str) -> "Failure":
+        # Printing a huge argument would take seconds and gigabytes, only for its middle to be left out.
+        if is_huge := any(map(_is_huge, error.args)):
+            error.args = tuple(_ends_of(each) if _is_huge(each) else each for each in error.args)
         frames = error.__traceback__
         while frames and frames.tb_frame.f_code.co_filename.startswith(_OWN_FOLDERS):
             frames = frames.tb_next
@@ -38,7 +41,8 @@ class Failure:
         reason = type(error).__name__
         with contextlib.suppress(Exception):  # The exception's `__str__` is the user's code too.
             reason += f": {error}"
-        return cls(operator, element, shortened(reason), shortened(trace), error, is_transient(error))
+        cause = None if is_huge else error
+        return cls(operator, element, shortened(reason), shortened(trace), cause, is_transient(error))
 
     @property
     def summary(self) -> str:
@@ -69,6 +73,17 @@ def shortened(text: str) -> str:
     """Return an error's text, less its middle if it is too long to send or to read."""
     half, extra = _MOST_CHARACTERS // 2, len(text) - _MOST_CHARACTERS
     return text if extra <= 0 else f"{text[:half]} [{extra:,} characters left out] {text[-half:]}"
+
+
+def _is_huge(argument: object) -> bool:
+    return isinstance(argument, str | bytes | bytearray) and len(argument) > _MOST_CAUSE_BYTES
+
+
+def _ends_of(text: str | bytes | bytearray) -> str:
+    kept = (
+        _MOST_CHARACTERS // 16
+    )  # A byte may print as four characters, and the result must not be shortened again.
+    return f"{text[:kept]!s} [{len(text) - 2 * kept:,} characters left out] {text[-kept:]!s}"
 
 
 def pickled_cause(error: BaseException | None) -> bytes:

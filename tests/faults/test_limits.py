@@ -49,6 +49,11 @@ def test_a_huge_exception_is_shortened(daemon):
     assert raised.value.__cause__ is None
 
 
+def test_a_huge_key_is_shortened_before_it_is_printed(daemon):
+    with pytest.raises(fl.ElementError, match=r"KeyError: .*\[20,963,328 characters left out\]"):
+        Dataset.range(1).map(lambda _: {}[bytes(20 << 20)]).peek()
+
+
 def test_a_detached_daemons_log_is_bounded(tmp_path):
     script = f"""
 import logging
