@@ -5,6 +5,7 @@ import gc
 import json
 import os
 import pty
+import re
 import signal
 import subprocess
 import sys
@@ -91,6 +92,13 @@ def test_check_needs_no_daemon(numbers, address):
     assert not os.path.exists(address)
 
 
+def test_check_shows_where_a_function_crashes(tmp_path):
+    (tmp_path / "native.py").write_text("import os\ndef crash(_):\n    os.abort()")
+    (file := tmp_path / "p.yaml").write_text("pipeline: [range: 5, map: 'native:crash']")
+    done = subprocess.run([*COMMAND, "check", file], capture_output=True, text=True, cwd=tmp_path)
+    assert done.returncode and 'native.py", line 3 in crash' in done.stderr
+
+
 def test_check_refuses_what_only_the_whole_pipeline_shows(tmp_path, address):
     (file := tmp_path / "unseeded.yaml").write_text("pipeline: [range: 5, shuffle, distribute]")
     assert "seed" in refused("check", file, "--address", address)
@@ -146,17 +154,21 @@ def test_a_failed_element_shows_the_users_line(numbers, daemon):
     assert "cli/" not in message
 
 
-def test_ctrl_c_ends_a_run_and_restores_the_cursor(numbers, daemon, monkeypatch):
+def test_ctrl_c_ends_a_run_with_its_report_and_restores_the_cursor(numbers, daemon, monkeypatch):
     monkeypatch.setenv("TERM", "xterm")
     reader, writer = pty.openpty()
     endless = variant(numbers, "batch: 2", "repeat")
-    with open(reader, "rb", 0) as screen, running("run", endless, stderr=writer) as process:
+    with (
+        open(reader, "rb", 0) as screen,
+        running("run", endless, stdout=subprocess.PIPE, stderr=writer) as process,
+    ):
         os.close(writer)
         shown = b""
-        while b"is endless" not in shown or b"/?" not in shown:
+        while b"is endless" not in shown or not re.search(rb"[1-9]\d*/\?", shown):
             shown += screen.read(4096)
         process.send_signal(signal.SIGINT)
         assert process.wait(5) == 130
+        assert re.search(r"other: [1-9].* in ", process.stdout.read())
         with contextlib.suppress(OSError):  # a terminal ends with an error, not an end of file
             while chunk := screen.read(4096):
                 shown += chunk
@@ -265,6 +277,8 @@ def test_cache_lists_caches_and_prunes_those_that_no_job_reads(debug, tmp_path, 
     assert "which is in use" in feedline("cache", "--prune").stdout
     assert listed() == [("cache", True)]
     assert "in use" in feedline("cache", tmp_path / "caches").stdout
+    assert "no caches there" in feedline("cache", tmp_path).stdout
+    assert "cahces is not a folder" in refused("cache", tmp_path / "cahces", "--prune")
     assert list(read) == list(range(5))
 
 

@@ -1,5 +1,6 @@
 """The commands and their arguments."""
 
+import faulthandler
 import sys
 from contextlib import nullcontext
 from typing import Annotated
@@ -186,6 +187,7 @@ def check(file: File, sets: Sets = None, address: Address = None) -> None:
     name, dataset = load(file, sets, address)
     dataset.explain()  # This raises the errors that only planning the whole pipeline can find.
     fl.enable_debug_mode()  # A file must be checkable with no daemon.
+    faulthandler.enable()  # Otherwise a function that crashes would end this process with no message.
     with stdout_to_stderr():
         dataset.peek()  # This raises those that any element would meet.
         size = dataset.cardinality()

@@ -33,18 +33,24 @@ def read_through(
     progress = Progress(
         *columns, console=console, transient=True, redirect_stdout=False, disable=not console.is_terminal
     )
-    done = 0
+    done, interruption = 0, None
     started = first = last = drawn = perf_counter()
     with dataset.iterator(0) as elements:  # `iter` would prefetch a next epoch that nobody reads.
-        with progress:
-            bar = progress.add_task(printable(name), total=min(sizes, default=None))
-            for done, _ in enumerate(itertools.islice(timing(elements), take), 1):
-                last = perf_counter()
-                if done == 1:
-                    first = last
-                if last - drawn > _REDRAW_SECONDS:  # An update costs more than a small element.
-                    progress.update(bar, completed=done)
-                    drawn = last
+        try:
+            with progress:
+                bar = progress.add_task(printable(name), total=min(sizes, default=None))
+                for _ in itertools.islice(timing(elements), take):
+                    last = perf_counter()
+                    if not done:
+                        first = last
+                    done += 1
+                    if last - drawn > _REDRAW_SECONDS:  # An update costs more than a small element.
+                        progress.update(bar, completed=done)
+                        drawn = last
+        except KeyboardInterrupt as error:  # This is the usual end of an endless pipeline.
+            if not done:
+                raise
+            interruption = error
         stats = elements.stats()
     say(f"{name}: {count(done, 'element')} in {last - started:.2f} s")
     if done > 1:
@@ -53,6 +59,8 @@ def read_through(
     _report(stats)
     if done and (advice := _cache_advice(dataset, stats)) and advice not in stats["verdict"]:
         say(one_line(f"Cache: {advice}."))
+    if interruption:
+        raise interruption
 
 
 def _cache_advice(dataset: fl.Dataset, stats: Mapping[str, Any]) -> str:
