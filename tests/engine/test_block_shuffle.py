@@ -43,7 +43,7 @@ def test_a_block_is_bounded_in_bytes(start_daemon, tmp_path):
 
 def test_a_resume_reads_little_and_its_state_is_small(daemon, tmp_path):
     dataset = shards(*[100] * 100, shuffle_buffer=500, log=tmp_path).shuffle(seed=0).batch(10).prefetch(1)
-    with iter(dataset) as batches:
+    with dataset.iterator(0) as batches:  # `iter` would go on to open the next epoch's files.
         earlier = {str(n // 100) for batch in islice(batches, 705) for n in batch}
         state, rest = batches.state_dict(), plain(batches)
     assert len(json.dumps(state)) < 2000
