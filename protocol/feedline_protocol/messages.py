@@ -113,7 +113,7 @@ class Open(Message):
     #: The seconds from this epoch's last task until next-epoch prefetch starts. None turns that off.
     next_epoch_delay: float | None = None
     context: int | None = None  # This is the payload id of a Context, if the plan runs users' code.
-    module_texts: int | None = None  # This is the payload id of a ModuleTexts, which comes with a Context.
+    module_texts: int | None = None  # This is the payload id of a ModuleTexts, in the same case.
 
 
 class Opened(Message):

@@ -13,7 +13,7 @@ from feedline_engine.plan_codec import encode_plan
 from feedline_engine.process.module_texts import ModuleTexts
 from feedline_protocol.messages import Environment, Skeleton, Stamps
 
-_latest_texts = Payload(ModuleTexts({}))
+_latest_texts = ModuleTexts({})
 
 
 class Snapshot:
@@ -49,26 +49,26 @@ class Snapshot:
             return sent.payload_id
 
         skeleton = encode_plan(plan, payload_id_of)
-        if not self._is_taken:
+        if self._is_taken:
+            self._context = self._context and uploader.send_again(self._context)
+            self._texts = self._texts and uploader.send_again(self._texts)
+        else:
             self._take(uploader, plan)
-        elif self._context and self._texts:
-            self._context, self._texts = map(uploader.send_again, (self._context, self._texts))
         return skeleton
 
     def _take(self, uploader: Uploader, plan: Node) -> None:
         nodes = [node for node in plan.walk() if node.payload and node.runs_user_code]
-        context = None
+        context, owner = None, nodes[-1].payload if nodes else None
         if nodes or FSSPEC_SETTINGS in changed_settings():  # Readers of URLs need a context too.
             items = [node for node in plan.walk() if nodes and node.payload and isinstance(node.user, Items)]
             reaches = [self._reach(node) for node in nodes + items]
             context = Context.take(reaches, hidden=options_of(plan).get("worker_env", {}))
-            self._context = uploader.send_context(context, nodes[-1].payload if nodes else None)
+            self._context = uploader.send_context(context, owner)
         self.environment = current_environment(plan, context)
-        texts = _texts_of(
-            self.environment.sources
-        )  # They are read even if unused, before they can be edited.
-        if context:
-            self._texts = uploader.send(Node(payload=texts))
+        # The texts are read even if this plan needs none, since they may be edited before one does.
+        texts = _texts_of(self.environment.sources)
+        if owner:
+            self._texts = uploader.send_texts(texts, owner)
         self._is_taken = True
 
     def _reach(self, node: Node) -> Reach:
@@ -78,9 +78,9 @@ class Snapshot:
         return sent.reach
 
 
-def _texts_of(stamps: Stamps) -> Payload:
-    """Return the same payload until this process imports or reloads a module, so that it is sent once."""
+def _texts_of(stamps: Stamps) -> ModuleTexts:
+    """Return the same object until this process imports or reloads a module, so that it is sent once."""
     global _latest_texts
-    if (latest := _latest_texts).value.stamps != stamps:
-        latest = _latest_texts = Payload(ModuleTexts(stamps, latest.value))
+    if (latest := _latest_texts).stamps != stamps:
+        latest = _latest_texts = ModuleTexts(stamps, latest)
     return latest

@@ -10,6 +10,7 @@ from feedline.sources.memory import Factory
 from feedline_engine.functions.context import Context
 from feedline_engine.functions.reach import Reach
 from feedline_engine.plan import Node, Payload
+from feedline_engine.process.module_texts import ModuleTexts
 from feedline_protocol import payloads
 from feedline_protocol.control import Control
 from feedline_protocol.errors import PipelineError
@@ -41,6 +42,7 @@ class Uploader:
         self._latest: weakref.WeakKeyDictionary[Payload, Sent] = weakref.WeakKeyDictionary()
         self._contexts: weakref.WeakKeyDictionary[Payload, Payload] = weakref.WeakKeyDictionary()
         self._bare_contexts: dict[str, Payload] = {}
+        self._texts: weakref.WeakKeyDictionary[Payload, Payload] = weakref.WeakKeyDictionary()
         #: Hold this from an upload until the daemon has the request, or another thread could replace a payload.
         self.lock = threading.RLock()
 
@@ -82,6 +84,12 @@ class Uploader:
             return self.send(Node(payload=payload))
         finally:
             payload.value = None
+
+    def send_texts(self, texts: ModuleTexts, owner: Payload) -> Sent:
+        """Upload the modules' texts. They are kept for as long as any `owner`, a function that needs them."""
+        payload = next((each for each in self._texts.values() if each.value is texts), Payload(texts))
+        self._texts[owner] = payload
+        return self.send(Node(payload=payload))
 
     def receive(self, payload_id: int, pickled: PickledPayload) -> Payload:
         """Load a published payload. Jobs then use the daemon's copy of it."""
