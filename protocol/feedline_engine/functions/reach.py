@@ -15,12 +15,11 @@ import cloudpickle
 import numpy as np
 
 from feedline_engine.functions.bytecode import Import, cell_content, uses_of
-from feedline_engine.process.modules import is_users_file, module_spec
+from feedline_engine.process.modules import OWN_PACKAGES, is_users_file, module_spec
 from feedline_protocol.elements.tensors import tensor_class
 from feedline_protocol.generators import global_generators, is_generator
 from feedline_protocol.pickling import SCRIPTS
 
-_OURS = ("feedline", "feedline_engine", "feedline_protocol", "feedline_server")
 _PIPELINE_FILE_MODULES = "feedline.config.folders."
 _LOOKUPS_BY_NAME = frozenset({"getattr", "hasattr", "vars"})
 _DESCRIBES_CLASS = frozenset({"_abc_impl", "_is_protocol", "_fields", "_field_defaults"})
@@ -188,7 +187,7 @@ def is_users_module(name: Any) -> bool:
     module = sys.modules.get(name)
     if module is None or _is_sent_whole(name):
         return False
-    if name.partition(".")[0] in _OURS:
+    if name.partition(".")[0] in OWN_PACKAGES:
         return bool(name.startswith(_PIPELINE_FILE_MODULES))
     spec = module_spec(module)
     paths = spec and ([spec.origin] if spec.has_location else spec.submodule_search_locations)

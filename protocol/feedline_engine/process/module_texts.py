@@ -1,5 +1,7 @@
 """Carries the text of the user's modules to workers, so that one which starts after an edit runs the trainer's code."""
 
+import os
+import sys
 from contextlib import suppress
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
@@ -7,9 +9,22 @@ from types import CodeType
 
 import numpy as np
 
+from feedline_engine.process.modules import OWN_PACKAGES
 from feedline_protocol.messages import Stamps
 
 _get_code_on_disk = SourceFileLoader.get_code
+
+
+def _own_folders() -> tuple[str, ...]:
+    """Return Feedline's folders, which look like the user's in an editable install."""
+    return tuple(sys.modules[name].__path__[0] + os.sep for name in OWN_PACKAGES if name in sys.modules)
+
+
+def _read(path: str) -> bytes | None:
+    if path.endswith(".py"):
+        with suppress(OSError):
+            return Path(path).read_bytes()
+    return None
 
 
 class ModuleTexts:
@@ -21,8 +36,10 @@ class ModuleTexts:
         """Read the files in `stamps`, but for those that `earlier` has with the same stamp."""
         self.stamps = stamps
         self._spans: dict[str, slice] = {}
-        joined = bytearray()
+        joined, own = bytearray(), _own_folders()
         for path, stamp in stamps.items():
+            if path.startswith(own):  # A worker has imported these before it meets a trainer.
+                continue
             text = earlier.text_of(path) if earlier and earlier.stamps.get(path) == stamp else _read(path)
             if text is not None:
                 self._spans[path] = slice(len(joined), len(joined) + len(text))
@@ -55,10 +72,3 @@ def _get_code(loader: SourceFileLoader, fullname: str) -> CodeType | None:
     if text is None or text == _read(loader.path):
         return _get_code_on_disk(loader, fullname)
     return compile(text, loader.path, "exec", dont_inherit=True)  # No .pyc file may get this old code.
-
-
-def _read(path: str) -> bytes | None:
-    if path.endswith(".py"):
-        with suppress(OSError):
-            return Path(path).read_bytes()
-    return None

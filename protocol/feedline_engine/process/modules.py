@@ -8,6 +8,7 @@ from typing import Any
 from feedline_protocol.messages import Stamps
 from feedline_protocol.pickling import SCRIPTS
 
+OWN_PACKAGES = ("feedline", "feedline_engine", "feedline_protocol", "feedline_server")
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 #: Each module's spec, which a reload replaces, and its file's stamp.
 _seen: dict[str, tuple[Any, Stamps]] = {}
