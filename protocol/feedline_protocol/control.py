@@ -7,7 +7,6 @@ import select
 import socket
 import stat
 import struct
-import threading
 from collections import deque
 from functools import partial
 from itertools import count
@@ -15,6 +14,7 @@ from typing import TypeVar
 
 from feedline_protocol import codec
 from feedline_protocol.errors import DaemonError, DaemonGone, ProtocolError
+from feedline_protocol.locks import Lock
 from feedline_protocol.messages import File, Message, Refused
 
 Reply = TypeVar("Reply", bound=Message)
@@ -40,7 +40,7 @@ class Control:
     def __init__(self, link: socket.socket, peer: str) -> None:
         self._link, self._peer = link, peer
         self._requests = count(1)
-        self._request_lock, self._send_lock = threading.Lock(), threading.Lock()
+        self._request_lock, self._send_lock = Lock(), Lock()
         self._try_send_lock = partial(self._send_lock.acquire, blocking=False)
         self._notices: deque[bytes] = deque()
         self._received = bytearray()
@@ -101,15 +101,18 @@ class Control:
                 sent = 0 if descriptor is None else socket.send_fds(self._link, [data[:1]], [descriptor])
                 self._link.sendall(data[sent:], socket.MSG_NOSIGNAL)
             self._flush()
-            while True:
-                reply, answered = self._receive()
-                if isinstance(reply, Refused) and answered in (request, 0):
-                    raise codec.error_of(reply)
-                if answered == request:
-                    received = self._descriptors.pop() if isinstance(reply, File) else None
-                    while self._descriptors:  # The rest belong to requests that Ctrl-C interrupted.
-                        os.close(self._descriptors.pop())
-                    return reply, received
+            return self._reply_to(request)
+
+    def _reply_to(self, request: int) -> tuple[Message, int | None]:
+        while True:
+            reply, answered = self._receive()
+            if isinstance(reply, Refused) and answered in (request, 0):
+                raise codec.error_of(reply)
+            if answered == request:
+                received = self._descriptors.pop() if isinstance(reply, File) else None
+                while self._descriptors:  # The rest belong to requests that Ctrl-C interrupted.
+                    os.close(self._descriptors.pop())
+                return reply, received
 
     def _receive(self) -> tuple[Message, int]:
         while (framed := codec.take_frame(self._received)) is None:

@@ -1,6 +1,5 @@
 """Refusing `take`, `skip` and `shard` that divide a shuffle whose order changes, since their parts would mix."""
 
-import threading
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -18,6 +17,7 @@ from feedline_engine.operators.tuning import PassThrough, options_of
 from feedline_engine.plan import Node, Payload, bind
 from feedline_engine.runtime import is_inside_pipeline
 from feedline_protocol.errors import PipelineError
+from feedline_protocol.locks import Lock
 
 _MOST_REMEMBERED = 256  # slices of one source
 _KEEP_ORDER = Elementwise, PassThrough, MapLists, Share
@@ -57,7 +57,7 @@ class _Part:
 
 
 _parts: WeakKeyDictionary[Payload, dict[_Span, _Part]] = WeakKeyDictionary()
-_lock = threading.RLock()
+_lock = Lock(reentrant=True)
 
 
 def note_slice(node: Node) -> None:
@@ -76,20 +76,24 @@ def check_slices(plan: Node, epoch: int, resumed: bool) -> None:
         return
     found = list(_slices_in(plan, epoch, (), options_of(plan).get("seed")))
     with _lock:
-        for node, span, order in found:
-            # Parts that one pipeline reads side by side, in one order, are not a training and a validation set.
-            together = [each for _, each, its in found if its == order or each.is_other_shard_than(span)]
-            own = _part_at(span, node)
-            for other_span, other in _parts_of(node).items():
-                if not resumed and _would_mix(together, order, own, other_span, other):
-                    raise PipelineError(
-                        f"{own.label} and {other.label} divide one shuffle, whose order changes with each epoch and "
-                        "pass, so each would get elements of the other. Use `train, val = dataset.split([0.9, 0.1])`, "
-                        "whose parts stay apart. Or give the shuffle a seed and reshuffle_each_iteration=False, and "
-                        "shuffle the training part again."
-                    )
-            if len(own.orders) < 2:
-                own.orders.add(order)
+        _check_and_record(found, resumed)
+
+
+def _check_and_record(found: list[tuple[Node, _Span, _Order]], resumed: bool) -> None:
+    for node, span, order in found:
+        # Parts that one pipeline reads side by side, in one order, are not a training and a validation set.
+        together = [each for _, each, its in found if its == order or each.is_other_shard_than(span)]
+        own = _part_at(span, node)
+        for other_span, other in _parts_of(node).items():
+            if not resumed and _would_mix(together, order, own, other_span, other):
+                raise PipelineError(
+                    f"{own.label} and {other.label} divide one shuffle, whose order changes with each epoch and "
+                    "pass, so each would get elements of the other. Use `train, val = dataset.split([0.9, 0.1])`, "
+                    "whose parts stay apart. Or give the shuffle a seed and reshuffle_each_iteration=False, and "
+                    "shuffle the training part again."
+                )
+        if len(own.orders) < 2:
+            own.orders.add(order)
 
 
 def _would_mix(together: list[_Span], order: _Order, own: _Part, other_span: _Span, other: _Part) -> bool:

@@ -11,7 +11,6 @@ import importlib.util
 import inspect
 import operator
 import sys
-import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
@@ -21,10 +20,11 @@ from typing import Any
 from urllib.parse import unquote
 
 from feedline_engine.process.module_texts import text_to_run
+from feedline_protocol.locks import Lock
 
 __path__: list[str] = []  # This makes the module a package.
 _PREFIX = __name__ + "."
-_lock = threading.RLock()
+_lock = Lock(reentrant=True)
 _sources: dict[str, dict[str, bytes]] = {}  # folder -> file -> the text that this process runs
 _load_ids: set[str] = set()
 
@@ -47,11 +47,19 @@ def refresh(folder: str) -> None:
     with _lock:
         importlib.invalidate_caches()
         provides.cache_clear()
-        if any(_text_on_disk(file) != text for file, text in _sources.get(folder, {}).items()):
-            del _sources[folder]
-            package = _package(folder)
-            for name in [name for name in sys.modules.copy() if f"{name}.".startswith(f"{package}.")]:
-                del sys.modules[name]
+        if _is_edited(folder):
+            _forget(folder)
+
+
+def _is_edited(folder: str) -> bool:
+    return any(_text_on_disk(file) != text for file, text in _sources.get(folder, {}).items())
+
+
+def _forget(folder: str) -> None:
+    del _sources[folder]
+    package = _package(folder)
+    for name in [name for name in sys.modules.copy() if f"{name}.".startswith(f"{package}.")]:
+        del sys.modules[name]
 
 
 def load(folder: str, module: str, load_id: str | None = None) -> ModuleType:

@@ -1,7 +1,6 @@
 """One epoch of a dataset: the plan that it runs, and how far it has come. It may outlive several jobs."""
 
 import secrets
-import threading
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property, partial
@@ -42,6 +41,7 @@ from feedline_engine.runtime import is_inside_pipeline
 from feedline_engine.source import MapAll
 from feedline_engine.unordered import unordered_nodes
 from feedline_protocol.errors import DaemonError, DaemonGone, PipelineError
+from feedline_protocol.locks import Lock
 from feedline_protocol.messages import Join, ProgressEvents
 from feedline_protocol.plain import to_plain
 
@@ -100,7 +100,7 @@ class Epoch:
         self.number, self._inputs, self._count = number, inputs, count
         self._source_state = inputs.source_states[0]
         #: Guards the journal, and is never held during a wait, so that any thread can take a state at once.
-        self.lock = threading.RLock()
+        self.lock = Lock(reentrant=True)
         # A window's elements are in this process already, so it needs no daemon.
         self._is_window = all(isinstance(node.user, Owned) for node in inputs.plan.walk() if not node.inputs)
         self._in_place = runs_in_place() or self._is_window

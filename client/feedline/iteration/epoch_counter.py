@@ -6,7 +6,6 @@ the last one like it, on the same source, had got to when the new one was made.
 
 import os
 import sys
-import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -19,6 +18,7 @@ from weakref import WeakKeyDictionary
 from feedline.checkpoint.outline import settings_of
 from feedline_engine.plan import Node, Payload
 from feedline_engine.runtime import is_inside_pipeline
+from feedline_protocol.locks import Lock
 
 _MOST_REMEMBERED = 1024  # A source keeps so many counts under one match key.
 # Datasets that differ in one of these fields are different parts or orders of the data, so they count apart.
@@ -26,7 +26,7 @@ _IDENTIFYING_FIELDS = ("name", "start", "step", "rank", "seed", "order_seed")
 
 # This logical clock starts from the time, so that it is ahead of counts that an earlier process pickled.
 _clock = count(time.time_ns())
-_lock = threading.Lock()
+_lock = Lock()
 _sampled_fingerprints: WeakKeyDictionary[Payload, str] = WeakKeyDictionary()
 
 
@@ -158,7 +158,7 @@ def _callers() -> Iterator[object]:
 
 def _reset_lock() -> None:
     global _lock
-    _lock = threading.Lock()
+    _lock = Lock()
 
 
 os.register_at_fork(after_in_child=_reset_lock)

@@ -1,7 +1,6 @@
 """The iterator that trainers read from, in all of tf.data's forms."""
 
 import collections.abc
-import threading
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from itertools import chain, islice
@@ -20,6 +19,7 @@ from feedline_engine.process.signals import signals_deferred
 from feedline_engine.reporting.statistics import judge
 from feedline_protocol.errors import DaemonGone, ElementError, PipelineError
 from feedline_protocol.failure import Failure
+from feedline_protocol.locks import Lock
 
 _NOTHING: Any = object()
 _NOT_STARTED = "this iterator has not started. Call its initializer first."
@@ -69,7 +69,7 @@ class Iterator(HasSpec):
         self._dataset, self._spec = dataset, spec
         self._feed: Feed | None = None
         self._current_dataset = dataset
-        self._lock = threading.RLock()
+        self._lock = Lock(reentrant=True)
         self._reset(None)
 
     def _reset(self, epoch: Epoch | None) -> None:
@@ -209,23 +209,26 @@ class Iterator(HasSpec):
         """
         count = checks.integer(n, "skip's n", 0)
         with self._lock:
-            if self._feed is None or self._epoch is None:
-                raise PipelineError(_NOT_STARTED)
-            first = self._taken
-            while self._open and self._taken < first + count:
-                before = self._taken
-                missing = first + count - before
-                if missing > self._left and self._epoch.can_skip:
-                    self._drop_run()
-                    self._feed.close()
-                    for skipped in self._epoch.skip(self._epoch.start + self._received, missing):
-                        self._received += skipped
-                    break
-                with suppress(ElementError, StopIteration):
-                    next(self)
-                if self._taken == before and self._open:
-                    next(self)  # That error has ended the iteration, so the caller must see it.
-            return self._taken - first
+            return self._skip(count)
+
+    def _skip(self, count: int) -> int:
+        if self._feed is None or self._epoch is None:
+            raise PipelineError(_NOT_STARTED)
+        first = self._taken
+        while self._open and self._taken < first + count:
+            before = self._taken
+            missing = first + count - before
+            if missing > self._left and self._epoch.can_skip:
+                self._drop_run()
+                self._feed.close()
+                for skipped in self._epoch.skip(self._epoch.start + self._received, missing):
+                    self._received += skipped
+                break
+            with suppress(ElementError, StopIteration):
+                next(self)
+            if self._taken == before and self._open:
+                next(self)  # That error has ended the iteration, so the caller must see it.
+        return self._taken - first
 
     @property
     def _taken(self) -> int:

@@ -4,7 +4,6 @@ import errno
 import logging
 import os
 import socket
-import threading
 import time
 from collections.abc import Callable
 from typing import TypeVar
@@ -14,6 +13,7 @@ from feedline.session.leases import Leases
 from feedline.session.uploads import Uploader
 from feedline_protocol.control import Control, check_folder, no_descriptors, peer_uid
 from feedline_protocol.errors import DaemonError, DaemonGone, NoDaemon
+from feedline_protocol.locks import Lock
 from feedline_protocol.messages import Hello, Welcome
 
 log = logging.getLogger("feedline")
@@ -28,7 +28,7 @@ Result = TypeVar("Result")
 
 _connections: dict[str, "Connection"] = {}
 _reached: set[str] = set()  # the addresses at which a daemon has answered
-_connecting = threading.RLock()
+_connecting = Lock(reentrant=True)
 
 
 class Connection:
@@ -124,7 +124,7 @@ def _start_automatic(address: str) -> Connection:
 
 def _forget_after_fork() -> None:
     global _connecting
-    _connecting = threading.RLock()
+    _connecting = Lock(reentrant=True)
     for connection in _connections.values():
         connection.close()
     _connections.clear()

@@ -16,6 +16,7 @@ from feedline_protocol import codec
 from feedline_protocol import messages as m
 from feedline_protocol.control import no_descriptors
 from feedline_protocol.errors import FeedlineError
+from feedline_protocol.locks import Lock
 from feedline_protocol.messages import Credit, Delivery, Message, ProgressEvents
 from feedline_protocol.shm.reading import read_column
 
@@ -46,7 +47,7 @@ class Inbox:
         self._threaded, self._joins_credits = not splits, not splits and not bounded
         self.control, self.job, self._leases = connection.control, opened.job, connection.leases
         self._socket = _connect(connection, opened)
-        self._lock = threading.Lock()  # It guards the socket.
+        self._lock = Lock()  # It guards the socket.
         self._pid = os.getpid()
         self._closed = self._is_socket_closed = self._interrupted = False
         #: At most one message that the thread has received, and then any error. Only the trainer takes from this.

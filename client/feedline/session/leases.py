@@ -18,6 +18,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from feedline_protocol.errors import DaemonError
+from feedline_protocol.locks import Lock
 from feedline_protocol.messages import Delivery, FetchFile, File, Message, Pinned, Release
 from feedline_protocol.shm.mapping import POPULATED, Mapping
 from feedline_protocol.shm.writing import Buffer
@@ -51,7 +52,7 @@ class Pins:
     def __init__(self, owner: BlockOwner, map_block: Callable[[int], Mapping]) -> None:
         self._owner, self._map_block = owner, map_block
         self._pins: dict[int, _Pin] = {}
-        self._lock = threading.Lock()
+        self._lock = Lock()
 
     def mapping(self, block: int, size: int, pin: Callable[[Mapping], bool]) -> Mapping | None:
         """Return the pinned mapping of a leased block, or None if `pin` fails. `pin` must set `before_unmap`."""
@@ -79,10 +80,13 @@ class Pins:
         if not self._pins:
             return
         with self._lock:
-            busy, now = leased_blocks(), time.monotonic()
-            for block, pin in list(self._pins.items()):
-                if block not in busy and now - pin.used_at > IDLE_SECONDS:
-                    self._unpin(block)
+            self._unpin_idle(leased_blocks())
+
+    def _unpin_idle(self, busy: Collection[int]) -> None:
+        now = time.monotonic()
+        for block, pin in list(self._pins.items()):
+            if block not in busy and now - pin.used_at > IDLE_SECONDS:
+                self._unpin(block)
 
     def forget(self) -> None:
         """Leave each mapping to unpin itself when its last copy has ended. A forked child calls this too."""

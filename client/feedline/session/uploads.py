@@ -1,7 +1,6 @@
 """Sending a plan's payloads to the daemon: once each, and again only if they have changed."""
 
 import os
-import threading
 import weakref
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +13,7 @@ from feedline_engine.process.module_texts import ModuleTexts
 from feedline_protocol import payloads
 from feedline_protocol.control import Control
 from feedline_protocol.errors import PipelineError
+from feedline_protocol.locks import Lock
 from feedline_protocol.messages import Drop, FetchFile, PickledPayload, Upload, Uploaded
 from feedline_protocol.pickling import path_to_unpicklable, same_bytes
 
@@ -44,7 +44,7 @@ class Uploader:
         self._bare_contexts: dict[str, Payload] = {}
         self._texts: weakref.WeakKeyDictionary[Payload, Payload] = weakref.WeakKeyDictionary()
         #: Hold this from an upload until the daemon has the request, or another thread could replace a payload.
-        self.lock = threading.RLock()
+        self.lock = Lock(reentrant=True)
 
     def send(self, node: Node) -> Sent:
         """Upload a node's payload, unless the daemon already has it as it is now."""

@@ -35,18 +35,24 @@ def read_through(
     )
     done, interruption = 0, None
     started = first = last = drawn = perf_counter()
+
+    # This loop has its own function, since newer Pythons would let a Ctrl-C at its last jump pass a `try` around it.
+    def read(elements: Iterator[Any]) -> None:
+        nonlocal done, first, last, drawn
+        bar = progress.add_task(printable(name), total=min(sizes, default=None))
+        for _ in itertools.islice(elements, take):
+            last = perf_counter()
+            if not done:
+                first = last
+            done += 1
+            if last - drawn > _REDRAW_SECONDS:  # An update costs more than a small element.
+                progress.update(bar, completed=done)
+                drawn = last
+
     with dataset.iterator(0) as elements:  # `iter` would prefetch a next epoch that nobody reads.
         try:
             with progress:
-                bar = progress.add_task(printable(name), total=min(sizes, default=None))
-                for _ in itertools.islice(timing(elements), take):
-                    last = perf_counter()
-                    if not done:
-                        first = last
-                    done += 1
-                    if last - drawn > _REDRAW_SECONDS:  # An update costs more than a small element.
-                        progress.update(bar, completed=done)
-                        drawn = last
+                read(timing(elements))
         except KeyboardInterrupt as error:  # This is the usual end of an endless pipeline.
             if not done:
                 raise

@@ -14,6 +14,7 @@ from feedline.torch.loader.progress import Progress
 from feedline.torch.loader.sampling import ResumableSampler
 from feedline.torch.loader.transport import all_blocks
 from feedline.torch.loader.workers import WorkerPool
+from feedline_protocol.locks import Lock
 
 _REPORT_SECONDS = 0.5
 _LONG_WAIT = 0.05  # A trainer that waits for this share of its time is limited by its loader.
@@ -95,7 +96,7 @@ class Tracker:
 
 
 _shown: weakref.WeakKeyDictionary[Tracker, None] = weakref.WeakKeyDictionary()  # An ordered set.
-_lock, _is_running = threading.Lock(), False
+_lock, _is_running = Lock(), False
 
 
 def show_in_top(tracker: Tracker) -> None:
@@ -114,7 +115,7 @@ def _report() -> None:
     while True:
         has_blocks = [blocks.trim() for blocks in list(all_blocks)]
         with _lock:
-            stats = [each.stats() for each in _shown if not (each.finished or each.sampler.is_released)]
+            stats = _stats_of_running()
             if not stats and not any(has_blocks):
                 loader_reports.write([])
                 _is_running = False
@@ -123,9 +124,13 @@ def _report() -> None:
         sleep(_REPORT_SECONDS)
 
 
+def _stats_of_running() -> list[dict[str, Any]]:
+    return [each.stats() for each in _shown if not (each.finished or each.sampler.is_released)]
+
+
 def _in_child() -> None:
     global _lock, _is_running
-    _lock, _is_running = threading.Lock(), False
+    _lock, _is_running = Lock(), False
     _shown.clear()
 
 

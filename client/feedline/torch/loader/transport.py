@@ -2,7 +2,6 @@
 
 import os
 import socket
-import threading
 import weakref
 from collections import deque
 from contextlib import suppress
@@ -13,6 +12,7 @@ from time import monotonic
 from feedline.session.leases import Leases
 from feedline_protocol import codec
 from feedline_protocol.control import no_descriptors
+from feedline_protocol.locks import Lock
 from feedline_protocol.messages import Delivery, FetchFile, File, Message, Release
 from feedline_protocol.shm.writing import Buffer
 
@@ -104,7 +104,7 @@ class Blocks:
     """
 
     def __init__(self) -> None:
-        self.alive, self._numbers, self._lock = True, count(), threading.RLock()
+        self.alive, self._numbers, self._lock = True, count(), Lock(reentrant=True)
         self._by_number: dict[int, Block] = {}
         self._free: list[Block] = []  # The block that was freed last is at the end.
         self._leases: Leases | None = None  # Small batches travel in their messages, and need none.
@@ -162,7 +162,7 @@ class Blocks:
 
     def leave_to_parent(self) -> None:
         """Let go of every block, in a forked child."""
-        self.alive, self._free, self._lock = False, [], threading.RLock()
+        self.alive, self._free, self._lock = False, [], Lock(reentrant=True)
         _close_blocks(self._by_number)
         if self._leases:
             self._leases.forget_mappings()
