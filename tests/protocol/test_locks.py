@@ -5,8 +5,10 @@ import dis
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
+from queue import SimpleQueue
+from time import sleep
 from types import CodeType
 
 import pytest
@@ -16,15 +18,22 @@ import feedline_protocol
 from feedline_protocol.locks import Lock
 
 
-@contextmanager
-def interrupt_soon(seconds):
-    """Raise KeyboardInterrupt once, wherever this thread then is."""
+def interrupt(work, lock, seconds):
+    """Call `work(lock)`, and raise KeyboardInterrupt in it after `seconds`."""
+    gate, main = SimpleQueue(), threading.get_ident()
+
+    def send():
+        gate.get()
+        sleep(seconds)
+        signal.pthread_kill(main, signal.SIGUSR1)
+
     handler = signal.signal(signal.SIGUSR1, signal.default_int_handler)
-    timer = threading.Timer(seconds, signal.pthread_kill, (threading.get_ident(), signal.SIGUSR1))
+    sender = threading.Thread(target=send)
+    sender.start()
     with suppress(KeyboardInterrupt):
-        timer.start()
-        yield
-    timer.join()
+        gate.put(None)
+        work(lock)
+    sender.join()
     signal.signal(signal.SIGUSR1, handler)
 
 
@@ -47,16 +56,14 @@ def use_for_ever(lock):
 def test_an_interrupt_at_any_moment_leaves_the_lock_free(reentrant):
     for _ in range(40):
         lock = Lock(reentrant)
-        with interrupt_soon(0.01):
-            use_for_ever(lock)
+        interrupt(use_for_ever, lock, 0.001)
         assert is_free(lock)
 
 
 def test_an_interrupted_wait_leaves_the_lock_with_its_holder_and_usable():
     lock = Lock()
     with lock:
-        with interrupt_soon(0.1):
-            use(lock)
+        interrupt(use, lock, 0.1)
         assert not is_free(lock)
     with lock:
         assert not is_free(lock)
