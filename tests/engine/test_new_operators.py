@@ -105,6 +105,8 @@ def test_resuming_reads_only_the_open_span_again(mode, tmp_path):
     calls.path.write_text("")
     with dataset.iterator(state=state) as iterator:
         assert plain(islice(iterator, 2)) == [76, 75]
+        # The map is sure to have run only for elements that were delivered.
+        assert plain(islice(iterator, 5)) == [74, 73, 72, 71, 70]
     assert min(calls.seen()) == 70
 
 
